@@ -1,0 +1,23 @@
+/* A counter in shared memory that one process raises and others wait on. */
+#pragma once
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct {
+    _Atomic uint64_t value;
+    _Atomic uint32_t sleepers;
+} counter_t;
+
+static inline uint64_t counter_value(counter_t *counter) {
+    return atomic_load_explicit(&counter->value, memory_order_acquire);
+}
+
+void counter_raise(counter_t *counter, uint64_t value);
+
+/* Ends every sleep on the counter, so that the sleepers look around. */
+void counter_wake(counter_t *counter);
+
+/* Spins, yields, then sleeps once. Returns whether the counter reached `target`; it may give up
+ * before `seconds` have passed, on a wake-up or a POSIX signal. Call it without the GIL. */
+bool counter_wait(counter_t *counter, uint64_t target, double seconds);

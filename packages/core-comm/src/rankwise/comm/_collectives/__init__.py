@@ -1,0 +1,1 @@
+"""Communicators: the checks that all share, and the transports under them."""

@@ -1,0 +1,114 @@
+"""Making a communicator: meet the other ranks, pick a backend, start it."""
+
+import os
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from rankwise.comm._collectives.checks import check_rank
+from rankwise.comm._collectives.communicator import Communicator
+from rankwise.comm._collectives.custom import CustomMover
+from rankwise.comm._collectives.gloo import GlooGroup
+from rankwise.comm._collectives.guarded import GuardedTransport
+from rankwise.comm._collectives.hierarchical import HierarchicalGroup
+from rankwise.comm._collectives.managed import ManagedCommunicator
+from rankwise.comm._collectives.rendezvous import Member, Rendezvous
+from rankwise.comm._collectives.shm import ShmTransport
+from rankwise.comm._collectives.shm_group import share_memory
+from rankwise.comm._collectives.stores import store_from_environment, store_host
+from rankwise.comm._collectives.transport import Transport
+from rankwise.comm._place import Place
+from rankwise.comm._process import Process
+from rankwise.comm._waiting import DEFAULT_TIMEOUT_SECONDS, check_timeout
+
+Backend = str | Callable[[int, int, dist.Store], Communicator]
+
+BACKENDS = ("auto", "shm", "gloo", "hierarchical")
+
+
+def init(
+    backend: Backend = "auto",
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    store: dist.Store | None = None,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+) -> Communicator:
+    """Joins a group of `world_size` ranks. What is left out comes from torchrun's variables.
+
+    `backend` is a name, or a factory `(rank, world_size, store) -> Communicator`. `timeout` bounds
+    each wait, in seconds.
+    """
+    check_backend(backend)
+    check_timeout(timeout)
+    world_size = _from_environment("world_size") if world_size is None else world_size
+    check_world_size(world_size)
+    rank = check_rank("rank", _from_environment("rank") if rank is None else rank, world_size)
+    if store is None:
+        store = store_from_environment(rank, timeout)
+
+    asked = backend if isinstance(backend, str) else Communicator.backend
+    me = Member(Place.here(store_host(store)), Process.current(), asked, world_size)
+    rendezvous = Rendezvous(store, rank, me, timeout)
+    name = choose_backend(asked, [len(ranks) for ranks in rendezvous.nodes()])
+
+    def subgroup(prefix: str, rank: int, world_size: int) -> Communicator:
+        store = dist.PrefixStore(prefix, rendezvous.store)
+        return init(backend, rank=rank, world_size=world_size, store=store, timeout=timeout)
+
+    transport = _start(name if isinstance(backend, str) else backend, rendezvous)
+    return ManagedCommunicator(rank, world_size, name, transport, subgroup)
+
+
+def check_backend(backend: Backend) -> None:
+    if backend not in BACKENDS and not callable(backend):
+        raise ValueError(
+            f"backend must be one of {', '.join(BACKENDS)} or a factory, not {backend!r}"
+        )
+
+
+def check_world_size(world_size: int) -> None:
+    if world_size < 1:
+        raise ValueError(f"world_size must be at least 1, not {world_size}")
+
+
+def choose_backend(asked: str, ranks_per_node: list[int]) -> str:
+    if asked == "shm" and len(ranks_per_node) > 1:
+        raise ValueError(
+            f"the shm backend needs all ranks on one host, but they are on {len(ranks_per_node)}; "
+            "use backend='auto'"
+        )
+    if asked != "auto":
+        return asked
+    if len(ranks_per_node) == 1:
+        return "shm"
+    return "hierarchical" if max(ranks_per_node) > 1 else "gloo"
+
+
+def _from_environment(argument: str) -> int:
+    text = os.environ.get(argument.upper(), "")
+    if not text.isdecimal():
+        raise ValueError(
+            f"init() needs {argument}=, or {argument.upper()} set to a number as torchrun does"
+        )
+    return int(text)
+
+
+def _start(backend: Backend, rendezvous: Rendezvous) -> Transport:
+    if backend == "shm":
+        return ShmTransport(rendezvous)
+    rank, size = rendezvous.rank, rendezvous.world_size
+    store = dist.PrefixStore("backend", rendezvous.store)
+    if callable(backend):
+        return GuardedTransport(rendezvous, lambda _: CustomMover(backend(rank, size, store)))
+
+    places = [member.place for member in rendezvous.members]
+    ip = places[rank].listen_address(places)
+    if backend == "gloo":
+        return GuardedTransport(
+            rendezvous, lambda watch: GlooGroup(store, rank, size, ip, watch.timeout)
+        )
+    memory = share_memory(rendezvous, next(node for node in rendezvous.nodes() if rank in node))
+    return GuardedTransport(
+        rendezvous, lambda watch: HierarchicalGroup(rendezvous, memory, ip, watch)
+    )

@@ -1,0 +1,267 @@
+"""The communicator that `init` returns: checks, staging, async operations and broken state."""
+
+import operator
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rankwise.comm._collectives import calls, checks
+from rankwise.comm._collectives.calls import ALLREDUCE, Call, ReduceOp, Share
+from rankwise.comm._collectives.communicator import Allocator, Communicator, Work
+from rankwise.comm._collectives.lanes import Lanes
+from rankwise.comm._collectives.transport import Transport
+from rankwise.comm._collectives.watch import Verdict
+from rankwise.comm._tensors import is_plain_memory, to_plain_memory
+
+_NOTHING = torch.empty(0, device="cpu")
+_COLLECTIVES = "collectives"
+
+# Connects the subgroup with this name: (name, rank, world size).
+Subgroup = Callable[[str, int, int], Communicator]
+
+
+class ManagedCommunicator(Communicator):
+    def __init__(
+        self, rank: int, world_size: int, backend: str, transport: Transport, subgroup: Subgroup
+    ) -> None:
+        super().__init__(rank, world_size)
+        self.backend = backend
+        self._transport = transport
+        self._watch = transport.watch
+        self._subgroup = subgroup
+        self._splits = 0
+        self._lanes = Lanes()
+        # A user's backend gets tensors on their own device.
+        self._through_host = backend != Communicator.backend
+        self._release = weakref.finalize(self, _release, transport, self._lanes, os.getpid())
+
+    def allreduce(
+        self,
+        send_buf: Tensor,
+        recv_buf: Tensor | None = None,
+        op: ReduceOp = ReduceOp.SUM,
+        *,
+        async_op: bool = False,
+    ) -> Work | None:
+        dtype = checks.reduction_code(send_buf, op)
+        count = send_buf.numel()
+        if recv_buf is None:
+            recv_buf = send_buf
+        else:
+            checks.check_pair(send_buf, recv_buf, count)
+        return self._start(Call(ALLREDUCE, count, dtype, op), send_buf, recv_buf, async_op)
+
+    def reducescatter(
+        self,
+        send_buf: Tensor,
+        recv_buf: Tensor,
+        op: ReduceOp = ReduceOp.SUM,
+        *,
+        async_op: bool = False,
+    ) -> Work | None:
+        dtype = checks.reduction_code(send_buf, op)
+        count = checks.equal_part("send_buf", send_buf, self.world_size)
+        checks.check_pair(send_buf, recv_buf, count)
+        call = Call(calls.REDUCESCATTER, count, dtype, op)
+        return self._start(call, send_buf, recv_buf, async_op)
+
+    def reduce(
+        self, buf: Tensor, root: int, op: ReduceOp = ReduceOp.SUM, *, async_op: bool = False
+    ) -> Work | None:
+        dtype = checks.reduction_code(buf, op)
+        root = checks.check_rank("root", root, self.world_size)
+        return self._start(Call(calls.REDUCE, buf.numel(), dtype, op, root), buf, buf, async_op)
+
+    def allgather(
+        self, send_buf: Tensor, recv_buf: Tensor, *, async_op: bool = False
+    ) -> Work | None:
+        dtype = checks.dtype_code(send_buf)
+        checks.check_pair(send_buf, recv_buf, send_buf.numel() * self.world_size)
+        call = Call(calls.ALLGATHER, send_buf.numel(), dtype)
+        return self._start(call, send_buf, recv_buf, async_op)
+
+    def broadcast(self, buf: Tensor, root: int, *, async_op: bool = False) -> Work | None:
+        dtype = checks.dtype_code(buf)
+        root = checks.check_rank("root", root, self.world_size)
+        return self._start(Call(calls.BROADCAST, buf.numel(), dtype, 0, root), buf, buf, async_op)
+
+    def alltoall(
+        self,
+        send_buf: Tensor,
+        recv_buf: Tensor,
+        send_split_sizes: Sequence[int] | None = None,
+        recv_split_sizes: Sequence[int] | None = None,
+        *,
+        async_op: bool = False,
+    ) -> Work | None:
+        dtype = checks.dtype_code(send_buf)
+        checks.check_pair(send_buf, recv_buf, None)
+        sent = checks.part_sizes("send_buf", send_buf, send_split_sizes, self.world_size)
+        expected = checks.part_sizes("recv_buf", recv_buf, recv_split_sizes, self.world_size)
+
+        def exchange() -> None:
+            sizes = self._transport.gather(calls.ALLTOALL_SIZES, sent + expected)
+            call = Call(calls.ALLTOALL, checks.check_alltoall(sizes), dtype)
+            shares = checks.shares(sent, expected, send_buf.element_size())
+            self._collective(call, send_buf, recv_buf, shares)
+
+        return self._run(_COLLECTIVES, async_op, exchange)  # type: ignore[no-any-return]
+
+    def barrier(self, *, async_op: bool = False) -> Work | None:
+        return self._start(Call(calls.BARRIER), _NOTHING, _NOTHING, async_op)
+
+    def send(self, value: Tensor, peer_rank: int, *, async_op: bool = False) -> Work | None:
+        dtype = checks.dtype_code(value)
+        call, peer = Call(calls.SEND, value.numel(), dtype), self._check_peer(peer_rank)
+        return self._run(  # type: ignore[no-any-return]
+            f"send-{peer}", async_op, lambda: self._transport.send(call, self._stage(value), peer)
+        )
+
+    def recv(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        peer_rank: int,
+        allocator: Allocator | None = None,
+        *,
+        async_op: bool = False,
+    ) -> Tensor | Work:
+        peer, shape = self._check_peer(peer_rank), tuple(shape)
+        tensor = allocator(shape, dtype) if allocator else torch.empty(shape, dtype=dtype)
+        code = checks.dtype_code(tensor)
+        if (tensor.shape, tensor.dtype) != (shape, dtype):
+            raise ValueError(
+                f"the allocator gave {tuple(tensor.shape)} of {tensor.dtype}, "
+                f"not {shape} of {dtype}"
+            )
+
+        def receive() -> Tensor:
+            staged = self._stage(tensor)
+            self._transport.recv(Call(calls.RECV, tensor.numel(), code), staged, peer)
+            _unstage(staged, tensor)
+            return tensor
+
+        return self._run(f"recv-{peer}", async_op, receive)  # type: ignore[no-any-return]
+
+    def split(self, color: int | None, key: int = 0) -> Communicator | None:
+        choice = [int(color is not None), operator.index(color or 0), operator.index(key)]
+        choices = self._gather(calls.SPLIT, choice)
+        self._splits += 1
+        if color is None:
+            return None
+        members = sorted((c[2], rank) for rank, c in enumerate(choices) if c[:2] == choice[:2])
+        rank = members.index((choice[2], self.rank))
+        return self._subgroup(f"split-{self._splits}-{choice[1]}", rank, len(members))
+
+    def abort(self) -> None:
+        message = f"rank {self.rank} aborted the communicator; look for the cause in its output"
+        self._watch.end("was aborted", Verdict("lost", message, [self.rank]))
+
+    def destroy(self) -> None:
+        try:
+            self._lanes.drain()
+        finally:
+            self._release()
+
+    def _leave(self) -> None:
+        """Ends this rank's waits, on any thread, without calling the communicator broken."""
+        self._watch.end("was destroyed", None)
+
+    def _gather(self, kind: int, numbers: list[int]) -> list[list[int]]:
+        """Every rank's `numbers`, whatever operations a user's backend lacks."""
+        gathered: list[list[int]] = self._run(
+            _COLLECTIVES, False, lambda: self._transport.gather(kind, numbers)
+        )
+        return gathered
+
+    def _check_peer(self, peer_rank: int) -> int:
+        peer = checks.check_rank("peer_rank", peer_rank, self.world_size)
+        if peer == self.rank:
+            raise ValueError(f"rank {peer} can't be its own peer")
+        return peer
+
+    def _start(self, call: Call, send: Tensor, recv: Tensor, async_op: bool) -> Work | None:
+        if async_op or self._lanes.last:
+            return self._run(  # type: ignore[no-any-return]
+                _COLLECTIVES, async_op, lambda: self._collective(call, send, recv, None)
+            )
+        # What `_run` does, without its calls: they would be a fifth of a small all-reduce.
+        if self._watch.ending is not None:
+            self._watch.check_open()
+        try:
+            self._collective(call, send, recv, None)
+        except BaseException as error:
+            self._break(error)
+            raise
+        return None
+
+    def _run(self, lane: str, async_op: bool, operation: Callable[[], Any]) -> Any:
+        self._watch.check_open()
+        if async_op:
+            return Work(self._lanes.submit(lane, self._attempt, operation))
+        self._lanes.drain(lane)
+        return self._attempt(operation)
+
+    def _attempt(self, operation: Callable[[], Any]) -> Any:
+        self._watch.check_open()
+        try:
+            return operation()
+        except BaseException as error:
+            self._break(error)
+            raise
+
+    def _break(self, error: BaseException) -> None:
+        # A user's backend lacks an operation on every rank alike, so the ranks stay in step.
+        if not isinstance(error, NotImplementedError):
+            reason = f"was broken by {type(error).__name__} ({error})"
+            self._watch.end(reason, Verdict.of(error, self.rank))
+
+    def _collective(
+        self, call: Call, send: Tensor, recv: Tensor, shares: Sequence[Share] | None
+    ) -> None:
+        if send is recv and shares is None and is_plain_memory(recv):
+            self._transport.collective(call, send, recv, None)
+            return
+        target = self._stage(recv)
+        source = target if send is recv else self._stage(send)
+        if _overlap(source, target) and not _overlap_is_safe(call, source, target, self.rank):
+            source = source.detach().clone()
+        self._transport.collective(call, source, target, shares)
+        if call.kind != calls.BROADCAST or call.root != self.rank:
+            _unstage(target, recv)
+
+    def _stage(self, tensor: Tensor) -> Tensor:
+        if self._through_host or tensor.is_cpu:
+            return to_plain_memory(tensor)
+        return tensor.contiguous()
+
+
+def _unstage(staged: Tensor, tensor: Tensor) -> None:
+    if staged is not tensor:
+        with torch.inference_mode():
+            tensor.copy_(staged)
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes
+
+
+def _overlap_is_safe(call: Call, send: Tensor, recv: Tensor, rank: int) -> bool:
+    """True in place: the smaller buffer is this rank's own part of the larger."""
+    offset = recv.data_ptr() - send.data_ptr()
+    if call.kind == calls.REDUCESCATTER:
+        return offset == rank * recv.nbytes
+    if call.kind == calls.ALLGATHER:
+        return -offset == rank * send.nbytes
+    return offset == 0 and call.kind != calls.ALLTOALL
+
+
+def _release(transport: Transport, lanes: Lanes, pid: int) -> None:
+    if os.getpid() == pid:  # a forked child that exits must not speak for its parent
+        transport.watch.end("was destroyed", None)
+        lanes.stop()
+        transport.close()

@@ -1,0 +1,148 @@
+"""Control channels between every two ranks: they carry calls, signs of life and verdicts."""
+
+import collections
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from rankwise.comm._channels import Address, Peer, Reader, Writer, open_reader, open_writer
+from rankwise.comm._collectives.calls import SEND, Call
+from rankwise.comm._collectives.rendezvous import Rendezvous
+from rankwise.comm._collectives.watch import Absence, News, Verdict, Watch
+from rankwise.comm._errors import ClosedError, PeerLostError
+from rankwise.comm._waiting import PAUSE_SECONDS
+
+_RING_BYTES = 32 * 1024
+
+
+class Announcement(msgspec.Struct, array_like=True, tag=True):
+    call: Call
+    numbers: list[int]
+
+
+class Presence(msgspec.Struct, array_like=True, tag=True):
+    """The sender is alive, and has finished this many collectives."""
+
+    finished: int
+
+
+Note = Announcement | Presence | Verdict
+_encode = msgspec.msgpack.Encoder().encode
+_decode: Callable[[bytearray], Note] = msgspec.msgpack.Decoder(Note).decode
+
+
+class Link:
+    """Both channels with one peer. Whichever thread waits reads for all."""
+
+    def __init__(self, reader: Reader, writer: Writer) -> None:
+        self._reader, self._writer = reader, writer
+        self._changed = threading.Condition()
+        self._being_read = False
+        self._writing = threading.Lock()
+        self.collectives: collections.deque[Announcement] = collections.deque()
+        self.sends: collections.deque[Announcement] = collections.deque()
+        self.finished = 0
+        self.heard_at = time.monotonic()
+        self.fate: Verdict | Absence | None = None
+
+    def post(self, note: Note, seconds: float) -> bool:
+        """False if there is no room. A peer that has gone shows in `fate`, not here."""
+        with self._writing:
+            try:
+                return self._writer.put([_encode(note)], seconds)
+            except (ClosedError, PeerLostError):
+                return True
+
+    def listen(self, seconds: float, satisfied: Callable[[], object] = bool) -> bool:
+        """Waits for one note, unless `satisfied()` already. Returns whether one was filed."""
+        with self._changed:
+            if satisfied():
+                return False
+            if self._being_read or self.fate is not None:
+                self._changed.wait(seconds)
+                return False
+            self._being_read = True
+        try:
+            return self._read(seconds)
+        finally:
+            with self._changed:
+                self._being_read = False
+                self._changed.notify_all()
+
+    def _read(self, seconds: float) -> bool:
+        try:
+            frames = self._reader.take(seconds)
+        except (ClosedError, PeerLostError) as error:
+            self.fate = Absence.LEFT if isinstance(error, ClosedError) else Absence.DIED
+            return False
+        if frames is None:
+            return False
+        note, self.heard_at = _decode(frames[0]), time.monotonic()
+        if isinstance(note, Verdict):
+            self.fate = note
+        elif isinstance(note, Presence):
+            self.finished = note.finished
+        else:
+            (self.sends if note.call.kind == SEND else self.collectives).append(note)
+        return True
+
+    def stop_writing(self) -> None:
+        with self._writing:
+            self._writer.close()
+
+    def close(self) -> None:
+        self.stop_writing()
+        self._reader.close()
+
+
+class Mesh(Watch):
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        super().__init__(rendezvous.rank, rendezvous.timeout)
+        places = [member.place for member in rendezvous.members]
+        peers = {
+            rank: Peer(rank, f"rank {rank}") for rank in range(len(places)) if rank != self.rank
+        }
+        self.links: dict[int, Link] = {}
+        with contextlib.ExitStack() as undo:
+            readers = {
+                rank: undo.enter_context(
+                    contextlib.closing(
+                        open_reader(peer, places[self.rank], places[rank], _RING_BYTES)
+                    )
+                )
+                for rank, peer in peers.items()
+            }
+            addresses = rendezvous.gather(
+                "mesh",
+                {rank: reader.address for rank, reader in readers.items()},
+                dict[int, Address],
+            )
+            for rank, peer in peers.items():
+                writer = open_writer(peer, addresses[rank][self.rank])
+                undo.callback(writer.close)
+                self.links[rank] = Link(readers[rank], writer)
+            undo.pop_all()
+
+    def announce(self, call: Call, numbers: list[int], peer: int) -> None:
+        note, since = Announcement(call, numbers), time.monotonic()
+        while not self.links[peer].post(note, PAUSE_SECONDS):
+            self.check(call, since, [peer], lambda: [peer])
+
+    def _news(self) -> News:
+        for link in self.links.values():
+            while link.listen(0.0):
+                pass
+        return {rank: link.fate for rank, link in self.links.items() if link.fate is not None}
+
+    def _tell(self, verdict: Verdict | None) -> None:
+        for link in self.links.values():
+            if verdict is not None:
+                link.post(verdict, 0.0)
+            link.stop_writing()
+
+    def close(self) -> None:
+        for link in self.links.values():
+            link.close()

@@ -1,0 +1,105 @@
+"""How ranks first find each other: through a torch Store, which is polled and never waited on."""
+
+import contextlib
+import time
+from typing import TypeVar
+
+import msgspec
+import torch.distributed as dist
+
+from rankwise.comm._errors import (
+    CollectiveMismatchError,
+    CollectiveTimeoutError,
+    PeerLostError,
+    RankwiseError,
+    name_ranks,
+)
+from rankwise.comm._place import Place
+from rankwise.comm._process import Process
+from rankwise.comm._waiting import Deadline
+
+T = TypeVar("T")
+
+_FIRST_POLL_SECONDS = 0.0005
+
+
+class Member(msgspec.Struct, frozen=True, array_like=True):
+    place: Place
+    process: Process
+    backend: str
+    world_size: int
+
+
+class Rendezvous:
+    """Values in the store are msgpack, never pickles: a TCPStore lets anyone write."""
+
+    def __init__(self, store: dist.Store, rank: int, me: Member, timeout: float) -> None:
+        self.rank, self.world_size, self.timeout = rank, me.world_size, timeout
+        self.members: list[Member] = []
+        # Groups can follow each other on one store, because each rank counts its own.
+        counter = f"rankwise/groups/{rank}"
+        self.store = dist.PrefixStore(f"rankwise/{store.add(counter, 1)}", store)
+        try:
+            self.members = self.gather("member", me, Member)
+        except BaseException:
+            # Withdraw, so that the next attempt meets the ranks that never came to this one.
+            with contextlib.suppress(RuntimeError):
+                self.store.delete_key(f"member/{rank}")
+                store.add(counter, -1)
+            raise
+        for peer, member in enumerate(self.members):
+            if (member.backend, member.world_size) != (me.backend, me.world_size):
+                raise CollectiveMismatchError(
+                    f"the ranks disagree: rank {rank} asked for {me.backend!r} with world size "
+                    f"{me.world_size}, and rank {peer} for {member.backend!r} with "
+                    f"{member.world_size}. Give every rank the same arguments"
+                )
+
+    def gather(self, name: str, value: object, kind: type[T]) -> list[T]:
+        """Every rank's value under `name`."""
+        keys = [f"{name}/{rank}" for rank in range(self.world_size)]
+        try:
+            self.store.set(keys[self.rank], msgspec.msgpack.encode(value))  # type: ignore[arg-type]
+            self._await(keys)
+            values = [self.store.get(key) for key in keys]
+        except dist.DistError as error:
+            raise RankwiseError(
+                f"rank {self.rank} lost the store while the group formed ({error}); "
+                "check on the process that hosts it"
+            ) from error
+        return [msgspec.msgpack.decode(value, type=kind) for value in values]
+
+    def _await(self, keys: list[str]) -> None:
+        deadline, pause = Deadline(self.timeout), _FIRST_POLL_SECONDS
+        missing = list(range(self.world_size))
+        while True:
+            dead = [rank for rank in missing if self._is_dead(rank)]
+            missing = [rank for rank in missing if not self.store.check([keys[rank]])]
+            if not missing:
+                return
+            if lost := [rank for rank in dead if rank in missing]:
+                raise PeerLostError(
+                    f"rank {lost[0]} died while the group formed; look for the cause in its output",
+                    lost[0],
+                )
+            if deadline.passed():
+                raise CollectiveTimeoutError(
+                    f"rank {self.rank} waited {self.timeout:g} s for {name_ranks(missing)} to "
+                    "join the group; check that they started, or raise `timeout`",
+                    missing,
+                )
+            time.sleep(min(pause, deadline.pause()))
+            pause *= 1.3
+
+    def _is_dead(self, rank: int) -> bool:
+        if not self.members:
+            return False
+        member, me = self.members[rank], self.members[self.rank]
+        return member.place.host == me.place.host and not member.process.is_alive()
+
+    def nodes(self) -> list[list[int]]:
+        """The ranks of each node, nodes in order of first appearance."""
+        nodes: dict[tuple[str, str | None], list[int]] = {}
+        for rank, member in enumerate(self.members):
+            nodes.setdefault((member.place.host, member.place.label), []).append(rank)
+        return list(nodes.values())

@@ -1,0 +1,127 @@
+"""Deciding when a wait is hopeless, and whom to blame.
+
+The first rank to give up tells the others why. They raise the same error, so nobody blames a rank
+that only left because of the real culprit.
+"""
+
+import enum
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from typing import Literal
+
+import msgspec
+
+from rankwise.comm._collectives.calls import Call
+from rankwise.comm._errors import (
+    ClosedError,
+    CollectiveMismatchError,
+    CollectiveTimeoutError,
+    PeerLostError,
+    RankwiseError,
+    name_ranks,
+)
+
+MAX_VERDICT_CHARACTERS = 1000
+
+
+class Verdict(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    """Why a communicator broke."""
+
+    kind: Literal["lost", "timeout", "mismatch"]
+    message: str
+    ranks: list[int]
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> "Verdict":
+        message = str(error)[:MAX_VERDICT_CHARACTERS]
+        if isinstance(error, PeerLostError):
+            return cls("lost", message, [error.rank])
+        if isinstance(error, CollectiveTimeoutError):
+            return cls("timeout", message, error.missing_ranks)
+        if isinstance(error, CollectiveMismatchError):
+            return cls("mismatch", message, [])
+        return cls("lost", f"rank {rank} gave up after {type(error).__name__}: {message}", [rank])
+
+    def error(self) -> RankwiseError:
+        if self.kind == "lost":
+            return PeerLostError(self.message, self.ranks[0])
+        if self.kind == "timeout":
+            return CollectiveTimeoutError(self.message, self.ranks)
+        return CollectiveMismatchError(self.message)
+
+
+class Absence(enum.Enum):
+    DIED = "died or can't be reached"
+    LEFT = "destroyed its communicator"
+
+
+News = Mapping[int, Verdict | Absence]
+
+
+def judge(
+    rank: int, call: Call, news: News, needed: Collection[int], missing: list[int]
+) -> RankwiseError | None:
+    """The error that `news` means for a wait on `missing`, in a call that involves `needed`."""
+    for report in news.values():
+        if isinstance(report, Verdict):
+            return report.error()
+    # A rank that left in good order has done its part, unless it is the one waited for.
+    culprits = [peer for peer in needed if news.get(peer) is Absence.DIED] if missing else []
+    culprits += [peer for peer in missing if peer in news]
+    if not culprits:
+        return None
+    absence = news[culprits[0]]
+    assert isinstance(absence, Absence)
+    return PeerLostError(
+        f"rank {culprits[0]} {absence.value} while rank {rank} was in {call}; "
+        "look for the cause in its output, then make a new communicator",
+        culprits[0],
+    )
+
+
+class Watch(ABC):
+    """One rank's view of its peers' health."""
+
+    def __init__(self, rank: int, timeout: float) -> None:
+        self.rank = rank
+        self.timeout = timeout
+        self.ending: str | None = None  # why this rank's communicator can't be used
+        self.broken = False
+
+    @abstractmethod
+    def _news(self) -> News: ...
+
+    @abstractmethod
+    def _tell(self, verdict: Verdict | None) -> None:
+        """Tells the peers why this rank stops (None: it is done), and wakes all who wait."""
+
+    def end(self, reason: str, verdict: Verdict | None) -> None:
+        if self.ending is None:
+            self.ending, self.broken = reason, verdict is not None
+            self._tell(verdict)
+
+    def check_open(self) -> None:
+        if self.ending is not None:
+            raise ClosedError(f"rank {self.rank}'s communicator {self.ending}; make a new one")
+
+    def check(
+        self, call: Call, since: float, needed: Collection[int], missing: Callable[[], list[int]]
+    ) -> None:
+        """Raises if the wait that began at `since` should end."""
+        self.check_open()
+        # News first: a peer that did its part and then exited is no longer missing afterwards.
+        news = self._news()
+        absent = missing()
+        if error := judge(self.rank, call, news, needed, absent):
+            raise error
+        if absent and time.monotonic() - since >= self.timeout:
+            raise self.timed_out(call, absent)
+
+    def timed_out(self, call: Call, missing: list[int]) -> CollectiveTimeoutError:
+        awaited = name_ranks(missing) if missing else "the backend, though every rank is there"
+        return CollectiveTimeoutError(
+            f"rank {self.rank} waited {self.timeout:g} s in {call} for {awaited}; "
+            "find what holds that up, or raise `timeout`",
+            missing,
+        )

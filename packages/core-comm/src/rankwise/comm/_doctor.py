@@ -1,0 +1,153 @@
+"""`rankwise doctor`: what this machine has, whether two ranks work on it, and what to mend."""
+
+import importlib.metadata
+import os
+import platform
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import typer
+
+from rankwise.comm._collectives.communicator import Communicator
+from rankwise.comm._collectives.shm_group import bytes_needed
+from rankwise.comm._cores import usable_cores
+from rankwise.comm._errors import RankwiseError
+from rankwise.comm._segment import Segment
+from rankwise.comm._spawn import spawn
+from rankwise.comm.devices._masks import ACCELERATORS, visible_ids
+
+_CPU_FEATURES = ("avx512f", "avx2", "fma", "f16c", "asimd")
+_RANKS_PLANNED_FOR = 8
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    is_problem: bool = False  # if so, the text ends with the remedy
+
+
+def doctor() -> None:
+    """Show what this machine has, run a two-rank self-test, and say what to mend."""
+    checks: dict[str, Callable[[], Iterator[Finding]]] = {
+        "software": _software,
+        "CPU": _cpu,
+        "devices": _devices,
+        "masks": lambda: masks(os.environ),
+        "NCCL": _nccl,
+        "shared memory": _shared_memory,
+        "Ray": _ray,
+        "self-test": _self_test,
+    }
+    problems = 0
+    for topic, check in checks.items():
+        for finding in check():
+            problems += finding.is_problem
+            print(
+                f"{'PROBLEM' if finding.is_problem else 'ok':8}{topic:15}{finding.text}", flush=True
+            )
+    if problems:
+        raise typer.Exit(1)
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _software() -> Iterator[Finding]:
+    yield Finding(
+        f"rankwise-comm {_version('rankwise-comm')}, torch {torch.__version__}, "
+        f"Python {platform.python_version()}, Linux {platform.release()}"
+    )
+
+
+def _cpu() -> Iterator[Finding]:
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    features = ", ".join(name for name in _CPU_FEATURES if name in flags) or "no vector extensions"
+    yield Finding(f"{platform.machine()}, {usable_cores()} usable cores, {features}")
+
+
+def _devices() -> Iterator[Finding]:
+    names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    if not names and Path("/dev/nvidiactl").exists() and not torch.version.cuda:
+        yield Finding(
+            "there is an NVIDIA GPU, but torch is a CPU build; install a CUDA build", True
+        )
+    else:
+        yield Finding(", ".join(names) or "no GPU is visible")
+
+
+def masks(environ: Mapping[str, str]) -> Iterator[Finding]:
+    variables = [each.variable for each in ACCELERATORS if each.variable in environ]
+    if not variables:
+        yield Finding("none is set, so all devices are visible")
+    for variable in variables:
+        try:
+            ids = visible_ids(variable, environ)
+        except ValueError as error:
+            yield Finding(f"{error}; correct the mask, or unset it", True)
+        else:
+            yield Finding(
+                f"{variable}={environ[variable]!r} shows {', '.join(ids or ['no device'])}"
+            )
+
+
+def _nccl() -> Iterator[Finding]:
+    if torch.distributed.is_nccl_available():
+        release = ".".join(map(str, torch.cuda.nccl.version()))
+        yield Finding(f"torch has {release}; Rankwise moves GPU tensors through host memory")
+    else:
+        yield Finding("not in this build of torch, and not needed on CPUs")
+
+
+def _shared_memory() -> Iterator[Finding]:
+    size = bytes_needed(_RANKS_PLANNED_FOR)
+    try:
+        Segment.create(size).close()
+    except RankwiseError as error:
+        yield Finding(str(error), True)
+    else:
+        yield Finding(
+            f"{size / 2**20:.1f} MiB for {_RANKS_PLANNED_FOR} ranks can be had; /dev/shm is not used"
+        )
+
+
+def _ray() -> Iterator[Finding]:
+    version, address = _version("ray"), os.environ.get("RAY_ADDRESS")
+    if version:
+        yield Finding(f"{version}, with RAY_ADDRESS {address or 'unset'}")
+    elif address:
+        yield Finding(
+            "RAY_ADDRESS is set, but Ray is missing; run `pip install ray`, or unset it", True
+        )
+    else:
+        yield Finding("not installed; it is needed only for several machines (`pip install ray`)")
+
+
+def _self_test() -> Iterator[Finding]:
+    try:
+        results = spawn(_time_allreduce, 2, launcher="mp", timeout=30)
+    except RankwiseError as error:
+        yield Finding(f"two ranks failed: {error}", True)
+        return
+    if all(is_right for is_right, _ in results):
+        yield Finding(f"two ranks agree, and all-reduce 4 KiB in {results[0][1] * 1e6:.1f} µs")
+    else:
+        yield Finding(
+            "two ranks got a wrong sum; reinstall rankwise-comm, and test the memory", True
+        )
+
+
+def _time_allreduce(communicator: Communicator) -> tuple[bool, float]:
+    values = torch.arange(1024.0) * (communicator.rank + 1)
+    total, repeats = torch.empty_like(values), 2000
+    communicator.barrier()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        communicator.allreduce(values, total)
+    return torch.equal(total, torch.arange(1024.0) * 3), (time.perf_counter() - start) / repeats

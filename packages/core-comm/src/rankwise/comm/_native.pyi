@@ -1,0 +1,46 @@
+from collections.abc import Callable, Sequence
+from typing import NewType
+
+from typing_extensions import Buffer
+
+RING_HEADER_BYTES: int
+GROUP_HEADER_BYTES: int
+SLOT_HEADER_BYTES: int
+
+Group = NewType("Group", object)
+
+def ring_write(ring: Buffer, frames: Sequence[Buffer], seconds: float, /) -> bool | int:
+    """True if written, False if still full, or the message's size if it can never fit."""
+
+def ring_read(ring: Buffer, seconds: float, into: Buffer | None, /) -> list[bytearray] | None:
+    """The next message, or None. Its last frame is `into` itself if their sizes agree."""
+
+def ring_has_room(ring: Buffer, size: int, seconds: float, /) -> bool: ...
+def ring_has_message(ring: Buffer, seconds: float, /) -> bool: ...
+def ring_wake(ring: Buffer, /) -> None: ...
+def group_open(memory: Buffer, rank: int, size: int, slot_bytes: int, pause: float, /) -> Group: ...
+def group_wake(group: Group, /) -> None: ...
+def group_calls(group: Group, /) -> list[tuple[int, int, int, int, int] | None]:
+    """Each rank's call in the current round, or None if it has yet to arrive."""
+
+def collective(
+    group: Group,
+    on_wait: Callable[[int], None],
+    kind: int,
+    count: int,
+    dtype: int,
+    op: int,
+    root: int,
+    element_bytes: int,
+    send: int,
+    recv: int,
+    shares: bytes | None,
+    /,
+) -> bool:
+    """False if the ranks' calls differ. `on_wait(round)` runs at each pause, and may raise."""
+
+def reduce(result: int, sources: list[int], count: int, dtype: int, op: int, /) -> None: ...
+def memory_at(address: int, size: int, /) -> memoryview:
+    """A view that does not keep its memory alive."""
+
+def die_with_parent() -> None: ...

@@ -1,0 +1,46 @@
+"""Running one function on every rank of a new group."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from rankwise.comm._collectives.communicator import Communicator
+from rankwise.comm._collectives.connect import Backend, check_backend, check_world_size
+from rankwise.comm._collectives.meeting import Invitation, Meeting
+from rankwise.comm._waiting import DEFAULT_TIMEOUT_SECONDS, check_timeout
+from rankwise.comm._workers.group import WorkerGroup
+from rankwise.comm._workers.results import gather
+
+T = TypeVar("T")
+
+
+def spawn(
+    function: Callable[[Communicator], T],
+    world_size: int,
+    *,
+    backend: Backend = "auto",
+    launcher: str = "auto",
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+) -> list[T]:
+    """Runs `function(communicator)` in `world_size` new processes, and returns its results by rank.
+
+    If a rank raises or dies, the others are stopped and that first cause is raised here.
+    `timeout` bounds each wait on the communicator, not the run.
+    """
+    check_world_size(world_size)
+    check_backend(backend)
+    check_timeout(timeout)
+    with WorkerGroup(world_size, launcher=launcher) as group:
+        meeting = Meeting([worker._place for worker in group.workers])
+        return gather(
+            [
+                worker.execute_async(_run, function, invitation)
+                for worker, invitation in zip(
+                    group.workers, meeting.invite(world_size, backend, timeout), strict=True
+                )
+            ]
+        )
+
+
+def _run(function: Callable[[Communicator], T], invitation: Invitation) -> T:
+    with invitation.accept() as communicator:
+        return function(communicator)

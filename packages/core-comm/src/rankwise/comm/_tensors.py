@@ -1,0 +1,48 @@
+"""Tensors as raw memory."""
+
+import torch
+
+from rankwise.comm import _native
+
+# A dtype's index is its code. The first thirteen mirror `native/reduce.h`.
+_REDUCIBLE = (
+    *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64, torch.bool),
+)
+DTYPES = (
+    *_REDUCIBLE,
+    *(torch.complex64, torch.complex128, torch.complex32),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
+)
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+REDUCIBLE_DTYPES = frozenset(_REDUCIBLE)
+
+
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor, which the caller must keep alive.
+
+    `Tensor.numpy()` would do, but it makes the user's storage unresizable for good.
+    """
+    return _native.memory_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's bytes, in order, are its values."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def to_plain_memory(tensor: torch.Tensor) -> torch.Tensor:
+    if is_plain_memory(tensor):
+        return tensor
+    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+
+
+def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor's memory as a vector of bytes."""
+    return flat(tensor).view(torch.uint8)
+
+
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    # `view(-1)` would keep the arbitrary stride of a tensor with one element or none.
+    return tensor.data.as_strided((tensor.numel(),), (1,))

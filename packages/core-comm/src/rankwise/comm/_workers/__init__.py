@@ -1,0 +1,1 @@
+"""Worker processes, and the two launchers that start them."""

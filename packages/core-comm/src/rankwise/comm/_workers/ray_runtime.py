@@ -1,0 +1,81 @@
+"""The one place that imports Ray, and only when it is needed."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from rankwise.comm._errors import RankwiseError
+
+
+def load() -> Any:
+    try:
+        import ray
+    except ModuleNotFoundError as error:
+        raise RankwiseError("this needs Ray; install it with `pip install ray`") from error
+    return ray
+
+
+def running() -> ModuleType | None:
+    """Ray, if this process is connected to a cluster."""
+    ray = sys.modules.get("ray")
+    return ray if ray is not None and ray.is_initialized() else None
+
+
+def is_in_use() -> bool:
+    return bool(running() or os.environ.get("RAY_ADDRESS"))
+
+
+def current_node() -> tuple[str, str] | None:
+    """This node's id and address."""
+    ray = running()
+    if ray is None or ray.util.client.ray.is_connected():
+        return None
+    return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+
+
+def accelerator_ids() -> dict[str, list[str]]:
+    ray = running()
+    assigned = ray.get_runtime_context().get_accelerator_ids() if ray else {}
+    return {resource: ids for resource, ids in assigned.items() if ids}
+
+
+def connect() -> Any:
+    """Ray, connected to the cluster that is running, or else to a new one on this machine."""
+    ray = load()
+    if not ray.is_initialized():
+        from ray._private.utils import read_ray_address
+
+        has_cluster = os.environ.get("RAY_ADDRESS", "local") != "local" or read_ray_address()
+        try:
+            with contextlib.nullcontext() if has_cluster else private_cluster():
+                ray.init(include_dashboard=False, logging_level=logging.ERROR)
+        except ConnectionError as error:
+            raise RankwiseError(
+                f"cannot reach the Ray cluster ({error}); check RAY_ADDRESS, or run `ray stop` "
+                "if one was started here and is gone"
+            ) from error
+    return ray
+
+
+@contextlib.contextmanager
+def private_cluster() -> Iterator[None]:
+    """Ray nodes started inside this block listen on loopback and contact nothing else.
+
+    Ray has no public switch for either. It takes its address from the default route unless it
+    believes that it can't form a cluster, and its API server asks cloud metadata services which
+    provider this is, even with the dashboard and usage statistics off.
+    """
+    from unittest import mock
+
+    load()
+    environment = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False, create=True),
+        mock.patch("ray._private.node.Node.start_api_server", create=True),
+    ):
+        yield

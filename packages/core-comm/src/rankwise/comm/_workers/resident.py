@@ -1,0 +1,59 @@
+"""The worker's side of a call, under either launcher."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from rankwise.comm._channels.codec import decode, encode, snapshot
+from rankwise.comm._failure import Failure
+from rankwise.comm._place import Place
+from rankwise.comm._workers import ray_runtime
+from rankwise.comm.devices._layout import WorkerMetadata
+
+_objects: dict[int, object] = {}
+_name: str | None = None
+
+
+def answer(request: list[bytearray], *leading: object) -> list[bytearray]:
+    try:
+        function, args, kwargs = decode(request)
+        return snapshot(encode((function(*leading, *args, **kwargs), None)))
+    except BaseException as error:
+        return snapshot(encode((None, Failure.of(error, _name or f"process {os.getpid()}"))))
+
+
+def outcome(reply: list[bytearray]) -> Any:
+    """What the driver makes of an answer."""
+    result, failure = decode(reply)
+    if failure is not None:
+        raise failure.error()
+    return result
+
+
+def introduce(driver_path: list[str]) -> tuple[WorkerMetadata, Place]:
+    # Functions travel by name if they come from a module, so the same modules must be found.
+    sys.path += [entry for entry in driver_path if entry not in sys.path]
+    place = Place.here()
+    metadata = WorkerMetadata(
+        place.node_id, place.ip, socket.gethostname(), os.getpid(), ray_runtime.accelerator_ids()
+    )
+    return metadata, place
+
+
+def take_name(name: str) -> None:
+    global _name
+    _name = name
+
+
+def create(key: int, cls: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+    _objects[key] = cls(*args, **kwargs)
+
+
+def apply(key: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(_objects[key], *args, **kwargs)
+
+
+def forget_objects() -> None:
+    _objects.clear()

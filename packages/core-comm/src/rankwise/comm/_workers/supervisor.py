@@ -1,0 +1,134 @@
+"""The parent of a group's local workers.
+
+It imports torch once and forks, reports how each worker ends, and kills them all when the driver
+goes, even those that are frozen or stuck in C. Each worker leads a process group, so its own
+children go with it.
+"""
+
+import atexit
+import contextlib
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from typing import NoReturn
+
+import numpy
+import torch
+
+from rankwise.comm import _native
+from rankwise.comm._cores import share_of_cores, usable_cores
+from rankwise.comm._waiting import Deadline
+from rankwise.comm._workers import resident
+from rankwise.comm._workers.wire import recv_frames, send_frames
+
+# How long idle workers get to exit by themselves.
+GRACE_SECONDS = 2.0
+_LOOK_SECONDS = 0.5
+
+
+def main(driver: int, control: int, *streams: int) -> NoReturn:
+    del sys.argv[1:]
+    supervisor, workers = os.getpid(), {}
+    for index, stream in enumerate(streams):
+        pid = os.fork()
+        if pid == 0:
+            for descriptor in (control, *streams[index + 1 :]):
+                os.close(descriptor)
+            _work(supervisor, stream, share_of_cores(usable_cores(), index, len(streams)))
+        with contextlib.suppress(ProcessLookupError):
+            os.setpgid(pid, pid)
+        os.close(stream)
+        workers[index] = pid
+    _supervise(driver, socket.socket(fileno=control), workers)
+    os._exit(0)
+
+
+def _supervise(driver: int, control: socket.socket, workers: dict[int, int]) -> None:
+    alarm, bell = socket.socketpair()
+    bell.setblocking(False)
+    signal.set_wakeup_fd(bell.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    poller = select.poll()
+    poller.register(alarm, select.POLLIN)
+    poller.register(control, select.POLLIN)
+
+    grace: Deadline | None = None
+    while _reap(workers, control):
+        ready = dict(poller.poll(_LOOK_SECONDS * 1000))
+        if alarm.fileno() in ready:
+            alarm.recv(4096)
+        if control.fileno() in ready:
+            if order := _receive(control):
+                _kill(workers.get(int(order)))
+            else:
+                poller.unregister(control)
+                grace = Deadline(GRACE_SECONDS)
+        # A child that the driver forked may keep the socket open after the driver's death.
+        if os.getppid() != driver or (grace and grace.passed()):
+            for pid in workers.values():
+                _kill(pid)
+
+
+def _receive(control: socket.socket) -> bytes:
+    try:
+        return control.recv(64)
+    except ConnectionResetError:
+        return b""
+
+
+def _reap(workers: dict[int, int], control: socket.socket) -> bool:
+    """Returns whether any worker is left."""
+    for index, pid in list(workers.items()):
+        # Left a zombie for now, so that its id can't pass to another process before the kill.
+        if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            _kill(pid)
+            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            del workers[index]
+            with contextlib.suppress(OSError):
+                control.send(f"{index} {code}".encode(), socket.MSG_DONTWAIT)
+    return bool(workers)
+
+
+def _kill(pid: int | None) -> None:
+    if pid is not None:
+        for kill in (os.killpg, os.kill):  # it may have left its process group
+            with contextlib.suppress(ProcessLookupError):
+                kill(pid, signal.SIGKILL)
+
+
+def _work(supervisor: int, descriptor: int, threads: int) -> NoReturn:
+    status = 1
+    try:
+        _native.die_with_parent()
+        if os.getppid() == supervisor:
+            _start_afresh(threads)
+            _serve(descriptor)
+            resident.forget_objects()
+            atexit._run_exitfuncs()
+            sys.stdout.flush()
+            status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        # Tearing the interpreter down is slow, and fatal beside a thread that is stuck in Gloo.
+        os._exit(status)
+
+
+def _start_afresh(threads: int) -> None:
+    """Undoes what forking shares and a new process would not."""
+    torch.default_generator.seed()
+    numpy.random.seed()
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(threads)
+    if sys.stdout is not None:
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+
+
+def _serve(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    with socket.socket(fileno=descriptor) as stream, contextlib.suppress(ConnectionError):
+        while True:
+            send_frames(stream, resident.answer(recv_frames(stream)))

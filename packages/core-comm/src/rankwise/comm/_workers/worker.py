@@ -1,0 +1,93 @@
+"""The driver's handles on one worker, and on an object that lives in it."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from rankwise.comm._channels.codec import encode, snapshot
+from rankwise.comm._errors import ClosedError, WorkerDiedError
+from rankwise.comm._place import Place
+from rankwise.comm._serial import SerialThread
+from rankwise.comm._workers import resident
+from rankwise.comm._workers.link import Launch, LinkBroken
+from rankwise.comm.devices._layout import WorkerMetadata
+
+T = TypeVar("T")
+
+
+class Worker:
+    metadata: WorkerMetadata
+    _place: Place
+
+    def __init__(self, launch: Launch, index: int) -> None:
+        self._launch, self._index = launch, index
+        self._rank = index
+        self._name = f"worker {index}"
+        self._thread = SerialThread(f"rankwise-worker-{index}")
+        self._submitting = threading.Lock()
+        self._in_call = False
+        self._closed = False
+
+    def execute(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        return self.execute_async(function, *args, **kwargs).result()
+
+    def execute_async(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        request = snapshot(encode((function, args, kwargs)))
+        with self._submitting:
+            self._check_open()
+            return self._thread.submit(self._call, request)
+
+    def _call(self, request: list[bytearray]) -> Any:
+        self._in_call = True
+        try:
+            self._check_open()
+            reply = self._launch.exchange(self._index, request)
+        except LinkBroken as how:
+            self._check_open()
+            raise WorkerDiedError(
+                f"{self._name} {how}; look for the cause in its output, or in `dmesg` if the "
+                "machine ran out of memory",
+                self._rank,
+            ) from None
+        finally:
+            self._in_call = False
+        return resident.outcome(reply)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ClosedError(f"{self._name} was shut down with its group")
+
+    def _take_rank(self, rank: int) -> Future[None]:
+        self._rank = rank
+        self._name = f"rank {rank} (pid {self.metadata.pid} on {self.metadata.hostname})"
+        return self.execute_async(resident.take_name, self._name)
+
+    def _refuse_calls(self) -> bool:
+        """Returns whether a call is still running."""
+        with self._submitting:
+            self._closed = True
+        return self._in_call
+
+    def _release(self) -> None:
+        self._thread.stop(wait_seconds=5.0)
+
+    def __repr__(self) -> str:
+        return f"<worker: {self._name}>"
+
+
+class ObjectHandle:
+    """An object made by `WorkerGroup.create`."""
+
+    def __init__(self, worker: Worker, key: int) -> None:
+        self._worker, self._key = worker, key
+
+    def execute(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Runs `function(the object, *args, **kwargs)` where the object lives."""
+        return self.execute_async(function, *args, **kwargs).result()
+
+    def execute_async(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        return self._worker.execute_async(resident.apply, self._key, function, *args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<object on {self._worker._name}>"
