@@ -1,0 +1,1 @@
+"""An actor's side of a running graph."""

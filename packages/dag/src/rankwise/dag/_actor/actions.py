@@ -1,0 +1,215 @@
+"""Turns steps into functions of the slots, so that an execution decides nothing twice.
+
+An exception in a user's code or data becomes a `Failure`, which flows on like any value. An
+exception that leaves an action means that the graph itself is broken.
+"""
+
+import collections
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from rankwise.comm._channels import Reader, Writer
+from rankwise.comm._channels.codec import Frames, decode, encode
+from rankwise.comm._collectives.managed import ManagedCommunicator
+from rankwise.comm._failure import Failure
+from rankwise.comm._serial import SerialThread
+from rankwise.comm._tensors import DTYPES
+from rankwise.comm._waiting import PAUSE_SECONDS
+from rankwise.dag._actor import tensor_edges
+from rankwise.dag._actor.collectives import CollectiveJob
+from rankwise.dag._actor.context import ActorContext
+from rankwise.dag._graph.nodes import rebuild
+from rankwise.dag._planning import steps
+
+Slots = list[Any]
+Action = Callable[[Slots], None]
+# Takes what it needs from the slots, and returns the part that may run on another thread.
+Preparation = Callable[[Slots], Callable[[], list[Any]]]
+
+_DONE = encode(None)
+
+
+class Actions:
+    def __init__(
+        self,
+        name: str,
+        context: ActorContext,
+        readers: list[Reader],
+        writers: list[tuple[Writer, bool]],
+        communicators: list[ManagedCommunicator],
+        check_wanted: Callable[[], None],
+    ) -> None:
+        self._name, self._context = name, context
+        self._readers, self._writers, self._communicators = readers, writers, communicators
+        self._check_wanted = check_wanted
+        self._background: SerialThread | None = None
+        self._under_way: collections.deque[tuple[Future[list[Any]], tuple[int, ...]]]
+        self._under_way = collections.deque()
+
+    def for_step(self, step: steps.Step) -> Action:
+        match step:
+            case steps.Read():
+                return self._read(step)
+            case steps.Write():
+                return self._write(step)
+            case steps.Compute():
+                return self._compute(step)
+            case steps.Collective():
+                return self._communicate(step, self._collective(step))
+            case steps.Send():
+                return self._communicate(step, self._send(step))
+            case steps.Receive():
+                return self._communicate(step, self._receive(step))
+            case steps.Join():
+                return self._join
+
+    def close(self) -> None:
+        if self._background is not None:
+            self._background.stop(wait_seconds=2.0)
+
+    def _take(self, reader: Reader) -> Any:
+        while (frames := reader.take(PAUSE_SECONDS)) is None:
+            self._check_wanted()
+        try:
+            return decode(frames)
+        except Exception as error:
+            return Failure.of(error, self._name)
+
+    def _put(self, writer: Writer, frames: Frames) -> None:
+        while not writer.put(frames, PAUSE_SECONDS):
+            self._check_wanted()
+
+    def _read(self, step: steps.Read) -> Action:
+        reader, slot, take = self._readers[step.port], step.slot, self._take
+
+        def read(slots: Slots) -> None:
+            slots[slot] = take(reader)
+
+        return read
+
+    def _write(self, step: steps.Write) -> Action:
+        writers, slot, put = [self._writers[port] for port in step.ports], step.slot, self._put
+        # The planner reports a value as unused only if it goes nowhere else.
+        carries_value = writers[0][1]
+
+        def write(slots: Slots) -> None:
+            value = slots[slot]
+            try:
+                frames = encode(value) if carries_value or type(value) is Failure else _DONE
+            except Exception as error:
+                frames = encode(Failure.of(error, self._name))
+            for writer, _ in writers:
+                put(writer, frames)
+
+        return write
+
+    def _compute(self, step: steps.Compute) -> Action:
+        method, lock = self._context.method(step.method), self._context.lock
+        args, kwargs, inputs, outputs = step.args, step.kwargs, step.inputs, step.outputs
+        origin = f"{self._name}, in {step.method}"
+
+        def call(slots: Slots) -> Any:
+            for slot in inputs:
+                if type(slots[slot]) is Failure:
+                    return slots[slot]
+            positional = [slots[a] if type(a) is int else _fill(a, slots) for a in args]
+            named = {name: _fill(argument, slots) for name, argument in kwargs} if kwargs else {}
+            try:
+                with lock:
+                    return method(*positional, **named)
+            except BaseException as error:
+                return Failure.of(error, origin)
+
+        def compute_one(slots: Slots) -> None:
+            slots[outputs[0]] = call(slots)
+
+        def compute_several(slots: Slots) -> None:
+            _store(slots, outputs, _unpack(call(slots), len(outputs), origin))
+
+        return compute_one if len(outputs) == 1 else compute_several
+
+    def _communicate(self, step: steps.Communication, prepare: Preparation) -> Action:
+        outputs = steps.slots_written(step)
+        if not step.in_background:
+            return lambda slots: _store(slots, outputs, prepare(slots)())
+        self._background = background = self._background or SerialThread("rankwise-dag-comm")
+
+        def run(job: Callable[[], list[Any]]) -> list[Any]:
+            with self._context.entered():
+                return job()
+
+        return lambda slots: self._under_way.append(
+            (background.submit(run, prepare(slots)), outputs)
+        )
+
+    def _join(self, slots: Slots) -> None:
+        future, outputs = self._under_way.popleft()
+        _store(slots, outputs, future.result())
+
+    def _collective(self, step: steps.Collective) -> Preparation:
+        communicator = self._communicators[step.group]
+        is_source = step.kind != "broadcast" or communicator.rank == step.ranks[step.root]
+
+        def prepare(slots: Slots) -> Callable[[], list[Any]]:
+            job = CollectiveJob(step, [slots[slot] for slot in step.inputs], is_source, self._name)
+            return lambda: job.run(communicator)
+
+        return prepare
+
+    def _send(self, step: steps.Send) -> Preparation:
+        def prepare(slots: Slots) -> Callable[[], list[Any]]:
+            try:
+                skeleton, tensors = tensor_edges.strip(slots[step.slot])
+            except Exception as error:
+                skeleton, tensors = tensor_edges.strip(Failure.of(error, self._name))
+            if step.in_background:
+                tensors = [tensor.detach().clone() for tensor in tensors]
+
+            def send() -> list[Any]:
+                for port, group, rank in step.targets:
+                    self._put(self._writers[port][0], encode(skeleton))
+                    for tensor in tensors:
+                        self._communicators[group].send(tensor, rank)
+                return []
+
+            return send
+
+        return prepare
+
+    def _receive(self, step: steps.Receive) -> Preparation:
+        communicator = self._communicators[step.group]
+
+        def receive() -> list[Any]:
+            skeleton = self._take(self._readers[step.port])
+            tensors: list[Any] = [
+                communicator.recv(layout.shape, DTYPES[layout.dtype], step.rank)
+                for layout in skeleton.layouts
+            ]
+            try:
+                return [tensor_edges.refill(skeleton, tensors)]
+            except Exception as error:
+                return [Failure.of(error, self._name)]
+
+        return lambda _: receive
+
+
+def _fill(argument: steps.Argument, slots: Slots) -> Any:
+    if isinstance(argument, int):
+        return slots[argument]
+    return rebuild(argument.kind, argument.keys, [_fill(item, slots) for item in argument.items])
+
+
+def _store(slots: Slots, outputs: tuple[int, ...], values: list[Any]) -> None:
+    for slot, value in zip(outputs, values, strict=True):
+        slots[slot] = value
+
+
+def _unpack(result: Any, count: int, origin: str) -> list[Any]:
+    if isinstance(result, tuple | list) and len(result) == count:
+        return list(result)
+    if type(result) is not Failure:
+        got = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
+        error = ValueError(f"num_returns is {count}, but the method returned {got}")
+        result = Failure.of(error, origin)
+    return [result] * count

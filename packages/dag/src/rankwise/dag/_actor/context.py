@@ -1,0 +1,64 @@
+"""Running an actor's methods on another thread as if on its own."""
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
+
+import torch
+
+# By the instance's id, for the life of the process, which is also the instance's.
+_locks: dict[int, threading.Lock] = {}
+_own_loops: dict[int, asyncio.AbstractEventLoop] = {}
+
+
+class ActorContext:
+    """Made on the thread of the actor's ordinary calls, whose state it takes along."""
+
+    def __init__(self, instance: object) -> None:
+        self._instance = instance
+        # Shared by all graphs on this actor, and never held while waiting for a channel.
+        self.lock = _locks.setdefault(id(instance), threading.Lock())
+        self.variables = contextvars.copy_context()
+        self._grad = torch.is_grad_enabled()
+        self._inference = torch.is_inference_mode_enabled()
+        self._default_device = torch.get_default_device()
+        self._threads = torch.get_num_threads()
+        self._cuda_stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        self._event_loop: asyncio.AbstractEventLoop | None = None
+        with contextlib.suppress(RuntimeError):
+            self._event_loop = asyncio.get_running_loop()
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        with contextlib.ExitStack() as modes:
+            if self._inference:
+                modes.enter_context(torch.inference_mode())
+            if self._default_device.type != "cpu":
+                modes.enter_context(self._default_device)
+            if self._cuda_stream is not None:
+                torch.cuda.set_device(self._cuda_stream.device)
+                torch.cuda.set_stream(self._cuda_stream)
+            torch.set_grad_enabled(self._grad)
+            if torch.get_num_threads() != self._threads:
+                torch.set_num_threads(self._threads)
+            yield
+
+    def method(self, name: str) -> Callable[..., Any]:
+        method: Callable[..., Any] | None = getattr(self._instance, name, None)
+        if not callable(method):
+            raise AttributeError(f"{type(self._instance).__name__} has no method {name!r}")
+        if inspect.iscoroutinefunction(method):
+            return lambda *args, **kwargs: self._await(method(*args, **kwargs))
+        return method
+
+    def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """On the actor's event loop if it has one, since its asyncio objects belong to that."""
+        if self._event_loop is not None:
+            return asyncio.run_coroutine_threadsafe(coroutine, self._event_loop).result()
+        if id(self._instance) not in _own_loops:
+            _own_loops[id(self._instance)] = asyncio.new_event_loop()
+        return _own_loops[id(self._instance)].run_until_complete(coroutine)

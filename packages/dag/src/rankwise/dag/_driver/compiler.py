@@ -1,0 +1,73 @@
+"""From a user's graph to a plan, and from there to running loops."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from rankwise.comm._collectives.connect import check_backend
+from rankwise.comm._place import Place
+from rankwise.comm._waiting import DEFAULT_TIMEOUT_SECONDS, check_timeout
+from rankwise.dag._actor import loop
+from rankwise.dag._driver.compiled import CompiledGraph
+from rankwise.dag._driver.crew import Crew, gather_from
+from rankwise.dag._graph import from_ray
+from rankwise.dag._graph.actors import Actor
+from rankwise.dag._graph.groups import Group
+from rankwise.dag._graph.nodes import MultiOutputNode, Node
+from rankwise.dag._planning.model import Plan, Site
+from rankwise.dag._planning.planner import make_plan
+from rankwise.dag._planning.survey import actors_of, operations_of
+
+
+def plan(
+    graph: Any,
+    default_communicator: Group | None = None,
+    *,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+) -> Plan:
+    """The plan that `compile` would run. It asks the actors where they are, and starts nothing."""
+    check_timeout(timeout)
+    if not isinstance(default_communicator, Group | None):
+        raise TypeError(f"default_communicator must be a dag.Group, not {default_communicator!r}")
+    graph = from_ray.translate(graph) if from_ray.is_ray_graph(graph) else graph
+    if not isinstance(graph, Node | MultiOutputNode):
+        raise TypeError(f"a graph is its last node, or a MultiOutputNode of several; got {graph!r}")
+    operations = operations_of(graph)
+    actors = actors_of(operations)
+    answers = [actor._call(loop.locate) for actor in actors]
+    sites: dict[Actor | None, Site] = {None: Site("the driver", Place.here())}
+    for index, (actor, site) in enumerate(
+        zip(actors, gather_from(actors, answers, timeout), strict=True)
+    ):
+        sites[actor] = dataclasses.replace(site, name=f"{actor._title(index)}, {site.name}")
+    return make_plan(graph, operations, sites, default_communicator)
+
+
+def compile(
+    graph: Any,
+    default_communicator: Group | None = None,
+    *,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    max_unread_bytes: int = 1 << 30,
+    trace: str | Path | None = None,
+) -> CompiledGraph:
+    """Starts a loop for `graph` in each of its actors. The graph may be built with `ray.dag`.
+
+    `default_communicator` serves the collectives and tensor edges that name no group. `timeout`
+    bounds each wait while compiling, not the executions. With `trace`, teardown writes that file
+    for Perfetto or chrome://tracing.
+    """
+    trace_file = None if trace is None else Path(trace).absolute()
+    if trace_file is not None and not trace_file.parent.is_dir():
+        raise ValueError(f"the trace can't be written: there is no folder {trace_file.parent}")
+    planned = plan(graph, default_communicator, timeout=timeout)
+    for group in planned.groups:
+        check_backend(group.backend)
+    crew = Crew(planned)
+    try:
+        crew.start(timeout, trace is not None)
+    except BaseException:
+        crew.dismiss()
+        crew.await_end(0.0)
+        raise
+    return CompiledGraph(planned, crew, max_unread_bytes, trace_file)

@@ -1,0 +1,219 @@
+"""Starting, watching and stopping the actors' loops."""
+
+import contextlib
+import math
+import threading
+import time
+from concurrent.futures import Future
+from typing import TypeVar
+
+from rankwise.comm import ClosedError, PeerLostError, RankwiseError
+from rankwise.comm._channels import Address, Peer, Reader, Writer, open_reader, open_writer
+from rankwise.comm._collectives.meeting import Invitation, Meeting
+from rankwise.comm._errors import WorkerDiedError
+from rankwise.comm._waiting import Deadline
+from rankwise.comm._workers.results import Late, gather
+from rankwise.dag._actor import loop
+from rankwise.dag._graph.actors import Actor
+from rankwise.dag._planning.model import Plan
+from rankwise.dag._protocol import SMALL_RING_BYTES, Assignment, Span, Start, Stopped
+
+T = TypeVar("T")
+
+_DRIVER = Peer(-1, "the driver")
+# Echoes of a failure can outrun the news of its cause.
+_DIAGNOSIS_SECONDS = 1.0
+_POLL_SECONDS = 0.002
+
+
+class _Member:
+    def __init__(self, peer: Peer, status: Reader) -> None:
+        self.peer, self.status = peer, status
+        self.is_ready = False
+        self.last_word: Stopped | None = None
+        self.has_ended = False
+
+    def listen(self) -> None:
+        while not self.has_ended:
+            try:
+                message = self.status.recv(0.0)
+            except TimeoutError:
+                return
+            except (ClosedError, PeerLostError):
+                self.has_ended = True
+            else:
+                self.is_ready = True
+                self.last_word = message if isinstance(message, Stopped) else None
+
+    def cause(self) -> Exception | None:
+        """The error that began here, if one did."""
+        if self.last_word is not None:
+            return None if self.last_word.failure.is_echo else self.last_word.failure.error()
+        if not self.has_ended:
+            return None
+        return WorkerDiedError(
+            f"{self.peer.name} died or can't be reached; look for the cause in its output, "
+            "then replace it and compile the graph again",
+            self.peer.rank,
+        )
+
+
+class Crew:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._peers: dict[Actor | None, Peer] = {None: _DRIVER}
+        for index, actor in enumerate(plan._programs):
+            self._peers[actor] = Peer(actor._rank(index), plan._sites[actor].name)
+        self._members: list[_Member] = []
+        self._listening = threading.Lock()
+        self._channels = contextlib.ExitStack()
+        self._meeting: Meeting | None = None
+        # The driver's ends, by edge.
+        self.inputs: dict[int, Writer] = {}
+        self.outputs: dict[int, Reader] = {}
+
+    def start(self, timeout: float, is_traced: bool) -> None:
+        plan, here = self._plan, self._plan._sites[None].place
+        addresses: dict[int, Address] = {}
+        for index, edge in enumerate(plan._edges):
+            if edge.target is None:
+                reader = open_reader(self._peers[edge.source], here, plan._sites[edge.source].place)
+                self._channels.callback(reader.close)
+                self.outputs[index], addresses[index] = reader, reader.address
+
+        controls = {}
+        for actor, (control, *ports) in zip(
+            plan._programs, self._assign(timeout, is_traced), strict=True
+        ):
+            controls[actor] = self._open_writer(actor, control)
+            addresses.update(zip(plan._programs[actor].reads, ports, strict=True))
+        for index, edge in enumerate(plan._edges):
+            if edge.source is None:
+                self.inputs[index] = self._open_writer(edge.target, addresses[index])
+
+        invitations = self._invite()
+        for actor, program in plan._programs.items():
+            edges = [(plan._edges[index], addresses[index]) for index in program.writes]
+            targets = [(self._peers[e.target], address, e.carries_value) for e, address in edges]
+            controls[actor].send(Start(targets, invitations[actor], program.groups), timeout)
+        self._await_ready(timeout)
+
+    def _assign(self, timeout: float, is_traced: bool) -> list[list[Address]]:
+        plan, here = self._plan, self._plan._sites[None].place
+        answers: list[Future[list[Address]]] = []
+        try:
+            for actor, program in plan._programs.items():
+                site, peer = plan._sites[actor], self._peers[actor]
+                status = open_reader(peer, here, site.place, SMALL_RING_BYTES)
+                self._members.append(_Member(peer, status))
+                sources = [plan._edges[index].source for index in program.reads]
+                assignment = Assignment(
+                    site.name,
+                    program.steps,
+                    program.slots,
+                    (_DRIVER, here),
+                    [(self._peers[source], plan._sites[source].place) for source in sources],
+                    status.address,
+                    timeout,
+                    is_traced,
+                )
+                answers.append(actor._call(loop.accept, assignment))
+            return gather_from(list(plan._programs), answers, timeout)
+        except BaseException:
+            for answer in answers:
+                answer.add_done_callback(_dismiss)
+            raise
+
+    def _open_writer(self, actor: Actor | None, address: Address) -> Writer:
+        writer = open_writer(self._peers[actor], address)
+        self._channels.callback(writer.close)
+        return writer
+
+    def _invite(self) -> dict[Actor, list[tuple[int, Invitation]]]:
+        plan = self._plan
+        invitations: dict[Actor, list[tuple[int, Invitation]]] = {a: [] for a in plan._programs}
+        if plan.groups:
+            self._meeting = Meeting([site.place for site in plan._sites.values()])
+            for index, group in enumerate(plan.groups):
+                # No deadline: a peer may be in a slow method. A dead one is noticed all the same.
+                seats = self._meeting.invite(len(group.actors), group.backend, math.inf)
+                for actor, seat in zip(group.actors, seats, strict=True):
+                    invitations[actor].append((index, seat))
+        return invitations
+
+    def _await_ready(self, timeout: float) -> None:
+        deadline = Deadline(timeout)
+        while True:
+            self.check()
+            waiting = [member.peer.name for member in self._members if not member.is_ready]
+            if not waiting:
+                return
+            if deadline.passed():
+                raise RankwiseError(
+                    f"{', '.join(waiting)} did not connect within {timeout:g} s; "
+                    "check the backends' factories, or raise `timeout`"
+                )
+            time.sleep(_POLL_SECONDS)
+
+    def _listen(self) -> None:
+        with self._listening:
+            for member in self._members:
+                member.listen()
+
+    def check(self) -> None:
+        """Raises if any loop has stopped."""
+        self._listen()
+        for member in self._members:
+            if member.last_word is not None:
+                raise self.diagnose(member.last_word.failure.error())
+            if member.has_ended:
+                raise self.diagnose(ClosedError())
+
+    def diagnose(self, symptom: Exception) -> Exception:
+        """The error behind `symptom`, or `symptom` itself if no actor knows better."""
+        deadline = Deadline(_DIAGNOSIS_SECONDS)
+        while not deadline.passed():
+            self._listen()
+            if cause := next(filter(None, (member.cause() for member in self._members)), None):
+                return cause
+            time.sleep(_POLL_SECONDS)
+        return symptom
+
+    def dismiss(self) -> None:
+        """Closes the driver's channels, which is what stops the loops."""
+        self._channels.close()
+        self._meeting = None
+
+    def await_end(self, timeout: float) -> list[str]:
+        """Returns the names of the actors whose loops still run."""
+        deadline = Deadline(timeout)
+        try:
+            while True:
+                self._listen()
+                running = [member.peer.name for member in self._members if not member.has_ended]
+                if not running or deadline.passed():
+                    return running
+                time.sleep(_POLL_SECONDS)
+        finally:
+            for member in self._members:
+                member.status.close()
+
+    def spans(self) -> dict[str, list[Span]]:
+        return {m.peer.name: m.last_word.spans for m in self._members if m.last_word is not None}
+
+
+def gather_from(actors: list[Actor], answers: list[Future[T]], timeout: float) -> list[T]:
+    try:
+        return gather(answers, timeout)
+    except Late as late:
+        raise RankwiseError(
+            f"{[actors[index] for index in late.indices]} did not answer within {timeout:g} s; "
+            "check that they were scheduled and aren't in a long call, or raise `timeout`"
+        ) from None
+
+
+def _dismiss(answer: Future[list[Address]]) -> None:
+    """Stops a loop that will never be started."""
+    if answer.exception() is None:
+        with contextlib.suppress(RankwiseError):
+            open_writer(Peer(-1, "an actor"), answer.result()[0]).close()

@@ -1,0 +1,1 @@
+"""What users build: actors, nodes and collectives."""

@@ -1,0 +1,26 @@
+"""A user's own communicator group."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rankwise.comm._collectives.connect import Backend, check_backend
+from rankwise.dag._graph.actors import actor
+
+
+class Group:
+    """`actors`, ranked in this order, on a backend of your choice.
+
+    `backend` is a name, or a factory `(rank, world_size, store) -> Communicator`. A compiled graph
+    that uses the group makes its communicators once, and destroys them at teardown.
+    """
+
+    def __init__(self, actors: Sequence[Any], backend: Backend = "auto") -> None:
+        self.actors = tuple(actor(handle) for handle in actors)
+        if not self.actors or len(set(self.actors)) != len(self.actors):
+            raise ValueError(f"a group needs one or more actors, each once; got {self.actors}")
+        if backend != "nccl":  # whether that one can be had is a question for compile time
+            check_backend(backend)
+        self.backend = backend
+
+    def __repr__(self) -> str:
+        return f"Group({list(self.actors)}, {self.backend!r})"

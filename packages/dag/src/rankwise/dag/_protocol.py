@@ -1,0 +1,50 @@
+"""What the driver and an actor's loop tell each other, besides values."""
+
+from dataclasses import dataclass
+
+from rankwise.comm._channels import Address, Peer
+from rankwise.comm._channels.codec import Message
+from rankwise.comm._collectives.meeting import Invitation
+from rankwise.comm._failure import Failure
+from rankwise.comm._place import Place
+from rankwise.dag._planning.steps import Step
+
+# The control and status channels carry a message or two in their lives.
+SMALL_RING_BYTES = 8192
+
+# Its name, then its start and its length in nanoseconds, then the execution.
+Span = tuple[str, int, int, int]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Arrives by an ordinary call, which answers with the addresses of the actor's readers."""
+
+    name: str
+    steps: list[Step]
+    slots: list[object]
+    driver: tuple[Peer, Place]
+    sources: list[tuple[Peer, Place]]  # by port
+    status: Address
+    timeout: float
+    is_traced: bool
+
+
+@dataclass(frozen=True)
+class Start:
+    """Arrives on the control channel, once every reader exists. Closing that is the stop."""
+
+    targets: list[tuple[Peer, Address, bool]]  # by port; the flag is whether to send the value
+    invitations: list[tuple[int, Invitation]]  # by the group's index in the plan
+    groups: list[int]  # the plan's index for each of the steps' group numbers
+
+
+class Ready(Message):
+    pass
+
+
+class Stopped(Message):
+    """A loop's last word. Its failure is an echo if the cause lies elsewhere, as in a teardown."""
+
+    failure: Failure
+    spans: list[Span]
