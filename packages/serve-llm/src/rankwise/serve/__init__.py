@@ -1,0 +1,6 @@
+"""Tensor- and pipeline-parallel LLM serving."""
+
+from rankwise.serve._llm import LLM, CompletionOutput, Logprob, RequestOutput
+from rankwise.serve._params import SamplingParams
+
+__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]

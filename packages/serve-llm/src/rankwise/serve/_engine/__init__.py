@@ -1,0 +1,1 @@
+"""Requests in, tokens out. Nothing here holds a tensor."""

@@ -1,0 +1,38 @@
+"""Large buffers, straight from the kernel: zeroed, and paid for only where they are touched."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE_BYTES = 2 * 1024 * 1024
+_ARENA_BYTES = 256 * 1024 * 1024
+_ALIGNMENT = 128
+
+
+def reserve(shape: Sequence[int], dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    memory = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if huge_pages:
+        with contextlib.suppress(OSError):  # a kernel built without them
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    everything = torch.frombuffer(memory, dtype=torch.uint8)
+    start = -everything.data_ptr() % _HUGE_PAGE_BYTES
+    return everything[start : start + size].view(dtype).view(*shape)
+
+
+class Arena:
+    """Packs weights side by side on huge pages, which spares decoding a TLB miss every 4 KiB."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size >= len(self._free):
+            self._free = reserve([max(size, _ARENA_BYTES)], torch.uint8, huge_pages=True)
+        taken, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
+        return taken.view(dtype).view(*shape)

@@ -1,0 +1,95 @@
+"""What a model may ask of a backend.
+
+Activations are float32, one row for each token of the batch. A backend may run a model's forward
+function once and replay what it did, so that function must not look at values or row counts, and
+an op's result is valid only until the next call of that op with the same width.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rankwise.comm import Communicator
+from rankwise.serve._step import Chunk
+
+# Each backend lays these out in its own way.
+Matrix = Any
+Cache = Any
+
+Forward = Callable[[Tensor], Tensor]
+# Takes the batch and the input's rows, which a forward that starts with `embed` has none of.
+Program = Callable[[Sequence[Chunk], Tensor | None], Tensor]
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One rank's attention heads. Its query head h reads its KV head (h + skipped) // group."""
+
+    queries: int
+    kv: int
+    size: int
+    group: int
+    skipped: int
+
+
+@dataclass(frozen=True)
+class Storage:
+    weights: torch.dtype
+    cache: torch.dtype
+    blocks: int
+
+
+class Ops(ABC):
+    def __init__(self, storage: Storage, tensor_group: Communicator | None) -> None:
+        self.storage = storage
+        self.tensor_group = tensor_group
+
+    def vector(self, values: Tensor) -> Tensor:
+        """A norm's weights or a bias, as the ops take them."""
+        return values.to(self.storage.weights).to(torch.float32, copy=True)
+
+    @abstractmethod
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """`weight` is [outputs, inputs], as in a checkpoint."""
+
+    @abstractmethod
+    def gated_matrix(
+        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None
+    ) -> Matrix: ...
+
+    @abstractmethod
+    def cache(self, heads: Heads, rotations: Tensor) -> Cache:
+        """One layer's KV cache. `rotations` is [position, head size]: cosines, then sines."""
+
+    @abstractmethod
+    def compile(self, forward: Forward, width: int, max_rows: int) -> Program:
+        """The program's result is valid until it, or another of this backend's, runs again."""
+
+    @abstractmethod
+    def embed(self, table: Matrix, first_token: int) -> Tensor:
+        """The batch's rows of a table that is shared out among the tensor group."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor: ...
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+
+    @abstractmethod
+    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """silu(gate(x)) * up(x)."""
+
+    @abstractmethod
+    def attention(self, qkv: Tensor, cache: Cache) -> Tensor:
+        """Rotates queries and keys, caches keys and values, and attends causally. Spoils `qkv`."""
+
+    @abstractmethod
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix, block: int) -> Tensor:
+        """Adds a product whose inputs are shared out among the tensor group, in whole `block`s.
+
+        The bias is added once. May change `residual` in place.
+        """
