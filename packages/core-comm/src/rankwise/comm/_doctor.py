@@ -112,9 +112,8 @@ def _shared_memory() -> Iterator[Finding]:
     except RankwiseError as error:
         yield Finding(str(error), True)
     else:
-        yield Finding(
-            f"{size / 2**20:.1f} MiB for {_RANKS_PLANNED_FOR} ranks can be had; /dev/shm is not used"
-        )
+        need = f"{size / 2**20:.1f} MiB for {_RANKS_PLANNED_FOR} ranks"
+        yield Finding(f"{need} can be had; /dev/shm is not used")
 
 
 def _ray() -> Iterator[Finding]:

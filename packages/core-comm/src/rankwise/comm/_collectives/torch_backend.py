@@ -1,5 +1,8 @@
 """`torch.distributed.init_process_group("rankwise")`: a ProcessGroup over a communicator."""
 
+# torch's stubs describe what Python may call, not what its C++ calls on a subclass.
+# mypy: disable-error-code="override,assignment"
+
 import datetime
 import weakref
 from collections.abc import Callable, Sequence
@@ -56,7 +59,7 @@ class RankwiseProcessGroup(dist.ProcessGroup):
     def __init__(
         self, store: dist.Store, rank: int, size: int, timeout: datetime.timedelta
     ) -> None:
-        super().__init__(rank, size)  # type: ignore[call-overload]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._comm = init(rank=rank, world_size=size, store=store, timeout=timeout.total_seconds())
         self._lanes = Lanes()
         self._name = self._description = ""
@@ -78,7 +81,7 @@ class RankwiseProcessGroup(dist.ProcessGroup):
         settle(done, lambda: None)
         return _Work(done, result)
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> _Work:  # type: ignore[override]
+    def allreduce(self, tensors: Any, opts: Any = None) -> _Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         op, scaled = _reduction(opts)
 
@@ -90,7 +93,7 @@ class RankwiseProcessGroup(dist.ProcessGroup):
 
     allreduce_coalesced = allreduce
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> _Work:  # type: ignore[override]
+    def reduce(self, tensors: list[Tensor], opts: Any) -> _Work:
         (op, scaled), (tensor,), root = _reduction(opts), tensors, opts.rootRank
 
         def run() -> None:
@@ -100,11 +103,11 @@ class RankwiseProcessGroup(dist.ProcessGroup):
 
         return self._run(run, tensors, opts)
 
-    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> _Work:  # type: ignore[override]
+    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> _Work:
         (tensor,), root = tensors, opts.rootRank if opts else 0
         return self._run(lambda: self._comm.broadcast(tensor, root), tensors, opts)
 
-    def barrier(self, opts: Any = None) -> _Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> _Work:
         return self._run(self._comm.barrier, [], opts)
 
     def all_gather_single_coalesced(
@@ -162,16 +165,16 @@ class RankwiseProcessGroup(dist.ProcessGroup):
 
     def allgather(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
-    ) -> _Work:  # type: ignore[override]
+    ) -> _Work:
         (parts,) = outputs
         return self.alltoall(parts, inputs * self.size(), opts)
 
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> _Work:  # type: ignore[override]
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> _Work:
         nothing = [inputs[0].new_empty(0)] * self.size()
         to_root = [*nothing[: opts.rootRank], inputs[0], *nothing[opts.rootRank + 1 :]]
         return self.alltoall(outputs[0] if self.rank() == opts.rootRank else nothing, to_root, opts)
 
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> _Work:  # type: ignore[override]
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> _Work:
         nothing = [outputs[0].new_empty(0)] * self.size()
         from_root = [*nothing[: opts.rootRank], outputs[0], *nothing[opts.rootRank + 1 :]]
         return self.alltoall(
@@ -255,7 +258,7 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
 
 def _reduction(opts: Any) -> tuple[ReduceOp, Callable[[Tensor], Tensor]]:
     """Our operation, and what to do to each input first."""
-    theirs = getattr(opts, "reduceOp", None) or dist.ReduceOp(dist.ReduceOp.SUM)
+    theirs: Any = getattr(opts, "reduceOp", None) or dist.ReduceOp(dist.ReduceOp.SUM)
     name = theirs.op.name
     if name == "PREMUL_SUM":
         factor = theirs.__getstate__()[1]

@@ -1,0 +1,36 @@
+"""Real Ray clusters on loopback. They take seconds to start, so share one among a file's tests."""
+
+import contextlib
+import logging
+import os
+from unittest import mock
+
+from rankwise.comm._workers.ray_runtime import private_cluster
+
+
+@contextlib.contextmanager
+def ray_cluster(*nodes, by_value=None):
+    """Connects to a new cluster. Each node is `Cluster.add_node`'s keywords, the head's first.
+
+    `by_value` is a test module whose classes and functions are given to Ray itself.
+    """
+    import ray
+    from ray.cluster_utils import Cluster
+
+    if by_value is not None:
+        ray.cloudpickle.register_pickle_by_value(by_value)
+    # Idle workers that Ray would start ahead of need cost two cores more than they save.
+    with mock.patch.dict(os.environ, RAY_enable_worker_prestart="0"), private_cluster():
+        cluster = Cluster()
+        try:
+            for node in nodes:
+                add_node(cluster, **node)
+            ray.init(address=cluster.address, logging_level=logging.ERROR)
+            yield cluster
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+def add_node(cluster, **options):
+    return cluster.add_node(**{"object_store_memory": 150 * 2**20, **options})

@@ -1,0 +1,34 @@
+"""The pytest plugin: `--all`, seeded hypothesis, and test code that workers can run."""
+
+import os
+from pathlib import Path
+
+import cloudpickle
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests marked `heavy`")
+
+
+def pytest_configure():
+    # A test must never join a cluster that the developer happens to use.
+    os.environ.pop("RAY_ADDRESS", None)
+    tools = str(Path(__file__).parent.parent)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [tools, os.environ.get("PYTHONPATH")]))
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("heavy")])
+        items[:] = [item for item in items if not item.get_closest_marker("heavy")]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _test_code_travels_by_value(request):
+    """Workers can't import a test module by name."""
+    cloudpickle.register_pickle_by_value(request.module)
