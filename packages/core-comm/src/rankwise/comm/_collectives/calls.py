@@ -59,6 +59,11 @@ class Call(msgspec.Struct, frozen=True, array_like=True, gc=False):
     op: int = 0
     root: int = 0
 
+    def writes_on(self, rank: int) -> bool:
+        if self.kind == BROADCAST:
+            return rank != self.root
+        return self.kind != REDUCE or rank == self.root
+
     def __str__(self) -> str:
         dtype = str(DTYPES[self.dtype]).removeprefix("torch.")
         op = ReduceOp(self.op).name

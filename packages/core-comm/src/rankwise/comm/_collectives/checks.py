@@ -51,6 +51,13 @@ def check_pair(send: Tensor, recv: Tensor, count: int | None) -> None:
         )
 
 
+def check_writable(tensor: Tensor) -> None:
+    if not tensor.is_contiguous() and any(
+        size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    ):
+        raise ValueError("the result can't go into a tensor made by expand(); clone() it first")
+
+
 def check_rank(name: str, rank: int, world_size: int) -> int:
     rank = operator.index(rank)
     if not 0 <= rank < world_size:

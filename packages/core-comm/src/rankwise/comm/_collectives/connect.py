@@ -56,7 +56,11 @@ def init(
         store = dist.PrefixStore(prefix, rendezvous.store)
         return init(backend, rank=rank, world_size=world_size, store=store, timeout=timeout)
 
-    transport = _start(name if isinstance(backend, str) else backend, rendezvous)
+    try:
+        transport = _start(name if isinstance(backend, str) else backend, rendezvous)
+    except BaseException as error:
+        rendezvous.give_up(error)
+        raise
     return ManagedCommunicator(rank, world_size, name, transport, subgroup)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from rankwise.comm._collectives import calls
@@ -17,6 +18,7 @@ class CustomMover:
             raise TypeError(f"a backend factory must return a Communicator, not {backend!r}")
         self.backend = backend
 
+    @torch.inference_mode()  # so that it can write to any tensor
     def collective(
         self, call: Call, send: Tensor, recv: Tensor, shares: Sequence[Share] | None
     ) -> None:
@@ -42,11 +44,12 @@ class CustomMover:
     def send(self, call: Call, tensor: Tensor, peer: int) -> None:
         self.backend.send(tensor, peer)
 
+    @torch.inference_mode()
     def recv(self, call: Call, tensor: Tensor, peer: int) -> None:
         received = self.backend.recv(tuple(tensor.shape), tensor.dtype, peer, lambda *_: tensor)
         if received is not tensor:
             assert isinstance(received, Tensor)
-            tensor.data.copy_(received)
+            tensor.copy_(received)
 
     def close(self, aborted: bool) -> None:
         if aborted:

@@ -105,6 +105,8 @@ class GuardedTransport:
         heard[self.watch.rank] = Announcement(call, numbers)
         if any(each.call != call for each in heard.values()):
             raise calls.mismatch({rank: each.call for rank, each in heard.items()})
+        # A peer may have announced this call and then given up on it.
+        self.watch.check(call, since, (), list)
         return [heard[rank].numbers for rank in sorted(heard)]
 
     def _show_presence(self, peers: Iterable[int], force: bool = False) -> None:

@@ -48,6 +48,7 @@ class HierarchicalGroup:
     def progress(self) -> int:
         return self._local_steps + self._world.progress
 
+    @torch.inference_mode()
     def collective(
         self, call: Call, send: Tensor, recv: Tensor, shares: Sequence[Share] | None
     ) -> None:

@@ -100,6 +100,7 @@ class ManagedCommunicator(Communicator):
     ) -> Work | None:
         dtype = checks.dtype_code(send_buf)
         checks.check_pair(send_buf, recv_buf, None)
+        checks.check_writable(recv_buf)
         sent = checks.part_sizes("send_buf", send_buf, send_split_sizes, self.world_size)
         expected = checks.part_sizes("recv_buf", recv_buf, recv_split_sizes, self.world_size)
 
@@ -133,6 +134,7 @@ class ManagedCommunicator(Communicator):
         peer, shape = self._check_peer(peer_rank), tuple(shape)
         tensor = allocator(shape, dtype) if allocator else torch.empty(shape, dtype=dtype)
         code = checks.dtype_code(tensor)
+        checks.check_writable(tensor)
         if (tensor.shape, tensor.dtype) != (shape, dtype):
             raise ValueError(
                 f"the allocator gave {tuple(tensor.shape)} of {tensor.dtype}, "
@@ -185,6 +187,8 @@ class ManagedCommunicator(Communicator):
         return peer
 
     def _start(self, call: Call, send: Tensor, recv: Tensor, async_op: bool) -> Work | None:
+        if call.writes_on(self.rank):
+            checks.check_writable(recv)
         if async_op or self._lanes.last:
             return self._run(  # type: ignore[no-any-return]
                 _COLLECTIVES, async_op, lambda: self._collective(call, send, recv, None)
@@ -231,7 +235,7 @@ class ManagedCommunicator(Communicator):
         if _overlap(source, target) and not _overlap_is_safe(call, source, target, self.rank):
             source = source.detach().clone()
         self._transport.collective(call, source, target, shares)
-        if call.kind != calls.BROADCAST or call.root != self.rank:
+        if call.writes_on(self.rank):
             _unstage(target, recv)
 
     def _stage(self, tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import msgspec
 import torch.distributed as dist
 
+from rankwise.comm._collectives.watch import Verdict
 from rankwise.comm._errors import (
     CollectiveMismatchError,
     CollectiveTimeoutError,
@@ -21,6 +22,7 @@ from rankwise.comm._waiting import Deadline
 T = TypeVar("T")
 
 _FIRST_POLL_SECONDS = 0.0005
+_VERDICT = "verdict"
 
 
 class Member(msgspec.Struct, frozen=True, array_like=True):
@@ -69,6 +71,12 @@ class Rendezvous:
             ) from error
         return [msgspec.msgpack.decode(value, type=kind) for value in values]
 
+    def give_up(self, error: BaseException) -> None:
+        """Tells the ranks that wait in `gather` why this one will not come."""
+        with contextlib.suppress(RuntimeError):
+            verdict = msgspec.msgpack.encode(Verdict.of(error, self.rank))
+            self.store.compare_set(_VERDICT, "", verdict)  # type: ignore[arg-type]
+
     def _await(self, keys: list[str]) -> None:
         deadline, pause = Deadline(self.timeout), _FIRST_POLL_SECONDS
         missing = list(range(self.world_size))
@@ -77,6 +85,8 @@ class Rendezvous:
             missing = [rank for rank in missing if not self.store.check([keys[rank]])]
             if not missing:
                 return
+            if self.store.check([_VERDICT]):
+                raise msgspec.msgpack.decode(self.store.get(_VERDICT), type=Verdict).error()
             if lost := [rank for rank in dead if rank in missing]:
                 raise PeerLostError(
                     f"rank {lost[0]} died while the group formed; look for the cause in its output",

@@ -15,7 +15,7 @@ from torch import Tensor
 from rankwise.comm import _native
 from rankwise.comm._collectives.calls import Call, Share, check_received, mismatch
 from rankwise.comm._collectives.rendezvous import Rendezvous
-from rankwise.comm._errors import PeerLostError, RankwiseError
+from rankwise.comm._errors import PeerLostError
 from rankwise.comm._segment import Segment, SegmentAddress
 from rankwise.comm._tensors import DTYPES, memory_of
 from rankwise.comm._waiting import PAUSE_SECONDS
@@ -52,19 +52,10 @@ def bytes_needed(ranks: int) -> int:
 
 def share_memory(rendezvous: Rendezvous, ranks: list[int]) -> memoryview:
     """Every rank of the world calls this, with the `ranks` of its own node."""
-    segment, offer = None, None
-    if rendezvous.rank == ranks[0]:
-        try:
-            segment = Segment.create(bytes_needed(len(ranks)))
-            offer = _Offer(segment.address, None)
-        except RankwiseError as error:
-            offer = _Offer(None, f"rank {rendezvous.rank} {error}")
+    segment = Segment.create(bytes_needed(len(ranks))) if rendezvous.rank == ranks[0] else None
     try:
-        offers = rendezvous.gather("memory", offer or _Offer(None, None), _Offer)
-        if problem := next((each.problem for each in offers if each.problem), None):
-            raise RankwiseError(problem)
-        address = offers[ranks[0]].address
-        assert address is not None
+        offer = [segment.address] if segment else []
+        (address,) = rendezvous.gather("memory", offer, list[SegmentAddress])[ranks[0]]
         segment = segment or Segment.attach(address)
         rendezvous.gather("attached", True, bool)
         return memoryview(segment.map())
@@ -73,11 +64,6 @@ def share_memory(rendezvous: Rendezvous, ranks: list[int]) -> memoryview:
     finally:
         if segment:
             segment.close()
-
-
-class _Offer(msgspec.Struct, array_like=True):
-    address: SegmentAddress | None
-    problem: str | None
 
 
 class ShmGroup:

@@ -23,7 +23,7 @@ def call_ray_actor(handle: Any, function: Callable[..., T], *args: Any) -> Futur
     def outcome(reply: Future[list[bytearray]]) -> Any:
         if (error := reply.exception()) is not None:
             raise WorkerDiedError(f"{handle} can't be called: {error}") from error
-        return resident.outcome(reply.result())
+        return resident.outcome(snapshot(reply.result()))
 
     future: Future[T] = Future()
     reply = handle.__ray_call__.remote(_answer, snapshot(encode((function, args, {})))).future()
@@ -32,4 +32,4 @@ def call_ray_actor(handle: Any, function: Callable[..., T], *args: Any) -> Futur
 
 
 def _answer(instance: object, request: list[bytearray]) -> list[bytearray]:
-    return resident.answer(request, instance)
+    return resident.answer(snapshot(request), instance)  # Ray turns bytearrays into bytes

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from rankwise.comm._channels.codec import snapshot
 from rankwise.comm._errors import RankwiseError
 from rankwise.comm._waiting import Deadline
 from rankwise.comm._workers import ray_runtime, resident
@@ -15,7 +16,7 @@ _TOKEN_RESOURCES = {"CPU": 0.001}
 
 class RankwiseWorker:
     def answer(self, request: list[bytearray]) -> list[bytearray]:
-        return resident.answer(request)
+        return resident.answer(snapshot(request))  # Ray turns bytearrays into bytes
 
 
 class RayLaunch:
@@ -67,10 +68,10 @@ class RayLaunch:
         if self._current_job() != self._job:
             raise LinkBroken("ended when Ray was shut down")
         try:
-            reply: list[bytearray] = self._ray.get(self._actors[index].answer.remote(request))
+            reply = self._ray.get(self._actors[index].answer.remote(request))
         except self._ray.exceptions.RayError as error:
             raise LinkBroken(f"died (Ray reports {type(error).__name__})") from error
-        return reply
+        return snapshot(reply)
 
     def _current_job(self) -> tuple[str, str] | None:
         if not self._ray.is_initialized():

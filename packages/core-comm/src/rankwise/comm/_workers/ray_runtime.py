@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from rankwise.comm._errors import RankwiseError
+from rankwise.comm._process import children_of, kill_when_this_process_ends
 
 
 def load() -> Any:
@@ -58,6 +59,11 @@ def connect() -> Any:
                 f"cannot reach the Ray cluster ({error}); check RAY_ADDRESS, or run `ray stop` "
                 "if one was started here and is gone"
             ) from error
+        if not has_cluster:
+            # Orphaned by a SIGKILL, Ray's agents would call their dead head for another minute.
+            (raylet,) = ray._private.worker._global_node.all_processes["raylet"]
+            for agent in children_of(raylet.process.pid):
+                kill_when_this_process_ends(agent)
     return ray
 
 

@@ -1,0 +1,152 @@
+"""The ring and the network channel, held to one interface."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import pytest
+import torch
+import zmq
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rankwise import comm
+from rankwise.comm._channels import Peer, open_writer
+from rankwise.comm._channels.codec import Message, decode, encode, snapshot
+from rankwise.comm._channels.network import NetworkAddress, NetworkReader
+from rankwise.comm._channels.ring import RingReader
+from testkit.values import assert_identical, awkward_values
+
+WRITER, READER = Peer(3, "the writer"), Peer(4, "the reader")
+
+
+@pytest.fixture(scope="module")
+def workers():
+    with comm.WorkerGroup(4) as group:
+        yield iter(group.workers)
+
+
+@pytest.fixture(scope="module", params=["ring", "network"])
+def new_reader(request):
+    if request.param == "ring":
+        return lambda: RingReader(WRITER, 8192)
+    return lambda: NetworkReader(WRITER, "127.0.0.1")
+
+
+@contextlib.contextmanager
+def channel(reader):
+    with (
+        contextlib.closing(reader),
+        contextlib.closing(open_writer(READER, reader.address)) as writer,
+    ):
+        yield reader, writer
+
+
+def test_values_keep_their_exact_types(new_reader):
+    with channel(new_reader()) as (reader, writer):
+        for value in awkward_values():
+            writer.send(value)
+            assert_identical(reader.recv(5), value)
+
+
+class Order(Message):
+    name: str
+    rows: torch.Tensor
+
+
+@pytest.mark.parametrize("wrap", [lambda t: t, lambda t: {"a": [t]}, lambda t: Order("a", t)])
+def test_tensors_travel_as_raw_bytes_without_a_copy(wrap):
+    tensor = torch.arange(1000.0)
+    head, memory = frames = encode(wrap(tensor))
+    tensor[0] = 7
+    assert len(head) < 200
+    assert bytes(memory) == tensor.numpy().tobytes()
+    assert repr(decode(snapshot(frames))) == repr(wrap(tensor))
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(0, 9000) | st.integers(0, 300_000), max_size=40))
+def test_messages_of_any_size_arrive_in_order(new_reader, sizes):
+    messages = [os.urandom(size) for size in sizes]
+    with channel(new_reader()) as (reader, writer), ThreadPoolExecutor(1) as thread:
+        thread.map(writer.send, messages, [10] * len(messages))
+        assert [reader.recv(10) for _ in messages] == messages
+
+
+def test_a_large_message_does_not_wait_for_its_reader(new_reader):
+    with channel(new_reader()) as (reader, writer):
+        writer.send(bytes(20_000_000), timeout=0)
+        assert len(reader.recv(10)) == 20_000_000
+
+
+def test_timeouts_lose_nothing(new_reader):
+    with channel(new_reader()) as (reader, writer):
+        with pytest.raises(TimeoutError, match="the writer"):
+            reader.recv(0.01)
+        sent = 0
+        with contextlib.suppress(TimeoutError):
+            while sent < 10_000:
+                writer.send((sent, bytes(100_000)), timeout=0.2)
+                sent += 1
+        assert 0 < sent < 10_000
+        assert [reader.recv(10)[0] for _ in range(sent)] == list(range(sent))
+
+
+def test_what_was_written_before_closing_arrives(new_reader):
+    with channel(new_reader()) as (reader, writer):
+        writer.send(1)
+        writer.close()
+        assert reader.recv(5) == 1
+        with pytest.raises(comm.ClosedError, match="the writer closed"):
+            reader.recv(5)
+        with pytest.raises(comm.ClosedError):
+            writer.send(2)
+
+
+def test_a_dead_writer_is_noticed(new_reader, workers):
+    def write_and_die(address):
+        writer = open_writer(READER, address)
+        writer.send("last words")
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with contextlib.closing(new_reader()) as reader:
+        next(workers).execute_async(write_and_die, reader.address)
+        assert reader.recv(10) == "last words"
+        with pytest.raises(comm.PeerLostError, match="the writer") as caught:
+            reader.recv(10)
+        assert caught.value.rank == 3
+
+
+def test_a_dead_reader_is_noticed(new_reader, workers):
+    def write_for_ever():
+        while True:
+            writer.send(bytes(1000), timeout=10)
+
+    worker = next(workers)
+    address = worker.execute(lambda: vars(os).setdefault("kept", new_reader()).address)
+    with contextlib.closing(open_writer(READER, address)) as writer:
+        os.kill(worker.metadata.pid, signal.SIGKILL)
+        with pytest.raises(comm.PeerLostError, match="the reader"):
+            write_for_ever()
+
+
+def test_a_peer_without_the_key_reaches_no_deserialiser():
+    with channel(NetworkReader(WRITER, "127.0.0.1")) as (reader, writer):
+        endpoint = reader.address.endpoint
+        with pytest.raises(comm.PeerLostError):
+            open_writer(READER, NetworkAddress(endpoint, zmq.curve_keypair()[0]))
+        with zmq.Context() as context, context.socket(zmq.PUSH) as keyless:
+            keyless.linger = 0
+            keyless.connect(endpoint)
+            keyless.send(pickle.dumps("from a stranger"))
+            with socket.create_connection(("127.0.0.1", urlsplit(endpoint).port)) as raw:
+                raw.sendall(pickle.dumps("from a stranger"))
+            assert [reader.take(0.1) for _ in range(10)] == [None] * 10
+        writer.send("from the writer")
+        assert reader.recv(5) == "from the writer"

@@ -1,0 +1,48 @@
+"""What installing rankwise-comm gives: its names, its imports and its command."""
+
+import os
+
+from rankwise import comm
+from testkit import processes
+
+
+def test_the_public_names():
+    public = {name for name in vars(comm) if not name.startswith("_")}
+    assert (
+        public
+        == set(comm.__all__)
+        == {
+            *("Communicator", "ReduceOp", "Work", "init", "spawn"),
+            *("WorkerGroup", "WorkerMetadata", "devices"),
+            *("RankwiseError", "ClosedError", "PeerLostError"),
+            *("CollectiveMismatchError", "CollectiveTimeoutError"),
+        }
+    )
+    assert comm.devices.__all__ == ["shared_visible_ids", "visible_ids"]
+
+
+def test_local_work_imports_neither_ray_nor_cupy():
+    script = """
+        import sys
+        from rankwise import comm
+
+        def heavy_imports(_):
+            return {"ray", "cupy", "transformers"} & set(sys.modules)
+
+        print(heavy_imports(None), comm.spawn(heavy_imports, 2))
+    """
+    result = processes.run(processes.python(script))
+    assert (result.stdout, result.stderr) == ("set() [set(), set()]\n", "")
+
+
+def test_doctor_reports_and_says_what_to_mend():
+    result = processes.run(
+        ["rankwise", "doctor"], env=os.environ | {"NEURON_RT_VISIBLE_CORES": "3-1"}
+    )
+    lines = result.stdout.splitlines()
+    for topic in ("CPU", "devices", "NCCL", "shared memory", "Ray", "self-test"):
+        assert any(line.startswith(f"ok      {topic}") for line in lines), result.stdout
+    (problem,) = [line for line in lines if line.startswith("PROBLEM")]
+    assert "NEURON_RT_VISIBLE_CORES='3-1'" in problem
+    assert "correct the mask" in problem
+    assert result.returncode == 1
