@@ -97,11 +97,11 @@ def measure(ranks: int, cases: list[tuple[str, int]]) -> dict[tuple[str, int], d
     mpirun = ["mpirun", "--allow-run-as-root", "--host", f"localhost:{ranks}", "-n", str(ranks)]
     crowded = ranks > len(os.sched_getaffinity(0))
     mpirun += ["--bind-to", "none", "--mca", "mpi_yield_when_idle", str(int(crowded))]
-    mpirun += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
+    mpirun += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(
             [*mpirun, sys.executable, __file__, "--as-rank", folder, json.dumps(cases)],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PRTE_MCA_prte_if_include": "lo"},
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
             check=True,
         )
         return dict(zip(cases, json.loads(Path(folder, "times").read_text()), strict=True))

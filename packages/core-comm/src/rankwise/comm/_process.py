@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import io
 import os
 import signal
 
@@ -26,9 +27,13 @@ def children_of(parent: int) -> list[int]:
 
 
 def kill_when_this_process_ends(pid: int) -> None:
-    """When one end of a pipe closes, the kernel signals the owner of the other."""
+    """However this one ends. A negative `pid` is a process group.
+
+    When one end of a pipe closes, the kernel signals the owner of the other.
+    """
     with contextlib.suppress(ProcessLookupError):
-        for end in os.pipe():
+        for end in map(io.FileIO, os.pipe()):
+            os.register_at_fork(after_in_child=end.close)  # which also keeps it open here
             fcntl.fcntl(end, fcntl.F_SETOWN, pid)
             fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)

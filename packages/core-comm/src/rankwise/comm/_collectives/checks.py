@@ -12,7 +12,7 @@ from rankwise.comm._errors import CollectiveMismatchError
 from rankwise.comm._tensors import DTYPE_CODES, REDUCIBLE_DTYPES
 
 _STRIDED = torch.strided
-_REDUCTIONS = {
+REDUCTIONS = {
     (dtype, op): DTYPE_CODES[dtype]
     for dtype in REDUCIBLE_DTYPES
     for op in ReduceOp
@@ -36,7 +36,7 @@ def reduction_code(tensor: Tensor, op: ReduceOp) -> int:
     if type(op) is not ReduceOp:
         raise TypeError(f"op must be a rankwise.comm.ReduceOp, not {op!r}")
     code = dtype_code(tensor)
-    if (tensor.dtype, op) not in _REDUCTIONS:
+    if (tensor.dtype, op) not in REDUCTIONS:
         raise ValueError(f"{op.name} is not defined for {tensor.dtype}; convert to a real float")
     return code
 

@@ -14,6 +14,7 @@ from rankwise.comm._collectives.hierarchical import HierarchicalGroup
 from rankwise.comm._collectives.managed import ManagedCommunicator
 from rankwise.comm._collectives.rendezvous import Member, Rendezvous
 from rankwise.comm._collectives.shm import ShmTransport
+from rankwise.comm._collectives.shm_communicator import ShmCommunicator
 from rankwise.comm._collectives.shm_group import share_memory
 from rankwise.comm._collectives.stores import store_from_environment, store_host
 from rankwise.comm._collectives.transport import Transport
@@ -61,7 +62,8 @@ def init(
     except BaseException as error:
         rendezvous.give_up(error)
         raise
-    return ManagedCommunicator(rank, world_size, name, transport, subgroup)
+    kind = ShmCommunicator if name == "shm" else ManagedCommunicator
+    return kind(rank, world_size, name, transport, subgroup)
 
 
 def check_backend(backend: Backend) -> None:

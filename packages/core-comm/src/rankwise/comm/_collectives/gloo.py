@@ -3,6 +3,7 @@
 Gloo only carries bytes. The arithmetic is the `shm` backend's, so both give the same bits.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -41,6 +42,7 @@ class GlooGroup:
         self._gloo = gloo(store, rank, size, options)
         self.rank, self.size = rank, size
         self._peers = [peer for peer in range(size) if peer != rank]
+        self._scratch = torch.empty(PIECE_BYTES, dtype=torch.uint8, device="cpu")
         self.progress = 0
 
     def collective(
@@ -78,7 +80,9 @@ class GlooGroup:
             if own is None:
                 self._exchange(outgoing, {})
                 continue
-            incoming = {peer: torch.empty_like(own[piece]) for peer in self._peers}
+            shape = (len(self._peers), len(own[piece]))
+            rows = self._scratch.view(own.dtype)[: math.prod(shape)].view(shape)
+            incoming = dict(zip(self._peers, rows, strict=True))
             self._exchange(outgoing, incoming)
             sources = [incoming.get(rank, own[piece]).data_ptr() for rank in range(self.size)]
             _native.reduce(result[piece].data_ptr(), sources, len(own[piece]), call.dtype, call.op)

@@ -175,10 +175,9 @@ class ManagedCommunicator(Communicator):
 
     def _gather(self, kind: int, numbers: list[int]) -> list[list[int]]:
         """Every rank's `numbers`, whatever operations a user's backend lacks."""
-        gathered: list[list[int]] = self._run(
-            _COLLECTIVES, False, lambda: self._transport.gather(kind, numbers)
+        return self._run(  # type: ignore[no-any-return]
+            _COLLECTIVES, False, self._transport.gather, kind, numbers
         )
-        return gathered
 
     def _check_peer(self, peer_rank: int) -> int:
         peer = checks.check_rank("peer_rank", peer_rank, self.world_size)
@@ -189,31 +188,22 @@ class ManagedCommunicator(Communicator):
     def _start(self, call: Call, send: Tensor, recv: Tensor, async_op: bool) -> Work | None:
         if call.writes_on(self.rank):
             checks.check_writable(recv)
-        if async_op or self._lanes.last:
-            return self._run(  # type: ignore[no-any-return]
-                _COLLECTIVES, async_op, lambda: self._collective(call, send, recv, None)
-            )
-        # What `_run` does, without its calls: they would be a fifth of a small all-reduce.
-        if self._watch.ending is not None:
-            self._watch.check_open()
-        try:
-            self._collective(call, send, recv, None)
-        except BaseException as error:
-            self._break(error)
-            raise
-        return None
+        return self._run(  # type: ignore[no-any-return]
+            _COLLECTIVES, async_op, self._collective, call, send, recv, None
+        )
 
-    def _run(self, lane: str, async_op: bool, operation: Callable[[], Any]) -> Any:
-        self._watch.check_open()
+    def _run(self, lane: str, async_op: bool, operation: Callable[..., Any], *args: Any) -> Any:
         if async_op:
-            return Work(self._lanes.submit(lane, self._attempt, operation))
-        self._lanes.drain(lane)
-        return self._attempt(operation)
+            self._watch.check_open()
+            return Work(self._lanes.submit(lane, self._attempt, operation, args))
+        if self._lanes.last:
+            self._lanes.drain(lane)
+        return self._attempt(operation, args)
 
-    def _attempt(self, operation: Callable[[], Any]) -> Any:
+    def _attempt(self, operation: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         self._watch.check_open()
         try:
-            return operation()
+            return operation(*args)
         except BaseException as error:
             self._break(error)
             raise
@@ -251,7 +241,7 @@ def _unstage(staged: Tensor, tensor: Tensor) -> None:
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes
+    return -b.nbytes < b.data_ptr() - a.data_ptr() < a.nbytes
 
 
 def _overlap_is_safe(call: Call, send: Tensor, recv: Tensor, rank: int) -> bool:

@@ -3,13 +3,10 @@
 from typing import NoReturn
 
 import msgspec
-import torch
 
-from rankwise.comm._collectives.calls import Call
 from rankwise.comm._collectives.rendezvous import Rendezvous
 from rankwise.comm._collectives.shm_group import ShmGroup, share_memory
 from rankwise.comm._collectives.watch import Absence, News, Verdict, Watch
-from rankwise.comm._tensors import DTYPE_CODES
 
 # A notice is a state byte, written last, then a verdict's length and the verdict.
 _OPEN, _LEFT, _BROKEN = range(3)
@@ -21,7 +18,7 @@ class ShmTransport(Watch):
         super().__init__(rendezvous.rank, rendezvous.timeout)
         self._processes = [member.process for member in rendezvous.members]
         memory = share_memory(rendezvous, list(range(rendezvous.world_size)))
-        self._group = group = ShmGroup(memory, self.rank, rendezvous.world_size, self.check)
+        self.group = group = ShmGroup(memory, self.rank, rendezvous.world_size, self.check)
         self.collective, self.send, self.recv = group.collective, group.send, group.recv
 
     @property
@@ -29,14 +26,11 @@ class ShmTransport(Watch):
         return self
 
     def gather(self, kind: int, numbers: list[int]) -> list[list[int]]:
-        mine = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-        everyones = mine.new_empty(len(self._processes), len(numbers))
-        self.collective(Call(kind, len(numbers), DTYPE_CODES[mine.dtype]), mine, everyones, None)
-        return everyones.tolist()
+        return self.group.gather(kind, numbers)
 
     def close(self) -> None:
         # Dropped, not unmapped: another thread may be asleep in this memory.
-        del self.collective, self.send, self.recv, self._group
+        del self.collective, self.send, self.recv, self.group
 
     def __getattr__(self, name: str) -> NoReturn:
         """What a thread meets if another destroyed the communicator under it."""
@@ -47,7 +41,7 @@ class ShmTransport(Watch):
         news: dict[int, Verdict | Absence] = {}
         for rank, process in enumerate(self._processes):
             # In this order, so that what a rank wrote before it exited is seen.
-            alive, notice = process.is_alive(), self._group.notice(rank)
+            alive, notice = process.is_alive(), self.group.notice(rank)
             if notice[0] == _BROKEN:
                 end = _VERDICT + int.from_bytes(notice[_LENGTH])
                 news[rank] = msgspec.msgpack.decode(notice[_VERDICT:end], type=Verdict)
@@ -58,7 +52,7 @@ class ShmTransport(Watch):
         return news
 
     def _tell(self, verdict: Verdict | None) -> None:
-        notice = self._group.notice(self.rank)
+        notice = self.group.notice(self.rank)
         if verdict is None:
             notice[0] = _LEFT
         else:
@@ -66,5 +60,5 @@ class ShmTransport(Watch):
             notice[_LENGTH] = len(text).to_bytes(4)
             notice[_VERDICT : _VERDICT + len(text)] = text
             notice[0] = _BROKEN
-            self._group.mark_broken()
-        self._group.wake()
+            self.group.mark_broken()
+        self.group.wake()

@@ -7,15 +7,17 @@ notice for each rank. Its size depends on the number of ranks alone.
 import functools
 import struct
 import time
+from array import array
 from collections.abc import Callable, Collection, Sequence
 
 import msgspec
+import torch
 from torch import Tensor
 
 from rankwise.comm import _native
 from rankwise.comm._collectives.calls import Call, Share, check_received, mismatch
 from rankwise.comm._collectives.rendezvous import Rendezvous
-from rankwise.comm._errors import PeerLostError
+from rankwise.comm._errors import PeerLostError, RankwiseError
 from rankwise.comm._segment import Segment, SegmentAddress
 from rankwise.comm._tensors import DTYPES, memory_of
 from rankwise.comm._waiting import PAUSE_SECONDS
@@ -26,6 +28,7 @@ NOTICE_BYTES = 8192
 _RING_BYTES_FOR_EACH_RANK = 512 * 1024
 _SMALLEST_RING_BYTES = 16 * 1024
 _ELEMENT_BYTES = [dtype.itemsize for dtype in DTYPES]
+_INT64 = DTYPES.index(torch.int64)
 
 _encode_call = msgspec.msgpack.Encoder().encode
 _decode_call = msgspec.msgpack.Decoder(Call).decode
@@ -70,17 +73,15 @@ class ShmGroup:
     def __init__(self, memory: memoryview, rank: int, size: int, check: Check) -> None:
         self._memory, self._rank, self._size, self._check = memory, rank, size, check
         self._sizes = _Sizes(size)
-        self._group = _native.group_open(memory, rank, size, SLOT_BYTES, PAUSE_SECONDS)
-        self._call = Call(0)
+        self.native = _native.group_open(memory, rank, size, SLOT_BYTES, PAUSE_SECONDS)
         self._waiting = (0, 0.0)  # a round, and when this rank first paused in it
 
     def collective(
         self, call: Call, send: Tensor, recv: Tensor, shares: Sequence[Share] | None
     ) -> None:
-        self._call = call
         if not _native.collective(
-            self._group,
-            self._on_wait,
+            self.native,
+            self.on_wait,
             call.kind,
             call.count,
             call.dtype,
@@ -91,16 +92,34 @@ class ShmGroup:
             recv.data_ptr(),
             _pack(shares) if shares else None,
         ):
-            calls = _native.group_calls(self._group)
-            raise mismatch({rank: Call(*fields) for rank, fields in enumerate(calls) if fields})
+            raise self.mismatch()
 
-    def _on_wait(self, round_: int) -> None:
+    def gather(self, kind: int, numbers: list[int]) -> list[list[int]]:
+        """In arrays, which take a tenth of the time to make that tensors do."""
+        mine, count = array("q", numbers), len(numbers)
+        everyones = mine * self._size
+        send, recv = mine.buffer_info()[0], everyones.buffer_info()[0]
+        call = (kind, count, _INT64, 0, 0, mine.itemsize)
+        if not _native.collective(self.native, self.on_wait, *call, send, recv, None):
+            raise self.mismatch()
+        flat = everyones.tolist()
+        return [flat[start : start + count] for start in range(0, len(flat), count)]
+
+    def mismatch(self) -> RankwiseError:
+        return mismatch(self._calls())
+
+    def on_wait(self, round_: int) -> None:
         if self._waiting[0] != round_:
             self._waiting = (round_, time.monotonic())
-        self._check(self._call, self._waiting[1], range(self._size), self._missing)
+        self._check(self._calls()[self._rank], self._waiting[1], range(self._size), self._missing)
+
+    def _calls(self) -> dict[int, Call]:
+        """Of the ranks that have reached the current round."""
+        calls = _native.group_calls(self.native)
+        return {rank: Call(*fields) for rank, fields in enumerate(calls) if fields}
 
     def _missing(self) -> list[int]:
-        return [rank for rank, call in enumerate(_native.group_calls(self._group)) if not call]
+        return sorted(range(self._size) - self._calls().keys())
 
     def send(self, call: Call, tensor: Tensor, peer: int) -> None:
         ring, head = self._ring(self._rank, peer), _encode_call(call)
@@ -141,7 +160,7 @@ class ShmGroup:
         self._memory[0] = 1
 
     def wake(self) -> None:
-        _native.group_wake(self._group)
+        _native.group_wake(self.native)
 
 
 def _pack(shares: Sequence[Share]) -> bytes:

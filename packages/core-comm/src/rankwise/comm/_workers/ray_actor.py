@@ -1,5 +1,6 @@
 """Calls into a user's own Ray actor, shaped like those into a WorkerGroup's object."""
 
+import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -32,4 +33,11 @@ def call_ray_actor(handle: Any, function: Callable[..., T], *args: Any) -> Futur
 
 
 def _answer(instance: object, request: list[bytearray]) -> list[bytearray]:
-    return resident.answer(snapshot(request), instance)  # Ray turns bytearrays into bytes
+    request = snapshot(request)  # Ray turns bytearrays into bytes
+    loop = ray_runtime.actors_event_loop()
+    if loop is None or asyncio._get_running_loop() is loop:
+        return resident.answer(request, instance)
+    # Ray runs an async actor's `__ray_call__` on another thread than its methods.
+    reply: Future[list[bytearray]] = Future()
+    loop.call_soon_threadsafe(settle, reply, resident.answer, request, instance)
+    return reply.result()

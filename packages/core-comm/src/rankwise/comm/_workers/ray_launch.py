@@ -1,10 +1,12 @@
 """The `ray` launcher: one actor for each worker, reserved together in a placement group."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
 from rankwise.comm._channels.codec import snapshot
 from rankwise.comm._errors import RankwiseError
+from rankwise.comm._process import kill_when_this_process_ends
 from rankwise.comm._waiting import Deadline
 from rankwise.comm._workers import ray_runtime, resident
 from rankwise.comm._workers.link import LinkBroken, Request
@@ -15,6 +17,12 @@ _TOKEN_RESOURCES = {"CPU": 0.001}
 
 
 class RankwiseWorker:
+    def __init__(self) -> None:
+        # Its children go with it, even if Ray is no longer there to see to that.
+        if os.getpgrp() != os.getpid():
+            os.setpgrp()
+        kill_when_this_process_ends(-os.getpid())
+
     def answer(self, request: list[bytearray]) -> list[bytearray]:
         return resident.answer(snapshot(request))  # Ray turns bytearrays into bytes
 

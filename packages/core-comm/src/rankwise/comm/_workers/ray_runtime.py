@@ -1,12 +1,13 @@
 """The one place that imports Ray, and only when it is needed."""
 
+import asyncio
 import contextlib
 import logging
 import os
 import sys
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from rankwise.comm._errors import RankwiseError
 from rankwise.comm._process import children_of, kill_when_this_process_ends
@@ -42,6 +43,16 @@ def accelerator_ids() -> dict[str, list[str]]:
     ray = running()
     assigned = ray.get_runtime_context().get_accelerator_ids() if ray else {}
     return {resource: ids for resource, ids in assigned.items() if ids}
+
+
+def actors_event_loop() -> asyncio.AbstractEventLoop | None:
+    """Where this process's async actor, if it is one, runs its constructor and its methods."""
+    ray = load()
+    core = ray._private.worker.global_worker.core_worker
+    if not core.current_actor_is_asyncio():
+        return None
+    loop, _ = core.get_event_loop(ray._raylet.PythonFunctionDescriptor("", "__init__"), "")
+    return cast(asyncio.AbstractEventLoop, loop)
 
 
 def connect() -> Any:

@@ -17,7 +17,7 @@ from rankwise.comm._serial import SerialThread
 from rankwise.comm._tensors import DTYPES
 from rankwise.comm._waiting import PAUSE_SECONDS
 from rankwise.dag._actor import tensor_edges
-from rankwise.dag._actor.collectives import CollectiveJob
+from rankwise.dag._actor.collectives import CollectiveRunner
 from rankwise.dag._actor.context import ActorContext
 from rankwise.dag._graph.nodes import rebuild
 from rankwise.dag._planning import steps
@@ -56,7 +56,8 @@ class Actions:
             case steps.Compute():
                 return self._compute(step)
             case steps.Collective():
-                return self._communicate(step, self._collective(step))
+                runner = CollectiveRunner(step, self._communicators[step.group], self._name)
+                return self._communicate(step, runner.prepare)
             case steps.Send():
                 return self._communicate(step, self._send(step))
             case steps.Receive():
@@ -146,16 +147,6 @@ class Actions:
     def _join(self, slots: Slots) -> None:
         future, outputs = self._under_way.popleft()
         _store(slots, outputs, future.result())
-
-    def _collective(self, step: steps.Collective) -> Preparation:
-        communicator = self._communicators[step.group]
-        is_source = step.kind != "broadcast" or communicator.rank == step.ranks[step.root]
-
-        def prepare(slots: Slots) -> Callable[[], list[Any]]:
-            job = CollectiveJob(step, [slots[slot] for slot in step.inputs], is_source, self._name)
-            return lambda: job.run(communicator)
-
-        return prepare
 
     def _send(self, step: steps.Send) -> Preparation:
         def prepare(slots: Slots) -> Callable[[], list[Any]]:

@@ -5,9 +5,10 @@ the operation and take the same failure as their result, so the communicator sta
 """
 
 import array
+import functools
 import hashlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -16,10 +17,14 @@ from torch import Tensor
 from rankwise.comm import CollectiveMismatchError
 from rankwise.comm._channels.codec import Layout
 from rankwise.comm._collectives.calls import GRAPH_NODE
+from rankwise.comm._collectives.checks import dtype_code
 from rankwise.comm._collectives.managed import ManagedCommunicator
 from rankwise.comm._failure import Failure
-from rankwise.comm._tensors import DTYPE_CODES, DTYPES
+from rankwise.comm._tensors import DTYPES
 from rankwise.dag._planning.steps import Collective
+
+# Up to this size, a copy costs less than leaving the communicator's in-place short cut.
+_COPIED_BYTES = 32 * 1024
 
 
 class Offer(msgspec.Struct, array_like=True):
@@ -29,31 +34,63 @@ class Offer(msgspec.Struct, array_like=True):
     layouts: list[Layout]
 
 
-class CollectiveJob:
-    """Made on the loop's thread. In the background it uses copies, as methods may change inputs."""
+class _Sealed(NamedTuple):
+    offer: Offer
+    text: bytes
+    summary: list[int]  # the text's length and its digest
 
-    def __init__(self, step: Collective, values: list[Any], is_source: bool, name: str) -> None:
-        self._step, self._name = step, name
-        self._tensors: list[Tensor] = []
-        failure = next((value for value in values if type(value) is Failure), None)
-        if failure is None and is_source:
+    @classmethod
+    def of(cls, offer: Offer) -> "_Sealed":
+        text = msgspec.msgpack.encode(offer)
+        digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
+        return cls(offer, text, [len(text), digest])
+
+
+class CollectiveRunner:
+    def __init__(self, step: Collective, communicator: ManagedCommunicator, name: str) -> None:
+        self._step, self._communicator, self._name = step, communicator, name
+        self._root = step.ranks[step.root]
+        self._is_source = step.kind != "broadcast" or communicator.rank == self._root
+        # Most executions bring tensors like the last one's, which need no new checks or digest.
+        self._usual_forms: list[object] = []
+        self._usual = _Sealed.of(Offer(None, []))
+
+    def prepare(self, slots: list[Any]) -> Callable[[], list[Any]]:
+        """On the loop's thread. A background job gets copies, as methods may change its inputs."""
+        values = [slots[slot] for slot in self._step.inputs]
+        forms: list[object] = [
+            (value.dtype, value.shape, value.device, value.layout)
+            for value in values
+            if type(value) is Tensor and not value.requires_grad
+        ]
+        if len(forms) != len(values) or forms != self._usual_forms:
+            failure = next((value for value in values if type(value) is Failure), None)
             try:
-                self._tensors = _checked(step.kind, values, copy=step.in_background)
+                values = (
+                    _checked(self._step.kind, values) if self._is_source and not failure else []
+                )
             except (TypeError, ValueError) as error:
-                failure = Failure.of(error, name)
-        self._offer = Offer(failure, [Layout.of(tensor) for tensor in self._tensors])
+                failure, values = Failure.of(error, self._name), []
+            self._usual = _Sealed.of(Offer(failure, [Layout.of(tensor) for tensor in values]))
+            self._usual_forms = forms if len(forms) == len(values) else []
+        if self._step.in_background:
+            values = [tensor.clone() for tensor in values]
+        return functools.partial(self._run, self._usual, values)
 
-    def run(self, communicator: ManagedCommunicator) -> list[Any]:
-        step = self._step
-        offers = _exchange(communicator, self._offer)
-        try:
+    def _run(self, own: _Sealed, tensors: list[Tensor]) -> list[Any]:
+        step, communicator = self._step, self._communicator
+        offers = _exchange(communicator, own)
+        failure = own.offer.failure
+        if offers is not None:
             failure = next((offer.failure for offer in offers if offer.failure), None)
+        try:
             if failure is None:
                 if step.kind == "broadcast":
-                    root = step.ranks[step.root]
-                    return _broadcast(communicator, self._tensors, offers[root].layouts, root)
-                _check_alike(step, offers)
-                return _OPERATIONS[step.kind](communicator, self._tensors, step)
+                    layouts = offers[self._root].layouts if offers else own.offer.layouts
+                    return _broadcast(communicator, tensors, layouts, self._root)
+                if offers is not None:
+                    _check_alike(step, offers)
+                return _OPERATIONS[step.kind](communicator, tensors, step)
         except Exception as error:
             if communicator._watch.ending is not None:
                 raise
@@ -61,25 +98,24 @@ class CollectiveJob:
         return [failure] * len(step.outputs)
 
 
-def _checked(kind: str, values: list[Any], copy: bool) -> list[Tensor]:
+def _checked(kind: str, values: list[Any]) -> list[Tensor]:
     for value in values:
-        if not isinstance(value, Tensor) or value.dtype not in DTYPE_CODES or value.is_sparse:
-            raise TypeError(f"{kind} needs dense tensors, and was given {type(value).__name__}")
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{kind} needs tensors, and was given {type(value).__name__}")
+        dtype_code(value)
     if len({value.dtype for value in values}) > 1:
         dtypes = ", ".join(str(value.dtype) for value in values)
         raise ValueError(f"tensors fused in one {kind} must have one dtype, not {dtypes}")
-    return [value.detach().clone() if copy else value.detach() for value in values]
+    return [value.detach() for value in values]
 
 
-def _exchange(communicator: ManagedCommunicator, offer: Offer) -> list[Offer]:
-    """Every rank's offer. They travel in full only if their digests differ."""
-    text = msgspec.msgpack.encode(offer)
-    digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
-    summaries = communicator._gather(GRAPH_NODE, [len(text), digest])
-    if summaries.count(summaries[0]) == len(summaries):
-        return [offer] * len(summaries)
+def _exchange(communicator: ManagedCommunicator, own: _Sealed) -> list[Offer] | None:
+    """Every rank's offer, or None if all are the same, which their digests show."""
+    summaries = communicator._gather(GRAPH_NODE, own.summary)
+    if summaries.count(own.summary) == len(summaries):
+        return None
     longest = -(-max(size for size, _ in summaries) // 8) * 8
-    texts = communicator._gather(GRAPH_NODE, array.array("q", text.ljust(longest)).tolist())
+    texts = communicator._gather(GRAPH_NODE, array.array("q", own.text.ljust(longest)).tolist())
     return [
         msgspec.msgpack.decode(array.array("q", words).tobytes()[:size], type=Offer)
         for words, (size, _) in zip(texts, summaries, strict=True)
@@ -90,7 +126,7 @@ def _check_alike(step: Collective, offers: list[Offer]) -> None:
     def describe(offer: Offer) -> str:
         return " and ".join(f"{each.shape} of {DTYPES[each.dtype]}" for each in offer.layouts)
 
-    if offers.count(offers[0]) != len(offers) and len(set(map(describe, offers))) > 1:
+    if len(set(map(describe, offers))) > 1:
         given = "; ".join(f"input {i} is {describe(offers[r])}" for i, r in enumerate(step.ranks))
         raise CollectiveMismatchError(f"{step.kind} needs tensors of one shape and dtype: {given}")
 
@@ -99,8 +135,11 @@ def _allreduce(
     communicator: ManagedCommunicator, tensors: list[Tensor], step: Collective
 ) -> list[Tensor]:
     if len(tensors) == 1:
-        result = torch.empty_like(tensors[0], memory_format=torch.contiguous_format)
-        communicator.allreduce(tensors[0], result, step.op)
+        if tensors[0].nbytes <= _COPIED_BYTES:
+            communicator.allreduce(result := tensors[0].clone(), None, step.op)
+        else:
+            result = torch.empty_like(tensors[0], memory_format=torch.contiguous_format)
+            communicator.allreduce(tensors[0], result, step.op)
         return [result]
     fused = torch.cat([tensor.reshape(-1) for tensor in tensors])
     communicator.allreduce(fused, None, step.op)

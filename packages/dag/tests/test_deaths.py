@@ -1,0 +1,94 @@
+"""What happens to a graph when an actor, a node or the driver goes."""
+
+import os
+import signal
+import sys
+import time
+
+import pytest
+import torch
+
+from rankwise import comm, dag
+from testkit import processes
+from testkit.actors import Box, ask, local_actors, loops, pid_of, ray_actors
+from testkit.clusters import add_node, ray_cluster
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with ray_cluster({"resources": {"near": 9}}, by_value=sys.modules[__name__]) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def survivor(cluster):
+    return ray_actors(1, resources={"near": 1})[0]
+
+
+def check_death(survivor, victim, kill, seconds):
+    """The victim dies in a method, while the survivor waits for it in a collective."""
+    pid = pid_of(victim)
+    with dag.InputNode() as inp:
+        slow = victim.call.bind(lambda x: time.sleep(x) or torch.ones(1), inp)
+        graph = dag.allreduce.bind([survivor.fill.bind(inp), slow])[0]
+    with dag.compile(graph) as running:
+        pending = [running.execute(60), running.execute(60)]
+        time.sleep(0.2)
+        start = time.monotonic()
+        kill(pid)
+        for ref in [*pending, running.execute(0)]:
+            with pytest.raises(comm.PeerLostError, match=rf"Box \(pid {pid} .* died"):
+                ref.get(30)
+        assert time.monotonic() - start < seconds
+    with dag.compile(survivor.echo.bind(dag.InputNode())) as running:
+        assert running.execute(1).get() == ask(survivor, Box.echo, 1) == 1
+
+
+def sigkill(pid):
+    os.kill(pid, signal.SIGKILL)
+
+
+def test_a_dead_local_worker_is_named():
+    with local_actors(2) as actors:
+        check_death(*actors, sigkill, 2)
+
+
+def test_a_dead_ray_actor_is_named(survivor):
+    check_death(survivor, ray_actors(1, resources={"near": 1})[0], sigkill, 2)
+
+
+def test_a_dead_nodes_actor_is_named(cluster, survivor):
+    node = add_node(cluster, resources={"far": 1})
+    (victim,) = ray_actors(1, resources={"far": 1})
+    check_death(survivor, victim, lambda _: cluster.remove_node(node, allow_graceful=False), 5)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_the_drivers_end_stops_the_loops_and_spares_the_actors(cluster, ending):
+    import ray
+
+    names = [f"{ending.name}-{index}" for index in range(2)]
+    actors = [ray_actors(1, name=n, namespace="test", resources={"near": 1})[0] for n in names]
+    script = processes.python(f"""
+        import ray
+        from rankwise import dag
+
+        ray.init({cluster.address!r}, namespace="test")
+        actors = [dag.actor(ray.get_actor(name)) for name in {names}]
+        with dag.InputNode() as inp:
+            made = [actor.fill.bind(actor.record.bind(inp), (500_000,)) for actor in actors]
+        with dag.compile(dag.MultiOutputNode(dag.allreduce.bind(made))) as running:
+            running.execute(7).get()
+            print("running", flush=True)
+            while True:
+                running.execute(1).get()
+    """)
+    with processes.started(script) as driver:
+        assert driver.stdout.readline() == "running\n"
+        driver.send_signal(ending)
+        processes.await_end([driver])
+
+    processes.eventually(lambda: not any(ask(actor, loops) for actor in actors), 5)
+    assert [ask(actor, lambda box: box.log[0]) for actor in actors] == [7, 7]
+    for actor in actors:
+        ray.kill(actor._handle)

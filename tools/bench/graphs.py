@@ -1,0 +1,140 @@
+"""Round trips through compiled graphs on Ray actors, beside Ray Compiled Graph.
+
+The two take turns, and only one is compiled at a time: Ray's idle actors would take the cores.
+"""
+
+import contextlib
+import functools
+import os
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray
+import torch
+from ray.dag import InputNode, MultiOutputNode
+from ray.experimental import collective
+from ray.experimental.channel import CPUCommunicator
+
+from benchkit import Call, against, describe_machine, micro, print_table, race
+from rankwise import dag
+from testkit.clusters import ray_cluster
+from testkit.processes import cpu_share
+
+TURNS = 2
+Build = Callable[[Any, list[Any]], Any]
+
+
+@ray.remote(num_cpus=0)
+class Worker:
+    def __init__(self) -> None:
+        torch.set_num_threads(1)
+        self.gradient = torch.ones(1024)
+
+    def echo(self, value: Any) -> Any:
+        return value
+
+    def backward(self, _: Any) -> torch.Tensor:
+        return self.gradient
+
+    def count(self, tensor: torch.Tensor) -> int:
+        return tensor.numel()
+
+    def pid(self) -> int:
+        return os.getpid()
+
+
+def chain(inp: Any, workers: list[Any]) -> Any:
+    return functools.reduce(lambda value, worker: worker.echo.bind(value), workers, inp)
+
+
+def fan_out(inp: Any, workers: list[Any]) -> Any:
+    return MultiOutputNode([worker.echo.bind(inp) for worker in workers])
+
+
+def allreduce(inp: Any, workers: list[Any]) -> Any:
+    gradients = [worker.backward.bind(inp) for worker in workers]
+    sums = collective.allreduce.bind(gradients, transport=CPUCommunicator(len(workers), workers))
+    return MultiOutputNode([w.count.bind(s) for w, s in zip(workers, sums, strict=True)])
+
+
+@contextlib.contextmanager
+def ours(graph: Any, value: Any) -> Iterator[Call]:
+    with dag.compile(graph) as compiled:
+        yield lambda: compiled.execute(value).get()
+
+
+@contextlib.contextmanager
+def rays(graph: Any, value: Any) -> Iterator[Call]:
+    # Room for the value from the start, so that Ray never has to resize a channel.
+    size = 1_000_000 + getattr(value, "nbytes", 0)
+    compiled = graph.experimental_compile(_buffer_size_bytes=size, _max_inflight_executions=2)
+    try:
+        yield lambda: ray.get(compiled.execute(value))
+    finally:
+        compiled.teardown()
+
+
+def graph_of(build: Build, workers: list[Any]) -> Any:
+    with InputNode() as inp:
+        return build(inp, workers)
+
+
+def compare(name: str, build: Build, workers: list[Any], value: Any, least: float) -> Any:
+    times: dict[Any, list[float]] = {ours: [], rays: []}
+    for system in [ours, rays] * TURNS:
+        with system(graph_of(build, workers), value) as round_trip:
+            times[system].append(race({name: round_trip}, rounds=7)[name])
+    our_time, rays_time = map(statistics.median, times.values())
+    return [name, micro(our_time), micro(rays_time), against(rays_time / our_time, least=least)]
+
+
+def idle_percent(system: Any, worker: Any) -> float:
+    """What the graph adds to its actor's use of a core."""
+    pids = [ray.get(worker.pid.remote())]
+    without = cpu_share(pids, 3)
+    with system(graph_of(chain, [worker]), 0) as round_trip:
+        round_trip()
+        return max(0.0, cpu_share(pids, 3) - without) * 100
+
+
+def planning(workers: list[Any], nodes: int) -> Call:
+    graph = chain(dag.InputNode(), [dag.actor(workers[i % len(workers)]) for i in range(nodes)])
+    return lambda: dag.plan(graph)
+
+
+def main() -> None:
+    print(describe_machine())
+    nodes = [{"resources": {name: 9}, "object_store_memory": 2**30} for name in ("near", "far")]
+    with ray_cluster(*nodes):
+        near = [Worker.options(resources={"near": 1}).remote() for _ in range(4)]
+        far = Worker.options(resources={"far": 1}).remote()
+        ray.get([worker.pid.remote() for worker in (*near, far)])
+        rows = [
+            compare("One actor", chain, near[:1], b"x", 10),
+            compare("Chain of 4", chain, near, b"x", 6),
+            compare("Fan-out to 4", fan_out, near, b"x", 6),
+            compare("16 MiB through 2 actors", chain, near[:2], torch.ones(4 << 20), 5),
+            compare("4 KiB all-reduce on 2 actors", allreduce, near[:2], b"x", 50),
+        ]
+        print_table("Round trips", ["Graph", "Rankwise µs", "Ray µs", "Speed-up"], rows)
+        # Against an ordinary call: Ray 2.61 never finishes tearing such a graph down.
+        with ours(graph_of(chain, [far]), b"x") as round_trip:
+            times = race({"ours": round_trip, "call": lambda: ray.get(far.echo.remote(b"x"))})
+        print_table(
+            "One actor on another node",
+            ["Rankwise µs", "Ordinary Ray call µs"],
+            [[micro(each) for each in times.values()]],
+        )
+        idle = [against(idle_percent(ours, near[0]), most=2), against(idle_percent(rays, near[0]))]
+        print_table("An idle graph, in % of a core for each actor", ["Rankwise", "Ray"], [idle])
+        small, large = race({str(n): planning(near, n) for n in (100, 1000)}).values()
+        print_table(
+            "dag.plan of a chain over 4 actors",
+            ["100 nodes µs", "1,000 nodes µs", "Ratio"],
+            [[micro(small), micro(large), against(large / small)]],
+        )
+
+
+if __name__ == "__main__":
+    main()
