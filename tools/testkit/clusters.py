@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import tempfile
 from unittest import mock
 
 from rankwise.comm._workers.ray_runtime import private_cluster
@@ -19,8 +20,13 @@ def ray_cluster(*nodes, by_value=None):
 
     if by_value is not None:
         ray.cloudpickle.register_pickle_by_value(by_value)
-    # Idle workers that Ray would start ahead of need cost two cores more than they save.
-    with mock.patch.dict(os.environ, RAY_enable_worker_prestart="0"), private_cluster():
+    with (
+        # Ray notes the running cluster in its folder, where other tests must not find it.
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        # Workers that Ray starts ahead of need cost two cores more than they save.
+        mock.patch.dict(os.environ, RAY_TMPDIR=folder, RAY_enable_worker_prestart="0"),
+        private_cluster(),
+    ):
         cluster = Cluster()
         try:
             for node in nodes:
