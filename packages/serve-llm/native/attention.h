@@ -42,15 +42,17 @@ TARGET static void rotary_task(const void *argument, int64_t task, int thread) {
     (void)thread;
     const job_t *job = argument;
     const attention_t *op = &job->op->attention;
-    const chunk_t *chunk = job->batch->chunks;
     int64_t size = op->head_size, end = least(job->batch->rows, (task + 1) * ROWS_PER_TASK);
     for (int64_t row = task * ROWS_PER_TASK; row < end; row++) {
-        while (row >= chunk->first_row + chunk->rows) chunk++;
+        const chunk_t *chunk = chunk_of(job->batch, row);
         int64_t position = chunk->first_position + row - chunk->first_row, slot = position % PANEL;
         int64_t block = job->batch->blocks[chunk->first_block + position / PANEL];
         float *heads = op->qkv + row * (op->heads + 2 * op->kv_heads) * size;
-        for (int64_t head = 0; head < op->heads + op->kv_heads; head++)
-            rotate(heads + head * size, op->rotations + position * size, size / 2);
+        for (int64_t head = 0; head < op->heads + op->kv_heads; head++) {
+            const float *norm = head < op->heads ? op->query_norm : op->key_norm;
+            if (norm) normalise(heads + head * size, heads + head * size, norm, size, op->epsilon);
+            if (op->rotations) rotate(heads + head * size, op->rotations + position * size, size / 2);
+        }
         for (int64_t head = 0; head < op->kv_heads; head++) {
             const float *key = heads + (op->heads + head) * size, *value = key + op->kv_heads * size;
             if (op->type == F32) write_cache(op, key, value, block, head, slot, F32);
@@ -60,9 +62,10 @@ TARGET static void rotary_task(const void *argument, int64_t task, int thread) {
     }
 }
 
-/* Turns scores into unnormalised weights, and returns their total. */
-INLINE float exponentiate(float *scores, int64_t length) {
+/* Turns scores into unnormalised weights, and returns their total. The first `hidden` get none. */
+INLINE float exponentiate(float *scores, int64_t hidden, int64_t length) {
     int64_t padded = divide_up(length, STRANDS) * STRANDS;
+    for (int64_t i = 0; i < hidden; i++) scores[i] = -__builtin_inff();
     for (int64_t i = length; i < padded; i++) scores[i] = -__builtin_inff();
     float peaks[STRANDS], totals[STRANDS] = {0};
     memcpy(peaks, scores, sizeof peaks);
@@ -80,7 +83,8 @@ INLINE float exponentiate(float *scores, int64_t length) {
     return total_of(totals);
 }
 
-/* Some (token, head) pairs of one sequence that read one KV head, in order of position. */
+/* Some (token, head) pairs of one sequence that read one KV head, in order of position.
+ * Positions count from the start of `blocks`, the first block that any of the pairs sees. */
 typedef struct {
     const attention_t *op;
     const int32_t *blocks;
@@ -149,8 +153,10 @@ TARGET static void attention_task(const void *argument, int64_t task, int thread
     int64_t first_head = kv_head ? kv_head * op->group - op->skipped : 0;
     int64_t heads = least(op->heads, (kv_head + 1) * op->group - op->skipped) - first_head;
     int64_t first_pair = task % tasks_per_kv_head(op, chunk) * ATTENTION_ROWS;
+    int64_t unseen = chunk->first_position + first_pair / heads + 1 - op->window;
+    int64_t unseen_blocks = unseen > 0 ? unseen / PANEL : 0;
 
-    pairs_t pairs = {op, job->batch->blocks + chunk->first_block, kv_head,
+    pairs_t pairs = {op, job->batch->blocks + chunk->first_block + unseen_blocks, kv_head,
                      .count = least(ATTENTION_ROWS, chunk->rows * heads - first_pair),
                      .queries = op->scratch + thread * op->scratch_floats};
     if (pairs.count <= 0) return;
@@ -165,12 +171,13 @@ TARGET static void attention_task(const void *argument, int64_t task, int thread
         int64_t row = chunk->first_row + token;
         const float *query = op->qkv + (row * (op->heads + 2 * op->kv_heads) + head) * size;
         for (int64_t i = 0; i < size; i++) pairs.queries[pair * size + i] = query[i] * scale;
-        pairs.lengths[pair] = chunk->first_position + token + 1;
+        pairs.lengths[pair] = chunk->first_position + token + 1 - unseen_blocks * PANEL;
         outputs[pair] = op->output + (row * op->heads + head) * size;
     }
     score(&pairs);
     for (int64_t pair = 0; pair < pairs.count; pair++)
-        totals[pair] = exponentiate(pairs.scores + pair * pairs.score_stride, pairs.lengths[pair]);
+        totals[pair] = exponentiate(pairs.scores + pair * pairs.score_stride,
+                                    pairs.lengths[pair] - op->window, pairs.lengths[pair]);
     mix_causally(&pairs);
     for (int64_t pair = 0; pair < pairs.count; pair++)
         for (int64_t i = 0; i < size; i++)

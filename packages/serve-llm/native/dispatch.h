@@ -9,6 +9,7 @@ TARGET void RUN_OP(pool_t *pool, const op_t *op, const batch_t *batch) {
     switch (op->kind) {
     case LINEAR:
     case GATED:
+    case GELU:
     case EXACT_LINEAR: run_matmul(pool, op, batch->rows); break;
     case ROTARY: pool_run(pool, rotary_task, &job, row_tasks); break;
     case ATTENTION: run_attention(pool, &job); break;

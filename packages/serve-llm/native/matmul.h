@@ -16,6 +16,15 @@ INLINE void finish_linear(const matmul_t *op, int64_t panel, int64_t row, const 
     else memcpy(output, sums, (size_t)count * sizeof(float));
 }
 
+/* The tanh form, rewritten as x * sigmoid(2u). */
+INLINE void apply_gelu(float *sums) {
+#pragma GCC unroll 1
+    for (int i = 0; i < PANEL; i++) {
+        float x = sums[i], u = x * __builtin_fmaf(x * x, 0.044715f, 1.0f) * 0.7978845608f;
+        sums[i] = x / (1.0f + exponential(-2.0f * u));
+    }
+}
+
 INLINE void finish_gated(const matmul_t *op, int64_t panel, int64_t row, const float *sums) {
     enum { HALF = PANEL / 2 };
     float gated[HALF], *output = (float *)op->output + row * op->columns + panel * HALF;
@@ -68,6 +77,7 @@ TARGET static void matmul_task(const void *argument, int64_t task, int thread) {
                 float *own = sums + r * PANEL;
                 if (op->bias)
                     for (int i = 0; i < PANEL; i++) own[i] += op->bias[panel * PANEL + i];
+                if (job->kind == GELU) apply_gelu(own);
                 if (job->kind == GATED) finish_gated(op, panel, row + r, own);
                 else finish_linear(op, panel, row + r, own);
             }

@@ -10,7 +10,7 @@
 #include "pool.h"
 
 enum { F32, F16, BF16 };
-enum { EMBED, NORM, LINEAR, GATED, EXACT_LINEAR, ADD_EXACT, ROTARY, ATTENTION };
+enum { EMBED, ADD_POSITIONS, NORM, LAYER_NORM, LINEAR, GATED, GELU, EXACT_LINEAR, ADD_EXACT, ROTARY, ATTENTION };
 
 enum {
     PANEL = 32,          /* a matrix is [columns / PANEL][depth][PANEL]; a KV block has PANEL tokens */
@@ -34,7 +34,8 @@ typedef struct {
 typedef struct {
     const void *input;
     float *output;
-    const float *weight; /* ADD_EXACT: a bias, which may be NULL */
+    const float *weight; /* ADD_POSITIONS: [position][width] */
+    const float *bias;   /* may be NULL */
     int64_t width;
     double epsilon;
 } rowwise_t;
@@ -44,10 +45,13 @@ typedef struct {
     float *output; /* [rows][heads][head_size] */
     char *keys;    /* [block][kv_heads][head_size][PANEL tokens] */
     char *values;  /* [block][kv_heads][head_size / PANEL][PANEL tokens][PANEL] */
-    const float *rotations; /* [position][head_size]: cosines, then sines */
+    const float *rotations; /* [position][head_size]: cosines, then sines; may be NULL */
     float *scratch;         /* [thread][scratch_floats] */
     int64_t scratch_floats, type, heads, kv_heads, head_size;
     int64_t group, skipped; /* local head h reads KV head (h + skipped) / group */
+    int64_t window;         /* how many positions a token sees, its own among them */
+    const float *query_norm, *key_norm; /* [head_size]; may be NULL */
+    double epsilon;
 } attention_t;
 
 typedef struct {

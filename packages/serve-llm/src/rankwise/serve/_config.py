@@ -1,12 +1,25 @@
 """The engine's options, as users give them."""
 
+import math
 from dataclasses import dataclass
 
 from rankwise.serve._errors import SetupError
+from rankwise.serve._step import BLOCK_TOKENS
 
 DTYPES = ("float16", "bfloat16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-_LAUNCHERS = ("mp", "ray")
+
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "dtype": ("auto", *DTYPES),
+    "distributed_executor_backend": (None, "mp", "ray"),
+    "load_format": ("auto", "safetensors", "dummy"),
+    "block_size": (BLOCK_TOKENS,),
+}
+_COUNTS = {
+    **dict.fromkeys(["tensor_parallel_size", "pipeline_parallel_size", "max_model_len"], 1),
+    **dict.fromkeys(["max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"], 1),
+    **dict.fromkeys(["max_restarts", "seed"], 0),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,27 +32,37 @@ class EngineOptions:
     dtype: str = "auto"
     enforce_eager: bool = False
     enable_chunked_prefill: bool = True
+    enable_prefix_caching: bool = True
     max_model_len: int | None = None
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
-    kv_cache_memory_bytes: int = 4 << 30
+    block_size: int = BLOCK_TOKENS
+    gpu_memory_utilization: float = 0.5
+    kv_cache_memory_bytes: int | None = None
+    max_restarts: int = 0
+    worker_timeout: float = 60.0
+    seed: int | None = None
     revision: str | None = None
+    load_format: str = "auto"
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    generation_config: str = "auto"
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         dtype = str(self.dtype).removeprefix("torch.")
         object.__setattr__(self, "dtype", _DTYPE_ALIASES.get(dtype, dtype))
-        if self.dtype not in ("auto", *DTYPES):
-            raise SetupError(f"dtype must be auto, {', '.join(DTYPES)}; not {dtype}")
-        if self.distributed_executor_backend not in (None, *_LAUNCHERS):
-            raise SetupError(
-                f"distributed_executor_backend must be mp or ray, "
-                f"not {self.distributed_executor_backend}"
-            )
-        for name in (
-            *("tensor_parallel_size", "pipeline_parallel_size", "max_model_len", "max_num_seqs"),
-            *("max_num_batched_tokens", "kv_cache_memory_bytes"),
-        ):
+        for name, choices in _CHOICES.items():
+            named = " or ".join(str(choice) for choice in choices if choice is not None)
+            self._require(name, getattr(self, name) in choices, named)
+        for name, least in _COUNTS.items():
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, int) and value >= 1):
-                raise SetupError(f"{name} must be a whole number of at least 1, not {value!r}")
+            holds = value is None or (isinstance(value, int) and value >= least)
+            self._require(name, holds, f"a whole number of at least {least}")
+        self._require("gpu_memory_utilization", 0 < self.gpu_memory_utilization <= 1, "in (0, 1]")
+        self._require("worker_timeout", 0 < self.worker_timeout < math.inf, "above 0 seconds")
+
+    def _require(self, name: str, holds: bool, rule: str) -> None:
+        if not holds:
+            flag = "--" + name.replace("_", "-")
+            raise SetupError(f"{name} ({flag}) must be {rule}, not {getattr(self, name)!r}")

@@ -15,6 +15,6 @@ class RequestError(RankwiseError, ValueError):
         self.field = field
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException | str) -> str:
     """Libraries explain at length; a user gets one line."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,8 +1,9 @@
 """How one request wants its tokens picked, and when to stop."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rankwise.serve._errors import RequestError
 
@@ -10,6 +11,17 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 1024
+MAX_LISTED_TOKENS = 1024  # in `stop_token_ids` or `logit_bias`
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """The form that the text must take. Give exactly one."""
+
+    json: str | Mapping[str, Any] | None = None  # a JSON schema
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
 
 
 @dataclass(kw_only=True)
@@ -18,12 +30,21 @@ class SamplingParams:
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0  # 0 or -1: no limit
+    min_p: float = 0.0
     seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
     max_tokens: int | None = 16  # None: until the context is full
+    min_tokens: int = 0
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
+    prompt_logprobs: int | None = None  # the same, for the prompt's tokens
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         self._check()
@@ -32,40 +53,55 @@ class SamplingParams:
         return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
 
     def _check(self) -> None:
-        stops = self._stop_strings()
-        rules = {
-            "n": (_is_whole(self.n, 1, MAX_CHOICES), f"a whole number from 1 to {MAX_CHOICES}"),
-            "temperature": (0 <= self.temperature < math.inf, "a finite number of at least 0"),
-            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
-            "top_k": (_is_whole(self.top_k, -1, 2**31), "a whole number from -1 to 2^31"),
-            "seed": (
-                self.seed is None or _is_whole(self.seed, -(2**63), 2**64 - 1),
-                "a 64-bit integer",
-            ),
-            "max_tokens": (
-                self.max_tokens is None or _is_whole(self.max_tokens, 1, math.inf),
-                "a whole number of at least 1",
-            ),
-            "stop": (
-                len(stops) <= MAX_STOP_STRINGS
-                and all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stops),
-                f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters",
-            ),
-            "stop_token_ids": (
-                all(_is_whole(token, 0, math.inf) for token in self.stop_token_ids or ()),
-                "token ids",
-            ),
-            "logprobs": (
-                self.logprobs is None or _is_whole(self.logprobs, 0, MAX_LOGPROBS),
-                f"a whole number from 0 to {MAX_LOGPROBS}",
-            ),
+        stops, biases = self._stop_strings(), self.logit_bias or {}
+        fewest_tokens = 1 if self.prompt_logprobs is None else 0  # scoring a prompt needs none
+        wholes = {
+            "n": (1, MAX_CHOICES),
+            "top_k": (-1, 2**31),
+            "seed": (-(2**63), 2**64 - 1),
+            "max_tokens": (fewest_tokens, 2**31),
+            "min_tokens": (0, 2**31 if self.max_tokens is None else self.max_tokens),
+            "logprobs": (0, MAX_LOGPROBS),
+            "prompt_logprobs": (0, MAX_LOGPROBS),
         }
-        for field, (holds, rule) in rules.items():
-            if not holds:
-                raise RequestError(
-                    f"{field} must be {rule}, not {getattr(self, field)!r:.80}", field
-                )
+        for field, (low, high) in wholes.items():
+            value = getattr(self, field)
+            is_left_out = value is None and field not in ("n", "top_k", "min_tokens")
+            holds = is_left_out or _is_whole(value, low, high)
+            self._require(field, holds, f"a whole number from {low} to {high}")
+        self._require("temperature", 0 <= self.temperature < math.inf, "finite and at least 0")
+        self._require("top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
+        self._require("min_p", 0 <= self.min_p <= 1, "from 0 to 1")
+        for field in ("presence_penalty", "frequency_penalty"):
+            self._require(field, -2 <= getattr(self, field) <= 2, "from -2 to 2")
+        self._require(
+            "repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"
+        )
+        self._require(
+            "stop",
+            len(stops) <= MAX_STOP_STRINGS
+            and all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stops),
+            f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters",
+        )
+        listed = f"up to {MAX_LISTED_TOKENS} token ids"
+        self._require("stop_token_ids", _are_tokens(list(self.stop_token_ids or ())), listed)
+        self._require(
+            "logit_bias",
+            _are_tokens(list(biases)) and all(-100 <= bias <= 100 for bias in biases.values()),
+            f"{listed}, each with a number from -100 to 100",
+        )
+        if self.structured_outputs is not None:
+            for field in ("min_tokens", "ignore_eos"):
+                self._require(field, not getattr(self, field), "left out with structured output")
+
+    def _require(self, field: str, holds: bool, rule: str) -> None:
+        if not holds:
+            raise RequestError(f"{field} must be {rule}, not {getattr(self, field)!r:.80}", field)
 
 
 def _is_whole(value: object, low: float, high: float) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and low <= value <= high
+
+
+def _are_tokens(tokens: list[int]) -> bool:
+    return len(tokens) <= MAX_LISTED_TOKENS and all(_is_whole(t, 0, math.inf) for t in tokens)

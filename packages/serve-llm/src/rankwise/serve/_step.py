@@ -15,12 +15,33 @@ def blocks_for(tokens: int) -> int:
 class Draw(msgspec.Struct, array_like=True, frozen=True):
     """How to pick a sequence's next token."""
 
-    temperature: float
-    top_p: float
-    top_k: int
-    seed: int
-    choice: int
-    logprobs: int | None
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int = 0
+    choice: int = 0
+    logprobs: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+
+
+class Restraints(msgspec.Struct, array_like=True):
+    """What the tokens so far mean for the next. Workers keep no state, so each step says it."""
+
+    repeated: list[int] = []  # for the repetition penalty
+    generated: list[int] = []  # for the presence and frequency penalties
+    banned: list[int] = []
+    allowed: bytes | None = None  # a bit for each token
+
+
+class Scoring(msgspec.Struct, array_like=True):
+    """Asks for the logprobs of the known tokens that follow a chunk's first rows."""
+
+    tokens: list[int]
+    likeliest: int
 
 
 class Chunk(msgspec.Struct, array_like=True):
@@ -30,6 +51,8 @@ class Chunk(msgspec.Struct, array_like=True):
     start: int
     blocks: list[int]
     draw: Draw | None = None  # only if these are the sequence's last known tokens
+    restraints: Restraints | None = None
+    scoring: Scoring | None = None
 
     @property
     def end(self) -> int:
@@ -40,11 +63,14 @@ class Step(Message):
     chunks: list[Chunk]
 
 
+# (token, logprob, rank): the chosen token's first, then the likeliest in order.
+Logprobs = list[tuple[int, float, int]]
+
+
 class Sample(msgspec.Struct, array_like=True):
     token: int | None  # None if the logits were not finite
-    # If asked for, (token, logprob, rank): the chosen token's first, then the likeliest in order.
-    logprobs: list[tuple[int, float, int]] | None = None
+    logprobs: Logprobs | None = None
 
 
 class StepResult(Message):
-    samples: list[Sample]  # one for each chunk with a draw
+    samples: list[Sample]  # chunk by chunk: one for each scored token, then one for a draw

@@ -1,51 +1,132 @@
 """The routes."""
 
-import asyncio
 import time
+from dataclasses import dataclass
 from importlib.metadata import version
 
+import prometheus_client
 from fastapi import FastAPI, Response
 
-from rankwise.serve._api.completions import Completion
-from rankwise.serve._api.errors import error_response, handle_errors, json_response
+from rankwise.serve._api import schema
+from rankwise.serve._api.answer import Answer, Desk
+from rankwise.serve._api.chat import Chat
+from rankwise.serve._api.completions import Completions
+from rankwise.serve._api.errors import UnknownModel, error_response, handle_errors, json_response
 from rankwise.serve._api.gate import Gate
-from rankwise.serve._api.schema import CompletionRequest
-from rankwise.serve._engine.service import Service
+from rankwise.serve._api.metrics import Metrics
+from rankwise.serve._api.tool_parsers import PARSERS
+from rankwise.serve._api.translate import chat_prompt
+from rankwise.serve._errors import RequestError, SetupError
+from rankwise.serve._frontend.service import Service
 
 
-def make_app(service: Service, root: str, name: str, api_key: str | None) -> FastAPI:
-    """`root` is the model as it was loaded, and `name` what clients call it."""
+@dataclass(frozen=True, kw_only=True)
+class ApiOptions:
+    root: str  # the model as it was loaded
+    names: list[str]  # what clients call it
+    api_key: str | None
+    tool_call_parser: str | None
+    max_queued_seqs: int
+
+    def __post_init__(self) -> None:
+        if self.api_key == "":
+            raise SetupError("--api-key is empty; give a key, or leave the flag out")
+        if self.tool_call_parser not in (None, *PARSERS):
+            raise SetupError(
+                f"--tool-call-parser must be {' or '.join(PARSERS)}, not {self.tool_call_parser}"
+            )
+
+    def name_in(self, request: schema.ModelRequest) -> str:
+        if request.model not in (None, *self.names):
+            raise UnknownModel(
+                f"the model {request.model!r:.200} is not served here; {self.names[0]!r} is",
+                "model",
+            )
+        return request.model or self.names[0]
+
+
+def make_app(service: Service, options: ApiOptions) -> FastAPI:
     app = FastAPI(
-        title="Rankwise", version=version("rankwise-serve"), docs_url=None, redoc_url=None
+        title="Rankwise",
+        version=version("rankwise-serve"),
+        docs_url=None,
+        redoc_url=None,
+        responses={"4XX": {"description": "An error in OpenAI's format."}},
     )
-    app.add_middleware(Gate, api_key=api_key)
+    app.add_middleware(Gate, api_key=options.api_key)
     handle_errors(app)
+    metrics = Metrics(service.switchboard, options.names[0])
+    _add_status_routes(app, service, options, metrics)
+    _add_token_routes(app, service, options)
+    desk = Desk(service, metrics, options.max_queued_seqs)
+    parser = PARSERS.get(options.tool_call_parser or "")
+
+    @app.post("/v1/completions")
+    async def completions(request: schema.CompletionRequest) -> Response:
+        name, prompts = options.name_in(request), len(request.prompts())
+        return Answer(desk, name, request, prompts, lambda: Completions(service, request))
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: schema.ChatRequest) -> Response:
+        name = options.name_in(request)
+        return Answer(desk, name, request, 1, lambda: Chat(service, request, parser))
+
+    return app
+
+
+def _add_status_routes(
+    app: FastAPI, service: Service, options: ApiOptions, metrics: Metrics
+) -> None:
     card = {
-        "id": name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "rankwise",
-        "root": root,
+        "root": options.root,
         "max_model_len": service.max_length,
     }
 
     @app.get("/health")
     async def health() -> Response:
-        failure = service.engine.failure
-        return Response() if failure is None else error_response(503, "the engine has stopped")
+        if service.switchboard.failure is not None:
+            return error_response(503, "the engine has stopped")
+        if service.switchboard.is_restarting:
+            return error_response(503, "the workers are restarting")
+        return Response()
+
+    @app.get("/version")
+    async def release() -> Response:
+        return json_response({"version": app.version})
+
+    @app.get("/metrics")
+    async def measures() -> Response:
+        text = prometheus_client.generate_latest(metrics.registry)
+        return Response(text, media_type="text/plain; version=0.0.4")
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        cards = [{"id": name, **card} for name in options.names]
+        return json_response({"object": "list", "data": cards})
 
-    @app.post("/v1/completions")
-    async def completions(request: CompletionRequest) -> Response:
-        if request.model not in (None, name):
-            message = f"the model {request.model!r:.200} is not served here; {name!r} is"
-            return error_response(404, message, "model")
-        params, given = request.sampling_params(), request.prompts()
-        prompts = await asyncio.to_thread(lambda: [service.tokens_of(prompt) for prompt in given])
-        streams_usage = bool(request.stream_options and request.stream_options.include_usage)
-        return Completion(service, name, prompts, params, bool(request.stream), streams_usage)
 
-    return app
+def _add_token_routes(app: FastAPI, service: Service, options: ApiOptions) -> None:
+    """Plain functions, which FastAPI runs on threads: a long text must not stall the streams."""
+
+    @app.post("/tokenize")
+    def tokenize(request: schema.TokenizeRequest) -> Response:
+        options.name_in(request)
+        special = request.add_special_tokens
+        if request.messages is not None and request.prompt is None:
+            tokens = chat_prompt(service, request.messages, request, bool(special))
+        elif request.prompt is not None and request.messages is None:
+            tokens = service.tokens_of(request.prompt, special is not False)
+        else:
+            raise RequestError("give either prompt or messages", "prompt")
+        return json_response(
+            {"count": len(tokens), "max_model_len": service.max_length, "tokens": tokens}
+        )
+
+    @app.post("/detokenize")
+    def detokenize(request: schema.DetokenizeRequest) -> Response:
+        options.name_in(request)
+        service.check_tokens(request.tokens, "tokens")
+        return json_response({"prompt": service.tokenizer.decode(request.tokens)})

@@ -1,39 +1,57 @@
 """The requests that the server accepts. A field that isn't here is refused, never ignored."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from rankwise.serve._errors import RequestError
-from rankwise.serve._params import SamplingParams
+T = TypeVar("T")
 
-MAX_CHOICES_IN_ALL = 1024
-
-# Clients send these at their neutral values as a matter of course.
-_NEUTRAL: dict[str, Any] = {
-    "best_of": 1,
-    "echo": False,
-    "frequency_penalty": 0,
-    "logit_bias": {},
-    "presence_penalty": 0,
-    "suffix": "",
-}
-
-_Tokens = Annotated[list[int], Field(fail_fast=True)]
-_Texts = Annotated[list[str], Field(fail_fast=True)]
+# Reporting every bad item of a long list would take far longer than reading it.
+Many = Annotated[list[T], Field(fail_fast=True)]
+Json = dict[str, Any]
 
 
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, given: Any) -> Any:
+        """Clients send null for what they don't use, and send whole answers back as messages."""
+        if not isinstance(given, dict):
+            return given
+        known = cls.model_fields
+        return {name: x for name, x in given.items() if name in known or x not in (None, [])}
 
 
 class StreamOptions(_Strict):
     include_usage: bool | None = None
 
 
-class CompletionRequest(_Strict):
+class JsonSchemaFormat(_Strict):
+    name: str | None = None
+    description: str | None = None
+    json_schema: Json = Field(alias="schema")
+    strict: bool | None = Field(None, description="The schema is always enforced.")
+
+
+class ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+
+class StructuredOutputs(_Strict):
+    json_schema: str | Json | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Many[str] | None = None
+
+
+class ModelRequest(_Strict):
     model: str | None = None
-    prompt: str | _Texts | _Tokens | Annotated[list[_Tokens], Field(fail_fast=True)]
+
+
+class GenerationRequest(ModelRequest):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     user: str | None = Field(None, description="A label of the client's own, with no effect.")
@@ -42,36 +60,100 @@ class CompletionRequest(_Strict):
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
     seed: int | None = None
-    max_tokens: int | None = Field(16, description="null: until the context is full.")
-    stop: str | _Texts | None = None
-    stop_token_ids: _Tokens | None = None
-    ignore_eos: bool | None = None
-    logprobs: int | None = None
-
-    best_of: int | None = None
-    echo: bool | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
     presence_penalty: float | None = None
-    suffix: str | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | Many[str] | None = None
+    stop_token_ids: Many[int] | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    add_special_tokens: bool | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | Many[str] | Many[int] | Many[Many[int]]
+    logprobs: int | None = None
+    echo: bool | None = None
+    # Clients send these at their neutral values as a matter of course.
+    best_of: Literal[1] | None = None
+    suffix: Literal[""] | None = None
 
     def prompts(self) -> list[Any]:
-        is_single = (
-            isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        )
-        prompts: list[Any] = [self.prompt] if is_single else list(self.prompt)
-        if len(prompts) * (self.n or 1) > MAX_CHOICES_IN_ALL:
-            raise RequestError(
-                f"the number of prompts times n must be at most {MAX_CHOICES_IN_ALL}", "prompt"
-            )
-        return prompts
+        if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
+            return [self.prompt]
+        return list(self.prompt)
 
-    def sampling_params(self) -> SamplingParams:
-        for field, neutral in _NEUTRAL.items():
-            if getattr(self, field) not in (None, neutral):
-                raise RequestError(f"{field} is not supported; leave it out", field)
-        if self.stream_options and not self.stream:
-            raise RequestError("stream_options needs stream to be true", "stream_options")
-        given = self.model_dump(include=set(SamplingParams.__dataclass_fields__), exclude_none=True)
-        return SamplingParams(**{**given, "max_tokens": self.max_tokens})
+
+class CalledFunction(_Strict):
+    name: str
+    arguments: str
+
+
+class ToolCall(_Strict):
+    id: str | None = None
+    index: int | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class ChatMessage(_Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Many[Json] | None = None
+    name: str | None = None
+    tool_calls: Many[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class FunctionName(_Strict):
+    name: str
+
+
+class Function(FunctionName):
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Tool(_Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class NamedTool(_Strict):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class ChatFields(_Strict):
+    """What goes into the chat template, beside the messages."""
+
+    tools: Many[Tool] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: Json | None = None
+
+
+class ChatRequest(GenerationRequest, ChatFields):
+    messages: Many[ChatMessage]
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    parallel_tool_calls: bool | None = None
+
+
+class TokenizeRequest(ModelRequest, ChatFields):
+    prompt: str | None = None
+    messages: Many[ChatMessage] | None = None
+    add_special_tokens: bool | None = None
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: Many[int]

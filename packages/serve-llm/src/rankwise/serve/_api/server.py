@@ -1,17 +1,18 @@
 """Listening, and running the app until a signal or the engine's failure."""
 
+import asyncio
 import errno
+import gc
 import socket
 import sys
 
 import uvicorn
 
-from rankwise.serve._api.app import make_app
-from rankwise.serve._engine.service import Service
+from rankwise.comm import ClosedError
+from rankwise.serve._api.app import ApiOptions, make_app
 from rankwise.serve._errors import SetupError
-
-# How long open requests may go on after SIGTERM or Ctrl-C.
-DRAIN_SECONDS = 5
+from rankwise.serve._frontend.service import Service
+from rankwise.serve._frontend.switchboard import Switchboard
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -29,27 +30,33 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+    def __init__(self, config: uvicorn.Config, switchboard: Switchboard, drain: float) -> None:
         super().__init__(config)
-        self._service = service
+        self._switchboard, self._drain = switchboard, drain
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._service.engine.failure is not None
+        return await super().on_tick(counter) or self._switchboard.failure is not None
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Requests that outlast the drain end with an error, not with a cut connection."""
+        error = ClosedError("the server is shutting down; send the request again")
+        asyncio.get_running_loop().call_later(self._drain, self._switchboard.interrupt, error)
+        await super().shutdown(sockets)
 
 
-def serve(
-    service: Service, listener: socket.socket, root: str, name: str, api_key: str | None
-) -> None:
+def serve(service: Service, listener: socket.socket, options: ApiOptions, drain: int) -> None:
+    """After SIGTERM or Ctrl-C, open requests may go on for `drain` seconds."""
     config = uvicorn.Config(
-        make_app(service, root, name, api_key),
+        make_app(service, options),
         lifespan="off",
         log_level="warning",
         ws="none",
-        timeout_graceful_shutdown=DRAIN_SECONDS,
+        timeout_graceful_shutdown=drain + 1,
     )
+    gc.freeze()  # or each full collection would stall the streams to walk torch and transformers
     host, port = listener.getsockname()[:2]
     address = f"[{host}]" if ":" in host else host
-    print(f"Serving {name} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
-    _Server(config, service).run([listener])
-    if service.engine.failure is not None:
-        raise service.engine.failure
+    print(f"Serving {options.names[0]} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
+    _Server(config, service.switchboard, drain).run([listener])
+    if service.switchboard.failure is not None:
+        raise service.switchboard.failure.error()

@@ -1,79 +1,124 @@
 """The workers, and the compiled graph that carries each step through them."""
 
-import contextlib
+import sys
+import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
+
+from tqdm import tqdm
 
 from rankwise import dag
 from rankwise.comm import RankwiseError, WorkerGroup
 from rankwise.comm._collectives.meeting import Meeting
 from rankwise.comm._errors import name_ranks
+from rankwise.comm._workers import ray_runtime
 from rankwise.comm._workers.results import Late, gather
-from rankwise.serve._models.sharding import Shard
+from rankwise.serve._engine.placement import nodes_by_rank
+from rankwise.serve._engine.sizing import Plan, cache_blocks
+from rankwise.serve._engine.watchdog import Watchdog
+from rankwise.serve._errors import SetupError
 from rankwise.serve._step import Chunk, Sample, Step
-from rankwise.serve._worker.stage import Seat, Stage, StageSettings
+from rankwise.serve._worker.memory import free_memory
+from rankwise.serve._worker.stage import Seat, Stage
 
-# A worker that takes longer than this over a step, a load or a roll call counts as frozen.
-STEP_SECONDS = 600.0
-LOAD_SECONDS = 3600.0
-ROLL_CALL_SECONDS = 60.0
+# A step, or the load of a layer, may take this many times `worker_timeout`.
+_PATIENCE_WITH_WORK = 10
+_DOWNLOAD_SECONDS = 3600.0
 
 
 class Executor:
-    """Rank r is member r % tp of stage r // tp, so that a tensor group is on neighbouring ranks."""
+    """Rank r is member r % tp of stage r // tp, so that a tensor group is on neighbouring ranks.
 
-    def __init__(
-        self, settings: StageSettings, stages: list[list[Shard]], launcher: str | None
-    ) -> None:
-        self._width = len(stages[0])
-        with contextlib.ExitStack() as owned:
-            self.group = owned.enter_context(
-                WorkerGroup(len(stages) * self._width, launcher=launcher or "auto")
-            )
-            handles = self.group.create(Stage)
-            meeting = Meeting([worker._place for worker in self.group.workers])
-            loads = [
-                handle.execute_async(Stage.load, settings, seat)
-                for handle, seat in zip(handles, self._seats(stages, meeting), strict=True)
-            ]
-            with _naming_the_late("load the model", LOAD_SECONDS):
-                gather(loads, LOAD_SECONDS)
-            self._graph = dag.compile(_pipeline(handles, self._width))
-            owned.pop_all()
+    It starts the workers; `load` makes them ready. Any thread may call `close` to end both.
+    """
 
-    def _seats(self, stages: list[list[Shard]], meeting: Meeting) -> Iterator[Seat]:
-        # By host and not by node: Ray's virtual nodes on one machine share its cores.
-        machines = [worker._place.host for worker in self.group.workers]
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._work_seconds = plan.options.worker_timeout * _PATIENCE_WITH_WORK
+        self._graph: dag.CompiledGraph | None = None
+        self._closing = threading.Lock()
+        self.group = _start_workers(plan)
+        # By host and not by node: Ray's virtual nodes on one machine share its cores and memory.
+        self._machines = [worker._place.host for worker in self.group.workers]
+
+    def size_cache(self) -> int:
+        free = _gather(self.group.execute_async(free_memory), "answer", self._work_seconds)
+        return cache_blocks(self._plan, self._machines, free)
+
+    def load(self, blocks: int, on_failure: Callable[[], None]) -> None:
+        """From then on a lost worker ends the others too, and so every wait for a step."""
+        settings, shards = self._plan.settings, self._plan.shards
+        for worker, shard in zip(self.group.workers, shards, strict=True):
+            print(f"{worker._name} holds {shard.describe()}", file=sys.stderr, flush=True)
+        handles = self.group.create(Stage)
+        if not settings.dummy_weights:
+            fetches = self.group.execute_async(settings.model.source.folder)
+            _gather(fetches, "fetch the model", _DOWNLOAD_SECONDS)
+        meeting = Meeting([worker._place for worker in self.group.workers])
+        # A worker takes its calls in order, so all are sent now. Each round is then awaited.
+        pieces = []
+        for handle, seat, shard in zip(handles, self._seats(meeting), shards, strict=True):
+            calls = [handle.execute_async(Stage.begin, settings, seat, blocks)]
+            calls += [handle.execute_async(Stage.load_layer) for _ in shard.layers]
+            pieces.append([*calls, handle.execute_async(Stage.finish)])
+        rounds = range(max(map(len, pieces)))
+        pause = 0.1 if sys.stderr and sys.stderr.isatty() else 5.0
+        for index in tqdm(rounds, "Loading weights", mininterval=pause, unit="part"):
+            awaited = [calls[min(index, len(calls) - 1)] for calls in pieces]
+            _gather(awaited, "load a layer", self._work_seconds)
+        self._graph = dag.compile(_pipeline(handles, len(self._plan.stages[0])))
+
+        def end_all() -> None:
+            self.close()
+            on_failure()
+
+        self.watchdog = Watchdog(self.group, self._plan.options.worker_timeout, end_all)
+
+    def _seats(self, meeting: Meeting) -> Iterator[Seat]:
         seen: Counter[str] = Counter()
-        for index, stage in enumerate(stages):
-            invitations = meeting.invite(self._width, timeout=STEP_SECONDS / 2)
-            for rank, invitation in enumerate(invitations):
-                machine = machines[index * self._width + rank]
-                own = invitation if self._width > 1 else None
-                yield Seat(stage, rank, own, seen[machine], machines.count(machine))
+        for index, stage in enumerate(self._plan.stages):
+            for rank, invitation in enumerate(
+                meeting.invite(len(stage), timeout=self._work_seconds)
+            ):
+                machine = self._machines[index * len(stage) + rank]
+                own = invitation if len(stage) > 1 else None
+                yield Seat(stage, rank, own, seen[machine], self._machines.count(machine))
                 seen[machine] += 1
 
     def submit(self, chunks: list[Chunk]) -> dag.ResultRef:
+        assert self._graph is not None
         return self._graph.execute(Step(chunks))
 
     def collect(self, step: dag.ResultRef) -> list[Sample]:
         try:
-            samples: list[Sample] = step.get(STEP_SECONDS)[0].samples
-        except Exception:
-            # A tensor group reports a loss by its own ranks. The launcher knows the worker.
-            self.roll_call(timeout=2.0)
-            raise
+            samples: list[Sample] = step.get(self._work_seconds)[0].samples
+        except TimeoutError as error:
+            raise RankwiseError(
+                f"a step took too long ({str(error).partition(';')[0]}); "
+                "lower --max-num-batched-tokens, or raise --worker-timeout"
+            ) from None
         return samples
 
-    def roll_call(self, timeout: float = ROLL_CALL_SECONDS) -> None:
-        """Raises if a worker is dead or frozen."""
-        with _naming_the_late("answer", timeout):
-            gather(self.group.execute_async(int), timeout)
-
     def close(self) -> None:
-        self.group.shutdown()
-        self._graph.teardown()
+        with self._closing:
+            self.group.shutdown()
+            if self._graph is not None:
+                self._graph.teardown()
+
+
+def _start_workers(plan: Plan) -> WorkerGroup:
+    count, launcher = len(plan.shards), plan.options.distributed_executor_backend
+    if launcher == "mp" or (launcher is None and not ray_runtime.is_in_use()):
+        return WorkerGroup(count, launcher="mp")
+    alive = [node for node in ray_runtime.connect().nodes() if node["Alive"]]
+    cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in alive}
+    if not any(cpus.values()):
+        raise SetupError("no node of the Ray cluster has a CPU for workers; add one that has")
+    nodes = nodes_by_rank(cpus, len(plan.stages[0]), len(plan.stages))
+    selectors = [{"ray.io/node-id": node} for node in nodes]
+    return WorkerGroup(count, launcher="ray", label_selector=selectors)
 
 
 def _pipeline(handles: Sequence[object], width: int) -> dag.MultiOutputNode:
@@ -88,10 +133,9 @@ def _pipeline(handles: Sequence[object], width: int) -> dag.MultiOutputNode:
     return dag.MultiOutputNode(rows)
 
 
-@contextlib.contextmanager
-def _naming_the_late(task: str, seconds: float) -> Iterator[None]:
+def _gather(by_rank: Sequence[Future[Any]], task: str, seconds: float) -> list[Any]:
     try:
-        yield
+        return gather(by_rank, seconds)
     except Late as late:
         raise RankwiseError(
             f"{name_ranks(late.indices)} did not {task} within {seconds:g} s; "

@@ -1,49 +1,24 @@
 """Deciding which tokens each step computes.
 
 Several steps may be under way, one for each pipeline stage. All stages take them in order, so a
-block that is freed now can go into the very next step, and so can a prompt's next chunk.
+block that is freed now can go into the very next step, and so can a prompt's next chunk. For the
+same reason a block can be shared as soon as the chunk that fills it is scheduled.
 """
 
+import itertools
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from rankwise.serve._engine.blocks import BlockPool
-from rankwise.serve._step import Chunk, Draw, Sample, blocks_for
+from rankwise.serve._engine.protocol import Stats, Update
+from rankwise.serve._engine.sequence import Sequence
+from rankwise.serve._step import BLOCK_TOKENS, Chunk, Sample, blocks_for
 
 # Below this, cutting prompts finer to fill the pipeline costs more than it gains.
 _SMALLEST_SHARE = 64
 
-FinishReason = Literal["stop", "length", "error"]
-
-
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]
-    draw: Draw
-    max_length: int
-    stop_tokens: frozenset[int]
-    blocks: list[int] = field(default_factory=list)
-    scheduled: int = 0  # tokens whose keys and values are cached, or on their way
-    awaits_sample: bool = False
-    is_over: bool = False
-
-    @property
-    def unscheduled(self) -> int:
-        return 0 if self.awaits_sample else len(self.tokens) - self.scheduled
-
-
-@dataclass
-class Batch:
-    chunks: list[Chunk] = field(default_factory=list)
-    sampled: list[Sequence] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Update:
-    sequence: Sequence
-    sample: Sample
-    finish_reason: FinishReason | None
+Batch = dict[Sequence, Chunk]
 
 
 @dataclass(frozen=True)
@@ -53,6 +28,7 @@ class Limits:
     sequences: int
     stages: int
     chunked: bool
+    caches_prefixes: bool
 
 
 class Scheduler:
@@ -64,6 +40,7 @@ class Scheduler:
         self.pool = BlockPool(limits.blocks)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first, and all older than those waiting
+        self._preemptions = self._prefix_queries = self._prefix_hits = 0
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -74,90 +51,116 @@ class Scheduler:
             (self.running if sequence.blocks else self.waiting).remove(sequence)
             self._free(sequence)
 
-    def schedule(self) -> Batch | None:
-        """The next step, or None if all that could run waits for a step under way."""
-        batch, stages = Batch(), self._limits.stages
-        budget = self._limits.step_tokens - self._decode(batch)
-        self._admit()
-        prompts = [
-            s for s in self.running if s.unscheduled > 1 or (s.unscheduled and not s.scheduled)
-        ]
-        # A share of the work for each stage, so that none stands idle.
-        share = max(_SMALLEST_SHARE, -(-sum(s.unscheduled for s in prompts) // stages))
-        for sequence in prompts:
+    def start_over(self) -> None:
+        """For when the cache and the steps under way are lost. Every sequence keeps its tokens."""
+        while self.running:
+            self._put_out_youngest()
+        for sequence in self.waiting:
+            sequence.awaits_sample = False
+        self.pool = BlockPool(self._limits.blocks)
+
+    def stats(self) -> Stats:
+        usage = 1 - self.pool.free / self.pool.count
+        totals = (self._preemptions, self._prefix_queries, self._prefix_hits)
+        return Stats(len(self.running), len(self.waiting), usage, *totals)
+
+    def schedule(self) -> Batch:
+        """The next step. It is empty if all that could run waits for a step under way."""
+        batch = self._decode()
+        budget = self._limits.step_tokens - len(batch)
+        begun = [sequence for sequence in self.running if sequence.unscheduled > 1]
+        share = self._share(begun)
+        prompts = itertools.chain(begun, self._newcomers())
+        while budget > 0 and share > 0 and (sequence := next(prompts, None)):
             count = sequence.unscheduled
             if self._limits.chunked:
                 count = min(count, budget, share)
-            if not 0 < count <= budget or share <= 0:
+            if count > budget:
                 break
             self._put(batch, sequence, count)
             budget, share = budget - count, share - count
-        return batch if batch.chunks else None
+        return batch
 
-    def _decode(self, batch: Batch) -> int:
-        """Adds sequences that need one more token computed, and returns how many."""
+    def _share(self, begun: list[Sequence]) -> int:
+        """A share of the prompt tokens for each stage, so that none stands idle."""
+        seats = self._limits.sequences - len(self.running)
+        work = sum(s.unscheduled for s in (*begun, *itertools.islice(self.waiting, seats)))
+        return max(_SMALLEST_SHARE, -(-work // self._limits.stages))
+
+    def _decode(self) -> Batch:
+        """Sequences that need one more token computed."""
         most = min(self._limits.step_tokens, -(-len(self.running) // self._limits.stages))
+        batch: Batch = {}
         index = 0
-        while index < len(self.running) and len(batch.chunks) < most:
+        while index < len(self.running) and len(batch) < most:
             sequence = self.running[index]
-            if sequence.unscheduled == 1 and sequence.scheduled and self._grow(sequence):
+            if sequence.unscheduled == 1 and self._grow(sequence):
                 self._put(batch, sequence, 1)
             index += 1
-        return len(batch.chunks)
+        return batch
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds room for the sequence's newest token. False if it had to give way itself."""
         if blocks_for(len(sequence.tokens)) > len(sequence.blocks):
-            if not self.pool:
-                youngest = self.running.pop()
-                self._free(youngest)
-                self.waiting.appendleft(youngest)
-                if youngest is sequence:
+            while not self.pool.free:
+                self._preemptions += 1
+                if self._put_out_youngest() is sequence:
                     return False
             sequence.blocks += self.pool.take(1)
         return True
 
-    def _admit(self) -> None:
+    def _put_out_youngest(self) -> Sequence:
+        youngest = self.running.pop()
+        self._free(youngest)
+        self.waiting.appendleft(youngest)
+        return youngest
+
+    def _newcomers(self) -> Iterator[Sequence]:
+        """Admits each only when it is asked for, so that it can share what came just before it."""
         while self.waiting and len(self.running) < self._limits.sequences:
-            sequence = self.waiting[0]
-            needed = blocks_for(len(sequence.tokens))
-            # A spare block for each that runs, or the newcomer would soon be put out again.
-            if sequence.awaits_sample or needed + len(self.running) > len(self.pool):
+            if self.waiting[0].awaits_sample or not self._admit(self.waiting[0]):
                 return
-            sequence.blocks = self.pool.take(needed)
             self.running.append(self.waiting.popleft())
+            yield self.running[-1]
+
+    def _admit(self, sequence: Sequence) -> bool:
+        length = len(sequence.tokens)
+        # The last token is always computed, for its logits; for prompt logprobs, all are.
+        may_share = self._limits.caches_prefixes and not sequence.scores_prompt
+        cached = self.pool.find(sequence.digests(length - 1)) if may_share else []
+        needed = blocks_for(length) - sum(block in self.pool.holders for block in cached)
+        # A spare block for each that runs, or the newcomer would soon be put out again.
+        if needed + len(self.running) > self.pool.free:
+            return False
+        self.pool.share(cached)
+        sequence.blocks = cached + self.pool.take(blocks_for(length) - len(cached))
+        sequence.scheduled = len(cached) * BLOCK_TOKENS
+        if may_share and length == len(sequence.job.prompt):
+            self._prefix_queries += length
+            self._prefix_hits += sequence.scheduled
+        return True
 
     def _put(self, batch: Batch, sequence: Sequence, count: int) -> None:
-        start, end = sequence.scheduled, sequence.scheduled + count
-        sequence.scheduled, sequence.awaits_sample = end, end == len(sequence.tokens)
-        draw = sequence.draw if sequence.awaits_sample else None
-        blocks = sequence.blocks[: blocks_for(end)]
-        batch.chunks.append(Chunk(sequence.tokens[start:end], start, blocks, draw))
-        if draw:
-            batch.sampled.append(sequence)
+        batch[sequence] = chunk = sequence.next_chunk(count)
+        if self._limits.caches_prefixes:
+            filled = range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS)
+            digests = sequence.digests(chunk.end) if filled else []
+            for index in filled:
+                self.pool.publish(sequence.blocks[index], digests[index])
 
     def _free(self, sequence: Sequence) -> None:
         self.pool.give_back(sequence.blocks)
         sequence.blocks, sequence.scheduled = [], 0
 
     def complete(self, batch: Batch, samples: list[Sample]) -> list[Update]:
-        updates = []
-        for sequence, sample in zip(batch.sampled, samples, strict=True):
-            sequence.awaits_sample = False
-            if sequence.is_over:
-                continue
-            if sample.token is not None:
-                sequence.tokens.append(sample.token)
-            reason = _finish_reason(sequence, sample)
-            if reason:
-                self.remove(sequence)
-            updates.append(Update(sequence, sample, reason))
+        updates, unread = [], iter(samples)
+        for sequence, chunk in batch.items():
+            if chunk.scoring:
+                sequence.record_scores(chunk.start, [next(unread) for _ in chunk.scoring.tokens])
+            if chunk.draw:
+                sample, sequence.awaits_sample = next(unread), False
+                if not sequence.is_over:
+                    updates.append(sequence.advance(sample))
+                    if updates[-1].finish_reason:
+                        self.remove(sequence)
         return updates
-
-
-def _finish_reason(sequence: Sequence, sample: Sample) -> FinishReason | None:
-    if sample.token is None:
-        return "error"
-    if sample.token in sequence.stop_tokens:
-        return "stop"
-    return "length" if len(sequence.tokens) >= sequence.max_length else None

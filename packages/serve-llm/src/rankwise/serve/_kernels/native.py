@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from rankwise.comm import Communicator
 from rankwise.serve._kernels import _native
 from rankwise.serve._kernels._native import PANEL
 from rankwise.serve._kernels.memory import Arena, reserve
-from rankwise.serve._kernels.ops import Forward, Heads, Ops, Program, Storage
+from rankwise.serve._kernels.ops import Attention, Forward, Norm, Ops, Program, Storage
 from rankwise.serve._kernels.tape import Kind, Tape
 from rankwise.serve._step import BLOCK_TOKENS, Chunk
 
@@ -38,8 +37,7 @@ class _Matrix:
 
 @dataclass(frozen=True)
 class _Cache:
-    heads: Heads
-    rotations: Tensor
+    attention: Attention
     keys: Tensor
     values: Tensor
 
@@ -48,12 +46,13 @@ def _padded(size: int, step: int = PANEL) -> int:
     return size + -size % step
 
 
-def _interleave(gate: Tensor, up: Tensor) -> Tensor:
-    """Half a panel of the one's rows, then of the other's, so that one tile finishes both."""
-    half = PANEL // 2
-    padding = (0, 0) * (gate.dim() - 1) + (0, -len(gate) % half)
-    halves = [functional.pad(rows, padding) for rows in (gate, up)]
-    return torch.stack([h.unflatten(0, (len(h) // half, half)) for h in halves], 1).flatten(0, 2)
+def _pack(panels: Tensor, weight: Tensor) -> None:
+    """Deals the weight's rows to the last dimension of [panel, inputs, width], with no copy."""
+    width = panels.shape[2]
+    whole, rest = divmod(len(weight), width)
+    panels[:whole] = weight[: whole * width].unflatten(0, (whole, width)).transpose(1, 2)
+    if rest:
+        panels[whole, :, :rest] = weight[-rest:].T
 
 
 class NativeOps(Ops):
@@ -72,29 +71,35 @@ class NativeOps(Ops):
         self._buffers: dict[tuple[object, ...], Tensor] = {}
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> _Matrix:
-        outputs, inputs = weight.shape
-        panels = self._arena.take((_padded(outputs) // PANEL, inputs, PANEL), self.storage.weights)
-        whole, rest = divmod(outputs, PANEL)
-        panels[:whole] = weight[: whole * PANEL].unflatten(0, (whole, PANEL)).transpose(1, 2)
-        if rest:
-            panels[whole, :, :rest] = weight[-rest:].T
-        if bias is not None:
-            bias = functional.pad(self.vector(bias), (0, -outputs % PANEL))
-        return _Matrix(panels, bias, outputs)
+        return self._side_by_side([weight], None if bias is None else [bias])
 
     def gated_matrix(
         self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None
     ) -> _Matrix:
-        both = self.matrix(_interleave(gate, up), _interleave(*biases) if biases else None)
-        return _Matrix(both.panels, both.bias, len(gate))
+        return self._side_by_side([gate, up], biases)
 
-    def cache(self, heads: Heads, rotations: Tensor) -> _Cache:
+    def _side_by_side(self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None) -> _Matrix:
+        """Each gets an equal part of every panel, so that one tile finishes them all."""
+        (outputs, inputs), width = weights[0].shape, PANEL // len(weights)
+        count = _padded(outputs, width) // width
+        panels = self._arena.take((count, inputs, PANEL), self.storage.weights)
+        for part, weight in zip(panels.split(width, dim=2), weights, strict=True):
+            _pack(part, weight)
+        if biases is None:
+            return _Matrix(panels, None, outputs)
+        packed = torch.zeros(count, 1, PANEL)
+        for part, bias in zip(packed.split(width, dim=2), biases, strict=True):
+            _pack(part, self.vector(bias)[:, None])
+        return _Matrix(panels, packed, outputs)
+
+    def cache(self, attention: Attention) -> _Cache:
+        heads, rotations = attention.heads, attention.rotations
         keys, values = (
             reserve((self.storage.blocks, heads.kv, size, PANEL), self.storage.cache)
             for size in (heads.size, _padded(heads.size))
         )
-        assert (rotations.shape[1], rotations.dtype) == (heads.size, torch.float32)
-        return _Cache(heads, rotations, keys, values)
+        assert rotations is None or rotations.shape == (attention.positions, heads.size)
+        return _Cache(attention, keys, values)
 
     def compile(self, forward: Forward, width: int, max_rows: int) -> Program:
         self._tape, self._buffers = (tape := Tape(max_rows)), {}
@@ -116,10 +121,17 @@ class NativeOps(Ops):
         self._sum_over_ranks(output)
         return output
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        assert weight.shape == x.shape[1:]
-        output = self._buffer(Kind.NORM, len(weight))
-        self._tape.record(Kind.NORM, x, output, weight, len(weight), float(epsilon))
+    def add_positions(self, x: Tensor, table: Tensor) -> Tensor:
+        assert table.shape[1] == x.shape[1]
+        self._tape.reach(len(table), self.storage.blocks)
+        self._tape.record(Kind.ADD_POSITIONS, None, x, table, None, x.shape[1])
+        return x
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        assert norm.weight.shape == x.shape[1:]
+        kind = Kind.NORM if norm.bias is None else Kind.LAYER_NORM
+        output = self._buffer(Kind.NORM, x.shape[1])
+        self._tape.record(kind, x, output, norm.weight, norm.bias, x.shape[1], float(norm.epsilon))
         return output
 
     def linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
@@ -130,10 +142,14 @@ class NativeOps(Ops):
     def gated_linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
         return self._record_matmul(Kind.GATED, x, self._buffer(Kind.GATED, matrix.outputs), matrix)
 
+    def gelu_linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
+        return self._record_matmul(Kind.GELU, x, self._buffer(Kind.GELU, matrix.outputs), matrix)
+
     def attention(self, qkv: Tensor, cache: _Cache) -> Tensor:
-        heads, positions = cache.heads, len(cache.rotations)
+        attention = cache.attention
+        heads, positions, norms = attention.heads, attention.positions, attention.head_norms
         assert qkv.shape[1] == (heads.queries + 2 * heads.kv) * heads.size
-        self._tape.max_positions, self._tape.cache_blocks = positions, self.storage.blocks
+        self._tape.reach(positions, self.storage.blocks)
         output = self._buffer(Kind.ATTENTION, heads.queries * heads.size)
         # Each row of a task has a query, a mix of values, and scores with a panel to spare.
         floats = _native.ATTENTION_ROWS * (2 * _padded(heads.size) + _padded(positions) + PANEL)
@@ -141,9 +157,10 @@ class NativeOps(Ops):
         for kind in (Kind.ROTARY, Kind.ATTENTION):
             self._tape.record(
                 kind,
-                *(qkv, output, cache.keys, cache.values, cache.rotations, scratch, floats),
+                *(qkv, output, cache.keys, cache.values, attention.rotations, scratch, floats),
                 *(_TYPES[self.storage.cache], heads.queries, heads.kv, heads.size),
-                *(heads.group, heads.skipped),
+                *(heads.group, heads.skipped, attention.window),
+                *((norms[0].weight, norms[1].weight, float(norms[0].epsilon)) if norms else ()),
             )
         return output
 
@@ -152,7 +169,7 @@ class NativeOps(Ops):
         exact = self._buffer(Kind.EXACT_LINEAR, matrix.outputs, torch.float64)
         self._record_matmul(Kind.EXACT_LINEAR, x, exact, matrix, block)
         self._sum_over_ranks(exact)
-        self._tape.record(Kind.ADD_EXACT, exact, residual, matrix.bias, matrix.outputs)
+        self._tape.record(Kind.ADD_EXACT, exact, residual, None, matrix.bias, matrix.outputs)
         return residual
 
     def _record_matmul(

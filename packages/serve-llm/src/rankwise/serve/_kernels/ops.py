@@ -37,6 +37,26 @@ class Heads:
 
 
 @dataclass(frozen=True)
+class Norm:
+    """RMS norm or, with a bias, layer norm."""
+
+    weight: Tensor
+    bias: Tensor | None
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    """How one layer attends."""
+
+    heads: Heads
+    positions: int
+    window: int  # how many positions a token sees, its own among them
+    rotations: Tensor | None = None  # [position, head size]: cosines, then sines
+    head_norms: tuple[Norm, Norm] | None = None  # RMS, of each query and each key
+
+
+@dataclass(frozen=True)
 class Storage:
     weights: torch.dtype
     cache: torch.dtype
@@ -62,19 +82,23 @@ class Ops(ABC):
     ) -> Matrix: ...
 
     @abstractmethod
-    def cache(self, heads: Heads, rotations: Tensor) -> Cache:
-        """One layer's KV cache. `rotations` is [position, head size]: cosines, then sines."""
+    def cache(self, attention: Attention) -> Cache:
+        """One layer's KV cache."""
 
     @abstractmethod
     def compile(self, forward: Forward, width: int, max_rows: int) -> Program:
-        """The program's result is valid until it, or another of this backend's, runs again."""
+        """The program's result is valid until it runs again."""
 
     @abstractmethod
     def embed(self, table: Matrix, first_token: int) -> Tensor:
         """The batch's rows of a table that is shared out among the tensor group."""
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor: ...
+    def add_positions(self, x: Tensor, table: Tensor) -> Tensor:
+        """Adds each token's row of [position, width]. May change `x` in place."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
@@ -82,6 +106,10 @@ class Ops(ABC):
     @abstractmethod
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """silu(gate(x)) * up(x)."""
+
+    @abstractmethod
+    def gelu_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """GELU, in its tanh form, of a linear layer."""
 
     @abstractmethod
     def attention(self, qkv: Tensor, cache: Cache) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rankwise.serve._kernels.memory import reserve
-from rankwise.serve._kernels.ops import Forward, Heads, Ops, Program
+from rankwise.serve._kernels.ops import Attention, Forward, Norm, Ops, Program
 from rankwise.serve._step import BLOCK_TOKENS, Chunk
 
 
@@ -20,8 +20,7 @@ class _Matrix:
 
 @dataclass(frozen=True)
 class _Cache:
-    heads: Heads
-    rotations: Tensor
+    attention: Attention
     entries: Tensor  # [slot, key or value, KV head, head size]
 
 
@@ -36,9 +35,10 @@ class ReferenceOps(Ops):
     ) -> _Matrix:
         return self.matrix(torch.cat([gate, up]), torch.cat(biases) if biases else None)
 
-    def cache(self, heads: Heads, rotations: Tensor) -> _Cache:
+    def cache(self, attention: Attention) -> _Cache:
+        heads = attention.heads
         shape = (self.storage.blocks * BLOCK_TOKENS, 2, heads.kv, heads.size)
-        return _Cache(heads, rotations, reserve(shape, self.storage.cache))
+        return _Cache(attention, reserve(shape, self.storage.cache))
 
     def compile(self, forward: Forward, width: int, max_rows: int) -> Program:
         def run(chunks: Sequence[Chunk], rows: Tensor | None) -> Tensor:
@@ -56,8 +56,11 @@ class ReferenceOps(Ops):
         rows[mine] = table.weight[ids[mine]]
         return self._sum_over_ranks(rows)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return functional.rms_norm(x, x.shape[1:], weight, epsilon)
+    def add_positions(self, x: Tensor, table: Tensor) -> Tensor:
+        return x + torch.cat([table[chunk.start : chunk.end] for chunk in self._chunks])
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return _normalise(x, norm)
 
     def linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
         return functional.linear(x, matrix.weight, matrix.bias)
@@ -65,6 +68,9 @@ class ReferenceOps(Ops):
     def gated_linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
         gate, up = self.linear(x, matrix).tensor_split(2, dim=1)
         return functional.silu(gate) * up
+
+    def gelu_linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
+        return functional.gelu(self.linear(x, matrix), approximate="tanh")
 
     def attention(self, qkv: Tensor, cache: _Cache) -> Tensor:
         parts = qkv.split([len(chunk.tokens) for chunk in self._chunks])
@@ -82,25 +88,36 @@ class ReferenceOps(Ops):
         return x
 
 
+def _normalise(x: Tensor, norm: Norm) -> Tensor:
+    if norm.bias is None:
+        return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.epsilon)
+    return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.epsilon)
+
+
 def _attend(chunk: Chunk, qkv: Tensor, cache: _Cache) -> Tensor:
-    heads = cache.heads
+    attention, heads = cache.attention, cache.attention.heads
     queries, keys, values = qkv.unflatten(1, (-1, heads.size)).split(
         [heads.queries, heads.kv, heads.kv], dim=1
     )
-    rotations = cache.rotations[chunk.start : chunk.end, None]
+    if attention.head_norms:
+        queries, keys = map(_normalise, (queries, keys), attention.head_norms)
+    if attention.rotations is not None:
+        rotations = attention.rotations[chunk.start : chunk.end, None]
+        queries, keys = _rotate(queries, rotations), _rotate(keys, rotations)
     positions = torch.arange(chunk.end)
     slots = torch.tensor(chunk.blocks)[positions // BLOCK_TOKENS] * BLOCK_TOKENS
     slots += positions % BLOCK_TOKENS
-    entries = torch.stack([_rotate(keys, rotations), values], dim=1)
+    entries = torch.stack([keys, values], dim=1)
     cache.entries[slots[chunk.start :]] = entries.to(cache.entries.dtype)
 
     kv_of_query = (torch.arange(heads.queries) + heads.skipped) // heads.group
     keys, values = cache.entries[slots].float()[:, :, kv_of_query].permute(1, 2, 0, 3)
+    age = positions[chunk.start :, None] - positions
     mixed = functional.scaled_dot_product_attention(
-        _rotate(queries, rotations).transpose(0, 1)[None],
+        queries.transpose(0, 1)[None],
         keys[None],
         values[None],
-        attn_mask=positions <= positions[chunk.start :, None],
+        attn_mask=(age >= 0) & (age < attention.window),
     )
     return mixed[0].transpose(0, 1).flatten(1)
 

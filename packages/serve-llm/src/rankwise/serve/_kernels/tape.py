@@ -15,7 +15,8 @@ from rankwise.serve._step import Chunk, blocks_for
 class Kind(enum.IntEnum):
     """As in `native/ops.h`."""
 
-    EMBED, NORM, LINEAR, GATED, EXACT_LINEAR, ADD_EXACT, ROTARY, ATTENTION = range(8)
+    EMBED, ADD_POSITIONS, NORM, LAYER_NORM, LINEAR, GATED, GELU = range(7)
+    EXACT_LINEAR, ADD_EXACT, ROTARY, ATTENTION = range(7, 11)
 
 
 class Tape:
@@ -26,6 +27,10 @@ class Tape:
         self.cache_blocks = 0
         self._runs: list[tuple[bytes, Tensor | None]] = [(b"", None)]
         self._kept: list[Tensor] = []
+
+    def reach(self, positions: int, cache_blocks: int) -> None:
+        self.max_positions = min(positions, self.max_positions or positions)
+        self.cache_blocks = cache_blocks
 
     def record(self, kind: Kind, *fields: Tensor | int | float | None) -> None:
         op = struct.pack("q", kind)

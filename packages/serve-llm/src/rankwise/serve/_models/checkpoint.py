@@ -15,8 +15,8 @@ _FLOATS = ("F32", "F16", "BF16", "F64")
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, optional_prefix: str) -> None:
+        self._folder, self._prefix = folder, optional_prefix
         index = folder / "model.safetensors.index.json"
         if (folder / "model.safetensors").exists():
             files = {"model.safetensors"}
@@ -26,25 +26,26 @@ class Checkpoint:
             raise SetupError(
                 f"{folder} has no model.safetensors; save the model with save_pretrained"
             )
-        self._files: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
         self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
         for name in sorted(files):
             with _opened(folder / name) as file:
                 for key in file.keys():  # noqa: SIM118 (not a dict)
-                    part = file.get_slice(key)
-                    self._files[key] = folder / name
-                    self._headers[key] = (tuple(part.get_shape()), part.get_dtype())
+                    part, short = file.get_slice(key), key.removeprefix(optional_prefix)
+                    self._places[short] = (folder / name, key)
+                    self._headers[short] = (tuple(part.get_shape()), part.get_dtype())
 
     def check(self, shapes: Mapping[str, tuple[int, ...]], optional: Collection[str]) -> None:
         """Raises unless the weights are exactly `shapes`, give or take the `optional` ones."""
         for name, shape in shapes.items():
-            if name not in self._headers:
+            if (header := self._headers.get(name.removeprefix(self._prefix))) is None:
                 raise self._misfit(f"lacks the weight {name}")
-            found, dtype = self._headers[name]
+            found, dtype = header
             if found != shape or dtype not in _FLOATS:
                 raise self._misfit(f"has {name} as {found} of {dtype}, not {shape} of floats")
-        for name in self._headers:
-            if name not in shapes and name not in optional:
+        known = {name.removeprefix(self._prefix) for name in (*shapes, *optional)}
+        for short, (_, name) in self._places.items():
+            if short not in known:
                 raise self._misfit(f"has the weight {name}, which the model has no place for")
 
     def _misfit(self, problem: str) -> SetupError:
@@ -52,14 +53,12 @@ class Checkpoint:
             f"{self._folder} {problem}; check that config.json belongs to these weights"
         )
 
-    def read(self, name: str, *ranges: range) -> Tensor:
-        """The part of a weight that `ranges` pick along its first dimensions.
-
-        The file is mapped for this one read, so its pages don't add up in the process.
-        """
-        with _opened(self._files[name]) as file:
-            whole: Tensor = file.get_tensor(name)  # a view of the mapping: nothing is read yet
-        return whole[tuple(slice(each.start, each.stop) for each in ranges)]
+    def read(self, name: str) -> Tensor:
+        """The file is mapped for this one weight, so its pages don't add up in the process."""
+        path, key = self._places[name.removeprefix(self._prefix)]
+        with _opened(path) as file:
+            whole: Tensor = file.get_tensor(key)  # a view of the mapping: nothing is read yet
+        return whole
 
 
 @contextmanager

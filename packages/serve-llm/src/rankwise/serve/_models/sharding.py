@@ -22,6 +22,9 @@ class Shard:
     is_first: bool
     is_last: bool
 
+    def describe(self) -> str:
+        return f"layers {self.layers[0]}-{self.layers[-1]}, heads {self.heads[0]}-{self.heads[-1]}"
+
     def local_heads(self, spec: ModelSpec) -> Heads:
         group = spec.heads // spec.kv_heads
         return Heads(
@@ -82,9 +85,8 @@ def stage_layers(spec: ModelSpec, stages: int) -> list[range]:
     """The last stage also computes the logits, so it gets fewer layers."""
     if stages == 1:
         return [range(spec.layers)]
-    layer_cost = 3 * spec.mlp_size + 2 * (spec.heads + spec.kv_heads) * spec.head_size
     # Logits are needed for every decoded token and for almost no prompt token: count half.
-    logits_in_layers = spec.vocab_size / layer_cost / 2
+    logits_in_layers = spec.vocab_size * spec.hidden_size / spec.layer_weights / 2
     fair = round((spec.layers + logits_in_layers) / stages - logits_in_layers)
     earlier = spec.layers - min(max(fair, 1), spec.layers - (stages - 1))
     return [*split(earlier, stages - 1), range(earlier, spec.layers)]

@@ -6,38 +6,27 @@ from typing import Any
 
 from rankwise.comm._place import Place
 from rankwise.serve._errors import SetupError, first_line
-from rankwise.serve._models.spec import ModelSpec, check_architecture, spec_of
 
-_NEEDED = ["model*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt", "*.py"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "*.py"]
 
 
 class ModelSource:
     """Workers on other machines find the same files from `name` and `revision`."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(self, name: str, revision: str | None = None, has_weights: bool = True) -> None:
         folder = Path(name).expanduser()
         self.is_local = folder.is_dir()
         self.name = str(folder.absolute()) if self.is_local else name
         self.revision = revision
+        self._patterns = _SMALL_FILES + ["model*.safetensors"] * has_weights
         self._downloads: dict[str, Path] = {}  # by host
         if self.is_local and revision:
             raise SetupError(f"{name} is a folder, so it has no revision {revision}")
 
-    def read_spec(self) -> ModelSpec:
-        """Fetches the config alone, so that a model that can't be served costs no download."""
-        path = Path(self.name, "config.json") if self.is_local else self._fetch_config()
-        written = read_json(path)
-        check_architecture(self.name, written)
-        from transformers import LlamaConfig
-
-        try:
-            config = LlamaConfig.from_dict(written)
-        except Exception as error:
-            reason = " ".join(str(error).split())
-            raise SetupError(f"{path} is not a valid config: {reason}") from error
-        return spec_of(self.name, config)
-
-    def _fetch_config(self) -> Path:
+    def config_path(self) -> Path:
+        """Fetches the config alone."""
+        if self.is_local:
+            return Path(self.name, "config.json")
         import huggingface_hub as hub
 
         try:
@@ -73,7 +62,7 @@ class ModelSource:
             folder = snapshot_download(
                 self.name,
                 revision=self.revision,
-                allow_patterns=_NEEDED,
+                allow_patterns=self._patterns,
                 tqdm_class=OnTerminalsOnly,
             )
         except Exception as error:

@@ -7,53 +7,81 @@ nothing else: not on the batch, and not on how often the sequence was computed b
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwise.serve._step import Draw, Sample
+from rankwise.serve._step import Draw, Logprobs, Restraints, Sample
 
 Floats = NDArray[np.float32]
 
-
-def sample(logits: Floats, draw: Draw, position: int) -> Sample:
-    best = int(logits.argmax())  # a NaN wins, and so is caught here
-    if not np.isfinite(logits[best]):
-        return Sample(None)
-    token = best if draw.temperature == 0 else _draw(logits - logits[best], draw, position)
-    if draw.logprobs is None:
-        return Sample(token)
-    return Sample(token, _logprobs(logits - logits[best], token, draw.logprobs))
+_TINY, _HUGE = 1e-30, 1e30  # factors that float32 can still multiply by
 
 
-def _draw(shifted: Floats, draw: Draw, position: int) -> int:
-    with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf
-        scaled = shifted.astype(np.float64) / draw.temperature
-    candidates = np.flatnonzero(scaled >= _threshold(scaled, draw))
-    generator = np.random.Philox(key=draw.choice << 64 | draw.seed, counter=position << 64)
-    bits = generator.random_raw(candidates[-1] + 1)[candidates]
-    uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
-    return int(candidates[(scaled[candidates] - np.log(-np.log(uniform))).argmax()])
+def sample(logits: Floats, draw: Draw, restraints: Restraints | None, position: int) -> Sample:
+    with np.errstate(over="ignore"):  # what overflows is a token that has no chance
+        scores = _adjust(logits, draw, restraints) if restraints or draw.logit_bias else logits
+        token = int(scores.argmax())  # a NaN wins, and so is caught here
+        if not np.isfinite(scores[token]):
+            return Sample(None)
+        if draw.temperature > 0:
+            temperature = np.float32(min(max(draw.temperature, _TINY), _HUGE))
+            token = _race(np.exp((scores - scores[token]) / temperature), token, draw, position)
+    return Sample(token) if draw.logprobs is None else score(logits, token, draw.logprobs)
 
 
-def _threshold(scaled: NDArray[np.float64], draw: Draw) -> float:
-    """The lowest score that top-k, and then top-p, let through. Ties all pass."""
-    has_top_k = 0 < draw.top_k < len(scaled)
-    if not has_top_k and draw.top_p == 1:
-        return -np.inf
-    kept = np.partition(scaled, -draw.top_k)[-draw.top_k :] if has_top_k else scaled
-    descending = np.sort(kept)[::-1]
+def _adjust(logits: Floats, draw: Draw, restraints: Restraints | None) -> Floats:
+    scores, restraints = logits.copy(), restraints or Restraints()
+    scores[list(draw.logit_bias)] += np.array(list(draw.logit_bias.values()), np.float32)
+    seen, penalty = scores[restraints.repeated], np.float32(draw.repetition_penalty)
+    scores[restraints.repeated] = np.where(seen > 0, seen / penalty, seen * penalty)
+    tokens, counts = np.unique(np.array(restraints.generated, np.int64), return_counts=True)
+    scores[tokens] -= draw.frequency_penalty * counts + draw.presence_penalty
+    scores[restraints.banned] = -np.inf
+    if restraints.allowed is not None:
+        mask = np.frombuffer(restraints.allowed, np.uint8)
+        scores[np.unpackbits(mask, count=len(scores), bitorder="little") == 0] = -np.inf
+    return scores
+
+
+def uniform_noise(draw: Draw, position: int, tokens: int) -> NDArray[np.float64]:
+    """By token id, strictly between 0 and 1."""
+    key = np.random.SeedSequence([draw.seed >> 32, draw.seed % 2**32, draw.choice, position])
+    bits = np.random.PCG64(key).random_raw(tokens) >> np.uint64(12)
+    return (bits.view(np.int64) + 0.5) * 2.0**-52
+
+
+def _race(weights: Floats, best: int, draw: Draw, position: int) -> int:
+    """Gumbel-max without logarithms of the weights: the least of (exponential noise / weight)."""
+    uniform = uniform_noise(draw, position, len(weights))
+    # The noise is at least `uniform`, so few tokens can beat the likeliest, whose weight is 1.
+    rivals = np.flatnonzero(uniform <= weights * -np.log1p(-uniform[best]))
+    rivals = rivals[weights[rivals] >= _cutoff(weights, draw)]
+    return int(rivals[(-np.log1p(-uniform[rivals]) / weights[rivals]).argmin()])
+
+
+def _cutoff(weights: Floats, draw: Draw) -> float:
+    """The lowest weight that min-p, then top-k, then top-p let through. Ties all pass."""
+    cutoff = draw.min_p
+    if 0 < draw.top_k < len(weights):
+        cutoff = max(cutoff, float(np.partition(weights, -draw.top_k)[-draw.top_k]))
     if draw.top_p == 1:
-        return float(descending[-1])
-    mass = np.exp(descending).cumsum()
-    return float(descending[mass.searchsorted(draw.top_p * mass[-1])])
+        return cutoff
+    kept = weights[weights >= cutoff] if cutoff else weights
+    total = kept.sum(dtype=np.float64)
+    # Weights below this can't add up to 1 - top_p of the total, so they need no sorting.
+    descending = np.sort(kept[kept >= (1 - draw.top_p) * total / len(kept)])[::-1]
+    last = descending.cumsum(dtype=np.float64).searchsorted(draw.top_p * total)
+    return float(descending[min(last, len(descending) - 1)])
 
 
-def _logprobs(shifted: Floats, token: int, count: int) -> list[tuple[int, float, int]]:
-    """Of the model's own distribution, before temperature and truncation."""
-    logprobs = shifted - np.float32(np.log(np.exp(shifted).sum(dtype=np.float64)))
+def score(logits: Floats, token: int, count: int) -> Sample:
+    """Logprobs of the model's own distribution, before penalties, temperature and truncation."""
+    if not np.isfinite(peak := logits.max()):
+        return Sample(None)
+    shifted = logits - peak
+    log_total = np.float32(np.log(np.exp(shifted).sum(dtype=np.float64)))
     top: list[int] = []
     if count := min(count, len(shifted)):
         likely = np.flatnonzero(shifted >= np.partition(shifted, -count)[-count])
         top = likely[np.argsort(-shifted[likely], kind="stable")][:count].tolist()
     rank = top.index(token) + 1 if token in top else int((shifted > shifted[token]).sum()) + 1
-    return [
-        (token, float(logprobs[token]), rank),
-        *((each, float(logprobs[each]), index + 1) for index, each in enumerate(top)),
-    ]
+    ranked = [(token, rank), *((each, index + 1) for index, each in enumerate(top))]
+    logprobs: Logprobs = [(each, float(shifted[each] - log_total), rank) for each, rank in ranked]
+    return Sample(token, logprobs)

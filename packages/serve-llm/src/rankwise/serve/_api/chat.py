@@ -1,0 +1,123 @@
+"""The answers of /v1/chat/completions."""
+
+import uuid
+from collections.abc import Iterator
+
+from rankwise.serve._api.answer import LOWEST_LOGPROB, Format, join_logprobs
+from rankwise.serve._api.schema import ChatRequest, Json
+from rankwise.serve._api.tool_parsers import Call, ToolParser
+from rankwise.serve._api.tools import ToolUse, tool_use
+from rankwise.serve._api.translate import chat_prompt, output_form, sampling_params
+from rankwise.serve._errors import RequestError
+from rankwise.serve._frontend.generation import Delta
+from rankwise.serve._frontend.service import Request, Service
+from rankwise.serve._params import MAX_LOGPROBS
+
+
+class _Message:
+    """One choice's text, as changes to an assistant's message."""
+
+    def __init__(self, request: ChatRequest, use: ToolUse) -> None:
+        offered = {tool.function.name for tool in request.tools or ()}
+        self._parser = use.parser(offered) if use.parser else None
+        self._named, self._is_single = use.named, request.parallel_tool_calls is False
+        self._calls = 0
+
+    def opening(self) -> Json:
+        if self._named is None:
+            return {"role": "assistant", "content": ""}
+        return {"role": "assistant", "tool_calls": [_entry(0, Call(self._named, ""))]}
+
+    def change(self, text: str, is_last: bool) -> Json:
+        if self._named is not None:
+            return {"tool_calls": [{"index": 0, "function": {"arguments": text}}]} if text else {}
+        change: Json = {}
+        for found in self._parser.push(text, is_last) if self._parser else filter(None, [text]):
+            if isinstance(found, str):
+                change["content"] = change.get("content", "") + found
+            elif not (self._is_single and self._calls):
+                change.setdefault("tool_calls", []).append(_entry(self._calls, found))
+                self._calls += 1
+        return change
+
+    def finish_reason(self, reason: str | None) -> str | None:
+        return "tool_calls" if reason == "stop" and self._calls else reason
+
+
+def _entry(index: int, call: Call) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    name = f"call_{uuid.uuid4().hex[:24]}"
+    return {"index": index, "id": name, "type": "function", "function": function}
+
+
+class Chat(Format):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(
+        self, service: Service, request: ChatRequest, auto_parser: type[ToolParser] | None
+    ) -> None:
+        self._tokenizer, self._request = service.tokenizer, request
+        self._messages: dict[int, _Message] = {}
+        prompt = chat_prompt(service, request.messages, request, bool(request.add_special_tokens))
+        self._use = tool_use(request, auto_parser, service.tokenizer.template(request.tools))
+        form, form_field = output_form(request)
+        if self._use.form is not None:
+            if form is not None:
+                raise RequestError(f"{form_field} can't go with a forced tool_choice", form_field)
+            form, form_field = self._use.form, "tools"
+        settled: Json = {"logprobs": _likeliest(request), "structured_outputs": form}
+        if request.max_completion_tokens is not None:
+            settled["max_tokens"] = request.max_completion_tokens
+        defaults = {"max_tokens": None, **service.sampling_defaults}
+        if defaults["max_tokens"] and len(prompt) + defaults["max_tokens"] > service.max_length:
+            defaults["max_tokens"] = None
+        if self._use.parser and self._use.parser.needs_special_tokens:
+            defaults["skip_special_tokens"] = False
+        params = sampling_params(request, defaults, **settled)
+        self.requests = [Request(prompt, params, "messages", form_field)]
+
+    def pieces(self, delta: Delta) -> Iterator[Json]:
+        piece = {"index": delta.index, "logprobs": None, "finish_reason": None}
+        if (message := self._messages.get(delta.index)) is None:
+            message = self._messages[delta.index] = _Message(self._request, self._use)
+            yield {**piece, "delta": message.opening()}
+        change = message.change(delta.text, bool(delta.finish_reason))
+        logprobs = None
+        if delta.logprobs is not None:
+            chosen, *top = (self._scored(token, logprob) for token, logprob, _ in delta.logprobs)
+            logprobs = {"content": [{**chosen, "top_logprobs": top}]}
+        if change or logprobs or delta.finish_reason:
+            reason = message.finish_reason(delta.finish_reason)
+            yield {**piece, "delta": change, "logprobs": logprobs, "finish_reason": reason}
+
+    def _scored(self, token: int, logprob: float) -> Json:
+        return {
+            "token": self._tokenizer.token_text(token),
+            "logprob": max(logprob, LOWEST_LOGPROB),
+            "bytes": list(self._tokenizer.token_bytes(token)),
+        }
+
+    def join(self, pieces: list[Json]) -> Json:
+        calls: dict[int, Json] = {}
+        for entry in (each for piece in pieces for each in piece["delta"].get("tool_calls", ())):
+            if (call := calls.setdefault(entry.pop("index"), entry)) is not entry:
+                call["function"]["arguments"] += entry["function"]["arguments"]
+        content = "".join(piece["delta"].get("content", "") for piece in pieces)
+        message: Json = {"role": "assistant", "content": content}
+        if calls:
+            message |= {"content": content or None, "tool_calls": list(calls.values())}
+        return {
+            "index": pieces[-1]["index"],
+            "message": message,
+            "logprobs": join_logprobs(pieces),
+            "finish_reason": pieces[-1]["finish_reason"],
+        }
+
+
+def _likeliest(request: ChatRequest) -> int | None:
+    count = request.top_logprobs or 0
+    if not 0 <= count <= (MAX_LOGPROBS if request.logprobs else 0):
+        raise RequestError(
+            f"top_logprobs must be from 0 to {MAX_LOGPROBS}, with logprobs true", "top_logprobs"
+        )
+    return count if request.logprobs else None

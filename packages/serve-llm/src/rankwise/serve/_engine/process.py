@@ -1,0 +1,98 @@
+"""The engine in a process of its own, so that the HTTP server's work never delays a step."""
+
+import contextlib
+import threading
+from concurrent.futures import wait
+
+from rankwise.comm import ClosedError, RankwiseError, WorkerGroup
+from rankwise.comm._channels import Peer
+from rankwise.comm._channels.network import NetworkAddress, NetworkReader, NetworkWriter
+from rankwise.comm._errors import WorkerDiedError
+from rankwise.comm._failure import Failure
+from rankwise.comm._place import LOOPBACK
+from rankwise.comm._workers.results import Late, gather
+from rankwise.serve._engine.engine import Engine, Reporter
+from rankwise.serve._engine.protocol import Order, Report, Stats
+from rankwise.serve._engine.sizing import Plan
+
+_FRONTEND = Peer(-1, "the frontend")
+_CLOSE_SECONDS = 5.0
+_QUIET_SECONDS = 1.0  # without a report, after which the process must show that it runs
+
+
+class EngineProcess:
+    """Used as an `Engine` is. Orders and reports travel over ZeroMQ, on loopback."""
+
+    def __init__(self, plan: Plan, reporter: Reporter) -> None:
+        self._reporter, self._timeout = reporter, plan.options.worker_timeout
+        self._sending = threading.Lock()
+        with contextlib.ExitStack() as owned:
+            self._group = owned.enter_context(WorkerGroup(1, launcher="mp"))
+            worker = self._group.workers[0]
+            worker._name = self._name = f"the engine process (pid {worker.metadata.pid})"
+            self._reports = NetworkReader(Peer(-1, self._name), LOOPBACK)
+            owned.callback(self._reports.close)
+            (self._host,) = self._group.create(_Host, plan, self._reports.address)
+            self._orders = NetworkWriter(Peer(-1, self._name), self._host.execute(_Host.address))
+            owned.callback(self._orders.close)
+            self._owned = owned.pop_all()
+        threading.Thread(target=self._listen, name="rankwise-reports", daemon=True).start()
+
+    def send(self, order: Order) -> None:
+        # If the engine is gone or frozen, `_listen` says so.
+        with self._sending, contextlib.suppress(RankwiseError, TimeoutError):
+            self._orders.send(order, self._timeout)
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                try:
+                    self._reporter(self._reports.recv(_QUIET_SECONDS))
+                except TimeoutError:
+                    gather(self._group.execute_async(int), self._timeout)
+        except Late:
+            error: Exception = RankwiseError(
+                f"{self._name} did not answer for {self._timeout:g} s; look for a frozen "
+                "process or an overloaded machine"
+            )
+        except Exception as symptom:
+            error = self._diagnose(symptom)
+        self._reporter(Report([], Stats(), failure=Failure.of(error, "the frontend")))
+
+    def _diagnose(self, symptom: Exception) -> Exception:
+        """The launcher knows how the process ended."""
+        with contextlib.suppress(ClosedError, Late):
+            try:
+                gather(self._group.execute_async(int), _QUIET_SECONDS)
+            except WorkerDiedError as death:
+                return death
+        return symptom
+
+    def close(self) -> None:
+        with self._owned, contextlib.suppress(ClosedError):
+            wait([self._host.execute_async(_Host.close)], _CLOSE_SECONDS)
+
+
+class _Host:
+    """Lives in the engine's process."""
+
+    def __init__(self, plan: Plan, reports: NetworkAddress) -> None:
+        self._reports = NetworkWriter(_FRONTEND, reports)
+        self._orders = NetworkReader(_FRONTEND, LOOPBACK)
+        self._engine = Engine(plan, self._report)
+        threading.Thread(target=self._pass_on_orders, name="rankwise-orders", daemon=True).start()
+
+    def address(self) -> NetworkAddress:
+        return self._orders.address
+
+    def _report(self, report: Report) -> None:
+        with contextlib.suppress(RankwiseError):  # the frontend is gone, and this process goes next
+            self._reports.send(report)
+
+    def _pass_on_orders(self) -> None:
+        with contextlib.suppress(RankwiseError):
+            while True:
+                self._engine.send(self._orders.recv())
+
+    def close(self) -> None:
+        self._engine.close()

@@ -1,0 +1,72 @@
+"""What the frontend and the engine tell each other, whether or not they share a process."""
+
+from typing import Literal
+
+import msgspec
+
+from rankwise.comm._channels.codec import Message
+from rankwise.comm._failure import Failure
+from rankwise.serve._step import Draw, Logprobs
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Job(msgspec.Struct, array_like=True):
+    """One choice for one prompt."""
+
+    id: int
+    prompt: list[int]
+    draw: Draw
+    max_length: int
+    min_length: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    prompt_logprobs: int | None = None
+    grammar: int | None = None  # an index into the order's
+
+
+class Add(Message):
+    jobs: list[Job]
+    grammars: list[str] = []  # noqa: RUF012 (msgspec copies it)
+
+
+class Cancel(Message):
+    ids: list[int]
+
+
+class Vocabulary(Message):
+    """Comes before the first job with a grammar."""
+
+    tokenizer_json: str
+    size: int
+    end_tokens: list[int]
+
+
+Order = Add | Cancel | Vocabulary
+
+
+class Update(msgspec.Struct, array_like=True):
+    """A job's next token."""
+
+    id: int
+    token: int
+    logprobs: Logprobs | None = None
+    prompt_logprobs: list[Logprobs] | None = None  # with the first token; from position 1 on
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+class Stats(msgspec.Struct, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0
+    # Totals since the start. The last two count prompt tokens.
+    preemptions: int = 0
+    prefix_queries: int = 0
+    prefix_hits: int = 0
+
+
+class Report(Message):
+    updates: list[Update]
+    stats: Stats
+    is_restarting: bool = False
+    failure: Failure | None = None  # the engine's last word

@@ -1,0 +1,92 @@
+"""One job as it runs: its tokens, what it asks of each step, and when it ends."""
+
+import hashlib
+from array import array
+from collections.abc import Callable
+
+from llguidance import LLMatcher
+
+from rankwise.serve._engine.protocol import FinishReason, Job, Update
+from rankwise.serve._errors import first_line
+from rankwise.serve._step import BLOCK_TOKENS, Chunk, Restraints, Sample, Scoring, blocks_for
+
+_NOT_FINITE = (
+    "the model's logits are not finite, or every token is ruled out; check its weights, or use "
+    "dtype bfloat16 or float32 if float16 overflowed"
+)
+
+
+class Sequence:
+    def __init__(self, job: Job, start_guide: Callable[[], LLMatcher] | None = None) -> None:
+        self.job, self.tokens = job, list(job.prompt)
+        self.blocks: list[int] = []
+        self.scheduled = 0  # tokens whose keys and values are cached, or on their way
+        self.awaits_sample = self.is_over = False
+        self._digests: list[bytes] = []
+        self._scores: list[Sample] = []  # of the prompt, from position 1 on
+        self._start_guide = start_guide
+        self._guide: LLMatcher | None = None  # only once it runs: a guide takes time and memory
+
+    @property
+    def unscheduled(self) -> int:
+        return 0 if self.awaits_sample else len(self.tokens) - self.scheduled
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.job.prompt_logprobs is not None and len(self.tokens) == len(self.job.prompt)
+
+    def digests(self, length: int) -> list[bytes]:
+        """One for each full block among the first `length` tokens."""
+        for index in range(len(self._digests), length // BLOCK_TOKENS):
+            tokens = array("i", self.tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
+            before = self._digests[-1] if index else b""
+            self._digests.append(hashlib.sha256(before + tokens.tobytes()).digest())
+        return self._digests[: length // BLOCK_TOKENS]
+
+    def next_chunk(self, count: int) -> Chunk:
+        start, end = self.scheduled, self.scheduled + count
+        self.scheduled, self.awaits_sample = end, end == len(self.tokens)
+        chunk = Chunk(self.tokens[start:end], start, self.blocks[: blocks_for(end)])
+        if self.scores_prompt:
+            chunk.scoring = Scoring(self.tokens[start + 1 : end + 1], self.job.prompt_logprobs or 0)
+        if self.awaits_sample:
+            chunk.draw, chunk.restraints = self.job.draw, self._restraints()
+        return chunk
+
+    def _restraints(self) -> Restraints | None:
+        job, restraints = self.job, Restraints()
+        if job.draw.repetition_penalty != 1:
+            restraints.repeated = list(set(self.tokens))
+        if job.draw.presence_penalty or job.draw.frequency_penalty:
+            restraints.generated = self.tokens[len(job.prompt) :]
+        if len(self.tokens) < job.min_length:
+            restraints.banned = list(job.stop_tokens)
+        if self._start_guide is not None:
+            self._guide = self._guide or self._start_guide()
+            restraints.allowed = self._guide.compute_bitmask()
+        return None if restraints == Restraints() else restraints
+
+    def record_scores(self, start: int, scores: list[Sample]) -> None:
+        """A chunk that was computed again takes its old place."""
+        self._scores[start : start + len(scores)] = scores
+
+    def advance(self, sample: Sample) -> Update:
+        scores, self._scores = self._scores if self.scores_prompt else None, []
+        if self._guide is not None and self._guide.is_error():
+            reason = first_line(self._guide.get_error())
+            return self._failure(f"the output's grammar can't be followed ({reason}); simplify it")
+        if sample.token is None or any(score.token is None for score in scores or ()):
+            return self._failure(_NOT_FINITE)
+        self.tokens.append(sample.token)
+        if self._guide is not None:
+            self._guide.consume_token(sample.token)
+        prompt_logprobs = None if scores is None else [score.logprobs or [] for score in scores]
+        return Update(self.job.id, sample.token, sample.logprobs, prompt_logprobs, self._ending())
+
+    def _failure(self, message: str) -> Update:
+        return Update(self.job.id, -1, finish_reason="error", error=message)
+
+    def _ending(self) -> FinishReason | None:
+        if self.tokens[-1] in self.job.stop_tokens:
+            return "stop"
+        return "length" if len(self.tokens) >= self.job.max_length else None

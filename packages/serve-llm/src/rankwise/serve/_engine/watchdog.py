@@ -1,0 +1,45 @@
+"""Noticing a dead or frozen worker, whatever the engine is waiting for."""
+
+import threading
+from collections.abc import Callable
+
+from rankwise.comm import PeerLostError, WorkerGroup
+from rankwise.comm._workers.results import Late, gather
+
+_ROLL_CALL_SECONDS = 1.0
+# How long a death gets to reach the launcher, after another process has felt it.
+_DIAGNOSIS_SECONDS = 2.0
+
+
+class Watchdog:
+    """Workers answer calls even in mid-step, since the graph runs on a thread of its own."""
+
+    def __init__(self, group: WorkerGroup, timeout: float, on_failure: Callable[[], None]) -> None:
+        self.failure: Exception | None = None
+        self._group, self._timeout, self._on_failure = group, timeout, on_failure
+        self._hurry, self._has_failed = threading.Event(), threading.Event()
+        threading.Thread(target=self._watch, name="rankwise-watchdog", daemon=True).start()
+
+    def _watch(self) -> None:
+        try:
+            while True:
+                self._hurry.wait(_ROLL_CALL_SECONDS)
+                self._hurry.clear()
+                gather(self._group.execute_async(int), self._timeout)
+        except Late as late:
+            names = ", ".join(self._group.workers[rank]._name for rank in late.indices)
+            self.failure = PeerLostError(
+                f"{names} did not answer for {self._timeout:g} s, and counts as dead; look for a "
+                "frozen process or an overloaded machine, or raise --worker-timeout",
+                late.indices[0],
+            )
+        except Exception as error:  # also how this thread ends, once the group is shut down
+            self.failure = error
+        self._has_failed.set()
+        self._on_failure()
+
+    def diagnose(self, symptom: Exception) -> Exception:
+        """A tensor group reports a loss by its own ranks. The launcher knows the worker."""
+        self._hurry.set()
+        self._has_failed.wait(_DIAGNOSIS_SECONDS)
+        return self.failure or symptom

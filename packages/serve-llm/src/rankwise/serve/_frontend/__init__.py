@@ -1,0 +1,1 @@
+"""Text in, text out: the side of serving that knows about tokenizers and requests."""

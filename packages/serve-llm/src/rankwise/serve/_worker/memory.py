@@ -1,0 +1,39 @@
+"""How much memory this process may still take."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+# For cgroup v2 and v1: the hierarchy's folder, the limit, the use, and the part of the use that
+# is page cache, which the kernel gives up on demand.
+_V2 = ("", "memory.max", "memory.current", ("inactive_file", "active_file"))
+_V1 = (
+    "memory",
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    ("total_inactive_file", "total_active_file"),
+)
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """In bytes: the least of what the machine and each enclosing cgroup have left."""
+    on_machine = _numbers(root / "proc/meminfo")["MemAvailable:"] * 1024
+    return max(0, min([on_machine, *_left_in_cgroups(root)]))
+
+
+def _left_in_cgroups(root: Path) -> Iterator[int]:
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        hierarchy, limit, usage, caches = _V1 if controllers else _V2
+        own = Path(path.lstrip("/"))
+        for group in (root / "sys/fs/cgroup" / hierarchy / each for each in (own, *own.parents)):
+            if (group / limit).exists() and (most := (group / limit).read_text().strip()) != "max":
+                statistics = _numbers(group / "memory.stat")
+                cached = sum(statistics.get(name, 0) for name in caches)
+                yield int(most) - int((group / usage).read_text()) + cached
+
+
+def _numbers(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in path.read_text().splitlines())
+    return {name: int(number) for name, number, *_ in rows}
