@@ -1,0 +1,164 @@
+"""Each native kernel against the PyTorch op, on every instruction set that this machine has."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+from rankwise.serve._kernels.native import NativeOps, instruction_sets
+from rankwise.serve._kernels.ops import Attention, Heads, Norm, Storage
+from rankwise.serve._kernels.reference import ReferenceOps
+from rankwise.serve._models.rotary import rotation_table
+from rankwise.serve._step import Chunk
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+WIDTHS = [(1, 1), (7, 33), (64, 32), (131, 97), (300, 5)]
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
+
+
+def backends(dtype):
+    """The reference, then each instruction set, on one thread and on three."""
+    storage = Storage(dtype, dtype, blocks=16)
+    natives = itertools.product((1, 3), instruction_sets())
+    return [ReferenceOps(storage, None), *(NativeOps(storage, None, *each) for each in natives)]
+
+
+def assert_agreement(results, tolerance=2e-5):
+    expected, first, *others = results
+    torch.testing.assert_close(first, expected, atol=tolerance, rtol=tolerance)
+    assert others
+    assert all(torch.equal(other, first) for other in others)
+
+
+def check(build, width, dtype):
+    """`build` takes a backend and returns a forward function."""
+    x, results = randn(61, width), []
+    for ops in backends(dtype):
+        program = ops.compile(build(ops), width, len(x))
+        results.append(program((), x.clone()).clone())
+        if isinstance(ops, NativeOps):
+            for rows in range(1, 14):  # every height of a tile, alone and after a full one
+                assert torch.equal(program((), x[-rows:].clone()), results[-1][-rows:])
+    assert_agreement(results)
+
+
+def test_the_portable_kernels_can_always_be_forced():
+    assert instruction_sets()[-1] == "portable"
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("inputs", "outputs"), WIDTHS)
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("op", ["linear", "gelu_linear", "gated_linear"])
+def test_linear_layers(op, has_bias, inputs, outputs, dtype):
+    weights = [randn(outputs, inputs, seed=seed) / inputs**0.5 for seed in (1, 2)]
+    biases = (randn(outputs, seed=3), randn(outputs, seed=4)) if has_bias else None
+
+    def build(ops):
+        if op == "gated_linear":
+            matrix = ops.gated_matrix(*weights, biases)
+        else:
+            matrix = ops.matrix(weights[0], biases and biases[0])
+        return lambda x: getattr(ops, op)(x, matrix)
+
+    check(build, inputs, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("width", "inner"), WIDTHS)
+@pytest.mark.parametrize("block", [10, 128])
+def test_add_linear(block, width, inner, dtype):
+    def build(ops):
+        up = ops.matrix(randn(inner, width) / width**0.5)
+        down = ops.matrix(randn(width, inner, seed=1) / inner**0.5, randn(width))
+        return lambda x: ops.add_linear(x, ops.linear(x, up), down, block)
+
+    check(build, width, dtype)
+
+
+@pytest.mark.parametrize("width", [3, 32, 90, 577])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_norms(has_bias, width):
+    norm = Norm(randn(width), randn(width, seed=1) if has_bias else None, 1e-5)
+    check(lambda ops: lambda x: ops.norm(x, norm), width, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_embedding_and_positions(dtype):
+    chunks = [Chunk([0, 39, 40, 72, 109, 110], 0, [0]), Chunk([55, 41], 33, [1, 2])]
+
+    def embed(ops):
+        table, positions = ops.matrix(randn(70, 19)), ops.vector(randn(35, 19))
+        program = ops.compile(lambda _: ops.add_positions(ops.embed(table, 40), positions), 19, 8)
+        return program(chunks, None)
+
+    assert_agreement([embed(ops) for ops in backends(dtype)], tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("window", [1, 21, 64, 150])
+@pytest.mark.parametrize(
+    ("heads", "has_norms", "rotates"),
+    [
+        (Heads(queries=1, kv=1, size=2, group=1, skipped=0), False, True),
+        (Heads(queries=9, kv=3, size=64, group=3, skipped=0), False, True),
+        (Heads(queries=4, kv=2, size=38, group=3, skipped=2), True, True),
+        (Heads(queries=3, kv=3, size=11, group=1, skipped=0), False, False),
+        (Heads(queries=28, kv=1, size=16, group=28, skipped=0), False, True),
+    ],
+)
+def test_attention(heads, has_norms, rotates, window, dtype):
+    rope = {"rope_type": "default", "rope_theta": 100.0}
+    norms = tuple(Norm(1 + randn(heads.size, seed=s) / 4, None, 1e-6) for s in (1, 2))
+    rotations = rotation_table(rope, heads.size, 150) if rotates else None
+    attention = Attention(heads, 150, window, rotations, norms if has_norms else None)
+    qkv = randn(2, 150, (heads.queries + 2 * heads.kv) * heads.size)
+    tables = [[7, 2, 11, 0, 5], [1, 15, 3, 9, 4]]
+
+    def attend(ops, edges):
+        """Two sequences side by side, in chunks."""
+        cache = ops.cache(attention)
+        program = ops.compile(lambda x: ops.attention(x, cache), qkv.shape[2], 300)
+        parts = []
+        for start, end in itertools.pairwise(edges):
+            chunks = [Chunk([0] * (end - start), start, blocks) for blocks in tables]
+            mixed = program(chunks, qkv[:, start:end].flatten(0, 1).clone())
+            parts.append(mixed.unflatten(0, (2, -1)).clone())
+        return torch.cat(parts, dim=1)
+
+    results = [attend(ops, [0, 150]) for ops in backends(dtype)]
+    results += [attend(ops, [0, 1, 31, 33, 97, 98, 99, 150]) for ops in backends(dtype)[1:]]
+    # A key that differs in its last float32 bit may round to another 16-bit number.
+    assert_agreement(results, max(2e-5, 2 * torch.finfo(dtype).eps))
+
+
+def exact_sums(x, instruction_set):
+    ops = NativeOps(Storage(torch.float32, torch.float32, 1), None, 1, instruction_set)
+    same, total = ops.matrix(torch.eye(4)), ops.matrix(torch.ones(4, 4))
+    program = ops.compile(lambda r: ops.add_linear(r, ops.linear(r, same), total, 1), 4, 1)
+    return program((), torch.tensor([x]))[0, -1].item()
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+def test_exact_sums_never_wrap_around(instruction_set):
+    assert exact_sums([2.0**25, 2.0**-20, -(2.0**25), 0], instruction_set) == 2.0**-20
+    for large in (1e9, -1e12, 3e18, -1e29):
+        assert exact_sums([large, large, large, 0], instruction_set) == pytest.approx(3 * large)
+    for broken in (1e38, math.inf, -math.inf, math.nan):
+        assert not math.isfinite(exact_sums([broken, 1, 1, 0], instruction_set))
+
+
+@pytest.mark.parametrize(
+    "chunk",
+    [Chunk([0], 0, [16]), Chunk([0], 32, [0]), Chunk([0], 64, [0, 1, 2]), Chunk([0] * 9, 0, [0])],
+)
+def test_a_batch_that_would_leave_the_buffers_is_refused(chunk):
+    ops = backends(torch.float32)[1]
+    cache, table = ops.cache(Attention(Heads(1, 1, 2, 1, 0), 64, 64)), ops.matrix(randn(3, 6))
+    program = ops.compile(lambda _: ops.attention(ops.embed(table, 0), cache), 6, 8)
+    with pytest.raises(ValueError, match=r"outside the KV cache|where 8 fit"):
+        program([chunk], None)

@@ -1,0 +1,99 @@
+"""The sampler against transformers' logits processors, and against the odds."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from rankwise.serve._step import Draw, Restraints
+from rankwise.serve._worker.sampling import sample, score, uniform_noise
+
+LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype(np.float32)
+
+
+def odds(draw):
+    warpers = [transformers.TemperatureLogitsWarper(draw.temperature)]
+    warpers += [transformers.MinPLogitsWarper(draw.min_p)]
+    warpers += [transformers.TopKLogitsWarper(draw.top_k or len(LOGITS))]
+    warpers += [transformers.TopPLogitsWarper(draw.top_p)]
+    scores = torch.tensor(LOGITS)[None]
+    for warper in warpers:
+        scores = warper(None, scores)
+    return scores[0].double().softmax(0).numpy()
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        Draw(1.0),
+        Draw(0.5, seed=2**64 - 1),
+        Draw(2.0, top_k=5),
+        Draw(1.0, top_p=0.6),
+        Draw(1.0, min_p=0.1),
+        Draw(1.5, top_k=20, top_p=0.8, min_p=0.05),
+        Draw(1.0, top_p=1e-9),
+    ],
+)
+def test_tokens_come_up_as_often_as_they_should(draw):
+    expected, trials = odds(draw), 4000
+    tokens = [sample(LOGITS, draw, None, position).token for position in range(trials)]
+    counts = np.bincount(tokens, minlength=len(LOGITS))
+    assert not counts[expected == 0].any()
+    assert (abs(counts - trials * expected) <= 4 * np.sqrt(trials * expected) + 1).all()
+
+
+def test_a_draw_is_the_gumbel_max_of_its_noise():
+    for position in range(200):
+        gumbel = -np.log(-np.log1p(-uniform_noise(Draw(seed=7), position, len(LOGITS))))
+        assert (
+            sample(LOGITS, Draw(0.8, seed=7), None, position).token
+            == (LOGITS / 0.8 + gumbel).argmax()
+        )
+
+
+def test_seed_choice_and_position_each_change_the_noise():
+    keys = [(Draw(), 0), (Draw(seed=1), 0), (Draw(seed=2**32), 0), (Draw(choice=1), 0), (Draw(), 1)]
+    assert len({uniform_noise(draw, position, 1)[0] for draw, position in keys}) == len(keys)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("temperature", [5e-324, 1e-40, 1e-6])
+def test_a_tiny_temperature_is_greedy(temperature):
+    assert sample(LOGITS * 1e9, Draw(temperature), None, 0).token == LOGITS.argmax()
+
+
+@pytest.mark.parametrize(
+    ("draw", "restraints", "winner"),
+    [
+        (Draw(), None, 0),
+        (Draw(logit_bias={3: 4.5}), None, 3),
+        (Draw(presence_penalty=0.9), Restraints(generated=[0, 0, 0]), 0),
+        (Draw(presence_penalty=1.1), Restraints(generated=[0]), 1),
+        (Draw(frequency_penalty=0.4), Restraints(generated=[0, 0]), 0),
+        (Draw(frequency_penalty=0.4), Restraints(generated=[0, 0, 0]), 1),
+        (Draw(repetition_penalty=1.6), Restraints(repeated=[0]), 1),
+        (Draw(repetition_penalty=3.0), Restraints(repeated=[3], banned=[0, 1]), 2),
+        (Draw(), Restraints(allowed=bytes([0b1100])), 3),
+        (Draw(), Restraints(allowed=bytes([0])), None),
+    ],
+)
+def test_restraints(draw, restraints, winner):
+    assert sample(np.array([3, 2, -2, -1], np.float32), draw, restraints, 0).token == winner
+
+
+def test_logprobs_are_those_of_the_models_own_distribution():
+    expected = torch.tensor(LOGITS).log_softmax(0)
+    worst = int(LOGITS.argmin())
+    chosen, *top = sample(LOGITS, Draw(logprobs=3, logit_bias={worst: 100.0}), None, 0).logprobs
+    assert chosen == (worst, pytest.approx(expected[worst].item()), len(LOGITS))
+    assert top == [
+        (token, pytest.approx(expected[token].item()), rank)
+        for rank, token in enumerate(expected.topk(3).indices.tolist(), start=1)
+    ]
+
+
+@pytest.mark.parametrize("broken", [np.nan, np.inf])
+def test_logits_that_are_not_finite_give_no_token(broken):
+    logits = np.array([1, broken, 2], np.float32)
+    assert sample(logits, Draw(1.0), None, 0).token is None
+    assert score(logits, 0, 1).token is None

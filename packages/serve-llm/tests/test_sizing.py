@@ -1,0 +1,113 @@
+"""Who holds what, where, and how large the cache is."""
+
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankwise.comm import RankwiseError
+from rankwise.serve._config import EngineOptions
+from rankwise.serve._engine.placement import nodes_by_rank
+from rankwise.serve._engine.sizing import cache_blocks, make_plan
+from rankwise.serve._models.families.llama import LLAMA
+from rankwise.serve._models.model import Model
+from rankwise.serve._models.sharding import MLP_BLOCK, shards
+from rankwise.serve._models.spec import ModelSpec
+from rankwise.serve._worker.memory import free_memory
+
+GIB = 2**30
+EIGHT_B = ModelSpec(
+    layers=32,
+    hidden_size=4096,
+    mlp_size=14336,
+    heads=32,
+    kv_heads=8,
+    head_size=128,
+    vocab_size=128256,
+    max_positions=8192,
+    norm_epsilon=1e-5,
+    tied_embeddings=False,
+    rope=None,
+)
+BLOCK_BYTES = 32 * 2 * 8 * 128 * 32 * 2
+
+
+@given(st.integers(1, 32), st.integers(1, 32))
+def test_shards_cover_the_model_once_and_are_cut_at_its_own_boundaries(tp, pp):
+    stages = shards(EIGHT_B, tp, pp)
+    assert [layer for stage in stages for layer in stage[0].layers] == list(range(32))
+    assert all(stage[0].layers for stage in stages)
+    for part, size in [("heads", 32), ("mlp", 14336), ("vocab", 128256)]:
+        ranges = [getattr(shard, part) for shard in stages[0]]
+        assert [r.start for r in ranges] + [size] == [0] + [r.stop for r in ranges]
+    for shard in stages[0]:
+        assert shard.mlp.start % MLP_BLOCK == 0
+        assert set(shard.kv_heads) == {head // 4 for head in shard.heads}
+
+
+@given(st.lists(st.integers(0, 8), min_size=1).filter(any), st.integers(1, 6), st.integers(1, 5))
+def test_a_tensor_group_stays_inside_a_node_where_it_fits(counts, tp, pp):
+    cpus = {f"node {index}": count for index, count in enumerate(counts)}
+    nodes = nodes_by_rank(cpus, tp, pp)
+    assert len(nodes) == tp * pp
+    assert all(cpus[node] for node in nodes)
+    assert len(list(itertools.groupby(nodes))) == len(set(nodes))  # as ranks are numbered
+    if max(counts) >= tp:
+        assert all(len(set(nodes[first : first + tp])) == 1 for first in range(0, tp * pp, tp))
+
+
+def test_stages_spread_over_the_nodes():
+    assert nodes_by_rank({"head": 0, "a": 32, "b": 32}, 2, 2) == ["a", "a", "b", "b"]
+    assert nodes_by_rank({"a": 2, "b": 2}, 4, 1) == ["a", "a", "b", "b"]
+
+
+def blocks(machines, free_gib, **options):
+    plan = make_plan(EngineOptions(**options), Model(None, LLAMA, EIGHT_B, "bfloat16"))
+    return cache_blocks(plan, machines, [gib * GIB for gib in free_gib])
+
+
+def test_the_cache_takes_its_share_of_what_the_weights_leave():
+    left = 32 * GIB - 2 * 8_030_261_248  # Llama 3 8B's published count of weights
+    assert blocks("a", [32]) == pytest.approx(left / 2 / BLOCK_BYTES, rel=0.01)
+    assert blocks("a", [32], gpu_memory_utilization=0.9) == pytest.approx(
+        left * 0.9 / BLOCK_BYTES, rel=0.01
+    )
+    assert blocks("a", [32], kv_cache_memory_bytes=2 * GIB) == 2 * GIB // BLOCK_BYTES
+    assert blocks("a", [320], max_num_seqs=2) == 2 * 8192 // 32
+
+
+def test_ranks_on_one_machine_share_its_memory_and_the_tightest_machine_decides():
+    assert blocks("aa", [32, 32], tensor_parallel_size=2) == blocks("a", [32])
+    assert blocks("ab", [16, 500], tensor_parallel_size=2) == blocks("a", [32])
+
+
+def test_a_context_that_can_never_fit_is_refused():
+    with pytest.raises(RankwiseError, match="may have 8192; lower max_model_len"):
+        blocks("a", [16])
+
+
+V2 = {
+    "proc/self/cgroup": "0::/pod/app\n",
+    "sys/fs/cgroup/pod/app/memory.max": "max\n",
+    "sys/fs/cgroup/pod/memory.max": "9000\n",
+    "sys/fs/cgroup/pod/memory.current": "5000\n",
+    "sys/fs/cgroup/pod/memory.stat": "anon 4000\ninactive_file 700\nactive_file 300\n",
+}
+# Inside a container, the group's own folder is mounted as the root.
+V1 = {
+    "proc/self/cgroup": "5:cpu,cpuacct:/docker/x\n4:memory:/docker/x\n0::/\n",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": "7000\n",
+    "sys/fs/cgroup/memory/memory.usage_in_bytes": "2000\n",
+    "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 500\n",
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "free"), [({"proc/self/cgroup": "0::/\n"}, 102400), (V2, 5000), (V1, 5500)]
+)
+def test_free_memory_heeds_cgroups(tmp_path, files, free):
+    for name, text in {"proc/meminfo": "MemTotal: 200 kB\nMemAvailable: 100 kB\n", **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert free_memory(tmp_path) == free

@@ -1,0 +1,152 @@
+"""The same bits, whatever the layout and whatever else the engine is doing."""
+
+import functools
+import itertools
+import os
+import signal
+
+import pytest
+from transformers import AutoTokenizer
+
+from rankwise.serve import LLM, SamplingParams
+from rankwise.serve._config import EngineOptions
+from rankwise.serve._engine.sizing import block_bytes, make_plan
+from rankwise.serve._models.model import read_model
+from rankwise.serve._models.source import ModelSource
+from testkit.clusters import ray_cluster
+from testkit.models import FAMILIES, SMOL, random_tokens, reference_continuation, tiny_checkpoint
+from testkit.processes import run
+from testkit.servers import RANKWISE
+
+heavy = pytest.mark.heavy
+PROMPTS = ["The capital of France is", "def fibonacci(n):", "Once upon a time,"]
+# Over a block long, even in a real tokenizer's tokens.
+STORY = "On 3 May 1871 the river rose 12 feet, and by 9 at night 240 houses stood in it. Then"
+SAMPLED = SamplingParams(seed=7, top_p=0.95, max_tokens=70, ignore_eos=True, logprobs=5)
+
+
+def checkpoint(model):
+    return model if model == SMOL else tiny_checkpoint(model)
+
+
+def start(model, tp=1, pp=1, launcher="mp", **options):
+    return LLM(
+        checkpoint(model),
+        tensor_parallel_size=tp,
+        pipeline_parallel_size=pp,
+        trust_remote_code=True,
+        **{"distributed_executor_backend": launcher, "max_model_len": 160} | options,
+    )
+
+
+def sample(llm, others=0):
+    """The sample's tokens and logprobs. It comes last, so it is the first to be preempted."""
+    prompts = [{"prompt_token_ids": random_tokens(3 + seed, seed)} for seed in range(others)]
+    params = [SamplingParams(max_tokens=90, ignore_eos=True, seed=0)] * others
+    return llm.generate([*prompts, STORY], [*params, SAMPLED], use_tqdm=False)[-1].outputs[0]
+
+
+def bytes_of_blocks(model, count):
+    source = ModelSource(str(checkpoint(model)))
+    options = EngineOptions(pipeline_parallel_size=2, dtype="float16")
+    plan = make_plan(options, read_model(source, trust_remote_code=True)[0])
+    return count * max(block_bytes(plan, shard) for shard in plan.shards)
+
+
+@functools.cache
+def alone(model):
+    with start(model, dtype="float16", enable_prefix_caching=False) as llm:
+        return sample(llm)
+
+
+@pytest.mark.parametrize(
+    "model", [SMOL, "mistral", *(pytest.param(f, marks=heavy) for f in FAMILIES if f != "mistral")]
+)
+def test_batching_chunking_caching_preemption_and_a_crash_change_no_bit(model, monkeypatch):
+    expected = alone(model)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    cache = bytes_of_blocks(model, 38)  # enough for sixteen sequences to start, and not to end
+    options = {"max_num_batched_tokens": 23, "kv_cache_memory_bytes": cache, "max_restarts": 1}
+    with start(model, pp=2, dtype="float16", **options) as llm:
+        switchboard = llm._service.switchboard
+        assert (sample(llm), switchboard.stats.prefix_hits) == (expected, 0)
+        assert sample(llm) == expected
+        assert switchboard.stats.prefix_hits > 0
+        assert sample(llm, others=15) == expected
+        assert switchboard.stats.preemptions > 0
+
+        first_workers = switchboard.engine.executor.group
+        deliver, tokens = llm._extend, itertools.count()
+
+        def crash_after_ten_tokens(*arguments):
+            if next(tokens) == 10:
+                os.kill(first_workers.workers[0].metadata.pid, signal.SIGKILL)
+            deliver(*arguments)
+
+        monkeypatch.setattr(llm, "_extend", crash_after_ten_tokens)
+        assert sample(llm) == expected
+        assert switchboard.engine.executor.group is not first_workers
+
+
+@pytest.fixture(scope="module")
+def two_nodes():
+    with ray_cluster({"num_cpus": 0}, {"num_cpus": 2}, {"num_cpus": 2}):
+        yield
+
+
+@functools.cache
+def transformers_greedy():
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    return [reference_continuation(SMOL, tokenizer.encode(prompt), 32) for prompt in PROMPTS]
+
+
+def layouts(every, always):
+    return [pytest.param(*each, marks=() if each in always else heavy) for each in every]
+
+
+@pytest.mark.parametrize(
+    ("tp", "pp", "launcher"),
+    layouts(
+        [
+            (*shape, launcher)
+            for launcher in ("mp", "ray")
+            for shape in [(1, 1), (2, 1), (1, 3), (2, 2)]
+        ],
+        always=[(1, 1, "mp"), (1, 3, "mp"), (2, 1, "ray")],
+    ),
+)
+def test_greedy_output_equals_transformers_in_float32(tp, pp, launcher, request):
+    if launcher == "ray":
+        request.getfixturevalue("two_nodes")
+    with start(SMOL, tp, pp, launcher) as llm:
+        results = llm.generate(
+            PROMPTS, SamplingParams(temperature=0, max_tokens=32, ignore_eos=True)
+        )
+    assert [result.outputs[0].token_ids for result in results] == transformers_greedy()
+
+
+# On two nodes of two CPUs, tensor groups of three and four span both.
+@pytest.mark.parametrize(
+    ("model", "tp", "pp", "launcher"),
+    layouts(
+        [
+            *itertools.product([SMOL], (1, 2, 3, 4), (1, 2, 3), ["mp"]),
+            *((SMOL, tp, pp, "ray") for tp, pp in [(1, 2), (2, 3), (3, 1), (4, 1), (3, 2)]),
+            *((family, 4, 3, "mp") for family in FAMILIES),
+            *((family, 3, 1, "ray") for family in FAMILIES),
+        ],
+        always=[("mistral", 3, 1, "ray")],
+    ),
+)
+def test_a_seeded_sample_has_the_same_bits_on_every_layout(model, tp, pp, launcher, request):
+    if launcher == "ray":
+        request.getfixturevalue("two_nodes")
+    with start(model, tp, pp, launcher, dtype="float16") as llm:
+        assert sample(llm) == alone(model)
+
+
+def test_the_generate_command_writes_the_completion_alone():
+    command = [RANKWISE, "generate", SMOL, PROMPTS[0], "-tp", "2", "-pp", "2", "--temperature", "0"]
+    result = run([*command, "--max-tokens", "32"])
+    expected = AutoTokenizer.from_pretrained(SMOL).decode(transformers_greedy()[0])
+    assert (result.returncode, result.stdout) == (0, expected + "\n")

@@ -1,0 +1,171 @@
+"""Bad, huge and abandoned requests."""
+
+import contextlib
+import http.client
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from testkit.models import tiny_checkpoint
+from testkit.processes import eventually
+from testkit.servers import serving
+
+CONTEXT = 32768
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+ENDLESS = {"prompt": "a", "max_tokens": CONTEXT - 1, "ignore_eos": True}
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def server():
+    model = tiny_checkpoint("llama", max_position_embeddings=CONTEXT)
+    with serving(model, "--max-num-seqs", 2, "--max-queued-seqs", 8) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def open_request(server, body):
+    """Leaving the block hangs up."""
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)
+    with contextlib.closing(connection):
+        connection.request(
+            "POST", COMPLETIONS, json.dumps(body), {"Content-Type": "application/json"}
+        )
+        yield connection
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_hangs_up_frees_its_blocks_within_a_second(server, stream):
+    with open_request(server, ENDLESS | {"n": 2, "stream": stream}):
+        eventually(lambda: server.metric("num_requests_running") == 2)
+        assert server.metric("kv_cache_usage_perc") > 0
+        with open_request(server, ENDLESS | {"stream": stream}):
+            eventually(lambda: server.metric("num_requests_waiting") == 1)
+        eventually(lambda: server.metric("num_requests_waiting") == 0, seconds=1)
+        assert server.metric("num_requests_running") == 2
+    eventually(server.is_idle, seconds=1)
+
+
+def schema_format(schema):
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    }
+
+
+def nested(depth):
+    return json.loads('{"items": ' * depth + "{}" + "}" * depth)
+
+
+CHAIN = {"$ref": "#/$defs/0", "$defs": {i: {"$ref": f"#/$defs/{i + 1}"} for i in range(5000)}}
+BAD = [
+    (COMPLETIONS, {"prompt": ""}, "prompt"),
+    (COMPLETIONS, {"prompt": []}, "prompt"),
+    (COMPLETIONS, {"prompt": ["a", ""]}, "prompt"),
+    (COMPLETIONS, {"prompt": [301]}, "prompt"),
+    (COMPLETIONS, {"prompt": [[-1]]}, "prompt"),
+    (COMPLETIONS, {"prompt": [2**70]}, "prompt"),
+    (COMPLETIONS, {"prompt": 3}, "prompt"),
+    (COMPLETIONS, {"prompt": "\ud800"}, "prompt"),
+    (COMPLETIONS, {"prompt": "a" * CONTEXT}, "prompt"),
+    (COMPLETIONS, {"prompt": "a" * 4_000_000}, "prompt"),
+    (COMPLETIONS, {"max_tokens": CONTEXT}, "max_tokens"),
+    (COMPLETIONS, {"max_tokens": 0}, "max_tokens"),
+    (COMPLETIONS, {"min_tokens": 17}, "min_tokens"),
+    (COMPLETIONS, {"temperature": float("nan")}, "temperature"),
+    (COMPLETIONS, {"top_p": float("inf")}, "top_p"),
+    (COMPLETIONS, {"logit_bias": {"1": float("nan")}}, "logit_bias"),
+    (COMPLETIONS, {"logit_bias": {"one": 1}}, "logit_bias"),
+    (COMPLETIONS, {"stop_token_ids": [301]}, "stop_token_ids"),
+    (COMPLETIONS, {"stop": [1]}, "stop"),
+    (COMPLETIONS, {"n": 10**9}, "n"),
+    (COMPLETIONS, {"n": 0}, "n"),
+    (COMPLETIONS, {"best_of": 3}, "best_of"),
+    (COMPLETIONS, {"use_beam_search": True}, "use_beam_search"),
+    (COMPLETIONS, {"stream_options": {"include_usage": True}}, "stream_options"),
+    (CHAT, {"messages": []}, "messages"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
+    (CHAT, {"messages": [{"role": "king", "content": "x"}]}, "messages"),
+    (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+    (CHAT, {"tool_choice": "required"}, "tool_choice"),
+    (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+    (CHAT, schema_format({"type": "nonsense"}), "response_format"),
+    (CHAT, schema_format({"type": "string", "pattern": "("}), "response_format"),
+    (CHAT, schema_format({"$ref": "#/nowhere"}), "response_format"),
+    (CHAT, schema_format({"type": "integer", "minimum": 2, "maximum": 1}), "response_format"),
+    (CHAT, schema_format(nested(100)), "response_format"),
+    (CHAT, schema_format(CHAIN), "response_format"),
+    (CHAT, schema_format({"const": "x" * 300_000}), "response_format"),
+    (CHAT, {"structured_outputs": {"regex": "a?" * 100_000}}, "structured_outputs"),
+    ("/detokenize", {"tokens": [301]}, "tokens"),
+]
+
+
+def test_a_bad_request_gets_400_with_its_field_and_others_go_on(server):
+    good = {"prompt": "a", "max_tokens": 600, "ignore_eos": True, "seed": 1}
+    alone = server.post(COMPLETIONS, good).json()["choices"]
+    with open_request(server, good) as beside:
+        for path, fields, field in BAD:
+            base = {COMPLETIONS: {"prompt": "a"}, CHAT: {"messages": HELLO}}.get(path, {})
+            answer = server.post(path, data=json.dumps(base | fields))
+            error = answer.json().get("error", {})
+            assert (answer.status_code, error.get("param")) == (400, field), answer.text
+            assert field in error["message"]
+            assert error["type"] == "invalid_request_error"
+        assert json.load(beside.getresponse())["choices"] == alone
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b"[" * 100_000])
+def test_a_body_that_is_no_json_object_gets_400(server, body):
+    answer = server.post(COMPLETIONS, data=body)
+    assert (answer.status_code, answer.json()["error"]["code"]) == (400, 400)
+
+
+def test_what_is_past_a_limit_is_refused_quickly_and_takes_no_memory(server):
+    megabyte = b" " * 2**20
+    attempts = [
+        (413, lambda: server.post(COMPLETIONS, data=megabyte * 9)),
+        (413, lambda: server.post(COMPLETIONS, data=iter([megabyte] * 40))),  # of unstated length
+        (400, lambda: server.post(COMPLETIONS, {"prompt": "a", "n": 10**9})),
+        (
+            400,
+            lambda: server.post(
+                "/tokenize", {"messages": HELLO, "chat_template_kwargs": nested(99)}
+            ),
+        ),
+        (429, lambda: server.post(COMPLETIONS, ENDLESS)),
+    ]
+
+    def memory_after(rounds):
+        for status, attempt in attempts * rounds:
+            start = time.monotonic()
+            assert attempt().status_code == status
+            assert time.monotonic() - start < 2
+        return server.program.memory_info().rss
+
+    with open_request(server, ENDLESS | {"n": 8, "stream": True}):
+        eventually(lambda: server.metric("num_requests_waiting") == 6)
+        warm = memory_after(2)
+        assert memory_after(10) - warm < 30 * 2**20
+    eventually(server.is_idle)
+    assert server.complete("a", n=8, max_tokens=1).usage.completion_tokens == 8
+
+
+@pytest.mark.parametrize(
+    "examples", [25, pytest.param(600, marks=[pytest.mark.heavy, pytest.mark.timeout(900)])]
+)
+def test_schemathesis_finds_no_server_error(examples, tmp_path):
+    with serving(tiny_checkpoint("llama"), "--max-model-len", 128) as server:
+        spec = server.get("/openapi.json").json()
+        for schema in spec["components"]["schemas"].values():
+            schema["properties"].pop("model", None)  # or most requests would end at a 404
+        (tmp_path / "spec.json").write_text(json.dumps(spec))
+        command = [Path(sys.executable).with_name("schemathesis"), "run", "spec.json"]
+        command += ["--url", server.url, "--checks", "not_a_server_error", "--seed", "1"]
+        command += ["--max-examples", str(examples), "--suppress-health-check", "all"]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout
+        assert server.metric("request_success_total") > 0

@@ -1,0 +1,106 @@
+"""`rankwise serve` as users run it."""
+
+import contextlib
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import openai
+import psutil
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+
+from testkit.processes import await_end, eventually, is_running, started
+
+RANKWISE = str(Path(sys.executable).with_name("rankwise"))
+
+
+class Command:
+    """A running `rankwise` command."""
+
+    def __init__(self, program, log_path):
+        self.program, self._log_path = program, log_path
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def await_log(self, pattern, seconds=150):
+        def found():
+            is_alive = is_running(self.program)
+            match = re.search(pattern, self.log)
+            assert match or is_alive, self.log
+            return match
+
+        return eventually(found, seconds)
+
+    def workers(self):
+        """By rank; after a restart, the new ones."""
+        pids = dict(re.findall(r"rank (\d+) \(pid (\d+) on \S+\) holds", self.log))
+        return [psutil.Process(int(pid)) for pid in pids.values()]
+
+    def processes(self):
+        return [self.program, *self.program.children(recursive=True)]
+
+
+@contextlib.contextmanager
+def rankwise(*arguments, kind=Command, **options):
+    with (
+        tempfile.NamedTemporaryFile("a") as log,
+        started([RANKWISE, *map(str, arguments)], stderr=log, **options) as program,
+    ):
+        yield kind(program, Path(log.name))
+
+
+class Server(Command):
+    def connect(self, api_key):
+        self.name, self.url = self.await_log(r"Serving (.+) at (\S+)/v1\n").groups()
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+        self._headers = {"Authorization": f"Bearer {api_key}"}
+
+    def get(self, path):
+        return requests.get(self.url + path, headers=self._headers, timeout=60)
+
+    def post(self, path, body=None, **options):
+        headers = {"Content-Type": "application/json", **self._headers}
+        return requests.post(self.url + path, json=body, headers=headers, timeout=60, **options)
+
+    def complete(self, prompt, **options):
+        return self.client.completions.create(model=self.name, prompt=prompt, **options)
+
+    def chat(self, messages, **options):
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        return self.client.chat.completions.create(model=self.name, messages=messages, **options)
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        values = [
+            s.value for family in families for s in family.samples if s.name == f"vllm:{name}"
+        ]
+        assert values, f"there is no metric {name}"
+        return sum(values)
+
+    def is_idle(self):
+        busy = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        return not any(map(self.metric, busy))
+
+    def memory(self):
+        return sum(process.memory_info().rss for process in self.processes())
+
+
+@contextlib.contextmanager
+def serving(model, *flags, api_key=None, **options):
+    """A server that is ready. If it still runs in the end, it must exit cleanly on SIGTERM."""
+    keyed = ["--api-key", api_key] if api_key else []
+    with rankwise("serve", model, "--port", 0, *flags, *keyed, kind=Server, **options) as server:
+        server.connect(api_key or "none")
+        with server.client:
+            yield server
+        if is_running(server.program):
+            processes = server.processes() + server.workers()
+            server.program.terminate()
+            assert server.program.wait(15) == 0, server.log
+            await_end(processes)
+        assert "Traceback" not in server.log, server.log
