@@ -160,8 +160,7 @@ class ManagedCommunicator(Communicator):
         return self._subgroup(f"split-{self._splits}-{choice[1]}", rank, len(members))
 
     def abort(self) -> None:
-        message = f"rank {self.rank} aborted the communicator; look for the cause in its output"
-        self._watch.end("was aborted", Verdict("lost", message, [self.rank]))
+        self._watch.abort()
 
     def destroy(self) -> None:
         try:

@@ -72,6 +72,11 @@ def store_from_environment(rank: int, timeout: float) -> dist.Store:
     return dist.PrefixStore(f"attempt-{restarts}", _stores[key])
 
 
+def forget_stores() -> None:
+    """For a process whose MASTER_PORT is about to name another store."""
+    _stores.clear()
+
+
 def store_host(store: dist.Store) -> str | None:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store

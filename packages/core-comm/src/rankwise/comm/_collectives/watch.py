@@ -6,6 +6,7 @@ that only left because of the real culprit.
 
 import enum
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from typing import Literal
@@ -21,6 +22,7 @@ from rankwise.comm._errors import (
     RankwiseError,
     name_ranks,
 )
+from rankwise.comm._waiting import PAUSE_SECONDS
 
 MAX_VERDICT_CHARACTERS = 1000
 
@@ -88,6 +90,8 @@ class Watch(ABC):
         self.timeout = timeout
         self.ending: str | None = None  # why this rank's communicator can't be used
         self.broken = False
+        self._wait = (0.0, 0.0)  # when the latest wait began, and when it was last seen to go on
+        _watches.add(self)
 
     @abstractmethod
     def _news(self) -> News: ...
@@ -115,8 +119,19 @@ class Watch(ABC):
         absent = missing()
         if error := judge(self.rank, call, news, needed, absent):
             raise error
-        if absent and time.monotonic() - since >= self.timeout:
-            raise self.timed_out(call, absent)
+        if absent:
+            self._wait = (since, time.monotonic())
+            if time.monotonic() - since >= self.timeout:
+                raise self.timed_out(call, absent)
+
+    def abort(self) -> None:
+        message = f"rank {self.rank} aborted the communicator; look for the cause in its output"
+        self.end("was aborted", Verdict("lost", message, [self.rank]))
+
+    def seconds_waited(self) -> float:
+        """Zero unless a wait is under way."""
+        since, seen = self._wait
+        return seen - since if time.monotonic() - seen < 10 * PAUSE_SECONDS else 0.0
 
     def timed_out(self, call: Call, missing: list[int]) -> CollectiveTimeoutError:
         awaited = name_ranks(missing) if missing else "the backend, though every rank is there"
@@ -125,3 +140,11 @@ class Watch(ABC):
             "find what holds that up, or raise `timeout`",
             missing,
         )
+
+
+_watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+
+
+def open_watches() -> list[Watch]:
+    """One for each of this process's communicators that can still be used."""
+    return [watch for watch in _watches.copy() if watch.ending is None]

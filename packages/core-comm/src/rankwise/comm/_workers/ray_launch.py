@@ -1,19 +1,20 @@
-"""The `ray` launcher: one actor for each worker, reserved together in a placement group."""
+"""The `ray` launcher: an actor for each worker, in a bundle of a placement group.
+
+A bundle outlives its actor, and Ray moves it if its node dies, so a replacement has a place.
+"""
 
 import os
-from collections.abc import Sequence
 from typing import Any
 
 from rankwise.comm._channels.codec import snapshot
-from rankwise.comm._errors import RankwiseError
 from rankwise.comm._process import kill_when_this_process_ends
-from rankwise.comm._waiting import Deadline
 from rankwise.comm._workers import ray_runtime, resident
-from rankwise.comm._workers.link import LinkBroken, Request
+from rankwise.comm._workers.link import LinkBroken
+from rankwise.comm._workers.request import Request
 
-PLACEMENT_SECONDS = 60.0
 # A bundle can't be empty, and workers that ask for nothing should fit anywhere.
 _TOKEN_RESOURCES = {"CPU": 0.001}
+_ANY_BUNDLE = -1
 
 
 class RankwiseWorker:
@@ -29,66 +30,87 @@ class RankwiseWorker:
 
 class RayLaunch:
     def __init__(self, request: Request) -> None:
-        self._ray = ray = ray_runtime.connect()
-        self._job = self._current_job()
-        bundle = {name: n for name, n in request.resources.items() if n} or _TOKEN_RESOURCES
-        selectors = [dict(labels) for labels in request.labels] if request.labels else None
-        self._actors: list[Any] = []
-        self._placement = ray.util.placement_group(
-            [bundle] * request.count, request.strategy, bundle_label_selector=selectors
+        self.ray = ray = ray_runtime.connect()
+        self._request, self._job = request, self._current_job()
+        self._actor_class = ray.remote(RankwiseWorker)
+        self._resources = {name: n for name, n in request.resources.items() if n}
+        self._own_groups: list[Any] = []
+        if ray.get_runtime_context().should_capture_child_tasks_in_placement_group:
+            self._bundles = [(ray.util.get_current_placement_group(), _ANY_BUNDLE)] * request.slots
+            return
+        self._resources = self._resources or _TOKEN_RESOURCES
+        self._bundles = self._reserve(range(request.count))
+        for slot in range(request.count, request.slots):
+            self._bundles += self._reserve(range(slot, slot + 1))
+
+    def _reserve(self, slots: range) -> list[tuple[Any, int]]:
+        selectors = list(map(self._request.labels_of, slots))
+        group = self.ray.util.placement_group(
+            [self._resources] * len(slots),
+            self._request.strategy,
+            bundle_label_selector=selectors if any(selectors) else None,
         )
-        try:
-            self._await_placement(request, bundle)
-            actor_class = ray.remote(RankwiseWorker)
-            for index in range(request.count):
-                self._actors.append(actor_class.options(**self._options(bundle, index)).remote())
-        except BaseException:
-            self.stop([])
-            raise
+        self._own_groups.append(group)
+        return [(group, index) for index in range(len(slots))]
 
-    def _await_placement(self, request: Request, bundle: dict[str, float]) -> None:
-        deadline = Deadline(PLACEMENT_SECONDS)
-        # In short waits, because Ray's doesn't stop for Ctrl-C.
-        while not self._placement.wait(timeout_seconds=1):
-            if deadline.passed():
-                free = self._ray.available_resources()
-                labels = f" on nodes labelled {request.labels}" if request.labels else ""
-                raise RankwiseError(
-                    f"Ray found no room in {PLACEMENT_SECONDS:g} s for {request.count} workers "
-                    f"with {bundle} each, placed {request.strategy}{labels}. Free in the cluster: "
-                    f"{ {name: free.get(name, 0) for name in bundle} }; add nodes or ask for less"
-                )
+    def start(self, slot: int) -> "_RayLink":
+        others, strategies = dict(self._resources), self.ray.util.scheduling_strategies
+        actor = self._actor_class.options(
+            num_cpus=others.pop("CPU", 0),
+            num_gpus=others.pop("GPU", 0),
+            memory=others.pop("memory", None),
+            resources=others,
+            scheduling_strategy=strategies.PlacementGroupSchedulingStrategy(*self._bundles[slot]),
+            label_selector=None if self._own_groups else self._request.labels_of(slot) or None,
+        ).remote()
+        return _RayLink(self, actor)
 
-    def _options(self, bundle: dict[str, float], index: int) -> dict[str, Any]:
-        others = dict(bundle)
-        strategies = self._ray.util.scheduling_strategies
-        return {
-            "num_cpus": others.pop("CPU", 0),
-            "num_gpus": others.pop("GPU", 0),
-            "memory": others.pop("memory", None),
-            "resources": others,
-            "scheduling_strategy": strategies.PlacementGroupSchedulingStrategy(
-                self._placement, index
-            ),
-        }
-
-    def exchange(self, index: int, request: list[bytearray]) -> list[bytearray]:
-        if self._current_job() != self._job:
-            raise LinkBroken("ended when Ray was shut down")
-        try:
-            reply = self._ray.get(self._actors[index].answer.remote(request))
-        except self._ray.exceptions.RayError as error:
-            raise LinkBroken(f"died (Ray reports {type(error).__name__})") from error
-        return snapshot(reply)
+    def shortage(self) -> str | None:
+        request, group = self._request, self._bundles[0][0]
+        labels = f" on nodes labelled {request.labels}" if request.labels else ""
+        asked = f"{request.count} workers with {self._resources} each{labels}"
+        if not self._own_groups:
+            return f"{asked} are asked for, in a placement group of {group.bundle_specs}"
+        if self.ray.util.placement_group_table(group)["state"] == "CREATED":
+            return None
+        total, free = (
+            {name: amounts.get(name, 0) for name in self._resources}
+            for amounts in (self.ray.cluster_resources(), self.ray.available_resources())
+        )
+        nodes = sum(node["Alive"] for node in self.ray.nodes())
+        return (
+            f"{asked} are asked for, placed {request.strategy}, and the cluster has {total} on "
+            f"{nodes} nodes, of which {free} is free"
+        )
 
     def _current_job(self) -> tuple[str, str] | None:
-        if not self._ray.is_initialized():
+        if not self.ray.is_initialized():
             return None
-        context = self._ray.get_runtime_context()
+        context = self.ray.get_runtime_context()
         return context.get_node_id(), context.get_job_id()
 
-    def stop(self, busy: Sequence[int]) -> None:
-        if self._current_job() == self._job:
-            for actor in self._actors:
-                self._ray.kill(actor)
-            self._ray.util.remove_placement_group(self._placement)
+    def is_connected(self) -> bool:
+        """After `ray.shutdown()`, any call to Ray would start a new cluster."""
+        return self._current_job() == self._job
+
+    def close(self) -> None:
+        if self.is_connected():
+            for group in self._own_groups:
+                self.ray.util.remove_placement_group(group)
+
+
+class _RayLink:
+    def __init__(self, launch: RayLaunch, actor: Any) -> None:
+        self._launch, self._ray, self._actor = launch, launch.ray, actor
+
+    def exchange(self, request: list[bytearray]) -> list[bytearray]:
+        if not self._launch.is_connected():
+            raise LinkBroken("ended when Ray was shut down")
+        try:
+            return snapshot(self._ray.get(self._actor.answer.remote(request)))
+        except self._ray.exceptions.RayError as error:
+            raise LinkBroken(f"died (Ray reports {type(error).__name__})") from error
+
+    def end(self, at_once: bool) -> None:
+        if self._launch.is_connected():
+            self._ray.kill(self._actor)

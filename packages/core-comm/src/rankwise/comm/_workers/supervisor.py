@@ -1,8 +1,8 @@
 """The parent of a group's local workers.
 
-It imports torch once and forks, reports how each worker ends, and kills them all when the driver
-goes, even those that are frozen or stuck in C. Each worker leads a process group, so its own
-children go with it.
+It imports torch once and forks on request, reports how each worker ends, and kills them all when
+the driver goes, even those that are frozen or stuck in C. Each worker leads a process group, so its
+own children go with it.
 """
 
 import atexit
@@ -19,7 +19,6 @@ import numpy
 import torch
 
 from rankwise.comm import _native
-from rankwise.comm._cores import share_of_cores, usable_cores
 from rankwise.comm._waiting import Deadline
 from rankwise.comm._workers import resident
 from rankwise.comm._workers.wire import recv_frames, send_frames
@@ -29,54 +28,66 @@ GRACE_SECONDS = 2.0
 _LOOK_SECONDS = 0.5
 
 
-def main(driver: int, control: int, *streams: int) -> NoReturn:
+def main(driver: int, control: int) -> NoReturn:
     del sys.argv[1:]
-    supervisor, workers = os.getpid(), {}
-    for index, stream in enumerate(streams):
-        pid = os.fork()
-        if pid == 0:
-            for descriptor in (control, *streams[index + 1 :]):
-                os.close(descriptor)
-            _work(supervisor, stream, share_of_cores(usable_cores(), index, len(streams)))
-        with contextlib.suppress(ProcessLookupError):
-            os.setpgid(pid, pid)
-        os.close(stream)
-        workers[index] = pid
-    _supervise(driver, socket.socket(fileno=control), workers)
+    # A scheduler may send it to every process of a job. This one goes when the driver does.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    _supervise(driver, socket.socket(fileno=control))
     os._exit(0)
 
 
-def _supervise(driver: int, control: socket.socket, workers: dict[int, int]) -> None:
+def _supervise(driver: int, control: socket.socket) -> None:
     alarm, bell = socket.socketpair()
     bell.setblocking(False)
     signal.set_wakeup_fd(bell.fileno())
-    signal.signal(signal.SIGCHLD, lambda *_: None)
     poller = select.poll()
     poller.register(alarm, select.POLLIN)
     poller.register(control, select.POLLIN)
 
+    workers: dict[int, int] = {}  # pids, by the driver's numbers
     grace: Deadline | None = None
-    while _reap(workers, control):
+    while _reap(workers, control) or grace is None:
         ready = dict(poller.poll(_LOOK_SECONDS * 1000))
         if alarm.fileno() in ready:
             alarm.recv(4096)
         if control.fileno() in ready:
-            if order := _receive(control):
-                _kill(workers.get(int(order)))
-            else:
-                poller.unregister(control)
-                grace = Deadline(GRACE_SECONDS)
+            match _receive(control):
+                case [b"start", number, threads], [stream]:
+                    workers[int(number)] = _fork(stream, int(threads), [control, alarm, bell])
+                case [b"kill", number], _:
+                    _kill(workers.get(int(number)))
+                case _:
+                    poller.unregister(control)
+                    grace = Deadline(GRACE_SECONDS)
         # A child that the driver forked may keep the socket open after the driver's death.
         if os.getppid() != driver or (grace and grace.passed()):
+            grace = Deadline(0)
             for pid in workers.values():
                 _kill(pid)
 
 
-def _receive(control: socket.socket) -> bytes:
+def _receive(control: socket.socket) -> tuple[list[bytes], list[int]]:
     try:
-        return control.recv(64)
+        order, descriptors, _, _ = socket.recv_fds(control, 64, 1)
     except ConnectionResetError:
-        return b""
+        return [], []
+    return order.split(), descriptors
+
+
+def _fork(stream: int, threads: int, own_sockets: list[socket.socket]) -> int:
+    supervisor = os.getpid()
+    if (pid := os.fork()) == 0:
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGTERM, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
+        for each in own_sockets:
+            each.close()
+        _work(supervisor, stream, threads)
+    with contextlib.suppress(ProcessLookupError):
+        os.setpgid(pid, pid)
+    os.close(stream)
+    return pid
 
 
 def _reap(workers: dict[int, int], control: socket.socket) -> bool:

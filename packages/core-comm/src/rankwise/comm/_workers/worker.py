@@ -1,5 +1,6 @@
 """The driver's handles on one worker, and on an object that lives in it."""
 
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,7 +11,7 @@ from rankwise.comm._errors import ClosedError, WorkerDiedError
 from rankwise.comm._place import Place
 from rankwise.comm._serial import SerialThread
 from rankwise.comm._workers import resident
-from rankwise.comm._workers.link import Launch, LinkBroken
+from rankwise.comm._workers.link import Link, LinkBroken
 from rankwise.comm.devices._layout import WorkerMetadata
 
 T = TypeVar("T")
@@ -20,14 +21,19 @@ class Worker:
     metadata: WorkerMetadata
     _place: Place
 
-    def __init__(self, launch: Launch, index: int) -> None:
-        self._launch, self._index = launch, index
-        self._rank = index
-        self._name = f"worker {index}"
-        self._thread = SerialThread(f"rankwise-worker-{index}")
+    def __init__(self, link: Link, slot: int) -> None:
+        self._link = link
+        self._rank, self._name = slot, f"worker {slot}"
+        self._thread = SerialThread(f"rankwise-worker-{slot}")
         self._submitting = threading.Lock()
         self._in_call = False
         self._closed = False
+        # Once this is done, the worker runs and has its metadata.
+        self._started = self._thread.submit(self._introduce)
+
+    def _introduce(self) -> None:
+        request = snapshot(encode((resident.introduce, (sys.path,), {})))
+        self.metadata, self._place = self._call(request)
 
     def execute(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         return self.execute_async(function, *args, **kwargs).result()
@@ -42,7 +48,7 @@ class Worker:
         self._in_call = True
         try:
             self._check_open()
-            reply = self._launch.exchange(self._index, request)
+            reply = self._link.exchange(request)
         except LinkBroken as how:
             self._check_open()
             raise WorkerDiedError(
@@ -63,13 +69,13 @@ class Worker:
         self._name = f"rank {rank} (pid {self.metadata.pid} on {self.metadata.hostname})"
         return self.execute_async(resident.take_name, self._name)
 
-    def _refuse_calls(self) -> bool:
-        """Returns whether a call is still running."""
+    def _end(self, at_once: bool) -> None:
         with self._submitting:
             self._closed = True
-        return self._in_call
+        self._link.end(at_once or self._in_call)
+        self._thread.stop()
 
-    def _release(self) -> None:
+    def _join(self) -> None:
         self._thread.stop(wait_seconds=5.0)
 
     def __repr__(self) -> str:

@@ -1,0 +1,62 @@
+"""Which workers are wanted, and which launcher can provide them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
+
+Labels = Mapping[str, str] | Sequence[Mapping[str, str]] | None
+
+
+@dataclass(frozen=True)
+class Request:
+    count: int  # the essential slots, which are placed together or not at all
+    resources: Mapping[str, float]
+    strategy: str = "PACK"
+    labels: Labels = None
+    optional: int = 0  # further slots, each placed when there is room
+    idle: int = 0  # how many of all the slots stand by, and so need no share of the cores
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.count, int) or self.count < 1:
+            raise ValueError(f"num_workers must be at least 1, not {self.count!r}")
+        if self.strategy not in STRATEGIES:
+            raise ValueError(
+                f"placement_strategy must be one of {STRATEGIES}, not {self.strategy!r}"
+            )
+        if any(not amount >= 0 for amount in self.resources.values()):
+            raise ValueError(f"resources_per_worker can't be negative: {self.resources}")
+        if not isinstance(self.labels, Mapping | None) and len(self.labels) != self.slots:
+            raise ValueError(
+                f"label_selector lists {len(self.labels)} selectors for {self.slots} workers"
+            )
+
+    @property
+    def slots(self) -> int:
+        return self.count + self.optional
+
+    def labels_of(self, slot: int) -> dict[str, str]:
+        labels = self.labels or {}
+        return dict(labels if isinstance(labels, Mapping) else labels[slot])
+
+    def cluster_needs(self) -> list[str]:
+        """What is asked for that local processes can't give."""
+        needs = [
+            f"the resource {name}" for name, n in self.resources.items() if n and name != "CPU"
+        ]
+        if "SPREAD" in self.strategy:
+            needs.append(f"{self.strategy} placement")
+        if any(map(self.labels_of, range(self.slots))):
+            needs.append("a label selector")
+        return needs
+
+
+def choose_launcher(asked: str, request: Request, ray_in_use: bool) -> str:
+    if asked not in ("auto", "mp", "ray"):
+        raise ValueError(f"launcher must be auto, mp or ray, not {asked!r}")
+    needs = request.cluster_needs()
+    if asked == "mp" and needs:
+        raise ValueError(f"the mp launcher can't provide {needs[0]}; use launcher='ray'")
+    if asked == "auto":
+        return "ray" if ray_in_use or needs else "mp"
+    return asked
