@@ -1,1 +1,0 @@
-../../tools/hatch_build.py
