@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 import torch
-from ray.dag import InputNode, MultiOutputNode
+from ray.dag import DAGContext, InputNode, MultiOutputNode
 from ray.experimental import collective
 from ray.experimental.channel import CPUCommunicator
 
@@ -21,7 +21,7 @@ from rankwise import dag
 from testkit.clusters import ray_cluster
 from testkit.processes import cpu_share
 
-TURNS = 2
+TURNS = 3
 Build = Callable[[Any, list[Any]], Any]
 
 
@@ -72,7 +72,8 @@ def rays(graph: Any, value: Any) -> Iterator[Call]:
     try:
         yield lambda: ray.get(compiled.execute(value))
     finally:
-        compiled.teardown()
+        # After a large tensor has passed, Ray's loops never end by themselves.
+        compiled.teardown(kill_actors=torch.is_tensor(value))
 
 
 def graph_of(build: Build, workers: list[Any]) -> Any:
@@ -80,9 +81,11 @@ def graph_of(build: Build, workers: list[Any]) -> Any:
         return build(inp, workers)
 
 
-def compare(name: str, build: Build, workers: list[Any], value: Any, least: float) -> Any:
+def compare(
+    name: str, build: Build, workers: list[Any], value: Any, least: float | None
+) -> list[str]:
     times: dict[Any, list[float]] = {ours: [], rays: []}
-    for system in [ours, rays] * TURNS:
+    for system in [ours, rays] * (1 if torch.is_tensor(value) else TURNS):
         with system(graph_of(build, workers), value) as round_trip:
             times[system].append(race({name: round_trip}, rounds=7)[name])
     our_time, rays_time = map(statistics.median, times.values())
@@ -105,6 +108,7 @@ def planning(workers: list[Any], nodes: int) -> Call:
 
 def main() -> None:
     print(describe_machine())
+    DAGContext.get_current().teardown_timeout = 2
     nodes = [{"resources": {name: 9}, "object_store_memory": 2**30} for name in ("near", "far")]
     with ray_cluster(*nodes):
         near = [Worker.options(resources={"near": 1}).remote() for _ in range(4)]
@@ -114,23 +118,16 @@ def main() -> None:
             compare("One actor", chain, near[:1], b"x", 10),
             compare("Chain of 4", chain, near, b"x", 6),
             compare("Fan-out to 4", fan_out, near, b"x", 6),
-            compare("16 MiB through 2 actors", chain, near[:2], torch.ones(4 << 20), 5),
             compare("4 KiB all-reduce on 2 actors", allreduce, near[:2], b"x", 50),
+            compare("One actor on another node", chain, [far], b"x", None),
+            compare("16 MiB through 2 actors", chain, near[2:], torch.ones(4 << 20), 5),
         ]
         print_table("Round trips", ["Graph", "Rankwise µs", "Ray µs", "Speed-up"], rows)
-        # Against an ordinary call: Ray 2.61 never finishes tearing such a graph down.
-        with ours(graph_of(chain, [far]), b"x") as round_trip:
-            times = race({"ours": round_trip, "call": lambda: ray.get(far.echo.remote(b"x"))})
-        print_table(
-            "One actor on another node",
-            ["Rankwise µs", "Ordinary Ray call µs"],
-            [[micro(each) for each in times.values()]],
-        )
         idle = [against(idle_percent(ours, near[0]), most=2), against(idle_percent(rays, near[0]))]
         print_table("An idle graph, in % of a core for each actor", ["Rankwise", "Ray"], [idle])
-        small, large = race({str(n): planning(near, n) for n in (100, 1000)}).values()
+        small, large = race({str(n): planning(near[:2], n) for n in (100, 1000)}).values()
         print_table(
-            "dag.plan of a chain over 4 actors",
+            "dag.plan of a chain over 2 actors",
             ["100 nodes µs", "1,000 nodes µs", "Ratio"],
             [[micro(small), micro(large), against(large / small)]],
         )

@@ -29,9 +29,11 @@ def ray_cluster(*nodes, by_value=None):
     ):
         cluster = Cluster()
         try:
-            for node in nodes:
-                add_node(cluster, **node)
+            add_node(cluster, **nodes[0])
+            # Before there are others, or the driver may settle on any of them.
             ray.init(address=cluster.address, logging_level=logging.ERROR)
+            for node in nodes[1:]:
+                add_node(cluster, **node)
             yield cluster
         finally:
             ray.shutdown()

@@ -20,7 +20,7 @@ class Launch(Protocol):
         """Doesn't wait. The slot's earlier process, if any, must have been ended."""
 
     def shortage(self) -> str | None:
-        """What is asked for and what exists, if the essential slots have no place yet."""
+        """What is asked for and what exists, unless all slots are known to have a place."""
 
     def close(self) -> None:
         """Frees what the launch made, after its links were ended."""

@@ -37,7 +37,7 @@ def _socket_pair(kind: socket.SocketKind) -> tuple[socket.socket, socket.socket]
 
 class LocalLaunch:
     def __init__(self, request: Request) -> None:
-        self._busy_slots = request.slots - request.idle
+        self._busy_slots = request.count - request.idle
         self._control, theirs = _socket_pair(socket.SOCK_SEQPACKET)
         with theirs:
             self._supervisor = subprocess.Popen(

@@ -23,7 +23,7 @@ class Pool:
         self._stopping = threading.Lock()
         atexit.register(self.shutdown)
         try:
-            for slot in range(request.slots):
+            for slot in range(request.count):
                 self.workers.append(Worker(self.launch.start(slot), slot))
         except BaseException:
             self.shutdown()

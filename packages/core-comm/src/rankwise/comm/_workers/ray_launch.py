@@ -1,4 +1,4 @@
-"""The `ray` launcher: an actor for each worker, in a bundle of a placement group.
+"""The `ray` launcher: an actor for each worker, as a rule in a bundle of a placement group.
 
 A bundle outlives its actor, and Ray moves it if its node dies, so a replacement has a place.
 """
@@ -34,44 +34,44 @@ class RayLaunch:
         self._request, self._job = request, self._current_job()
         self._actor_class = ray.remote(RankwiseWorker)
         self._resources = {name: n for name, n in request.resources.items() if n}
-        self._own_groups: list[Any] = []
+        self._group: Any = None
+        self._owns_group = False
         if ray.get_runtime_context().should_capture_child_tasks_in_placement_group:
-            self._bundles = [(ray.util.get_current_placement_group(), _ANY_BUNDLE)] * request.slots
-            return
-        self._resources = self._resources or _TOKEN_RESOURCES
-        self._bundles = self._reserve(range(request.count))
-        for slot in range(request.count, request.slots):
-            self._bundles += self._reserve(range(slot, slot + 1))
-
-    def _reserve(self, slots: range) -> list[tuple[Any, int]]:
-        selectors = list(map(self._request.labels_of, slots))
-        group = self.ray.util.placement_group(
-            [self._resources] * len(slots),
-            self._request.strategy,
-            bundle_label_selector=selectors if any(selectors) else None,
-        )
-        self._own_groups.append(group)
-        return [(group, index) for index in range(len(slots))]
+            self._group = ray.util.get_current_placement_group()
+        elif request.together:
+            self._resources = self._resources or _TOKEN_RESOURCES
+            selectors = list(map(request.labels_of, range(request.count)))
+            self._group = ray.util.placement_group(
+                [self._resources] * request.count,
+                request.strategy,
+                bundle_label_selector=selectors if any(selectors) else None,
+            )
+            self._owns_group = True
 
     def start(self, slot: int) -> "_RayLink":
-        others, strategies = dict(self._resources), self.ray.util.scheduling_strategies
+        others = dict(self._resources)
+        strategy: Any = "SPREAD" if self._request.strategy == "SPREAD" else "DEFAULT"
+        if self._group is not None:
+            strategy = self.ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(
+                self._group, slot if self._owns_group else _ANY_BUNDLE
+            )
         actor = self._actor_class.options(
             num_cpus=others.pop("CPU", 0),
             num_gpus=others.pop("GPU", 0),
             memory=others.pop("memory", None),
             resources=others,
-            scheduling_strategy=strategies.PlacementGroupSchedulingStrategy(*self._bundles[slot]),
-            label_selector=None if self._own_groups else self._request.labels_of(slot) or None,
+            scheduling_strategy=strategy,
+            label_selector=None if self._owns_group else self._request.labels_of(slot) or None,
         ).remote()
         return _RayLink(self, actor)
 
     def shortage(self) -> str | None:
-        request, group = self._request, self._bundles[0][0]
+        request, group = self._request, self._group
         labels = f" on nodes labelled {request.labels}" if request.labels else ""
-        asked = f"{request.count} workers with {self._resources} each{labels}"
-        if not self._own_groups:
-            return f"{asked} are asked for, in a placement group of {group.bundle_specs}"
-        if self.ray.util.placement_group_table(group)["state"] == "CREATED":
+        asked = f"{request.count} workers with {self._resources} each{labels} are asked for"
+        if group is not None and not self._owns_group:
+            return f"{asked}, in a placement group of {group.bundle_specs}"
+        if group is not None and self.ray.util.placement_group_table(group)["state"] == "CREATED":
             return None
         total, free = (
             {name: amounts.get(name, 0) for name in self._resources}
@@ -79,8 +79,8 @@ class RayLaunch:
         )
         nodes = sum(node["Alive"] for node in self.ray.nodes())
         return (
-            f"{asked} are asked for, placed {request.strategy}, and the cluster has {total} on "
-            f"{nodes} nodes, of which {free} is free"
+            f"{asked}, placed {request.strategy}, and the cluster has {total} on {nodes} nodes, "
+            f"of which {free} is free"
         )
 
     def _current_job(self) -> tuple[str, str] | None:
@@ -94,9 +94,8 @@ class RayLaunch:
         return self._current_job() == self._job
 
     def close(self) -> None:
-        if self.is_connected():
-            for group in self._own_groups:
-                self.ray.util.remove_placement_group(group)
+        if self._owns_group and self.is_connected():
+            self.ray.util.remove_placement_group(self._group)
 
 
 class _RayLink:

@@ -10,12 +10,12 @@ Labels = Mapping[str, str] | Sequence[Mapping[str, str]] | None
 
 @dataclass(frozen=True)
 class Request:
-    count: int  # the essential slots, which are placed together or not at all
+    count: int
     resources: Mapping[str, float]
     strategy: str = "PACK"
     labels: Labels = None
-    optional: int = 0  # further slots, each placed when there is room
-    idle: int = 0  # how many of all the slots stand by, and so need no share of the cores
+    together: bool = True  # all are placed at once or none is; otherwise each when there is room
+    idle: int = 0  # how many of them stand by, and so need no share of the cores
 
     def __post_init__(self) -> None:
         if not isinstance(self.count, int) or self.count < 1:
@@ -26,14 +26,10 @@ class Request:
             )
         if any(not amount >= 0 for amount in self.resources.values()):
             raise ValueError(f"resources_per_worker can't be negative: {self.resources}")
-        if not isinstance(self.labels, Mapping | None) and len(self.labels) != self.slots:
+        if not isinstance(self.labels, Mapping | None) and len(self.labels) != self.count:
             raise ValueError(
-                f"label_selector lists {len(self.labels)} selectors for {self.slots} workers"
+                f"label_selector lists {len(self.labels)} selectors for {self.count} workers"
             )
-
-    @property
-    def slots(self) -> int:
-        return self.count + self.optional
 
     def labels_of(self, slot: int) -> dict[str, str]:
         labels = self.labels or {}
@@ -46,7 +42,7 @@ class Request:
         ]
         if "SPREAD" in self.strategy:
             needs.append(f"{self.strategy} placement")
-        if any(map(self.labels_of, range(self.slots))):
+        if any(map(self.labels_of, range(self.count))):
             needs.append("a label selector")
         return needs
 

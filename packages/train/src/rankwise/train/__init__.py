@@ -1,0 +1,54 @@
+"""Data-parallel training with checkpoints, and recovery in seconds."""
+
+from rankwise.train._backends.backend import Backend, BackendConfig
+from rankwise.train._config import (
+    CheckpointConfig,
+    FailureConfig,
+    RunConfig,
+    ScalingConfig,
+    UserCallback,
+)
+from rankwise.train._controller.trainer import DataParallelTrainer
+from rankwise.train._data.sampler import ResumableSampler
+from rankwise.train._errors import (
+    InactiveWorkerGroupError,
+    TrainBackendError,
+    TrainingFailedError,
+    TrainingWorkerError,
+)
+from rankwise.train._executor.executor import BackendExecutor
+from rankwise.train._result import Result
+from rankwise.train._storage.checkpoint import Checkpoint
+from rankwise.train._worker.api import (
+    CheckpointUploadMode,
+    TrainContext,
+    get_checkpoint,
+    get_context,
+    get_dataset_shard,
+    report,
+)
+
+__all__ = [
+    "Backend",
+    "BackendConfig",
+    "BackendExecutor",
+    "Checkpoint",
+    "CheckpointConfig",
+    "CheckpointUploadMode",
+    "DataParallelTrainer",
+    "FailureConfig",
+    "InactiveWorkerGroupError",
+    "Result",
+    "ResumableSampler",
+    "RunConfig",
+    "ScalingConfig",
+    "TrainBackendError",
+    "TrainContext",
+    "TrainingFailedError",
+    "TrainingWorkerError",
+    "UserCallback",
+    "get_checkpoint",
+    "get_context",
+    "get_dataset_shard",
+    "report",
+]

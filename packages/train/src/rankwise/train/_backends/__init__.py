@@ -1,0 +1,1 @@
+"""Setting a framework up on the workers."""

@@ -1,0 +1,71 @@
+"""The JAX backend: `jax.distributed`, with its coordinator on rank 0."""
+
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from rankwise.comm import RankwiseError, WorkerGroup
+from rankwise.comm._workers.results import gather
+from rankwise.train import _environment
+from rankwise.train._backends.backend import Backend, BackendConfig, reserve_addresses, shut_down
+
+
+@dataclass
+class JaxConfig(BackendConfig):
+    use_tpu: bool = False
+    use_gpu: bool = False
+    shutdown_timeout_s: float = 30
+
+    def __post_init__(self) -> None:
+        if self.use_tpu and self.use_gpu:
+            raise ValueError("set use_tpu or use_gpu, not both")
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return JaxBackend
+
+
+class JaxBackend(Backend):
+    supports_warm_restart = False
+
+    def on_start(self, worker_group: WorkerGroup, backend_config: JaxConfig) -> None:
+        (coordinator,) = reserve_addresses(worker_group, 1)
+        platform = "tpu" if backend_config.use_tpu else "cuda" if backend_config.use_gpu else "cpu"
+        gather(
+            [
+                worker.execute_async(_join, platform, coordinator, len(worker_group), index)
+                for index, worker in enumerate(worker_group.workers)
+            ]
+        )
+
+    def on_shutdown(self, worker_group: WorkerGroup, backend_config: JaxConfig) -> None:
+        timeout = _environment.seconds(
+            "JAX_DISTRIBUTED_SHUTDOWN_TIMEOUT_S", backend_config.shutdown_timeout_s
+        )
+        shut_down(worker_group, _leave, "jax.distributed", timeout)
+
+
+def _jax() -> Any:
+    try:
+        import jax
+    except ModuleNotFoundError as error:
+        raise RankwiseError("this needs JAX on every worker; run `pip install jax`") from error
+    return jax
+
+
+def _join(platform: str, coordinator: str, count: int, index: int) -> None:
+    os.environ.setdefault("JAX_PLATFORMS", platform)
+    # With everything given and detection off, JAX asks no cloud service where it is.
+    _jax().distributed.initialize(
+        coordinator,
+        count,
+        index,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator,
+    )
+
+
+def _leave() -> None:
+    if "jax" in sys.modules:
+        _jax().distributed.shutdown()

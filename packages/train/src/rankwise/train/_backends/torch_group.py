@@ -1,0 +1,136 @@
+"""The torch backend: a default process group on every worker."""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankwise.comm import WorkerGroup, devices
+from rankwise.comm._collectives import stores
+from rankwise.comm._place import LOOPBACK, Place
+from rankwise.comm._workers.results import gather
+from rankwise.comm.devices._layout import local_ranks
+from rankwise.comm.devices._masks import device_indices
+from rankwise.train import _environment
+from rankwise.train._backends.backend import Backend, BackendConfig, shut_down
+from rankwise.train._executor.masks import gpu_variable
+from rankwise.train._worker import session
+
+
+@dataclass
+class TorchConfig(BackendConfig):
+    backend: str | None = None  # nccl on GPUs, else rankwise
+    init_method: str = "env"
+    timeout_s: float = 1800
+    shutdown_timeout_s: float = 30
+
+    def __post_init__(self) -> None:
+        if self.init_method not in ("env", "tcp"):
+            raise ValueError(f"init_method must be env or tcp, not {self.init_method!r}")
+        if not self.timeout_s > 0:
+            raise ValueError(f"timeout_s must be above 0, not {self.timeout_s!r}")
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return TorchBackend
+
+    @property
+    def train_func_context(self) -> Callable[[], AbstractContextManager[Any]]:
+        return _on_own_device
+
+    def _warm_up(self) -> None:
+        importlib.import_module("torch._dynamo")  # optimisers and DDP do, which takes seconds
+
+
+class TorchBackend(Backend):
+    share_cuda_visible_devices = True
+
+    def on_start(self, worker_group: WorkerGroup, backend_config: TorchConfig) -> None:
+        workers = worker_group.workers
+        places = [worker._place for worker in workers]
+        # Here and not on rank 0: it has its port from the start, and outlives any worker.
+        self._store = stores.host_store(
+            Place.here().listen_address(places), backend_config.timeout_s
+        )
+        shared = {
+            "MASTER_ADDR": self._store.host,
+            "MASTER_PORT": self._store.port,
+            "WORLD_SIZE": len(workers),
+            "TORCHELASTIC_USE_AGENT_STORE": True,  # how torchrun says that the store is up
+        }
+        has_gpus = all(worker.metadata.accelerator_ids.get("GPU") for worker in workers)
+        has_gpus = has_gpus and all(worker_group.execute(torch.cuda.is_available))
+        name = backend_config.backend or ("nccl" if has_gpus else "rankwise")
+        starts = []
+        for worker, ranks in zip(workers, local_ranks([w.metadata for w in workers]), strict=True):
+            variables = shared | {
+                "RANK": ranks.world_rank,
+                "LOCAL_RANK": ranks.local_rank,
+                "LOCAL_WORLD_SIZE": ranks.local_world_size,
+                "NODE_RANK": ranks.node_rank,
+            }
+            is_local = worker._place.listen_address(places) == LOOPBACK
+            starts.append(worker.execute_async(_join, name, backend_config, variables, is_local))
+        gather(starts)
+
+    def on_shutdown(self, worker_group: WorkerGroup, backend_config: TorchConfig) -> None:
+        timeout = _environment.seconds(
+            "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S", backend_config.shutdown_timeout_s
+        )
+        shut_down(worker_group, _leave, "torch's process group", timeout)
+
+
+_undo = contextlib.ExitStack()
+
+
+def _join(name: str, config: TorchConfig, variables: dict[str, Any], is_local: bool) -> None:
+    if name == "nccl" and not torch.cuda.is_available():
+        raise RuntimeError(
+            "the nccl backend needs a GPU and a CUDA build of torch on every worker; "
+            "set use_gpu=True, or leave TorchConfig's backend out"
+        )
+    os.environ.update({variable: str(value) for variable, value in variables.items()})
+    if is_local and "GLOO_SOCKET_IFNAME" not in os.environ:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        _undo.callback(os.environ.pop, "GLOO_SOCKET_IFNAME", None)
+    address = f"tcp://{variables['MASTER_ADDR']}:{variables['MASTER_PORT']}"
+    dist.init_process_group(
+        name,
+        "env://" if config.init_method == "env" else address,
+        stores.as_timedelta(config.timeout_s),
+        variables["WORLD_SIZE"],
+        variables["RANK"],
+    )
+
+
+def _leave() -> None:
+    with _undo:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+    stores.forget_stores()
+
+
+def get_devices() -> list[torch.device]:
+    """This worker's own GPUs, as torch numbers them under the current mask, or else the CPU."""
+    own = session.current().seat.metadata.accelerator_ids.get("GPU")
+    if not own or not torch.cuda.is_available():
+        return [torch.device("cpu")]
+    visible = devices.visible_ids(gpu_variable(os.environ), os.environ)
+    return [torch.device("cuda", index) for index in sorted(device_indices(own, visible))]
+
+
+def get_device() -> torch.device:
+    return get_devices()[0]
+
+
+@contextlib.contextmanager
+def _on_own_device() -> Iterator[None]:
+    if (device := get_device()).type == "cuda":
+        torch.cuda.set_device(device)
+    yield

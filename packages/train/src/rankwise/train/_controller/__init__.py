@@ -1,0 +1,1 @@
+"""A whole run: attempts, until one ends well."""

@@ -1,0 +1,97 @@
+"""The trainer that users make."""
+
+import contextlib
+import functools
+import inspect
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rankwise.train._backends.backend import BackendConfig
+from rankwise.train._config import CheckpointConfig, RunConfig, ScalingConfig
+from rankwise.train._controller.controller import Controller, RunContext
+from rankwise.train._data.shards import check_datasets, is_ray_dataset
+from rankwise.train._executor.roster import Roster
+from rankwise.train._progress import Progress
+from rankwise.train._result import Result
+from rankwise.train._storage.checkpoint import Checkpoint
+from rankwise.train._storage.location import Location
+from rankwise.train._storage.run_folder import RunFolder
+
+DEFAULT_STORAGE = "~/rankwise_results"
+
+
+class DataParallelTrainer:
+    """Runs one function on every worker. It takes no argument, or else `train_loop_config`."""
+
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[..., Any],
+        *,
+        train_loop_config: Any = None,
+        scaling_config: ScalingConfig | None = None,
+        run_config: RunConfig | None = None,
+        backend_config: BackendConfig | None = None,
+        datasets: Mapping[str, Any] | None = None,
+        resume_from_checkpoint: Checkpoint | None = None,
+    ) -> None:
+        self._function = _with_config(train_loop_per_worker, train_loop_config)
+        self._context = RunContext(
+            run_config or RunConfig(),
+            scaling_config or ScalingConfig(),
+            backend_config or BackendConfig(),
+            train_loop_config,
+        )
+        self._datasets = dict(datasets or {})
+        check_datasets(self._datasets)
+        if self._context.scaling_config.launcher == "mp" and any(
+            map(is_ray_dataset, self._datasets.values())
+        ):
+            raise ValueError("only Ray's workers can read a Ray Dataset; use launcher='ray'")
+        if not isinstance(resume_from_checkpoint, Checkpoint | None):
+            raise TypeError("resume_from_checkpoint must be a Checkpoint, as in Checkpoint(path)")
+        self._resume_from = resume_from_checkpoint
+
+    def fit(self) -> Result:
+        """Trains to the end, from the run's last checkpoint if it has one.
+
+        Raises TrainingFailedError once failures pass the FailureConfig's limit.
+        """
+        context, config = self._context, self._context.run_config
+        name = config.name or f"run-{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(2)}"
+        storage = Location.of(config.storage_path or DEFAULT_STORAGE, config.storage_filesystem)
+        keeping = config.checkpoint_config or CheckpointConfig()
+        with (
+            contextlib.closing(RunFolder(storage / name, keeping, self._resume_from)) as run,
+            contextlib.closing(Progress(name)) as progress,
+            contextlib.closing(Roster(context.scaling_config, context.backend_config)) as roster,
+        ):
+            progress.note(f"saving to {run.location}")
+            values = Controller(
+                self._function, self._datasets, context, roster, run, progress
+            ).run()
+        metric = keeping.checkpoint_score_attribute
+        score = (metric, keeping.checkpoint_score_order) if metric else None
+        return Result._of(run.location, run.entries, run.published, score, values)
+
+
+def _with_config(function: Callable[..., Any], config: Any) -> Callable[[], Any]:
+    signature = inspect.signature(function)
+    if _accepts(signature, 1):
+        return functools.partial(function, {} if config is None else config)
+    if not _accepts(signature, 0):
+        raise ValueError(f"the training function must take no argument or one, not {signature}")
+    if config:
+        raise ValueError(
+            "there is a train_loop_config, but the training function takes no argument"
+        )
+    return function
+
+
+def _accepts(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*range(count))
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Giving each rank its part of the data."""

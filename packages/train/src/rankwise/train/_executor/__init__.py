@@ -1,0 +1,1 @@
+"""Keeping a ranked group of workers, and running one function on it."""

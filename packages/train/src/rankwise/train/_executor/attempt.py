@@ -1,0 +1,166 @@
+"""One call of the training function on every rank, as the driver follows it."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from typing import Any, NoReturn
+
+from rankwise.comm._errors import WorkerDiedError
+from rankwise.comm._failure import Failure
+from rankwise.comm._waiting import PAUSE_SECONDS, Deadline
+from rankwise.comm._workers.results import gather
+from rankwise.comm.devices._layout import local_ranks
+from rankwise.train import _protocol as protocol
+from rankwise.train._config import FailureConfig
+from rankwise.train._errors import TrainingFailedError, TrainingWorkerError
+from rankwise.train._executor import stalls
+from rankwise.train._executor.inbox import Inbox
+from rankwise.train._executor.roster import Roster
+from rankwise.train._executor.rounds import Rounds
+from rankwise.train._worker import session
+
+# How long the cause of a failure may lag behind its echoes.
+_DIAGNOSIS_SECONDS = 2.0
+_NOTICE_SECONDS = 5.0
+
+
+class Attempt:
+    def __init__(
+        self,
+        roster: Roster,
+        config: FailureConfig,
+        first_round: int,
+        show: Callable[[int, protocol.Printed], None],
+    ) -> None:
+        self._roster, self._show = roster, show
+        self._workers = roster.group.workers
+        self.rounds = Rounds(len(self._workers), first_round)
+        self.preempted: set[int] = set()
+        self.lost: set[int] = set()
+        self.stuck: set[int] = set()
+        self._failures: dict[int, Failure] = {}
+        self._stalls = stalls.StallWatch(self._workers, config)
+        self._inbox = Inbox(self._workers)
+
+    def begin(self, task: protocol.Task, shards: Sequence[dict[str, Any]]) -> None:
+        roster, name, size = self._roster, secrets.token_hex(4), len(self._workers)
+        roster.backend.on_training_start(roster.group, roster.backend_config)
+        ranks = local_ranks([worker.metadata for worker in self._workers])
+        starts = []
+        for rank, worker in enumerate(self._workers):
+            most, events = roster.scaling.max_workers, self._inbox.addresses[rank]
+            seat = protocol.Seat(
+                ranks[rank], size, most, worker.metadata, name, events, shards[rank]
+            )
+            starts.append(worker.execute_async(session.begin, task, seat))
+        gather(starts)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.lost or self._failures)
+
+    def listen(self) -> None:
+        """Takes in one event, or waits a moment. Raises TrainingFailedError."""
+        self._absorb(PAUSE_SECONDS)
+        if self.has_failed:
+            self._explain()
+        try:
+            self._stalls.look(self.rounds.next_number, self.rounds.awaited())
+        except TrainingWorkerError as stall:
+            self.stuck = set(stall.worker_failures) - self.rounds.return_values.keys()
+            raise
+
+    def drain(self) -> None:
+        while self._absorb(0.0):
+            pass
+
+    def _absorb(self, seconds: float) -> bool:
+        match self._inbox.get(seconds):
+            case None:
+                return False
+            case rank, protocol.Reported() as report:
+                self.rounds.add(rank, report)
+            case rank, protocol.Printed() as printed:
+                self._show(rank, printed)
+            case rank, protocol.Returned(value):
+                self.rounds.return_values[rank] = value
+            case rank, protocol.Raised(failure):
+                self._failures.setdefault(rank, failure)
+            case rank, protocol.Preempted():
+                self.preempted.add(rank)
+            case rank, _:
+                self.lost.add(rank)
+        return True
+
+    def _explain(self) -> NoReturn:
+        """A death comes before any error, and an error before its echoes."""
+        answers = [worker.execute_async(session.status) for worker in self._workers]
+        deadline = Deadline(_DIAGNOSIS_SECONDS)
+        while not deadline.passed():
+            self._absorb(0.002)
+            self.lost |= {rank for rank, a in enumerate(answers) if a.done() and a.exception()}
+            is_explained = self.lost or not all(each.is_echo for each in self._failures.values())
+            if is_explained and all(a.done() or r in self.lost for r, a in enumerate(answers)):
+                break
+        if self.lost:
+            wait([answers[rank] for rank in self.lost], PAUSE_SECONDS)
+            deaths = {rank: self._death(rank, answers[rank]) for rank in sorted(self.lost)}
+            raise TrainingWorkerError("; ".join(map(str, deaths.values())), deaths)
+
+        rank = min(self._failures, key=lambda each: self._failures[each].is_echo)
+        failure, cause = self._failures[rank], self._failures[rank].error()
+        error = TrainingFailedError(f"{failure.origin} raised {failure.summary}", {rank: cause})
+        if "time" in failure.summary.lower():  # every backend words a timeout in its own way
+            for other in sorted(range(len(answers)) - self._failures.keys()):
+                status = stalls.answered(answers[other])
+                error.add_note(stalls.describe(self._workers[other], status))
+        raise error from cause
+
+    def _death(self, rank: int, answer: Future[Any]) -> Exception:
+        error = answer.exception() if answer.done() else None
+        if isinstance(error, WorkerDiedError):
+            return error
+        message = "died or can't be reached; look for the cause in its output"
+        return WorkerDiedError(f"{self._workers[rank]._name} {message}", rank)
+
+    def announce_preemption(self) -> int:
+        """Returns the first round that can hold a checkpoint made because of it."""
+        held = [worker.execute_async(session.on_session, _hold) for worker in self._workers]
+        wait(held, _NOTICE_SECONDS)
+        counts = [each.result() for each in held if each.done() and not each.exception()]
+        asked, reported = map(max, zip((0, 0), *counts, strict=True))
+        for worker in self._workers:
+            worker.execute_async(session.on_session, _release, asked + 1)
+        return int(reported)
+
+    def stop(self) -> None:
+        """Each rank's function ends at its next Rankwise collective or report."""
+        for rank, worker in enumerate(self._workers):
+            if rank not in self.lost:
+                worker.execute_async(session.on_session, session.Session.stop)
+
+    def await_end(self, seconds: float) -> set[int]:
+        """Returns the ranks that are dead, or still in the training function."""
+        gone = self.lost | self.preempted | self.stuck
+        alive = {rank: worker for rank, worker in enumerate(self._workers) if rank not in gone}
+        ends = {r: worker.execute_async(session.has_ended, seconds) for r, worker in alive.items()}
+        deadline = Deadline(seconds + _DIAGNOSIS_SECONDS)
+        while not deadline.passed() and not all(
+            e.done() or r in self.lost for r, e in ends.items()
+        ):
+            self._absorb(0.002)
+        ended = {
+            r for r, end in ends.items() if end.done() and not end.exception() and end.result()
+        }
+        return set(range(len(self._workers))) - (ended - self.lost - self.preempted)
+
+    def close(self) -> None:
+        self._inbox.close()
+
+
+def _hold(running: session.Session) -> tuple[int, int]:
+    return running.notice.hold(), running.reporter.round
+
+
+def _release(running: session.Session, first_yes: int) -> None:
+    running.notice.release(first_yes)

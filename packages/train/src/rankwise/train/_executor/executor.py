@@ -1,0 +1,172 @@
+"""Training by hand, with no recovery: the layer under the trainers."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from rankwise.comm import WorkerGroup
+from rankwise.comm._errors import WorkerDiedError, name_ranks
+from rankwise.train._backends.backend import BackendConfig
+from rankwise.train._config import FailureConfig, ScalingConfig
+from rankwise.train._errors import (
+    InactiveWorkerGroupError,
+    TrainBackendError,
+    TrainingFailedError,
+    TrainingWorkerError,
+)
+from rankwise.train._executor.attempt import Attempt
+from rankwise.train._executor.roster import Roster
+from rankwise.train._progress import print_line
+from rankwise.train._protocol import Reported, Task
+from rankwise.train._storage.catalogue import mark_as_run
+from rankwise.train._storage.checkpoint import Checkpoint, checkpoint_at
+from rankwise.train._storage.location import Location
+
+
+class Report(NamedTuple):
+    metrics: dict[str, Any]
+    checkpoint: Checkpoint | None
+
+
+class BackendExecutor:
+    """Further keywords are ScalingConfig's. Reported checkpoints go to `storage_path`, or else to
+    a temporary folder that lasts until `shutdown`."""
+
+    def __init__(
+        self,
+        backend_config: BackendConfig,
+        num_workers: int = 1,
+        resources_per_worker: Mapping[str, float] | None = None,
+        *,
+        storage_path: str | os.PathLike[str] | None = None,
+        **scaling: Any,
+    ) -> None:
+        self._backend_config, self._storage_path = backend_config, storage_path
+        self._scaling = ScalingConfig(
+            num_workers=num_workers, resources_per_worker=resources_per_worker, **scaling
+        )
+        self._owned = contextlib.ExitStack()
+        self._roster: Roster | None = None
+        self._attempt: Attempt | None = None
+        self._failure: TrainingFailedError | None = None
+        self._is_paused = False
+
+    def start(self, initialization_hook: Callable[[], object] | None = None) -> None:
+        """Starts the workers, runs the hook on each, and starts the backend."""
+        if self._roster is not None:
+            raise TrainBackendError("the executor has started already; call shutdown() first")
+        with contextlib.ExitStack() as owned:
+            path = self._storage_path or owned.enter_context(tempfile.TemporaryDirectory())
+            self._storage = Location.of(path)
+            mark_as_run(self._storage)
+            roster = Roster(self._scaling, self._backend_config)
+            owned.callback(roster.close)
+            with deaths_as_worker_errors():
+                roster.assemble(initialization_hook)
+            self._roster, self._owned = roster, owned.pop_all()
+
+    @property
+    def worker_group(self) -> WorkerGroup:
+        return self._active().group
+
+    def start_training(self, train_func: Callable[[], Any]) -> None:
+        roster = self._active()
+        if self._attempt is not None:
+            if self._failure is None:
+                raise TrainBackendError("training has begun already; call finish_training() first")
+            if stuck := self._attempt.await_end(FailureConfig().unwind_timeout_s):
+                raise TrainingWorkerError(
+                    f"{name_ranks(sorted(stuck))} died, or did not leave the failed training "
+                    "function; call shutdown() and start()"
+                )
+            self._forget_attempt()
+            # Stopping the ranks broke their communicators.
+            roster.restart_backend()
+            roster.assemble()
+        self._attempt = Attempt(roster, FailureConfig(), 0, print_line)
+        task = Task(train_func, self._backend_config.train_func_context, self._storage)
+        try:
+            with self._following() as attempt:
+                attempt.begin(task, [{}] * len(roster.members))
+        except BaseException:
+            if self._failure is None:
+                self._forget_attempt()
+            raise
+
+    def get_next_results(self) -> list[Report | None] | None:
+        """The next round by rank, with None for a rank that has returned. None once all have."""
+        with self._following() as attempt:
+            if self._is_paused:
+                raise TrainBackendError("reporting is paused; call finish_training()")
+            while (round_ := attempt.rounds.take()) is None:
+                if attempt.rounds.is_over:
+                    return None
+                self._listen(attempt)
+        return [report and self._presented(report) for report in round_.reports]
+
+    def _presented(self, report: Reported) -> Report:
+        shard = report.shard
+        return Report(report.metrics, shard and checkpoint_at(self._storage / shard.folder))
+
+    def pause_reporting(self) -> None:
+        """Drops this training's further reports."""
+        with self._following():
+            self._is_paused = True
+
+    def finish_training(self) -> list[Any]:
+        """Waits for the function's return values, by rank. Unread reports are dropped."""
+        with self._following() as attempt:
+            while not attempt.rounds.is_over:
+                if attempt.rounds.take() is None:
+                    self._listen(attempt)
+        self._forget_attempt()
+        return [value for _, value in sorted(attempt.rounds.return_values.items())]
+
+    def shutdown(self) -> None:
+        """Can be repeated."""
+        if self._attempt is not None and self._roster is not None:
+            self._attempt.stop()
+            self._roster.forget(self._attempt.lost | self._attempt.stuck)
+        self._forget_attempt()
+        self._roster = None
+        self._owned.close()
+
+    def _active(self) -> Roster:
+        if self._roster is None:
+            raise InactiveWorkerGroupError("the executor has no workers; call start() first")
+        return self._roster
+
+    def _listen(self, attempt: Attempt) -> None:
+        if self._failure is not None:
+            raise self._failure
+        attempt.listen()
+        if attempt.preempted:
+            raise TrainingWorkerError(f"{name_ranks(sorted(attempt.preempted))} got SIGTERM")
+
+    @contextlib.contextmanager
+    def _following(self) -> Iterator[Attempt]:
+        self._active()
+        if self._attempt is None:
+            raise TrainBackendError("training has not begun; call start_training() first")
+        try:
+            with deaths_as_worker_errors():
+                yield self._attempt
+        except TrainingFailedError as failure:
+            self._failure = failure
+            self._attempt.stop()
+            raise
+
+    def _forget_attempt(self) -> None:
+        if self._attempt is not None:
+            self._attempt.close()
+        self._attempt, self._failure, self._is_paused = None, None, False
+
+
+@contextlib.contextmanager
+def deaths_as_worker_errors() -> Iterator[None]:
+    try:
+        yield
+    except WorkerDiedError as death:
+        raise TrainingWorkerError(str(death), {death.rank: death}) from death

@@ -1,0 +1,55 @@
+"""The events of all ranks, in one queue."""
+
+import queue
+import threading
+from collections.abc import Sequence
+
+from rankwise.comm import RankwiseError
+from rankwise.comm._channels import Peer, Reader, open_reader
+from rankwise.comm._channels.codec import decode
+from rankwise.comm._failure import Failure
+from rankwise.comm._place import Place
+from rankwise.comm._waiting import PAUSE_SECONDS
+from rankwise.comm._workers.worker import Worker
+from rankwise.train._protocol import Event, Lost, Raised
+
+
+class Inbox:
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        here = Place.here()
+        self._events: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
+        self._is_closed = False
+        readers = [open_reader(Peer(w._rank, w._name), here, w._place) for w in workers]
+        self.addresses = [reader.address for reader in readers]
+        for reader in readers:
+            threading.Thread(
+                target=self._read, args=(reader,), name="rankwise-events", daemon=True
+            ).start()
+
+    def _read(self, reader: Reader) -> None:
+        rank = reader.peer.rank
+        try:
+            while not self._is_closed:
+                if (frames := reader.take(PAUSE_SECONDS)) is not None:
+                    self._events.put((rank, _event(frames)))
+        except RankwiseError:
+            self._events.put((rank, Lost()))
+        finally:
+            reader.close()
+
+    def get(self, seconds: float) -> tuple[int, Event] | None:
+        try:
+            return self._events.get(timeout=seconds)
+        except queue.Empty:
+            return None
+
+    def close(self) -> None:
+        self._is_closed = True
+
+
+def _event(frames: list[bytearray]) -> Event:
+    try:
+        event: Event = decode(frames)
+    except Exception as error:  # a user's value that this process can't unpickle
+        return Raised(Failure.of(error, "the driver"))
+    return event

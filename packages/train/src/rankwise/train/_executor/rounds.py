@@ -1,0 +1,72 @@
+"""Each rank's k-th report belongs to round k, which is complete when no more can come."""
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rankwise.comm._errors import name_ranks
+from rankwise.train._protocol import Reported, Shard
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    reports: list[Reported | None]  # by rank; None from one that had returned
+
+    @property
+    def shards(self) -> dict[int, Shard]:
+        return {rank: r.shard for rank, r in enumerate(self.reports) if r and r.shard}
+
+
+class Rounds:
+    def __init__(self, world_size: int, first: int) -> None:
+        self.next_number = first
+        self._queues: list[collections.deque[Reported]]
+        self._queues = [collections.deque() for _ in range(world_size)]
+        self.return_values: dict[int, Any] = {}
+
+    def add(self, rank: int, report: Reported) -> None:
+        self._queues[rank].append(report)
+
+    def awaited(self) -> list[int]:
+        """The ranks that hold up a round that others have reported."""
+        if not any(self._queues):
+            return []
+        return [r for r, q in enumerate(self._queues) if not q and r not in self.return_values]
+
+    def take(self) -> Round | None:
+        if not any(self._queues) or self.awaited():
+            return None
+        self.next_number += 1
+        return Round(self.next_number - 1, [q.popleft() if q else None for q in self._queues])
+
+    @property
+    def is_over(self) -> bool:
+        return len(self.return_values) == len(self._queues) and not any(self._queues)
+
+
+def holders(shards: dict[int, Shard]) -> set[int]:
+    """The ranks with a file that no other gave. Several of them make a checkpoint sharded."""
+    givers = collections.Counter(name for shard in shards.values() for name in shard.files)
+    return {rank for rank, s in shards.items() if any(givers[name] == 1 for name in s.files)}
+
+
+def flaw(round_: Round, previous_holders: set[int] | None) -> str | None:
+    """Why the round's checkpoint must not be published, if it must not."""
+    shards = round_.shards
+    if len({shard.folder for shard in shards.values()}) > 1:
+        return "its ranks gave different checkpoint_dir_names"
+    declared = {shard.sharded for shard in shards.values()}
+    needed: Sequence[int] = []
+    if True in declared:
+        needed = range(len(round_.reports))
+    elif False in declared:
+        pass
+    elif previous_holders is not None:
+        needed = sorted(previous_holders) if len(previous_holders) > 1 else []
+    elif len(holders(shards)) > 1:
+        needed = [rank for rank, report in enumerate(round_.reports) if report is None]
+    if missing := [rank for rank in needed if rank not in shards]:
+        return f"it has no shard from {name_ranks(missing)} (if it is whole, pass sharded=False)"
+    return None

@@ -1,0 +1,79 @@
+"""What the driver tells a worker to start an attempt, and the events that come back."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rankwise.comm._channels import Address
+from rankwise.comm._failure import Failure
+from rankwise.comm.devices._layout import Ranks, WorkerMetadata
+from rankwise.train._storage.checkpoint import Checkpoint
+from rankwise.train._storage.location import Location
+
+
+@dataclass(frozen=True)
+class Task:
+    """What all ranks share."""
+
+    function: Callable[[], Any]
+    context: Callable[[], AbstractContextManager[Any]]
+    run: Location
+    checkpoint: Checkpoint | None = None
+    first_round: int = 0
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What is particular to one rank, in one attempt."""
+
+    ranks: Ranks
+    world_size: int
+    max_world_size: int
+    metadata: WorkerMetadata
+    attempt: str  # in the names of checkpoints, so that two attempts never write to one folder
+    events: Address
+    shards: dict[str, Any]
+
+
+class Shard(NamedTuple):
+    """One rank's uploaded part of a checkpoint."""
+
+    folder: str
+    files: dict[str, int]
+    sharded: bool | None
+
+
+class Reported(NamedTuple):
+    metrics: dict[str, Any]
+    shard: Shard | None
+
+
+class Returned(NamedTuple):
+    value: Any
+
+
+class Raised(NamedTuple):
+    failure: Failure
+
+
+class Printed(NamedTuple):
+    line: str
+    stream: str
+
+
+class Preempted(NamedTuple):
+    """The worker got SIGTERM."""
+
+
+class Lost(NamedTuple):
+    """The driver's own note that a worker's channel broke."""
+
+
+Event = Reported | Returned | Raised | Printed | Preempted | Lost
+
+
+class Status(NamedTuple):
+    is_running: bool
+    seconds_waited: float  # in a Rankwise collective
+    stack: str

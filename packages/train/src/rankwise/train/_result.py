@@ -1,0 +1,81 @@
+"""What a run leaves."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from rankwise.train._storage import catalogue, retention
+from rankwise.train._storage.checkpoint import Checkpoint, checkpoint_at
+from rankwise.train._storage.location import Location
+from rankwise.train._storage.logs import Entry, scalars
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    path: str
+    filesystem: Any = field(repr=False)
+    metrics: dict[str, Any] | None  # rank 0's last
+    metrics_history: list[dict[str, Any]] = field(repr=False)
+    checkpoint: Checkpoint | None  # the latest
+    best_checkpoint: Checkpoint | None  # by the CheckpointConfig's score
+    best_checkpoints: list[tuple[Checkpoint, dict[str, Any]]] = field(repr=False)  # oldest first
+    return_values: list[Any] = field(repr=False)  # by rank
+    error: None = field(default=None, repr=False)  # as in Ray Train; `fit` raises its errors
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str], storage_filesystem: Any = None) -> Self:
+        """An earlier run's result, less its return values and `best_checkpoint`."""
+        run = Location.of(path, storage_filesystem)
+        catalogue.check_run(run)
+        return cls._of(run, catalogue.entries_in(run), catalogue.published_in(run), None, [])
+
+    @classmethod
+    def _of(
+        cls,
+        run: Location,
+        entries: list[Entry],
+        published: list[catalogue.Published],
+        score: tuple[str, str] | None,
+        return_values: list[Any],
+    ) -> Self:
+        kept = [(checkpoint_at(each.folder), each.manifest.metrics) for each in published]
+        return cls(
+            path=run.path,
+            filesystem=run.filesystem,
+            metrics=entries[-1]["metrics"] if entries else None,
+            metrics_history=[entry["metrics"] for entry in entries],
+            checkpoint=kept[-1][0] if kept else None,
+            best_checkpoint=_best(kept, *score) if score else None,
+            best_checkpoints=kept,
+            return_values=return_values,
+        )
+
+    @property
+    def return_value(self) -> Any:
+        """Rank 0's."""
+        return self.return_values[0] if self.return_values else None
+
+    @property
+    def metrics_dataframe(self) -> Any:
+        """The history as a pandas DataFrame. It needs `pip install pandas`."""
+        import pandas
+
+        return pandas.json_normalize(self.metrics_history, sep="/")
+
+    def get_best_checkpoint(self, metric: str, mode: str) -> Checkpoint:
+        """The kept checkpoint with the highest ("max") or lowest ("min") `metric`."""
+        if mode not in ("max", "min"):
+            raise ValueError(f"mode must be max or min, not {mode!r}")
+        best = _best(self.best_checkpoints, metric, mode)
+        if best is None:
+            names = {name for _, metrics in self.best_checkpoints for name, _ in scalars(metrics)}
+            raise ValueError(f"no checkpoint has a number for {metric!r}; there is {sorted(names)}")
+        return best
+
+
+def _best(
+    kept: list[tuple[Checkpoint, dict[str, Any]]], metric: str, mode: str
+) -> Checkpoint | None:
+    scored = [each for each in kept if retention.score_of(each[1], metric) is not None]
+    ranking = retention.worst_to_best([metrics for _, metrics in scored], metric, mode)
+    return scored[ranking[-1]][0] if scored else None

@@ -1,0 +1,79 @@
+"""A checkpoint, as users hold it."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from rankwise.train._storage.location import Location
+
+METADATA = ".metadata.json"
+
+
+class Checkpoint:
+    """A folder of files, at a local path, at a URL, or at `path` in an fsspec `filesystem`."""
+
+    def __init__(self, path: str | os.PathLike[str], filesystem: Any = None) -> None:
+        self._location = Location.of(path, filesystem)
+
+    @classmethod
+    def from_directory(cls, path: str | os.PathLike[str]) -> Self:
+        return cls(os.path.abspath(os.path.expanduser(path)), Location.of("/").filesystem)
+
+    @property
+    def path(self) -> str:
+        return self._location.path
+
+    @property
+    def filesystem(self) -> Any:
+        return self._location.filesystem
+
+    def to_directory(self, path: str | os.PathLike[str] | None = None) -> str:
+        """Copies the files to a local folder, by default a new one, and returns its path."""
+        self._check_exists()
+        folder = Path(tempfile.mkdtemp(prefix="checkpoint-") if path is None else path)
+        folder.mkdir(parents=True, exist_ok=True)
+        self._location.download(folder)
+        return str(folder)
+
+    @contextlib.contextmanager
+    def as_directory(self) -> Iterator[str]:
+        """A local folder to read from: the checkpoint's own, or else a temporary copy."""
+        self._check_exists()
+        if self._location.is_local:
+            yield self.path
+        else:
+            with tempfile.TemporaryDirectory(prefix="checkpoint-") as folder:
+                yield self.to_directory(folder)
+
+    def get_metadata(self) -> dict[str, Any]:
+        file = self._location / METADATA
+        return dict(json.loads(file.read())) if file.exists() else {}
+
+    def set_metadata(self, metadata: dict[str, Any]) -> None:
+        (self._location / METADATA).write(json.dumps(metadata).encode())
+
+    def update_metadata(self, metadata: dict[str, Any]) -> None:
+        self.set_metadata(self.get_metadata() | metadata)
+
+    def _check_exists(self) -> None:
+        if not self._location.exists():
+            raise FileNotFoundError(
+                f"there is no checkpoint at {self._location}; was it deleted by num_to_keep?"
+            )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Checkpoint) and str(self._location) == str(other._location)
+
+    def __hash__(self) -> int:
+        return hash(str(self._location))
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({str(self._location)!r})"
+
+
+def checkpoint_at(location: Location) -> Checkpoint:
+    return Checkpoint(location.path, location.filesystem)

@@ -1,0 +1,114 @@
+"""What a training function calls."""
+
+import copy
+import enum
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+import torch
+
+from rankwise.train._config import check_folder_name
+from rankwise.train._storage.checkpoint import Checkpoint
+from rankwise.train._worker import session
+
+_ATOMS = frozenset({int, float, str, bool, type(None)})
+
+
+class CheckpointUploadMode(enum.Enum):
+    SYNC = "SYNC"
+    ASYNC = "ASYNC"
+
+
+def report(
+    metrics: Mapping[str, Any],
+    checkpoint: Checkpoint | None = None,
+    checkpoint_dir_name: str | None = None,
+    checkpoint_upload_mode: CheckpointUploadMode = CheckpointUploadMode.SYNC,
+    delete_local_checkpoint_after_upload: bool | None = None,
+    *,
+    sharded: bool | None = None,
+) -> None:
+    """Adds this rank's next report, and waits for no other rank.
+
+    The checkpoint's folder may be deleted once this returns. With `sharded=True` the checkpoint
+    is published only if every rank gives a part; by default, earlier rounds show who must.
+    """
+    running = session.current()
+    running.check_wanted()
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f"metrics must be a dict, not {type(metrics).__name__}")
+    if checkpoint is None:
+        running.reporter.report_metrics(_plain(metrics))
+        return
+    if not isinstance(checkpoint, Checkpoint):
+        raise TypeError(f"expected Checkpoint.from_directory(...), not {checkpoint!r}")
+    name = "checkpoint" if checkpoint_dir_name is None else checkpoint_dir_name
+    check_folder_name("checkpoint_dir_name", name)
+    in_background = CheckpointUploadMode(checkpoint_upload_mode) is CheckpointUploadMode.ASYNC
+    running.reporter.report_checkpoint(_plain(metrics), checkpoint, name, sharded, in_background)
+    if delete_local_checkpoint_after_upload:
+        checkpoint._location.delete()
+
+
+def _plain(value: Any) -> Any:
+    """A copy that JSON can hold, bar objects that will be logged by their repr."""
+    if type(value) in _ATOMS:
+        return value
+    if isinstance(value, Mapping):
+        if any(type(key) is not str for key in value):
+            json.dumps(dict.fromkeys(value))  # raises if a key can't be logged
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if isinstance(value, torch.Tensor | numpy.ndarray | numpy.generic):
+        return value.tolist()
+    return copy.deepcopy(value)
+
+
+def get_checkpoint() -> Checkpoint | None:
+    """The checkpoint that this call of the training function is to resume from."""
+    return session.current().task.checkpoint
+
+
+def get_dataset_shard(dataset_name: str | None = None) -> Any:
+    """This rank's part of one of the trainer's `datasets`. With one, the name can be left out."""
+    shards = session.current().seat.shards
+    if dataset_name is None and len(shards) == 1:
+        return next(iter(shards.values()))
+    if dataset_name not in shards:
+        raise KeyError(f"the trainer's datasets are {list(shards)}, and none is {dataset_name!r}")
+    return shards[dataset_name]
+
+
+class TrainContext:
+    def __init__(self, running: session.Session) -> None:
+        self._session = running
+
+    def get_experiment_name(self) -> str:
+        return self._session.task.run.name
+
+    def get_world_size(self) -> int:
+        return self._session.seat.world_size
+
+    def get_world_rank(self) -> int:
+        return self._session.seat.ranks.world_rank
+
+    def get_local_rank(self) -> int:
+        return self._session.seat.ranks.local_rank
+
+    def get_local_world_size(self) -> int:
+        return self._session.seat.ranks.local_world_size
+
+    def get_node_rank(self) -> int:
+        return self._session.seat.ranks.node_rank
+
+    def is_preempted(self) -> bool:
+        """Whether to checkpoint now. Each rank's k-th call gives the same answer."""
+        self._session.check_wanted()
+        return self._session.notice.ask()
+
+
+def get_context() -> TrainContext:
+    return TrainContext(session.current())

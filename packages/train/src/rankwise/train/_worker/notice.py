@@ -1,0 +1,34 @@
+"""Telling all ranks of a preemption at the same point, though they run at different speeds.
+
+The driver first holds each rank at its current count of questions, and then names the first
+question that gets a yes: one that no rank has asked yet.
+"""
+
+import threading
+
+# A rank goes on without the driver's word after this long.
+_HOLD_SECONDS = 10.0
+
+
+class Notice:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._asked = 0
+        self._is_held = False
+        self._first_yes: int | None = None
+
+    def ask(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._is_held, _HOLD_SECONDS)
+            self._asked += 1
+            return self._first_yes is not None and self._asked >= self._first_yes
+
+    def hold(self) -> int:
+        with self._changed:
+            self._is_held = True
+            return self._asked
+
+    def release(self, first_yes: int | None) -> None:
+        with self._changed:
+            self._is_held, self._first_yes = False, first_yes
+            self._changed.notify_all()

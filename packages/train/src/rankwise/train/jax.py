@@ -1,0 +1,5 @@
+"""Training with JAX."""
+
+from rankwise.train._backends.jax_cluster import JaxConfig
+
+__all__ = ["JaxConfig"]
