@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +22,9 @@ from rankwise import dag
 from testkit.clusters import ray_cluster
 from testkit.processes import cpu_share
 
-TURNS = 3
+TURNS = 5
+# For the processes that Ray starts and stops around a compile.
+SETTLING_SECONDS = 0.5
 Build = Callable[[Any, list[Any]], Any]
 
 
@@ -87,7 +90,9 @@ def compare(
     times: dict[Any, list[float]] = {ours: [], rays: []}
     for system in [ours, rays] * (1 if torch.is_tensor(value) else TURNS):
         with system(graph_of(build, workers), value) as round_trip:
-            times[system].append(race({name: round_trip}, rounds=7)[name])
+            round_trip()
+            time.sleep(SETTLING_SECONDS)
+            times[system].append(race({name: round_trip}, rounds=5)[name])
     our_time, rays_time = map(statistics.median, times.values())
     return [name, micro(our_time), micro(rays_time), against(rays_time / our_time, least=least)]
 

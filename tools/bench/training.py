@@ -35,6 +35,7 @@ TARGETS = {
     "ray": (0.6, 0.5),
     "ray, spare": (None, 0.1),
 }
+FORMATS = [("start", 1, 1), ("recovery", 1, 2), ("report", 1e6, 0), ("step", 1e3, 1)]
 
 
 def train_loop(config: dict[str, str]) -> None:
@@ -141,8 +142,7 @@ def main() -> None:
         "Times",
         ["System", "fit() to first step, s", "Death to next step, s", "report(), µs", "Step, ms"],
         [
-            [system, f"{t['start']:.1f}", f"{t['recovery']:.2f}", f"{t['report'] * 1e6:,.0f}"]
-            + [f"{t['step'] * 1e3:.1f}"]
+            [system, *(f"{t[name] * scale:,.{digits}f}" for name, scale, digits in FORMATS)]
             for system, t in times.items()
         ],
     )

@@ -101,20 +101,22 @@ class Actions:
             except Exception as error:
                 frames = encode(Failure.of(error, self._name))
             for writer, _ in writers:
-                put(writer, frames)
+                if not writer.put(frames, PAUSE_SECONDS):
+                    put(writer, frames)
 
         return write
 
     def _compute(self, step: steps.Compute) -> Action:
         method, lock = self._context.method(step.method), self._context.lock
         args, kwargs, inputs, outputs = step.args, step.kwargs, step.inputs, step.outputs
+        flat: Any = args if all(type(argument) is int for argument in args) else None
         origin = f"{self._name}, in {step.method}"
 
         def call(slots: Slots) -> Any:
             for slot in inputs:
                 if type(slots[slot]) is Failure:
                     return slots[slot]
-            positional = [slots[a] if type(a) is int else _fill(a, slots) for a in args]
+            positional = map(slots.__getitem__, flat) if flat else [_fill(a, slots) for a in args]
             named = {name: _fill(argument, slots) for name, argument in kwargs} if kwargs else {}
             try:
                 with lock:

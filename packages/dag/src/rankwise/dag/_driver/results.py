@@ -158,11 +158,15 @@ class Collector:
             if self.failure is not None:
                 raise self.failure
             for reader in self._readers[len(messages) :]:
-                frames = self._take(reader, pause)
+                try:
+                    frames = reader.take(pause)
+                except (ClosedError, PeerLostError) as symptom:
+                    raise self.failure or self._crew.diagnose(symptom) from None
                 if frames is None:
+                    self._crew.check()
                     return False
                 messages.append(frames)
-                size = sum(map(len, frames))
+                size = len(frames[0]) if len(frames) == 1 else sum(map(len, frames))
                 ref._size += size
                 self._collected_bytes += size
         except Exception as error:
@@ -172,15 +176,6 @@ class Collector:
             self.pending.popleft()
             ref._finish()
         return True
-
-    def _take(self, reader: Reader, pause: float) -> list[bytearray] | None:
-        try:
-            frames = reader.take(pause)
-        except (ClosedError, PeerLostError) as symptom:
-            raise self.failure or self._crew.diagnose(symptom) from None
-        if frames is None:
-            self._crew.check()
-        return frames
 
     def _fail_pending(self) -> None:
         assert self.failure is not None
@@ -198,13 +193,13 @@ class Collector:
             messages = ref._messages
             if messages is None:
                 return
-            values = [decode(frames) for frames in messages]
+            values = list(map(decode, messages))
             if Failure in map(type, values):
                 failure = _first_failure(messages)
                 assert failure is not None
                 ref._error = failure.error()
             elif self._is_list:
-                ref._value = [values[index] for index in self._picks]
+                ref._value = list(map(values.__getitem__, self._picks))
             else:
                 ref._value = values[self._picks[0]]
             ref._messages = None

@@ -136,7 +136,7 @@ class Controller:
                 break
             if grace and (grace[0].passed() or publisher.checkpointed_round >= grace[1]):
                 return _Ending.PREEMPTED
-            roster.warm_up_spares(self._function)
+            roster.tend_spares(self._function)
             is_fresh = publisher.checkpointed_round > checkpointed and not grace
             if is_fresh and may_grow(len(roster.standing_by()), time.monotonic() - start):
                 return _Ending.GROWING

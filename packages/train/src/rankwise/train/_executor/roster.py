@@ -78,7 +78,8 @@ class Roster:
         return sorted(ready, key=lambda worker: worker not in self._warm_ups)
 
     def _outsiders(self) -> list[Worker]:
-        return [worker for worker in self.pool.workers if worker not in self.members.values()]
+        members = set(self.members.values())
+        return [worker for worker in self.pool.workers if worker not in members]
 
     def _await_newcomers(self) -> list[Worker]:
         scaling, start = self.scaling, time.monotonic()
@@ -133,8 +134,9 @@ class Roster:
             if not answer.done() or answer.exception():
                 self.pool.replace(worker)
 
-    def warm_up_spares(self, function: object) -> None:
-        """Receiving the training function imports the modules that it names."""
+    def tend_spares(self, function: object) -> None:
+        """Receiving the training function makes each import the modules that it names."""
+        self._replace_failed_starts(0)  # as when Ray sent one to a node that had just died
         self._warm_ups = {
             worker: self._warm_ups.get(worker)
             or worker.execute_async(_warm_up, self.backend_config, function)
