@@ -3,13 +3,14 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <sched.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
 /* Spinning wins when the peer has a core of its own, and yielding when it needs ours. A sleep
  * costs tens of microseconds to end, so it starts only once that no longer matters. */
-enum { SPINS = 32 };
+enum { SPINS_ALONE = 512, WAITS_PER_LOOK = 64 };
 static const double YIELD_SECONDS = 200e-6;
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the futex is the counter's low half");
@@ -38,10 +39,24 @@ void counter_raise(counter_t *counter, uint64_t value) {
     if (atomic_load(&counter->sleepers)) counter_wake(counter);
 }
 
+/* Whether this thread has lately had its core to itself: few of its yields found another to run. */
+static bool is_alone(void) {
+    static _Thread_local struct { long switches; unsigned waits; bool alone; } seen;
+    if (++seen.waits % WAITS_PER_LOOK == 0) {
+        struct rusage usage;
+        getrusage(RUSAGE_THREAD, &usage);
+        long switches = usage.ru_nivcsw + usage.ru_nvcsw;
+        seen.alone = switches - seen.switches < WAITS_PER_LOOK / 8;
+        seen.switches = switches;
+    }
+    return seen.alone;
+}
+
 bool counter_wait(counter_t *counter, uint64_t target, double seconds) {
-    for (int spin = 0; spin < SPINS; spin++) {
-        if (counter_value(counter) >= target) return true;
+    if (counter_value(counter) >= target) return true;
+    for (int spins = is_alone() ? SPINS_ALONE : 0; spins; spins--) {
         relax();
+        if (counter_value(counter) >= target) return true;
     }
     double start = now(), waited = 0;
     while (waited < YIELD_SECONDS && waited < seconds) {

@@ -7,6 +7,8 @@
 
 FASTCALL(py_ring_write);
 FASTCALL(py_ring_read);
+FASTCALL(py_ring_spill);
+FASTCALL(py_ring_read_spilled);
 FASTCALL(py_ring_has_room);
 FASTCALL(py_ring_has_message);
 FASTCALL(py_ring_wake);

@@ -1,5 +1,6 @@
 /* A queue of bytes with one writer and one reader. A message is a frame count, then each frame's
- * size (64 bits, like the count) and bytes. It is published whole. */
+ * size (64 bits, like the count) and bytes. It is published whole, except in a spill ring,
+ * where the reader copies it out while the writer is still copying it in. */
 #pragma once
 #include "counter.h"
 

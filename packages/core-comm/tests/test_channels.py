@@ -1,6 +1,7 @@
 """The ring and the network channel, held to one interface."""
 
 import contextlib
+import itertools
 import os
 import pickle
 import signal
@@ -82,6 +83,14 @@ def test_a_large_message_does_not_wait_for_its_reader(new_reader):
     with channel(new_reader()) as (reader, writer):
         writer.send(bytes(20_000_000), timeout=0)
         assert len(reader.recv(10)) == 20_000_000
+
+
+def test_a_reader_that_never_waits_gets_large_messages_whole(new_reader):
+    messages = [[torch.rand(size) for size in (2_000_000, 0, 5, 300_000) * 3] for _ in range(4)]
+    with channel(new_reader()) as (reader, writer), ThreadPoolExecutor(1) as thread:
+        thread.map(writer.send, messages, [10] * len(messages))
+        arrivals = filter(None, map(reader.take, itertools.repeat(0.0)))
+        assert_identical([decode(next(arrivals)) for _ in messages], messages)
 
 
 def test_timeouts_lose_nothing(new_reader):

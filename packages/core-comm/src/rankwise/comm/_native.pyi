@@ -15,6 +15,19 @@ def ring_write(ring: Buffer, frames: Sequence[Buffer], seconds: float, /) -> boo
 def ring_read(ring: Buffer, seconds: float, into: Buffer | None, /) -> list[bytearray] | None:
     """The next message, or None. Its last frame is `into` itself if their sizes agree."""
 
+def ring_spill(
+    ring: Buffer, spill: Buffer, frames: Sequence[Buffer], offset: int, size: int, seconds: float, /
+) -> bool:
+    """Writes a marker, then the message to `spill`; or nothing, if there is no room.
+
+    The marker is an empty frame, then `offset`, `size`, the message's position and its frame count.
+    """
+
+def ring_read_spilled(
+    spill: Buffer, frames: list[bytearray], position: int, count: int, seconds: float, /
+) -> bool:
+    """Adds to `frames`, and returns whether they are whole. If not, call it again."""
+
 def ring_has_room(ring: Buffer, size: int, seconds: float, /) -> bool: ...
 def ring_has_message(ring: Buffer, seconds: float, /) -> bool: ...
 def ring_wake(ring: Buffer, /) -> None: ...

@@ -79,7 +79,7 @@ def decode(frames: Sequence[bytearray]) -> Any:
     """The value takes over the frames' memory."""
     head = frames[0]
     if head[0] == _PICKLE:
-        return pickle.loads(head, buffers=frames[1:])
+        return pickle.loads(head) if len(frames) == 1 else pickle.loads(head, buffers=frames[1:])
     if head[0] == _TENSOR:
         return _put_together(_decode_layout(head[1:]), frames[1])
     name, _, body = head[1:].partition(b" ")

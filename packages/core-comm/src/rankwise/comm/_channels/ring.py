@@ -19,7 +19,7 @@ from rankwise.comm._segment import Segment, SegmentAddress, whole_pages
 _READER_CLOSED, _WRITER_CLOSED, _WRITER_KNOWN, _WRITER_PROCESS = 0, 1, 2, 8
 _RING_OFFSET = 128
 _PAIR = struct.Struct("QQ")
-_MARKER_BYTES = 3 * 8 + _PAIR.size  # a frame count, two sizes and an extent
+_MARKER = struct.Struct("4Q")
 
 
 class RingAddress(msgspec.Struct, frozen=True, array_like=True, tag=True):
@@ -56,20 +56,26 @@ class RingReader(_RingEnd, Reader):
         size = whole_pages(size)
         self._map(Segment.create(size), size)
         self.address = RingAddress(self._segment.address, size, Process.current())
+        # A spilled message that is partly read: its frames, its position and its frame count.
+        self._arriving: tuple[list[bytearray], int, int] | None = None
 
     def take(self, seconds: float) -> list[bytearray] | None:
         ring = self._ring
         if ring is None:
             raise self._closed()
-        frames = _native.ring_read(ring, 0.0 if self._states[_WRITER_CLOSED] else seconds, None)
-        if frames is None:
-            ending = self._writer_ending()
-            if ending is None:
-                return None
-            # It may have written once more before it went.
-            if (frames := _native.ring_read(ring, 0.0, None)) is None:
-                raise ending
-        return frames if frames[0] else self._take_spilled(_PAIR.unpack(frames[1]))
+        if self._arriving is None:
+            frames = _native.ring_read(ring, 0.0 if self._states[_WRITER_CLOSED] else seconds, None)
+            if frames is None:
+                ending = self._writer_ending()
+                if ending is None:
+                    return None
+                # It may have written once more before it went.
+                if (frames := _native.ring_read(ring, 0.0, None)) is None:
+                    raise ending
+            if frames[0]:  # no message starts with an empty frame, and a marker does
+                return frames
+            self._expect(*_MARKER.unpack(frames[1]))
+        return self._take_spilled(seconds)
 
     def _writer_ending(self) -> Exception | None:
         states = self._states
@@ -79,12 +85,25 @@ class RingReader(_RingEnd, Reader):
         )
         return self._left() if states[_WRITER_CLOSED] else self._lost() if dead else None
 
-    def _take_spilled(self, extent: tuple[int, int]) -> list[bytearray] | None:
-        if self._spill is None or extent != self._spill_extent:
+    def _expect(self, offset: int, size: int, position: int, count: int) -> None:
+        if self._spill is None or (offset, size) != self._spill_extent:
             if self._spill is not None:
                 self._spill.madvise(mmap.MADV_REMOVE)  # outgrown: give its pages back
-            self._spill, self._spill_extent = self._segment.map(*extent), extent
-        return _native.ring_read(self._spill, 0.0, None)
+            self._spill, self._spill_extent = self._segment.map(offset, size), (offset, size)
+        self._arriving = ([], position, count)
+
+    def _take_spilled(self, seconds: float) -> list[bytearray] | None:
+        spill, arriving = self._spill, self._arriving
+        if spill is None or arriving is None:
+            raise self._closed()
+        if not _native.ring_read_spilled(spill, *arriving, seconds):
+            ending = self._writer_ending()
+            if not _native.ring_read_spilled(spill, *arriving, 0.0):
+                if ending is not None:
+                    raise ending
+                return None
+        self._arriving = None
+        return arriving[0]
 
 
 class RingWriter(_RingEnd, Writer):
@@ -115,16 +134,10 @@ class RingWriter(_RingEnd, Writer):
         return False
 
     def _put_spilled(self, ring: memoryview, frames: Frames, size: int, seconds: float) -> bool:
-        # Room for the marker comes first, so that a message is never left half written.
-        if not _native.ring_has_room(ring, _MARKER_BYTES, seconds):
-            return False
         needed = size + _native.RING_HEADER_BYTES
         if self._spill is None or len(self._spill) < needed:
             # Some slack, so that slowly growing messages don't each need a new ring.
             extent = (sum(self._spill_extent), whole_pages(needed + needed // 8))
             self._segment.reserve(*extent)
             self._spill, self._spill_extent = self._segment.map(*extent), extent
-        if not _native.ring_write(self._spill, frames, seconds):
-            return False
-        # No message starts with an empty frame.
-        return bool(_native.ring_write(ring, [b"", _PAIR.pack(*self._spill_extent)], 0.0))
+        return _native.ring_spill(ring, self._spill, frames, *self._spill_extent, seconds)
