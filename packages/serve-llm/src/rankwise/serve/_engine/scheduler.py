@@ -17,6 +17,7 @@ from rankwise.serve._step import BLOCK_TOKENS, Chunk, Sample, blocks_for
 
 # Below this, cutting prompts finer to fill the pipeline costs more than it gains.
 _SMALLEST_SHARE = 64
+_SHARES_PER_STAGE = 12
 
 Batch = dict[Sequence, Chunk]
 
@@ -82,10 +83,11 @@ class Scheduler:
         return batch
 
     def _share(self, begun: list[Sequence]) -> int:
-        """A share of the prompt tokens for each stage, so that none stands idle."""
+        """Prompt tokens for one step. The later stages stand idle while the first share passes
+        the earlier ones, so a pipeline gets many small shares."""
         seats = self._limits.sequences - len(self.running)
         work = sum(s.unscheduled for s in (*begun, *itertools.islice(self.waiting, seats)))
-        return max(_SMALLEST_SHARE, -(-work // self._limits.stages))
+        return max(_SMALLEST_SHARE, -(-work // (1 + _SHARES_PER_STAGE * (self._limits.stages - 1))))
 
     def _decode(self) -> Batch:
         """Sequences that need one more token computed."""
