@@ -11,7 +11,7 @@ import requests
 from transformers import AutoTokenizer
 
 from testkit.models import SMOL, reference_continuation, reference_logits
-from testkit.processes import listening_addresses
+from testkit.processes import eventually, listening_addresses
 from testkit.servers import serving
 
 PROMPT = "The capital of France is"
@@ -194,6 +194,12 @@ def test_metrics_count_what_was_served(server):
     assert gains == [140, 6, 2, 140, 64, 0, 2, 4, 2]
     assert server.is_idle()
     assert f'vllm:num_requests_running{{model_name="{SMOL}"}} 0' in server.get("/metrics").text
+
+
+def test_hanging_up_frees_the_blocks_even_in_the_middle_of_a_long_step(server):
+    with server.complete(list(range(5000)), stream=True):
+        eventually(lambda: server.metric("kv_cache_usage_perc") > 0)
+    eventually(server.is_idle, seconds=1)
 
 
 def test_requests_that_arrive_together_get_what_they_get_alone(server):

@@ -95,13 +95,19 @@ class Engine:
             self._under_way.append((batch, self.executor.submit(list(batch.values()))))
         self._report()  # only now, so that the workers compute meanwhile
         if self._under_way:
-            batch, step = self._under_way.popleft()
-            self._updates = self._scheduler.complete(batch, self.executor.collect(step))
+            self._collect()
+        elif not (self._is_closing or self.executor.watchdog.failure):
+            self._obey(self._inbox.get())
+
+    def _collect(self) -> None:
+        """Gives up soon, so that a long step doesn't keep a cancelled sequence's blocks."""
+        batch, step = self._under_way[0]
+        if (samples := self.executor.collect(step)) is not None:
+            self._under_way.popleft()
+            self._updates = self._scheduler.complete(batch, samples)
             for update in self._updates:
                 if update.finish_reason:
                     del self._sequences[update.id]
-        elif not (self._is_closing or self.executor.watchdog.failure):
-            self._obey(self._inbox.get())
 
     def _obey(self, order: Order | None) -> None:
         if isinstance(order, Add):

@@ -13,6 +13,7 @@ from rankwise import dag
 from rankwise.comm import RankwiseError, WorkerGroup
 from rankwise.comm._collectives.meeting import Meeting
 from rankwise.comm._errors import name_ranks
+from rankwise.comm._waiting import PAUSE_SECONDS, Deadline
 from rankwise.comm._workers import ray_runtime
 from rankwise.comm._workers.results import Late, gather
 from rankwise.serve._engine.placement import nodes_by_rank
@@ -38,6 +39,7 @@ class Executor:
         self._plan = plan
         self._work_seconds = plan.options.worker_timeout * _PATIENCE_WITH_WORK
         self._graph: dag.CompiledGraph | None = None
+        self._step_deadline: Deadline | None = None
         self._closing = threading.Lock()
         self.group = _start_workers(plan)
         # By host and not by node: Ray's virtual nodes on one machine share its cores and memory.
@@ -91,14 +93,21 @@ class Executor:
         assert self._graph is not None
         return self._graph.execute(Step(chunks))
 
-    def collect(self, step: dag.ResultRef) -> list[Sample]:
+    def collect(self, step: dag.ResultRef) -> list[Sample] | None:
+        """The oldest step's samples, or None after a short pause."""
+        self._step_deadline = self._step_deadline or Deadline(self._work_seconds)
         try:
-            samples: list[Sample] = step.get(self._work_seconds)[0].samples
+            samples: list[Sample] = step.get(PAUSE_SECONDS)[0].samples
         except TimeoutError as error:
+            if isinstance(error, RankwiseError):  # a worker's, and not this wait's
+                raise
+            if not self._step_deadline.passed():
+                return None
             raise RankwiseError(
-                f"a step took too long ({str(error).partition(';')[0]}); "
+                f"a step took over {self._work_seconds:g} s, though every worker answers; "
                 "lower --max-num-batched-tokens, or raise --worker-timeout"
             ) from None
+        self._step_deadline = None
         return samples
 
     def close(self) -> None:
