@@ -2,7 +2,8 @@
 
 import contextlib
 import threading
-from concurrent.futures import wait
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from rankwise.comm import ClosedError, RankwiseError, WorkerGroup
 from rankwise.comm._channels import Peer
@@ -20,14 +21,27 @@ _CLOSE_SECONDS = 5.0
 _QUIET_SECONDS = 1.0  # without a report, after which the process must show that it runs
 
 
+@contextlib.contextmanager
+def starting_process() -> Iterator[Future[WorkerGroup]]:
+    """Lets the process import torch while this one imports transformers."""
+    with ThreadPoolExecutor(1) as starter:
+        process = starter.submit(WorkerGroup, 1, launcher="mp")
+        try:
+            yield process
+        except BaseException:
+            if process.exception() is None:
+                process.result().shutdown()
+            raise
+
+
 class EngineProcess:
     """Used as an `Engine` is. Orders and reports travel over ZeroMQ, on loopback."""
 
-    def __init__(self, plan: Plan, reporter: Reporter) -> None:
+    def __init__(self, process: WorkerGroup, plan: Plan, reporter: Reporter) -> None:
         self._reporter, self._timeout = reporter, plan.options.worker_timeout
         self._sending = threading.Lock()
         with contextlib.ExitStack() as owned:
-            self._group = owned.enter_context(WorkerGroup(1, launcher="mp"))
+            self._group = owned.enter_context(process)
             worker = self._group.workers[0]
             worker._name = self._name = f"the engine process (pid {worker.metadata.pid})"
             self._reports = NetworkReader(Peer(-1, self._name), LOOPBACK)

@@ -1,5 +1,6 @@
 """A loaded model that takes prompts: what `LLM`, the command line and the server all stand on."""
 
+import contextlib
 import itertools
 import operator
 import queue
@@ -9,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankwise.serve._config import EngineOptions
+from rankwise.serve._engine.process import starting_process
 from rankwise.serve._engine.protocol import Job, Vocabulary
-from rankwise.serve._engine.sizing import make_plan
+from rankwise.serve._engine.sizing import Plan, make_plan
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.chat import Conversation, for_template
 from rankwise.serve._frontend.defaults import end_tokens, sampling_defaults
@@ -39,7 +41,12 @@ class Request:
 
 class Service:
     def __init__(self, name: str, options: EngineOptions, engine_process: bool = False) -> None:
-        # All that a user can get wrong is checked before any worker starts.
+        with starting_process() if engine_process else contextlib.nullcontext() as process:
+            plan = self._read(name, options)
+            self.switchboard = Switchboard(plan, process.result() if process else None)
+
+    def _read(self, name: str, options: EngineOptions) -> Plan:
+        """All that a user can get wrong is checked here, before any worker starts."""
         is_dummy = options.load_format == "dummy"
         source = ModelSource(name, options.revision, has_weights=not is_dummy)
         model, config = read_model(source, options.trust_remote_code)
@@ -59,7 +66,7 @@ class Service:
         self._end_tokens = end_tokens(folder, self.tokenizer.end_token, self._vocab_size)
         self._ids, self._seeds = itertools.count(), random.Random(options.seed)
         self._has_sent_vocabulary = False
-        self.switchboard = Switchboard(plan, engine_process)
+        return plan
 
     def tokens_of(
         self, prompt: str | Iterable[int], add_special_tokens: bool = True, field: str = "prompt"

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable
 
+from rankwise.comm import WorkerGroup
 from rankwise.comm._failure import Failure
 from rankwise.serve._engine.engine import Engine
 from rankwise.serve._engine.process import EngineProcess
@@ -15,13 +16,18 @@ Listener = Callable[[News], None]
 
 
 class Switchboard:
-    def __init__(self, plan: Plan, own_process: bool) -> None:
+    def __init__(self, plan: Plan, process: WorkerGroup | None) -> None:
+        """The engine runs in `process`, or else in this one."""
         self.stats = Stats()
         self.is_restarting = False
         self.failure: Failure | None = None
         self._listeners: dict[int, Listener] = {}
         self._lock = threading.Lock()
-        self.engine = (EngineProcess if own_process else Engine)(plan, self._on_report)
+        self.engine = (
+            Engine(plan, self._on_report)
+            if process is None
+            else EngineProcess(process, plan, self._on_report)
+        )
 
     def add(self, order: Add, listener: Listener) -> None:
         """`listener` hears of each token until a job ends, or of the engine's failure."""
