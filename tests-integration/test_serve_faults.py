@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from testkit.models import tiny_checkpoint
+from testkit.models import SMOL, tiny_checkpoint
 from testkit.processes import await_end, eventually, is_running, run
 from testkit.servers import RANKWISE, rankwise, serving
 
@@ -113,7 +113,9 @@ def test_sigterm_lets_requests_drain_and_ends_those_that_cannot(model):
     ],
 )
 def test_a_server_that_is_ended_leaves_nothing(model, moment, how, flags):
-    with rankwise("serve", model, "--port", 0, "-tp", 2, *flags) as server:
+    # Making up a real model's weights takes seconds, so the signal does fall within the load.
+    loaded = [model] if moment == "Serving" else [SMOL, "--load-format", "dummy"]
+    with rankwise("serve", *loaded, "--port", 0, "-tp", 2, *flags) as server:
         server.await_log(moment)
         processes = server.processes()
         assert set(server.workers()) <= set(processes)
@@ -122,6 +124,7 @@ def test_a_server_that_is_ended_leaves_nothing(model, moment, how, flags):
         await_end(processes, seconds=10)
         assert not any(map(os.path.exists, named))
         assert "Traceback" not in server.log
+        assert ("Serving" in server.log) == (moment == "Serving")
 
 
 def shared_memory_files(processes):

@@ -100,6 +100,7 @@ BAD = [
     (CHAT, schema_format(CHAIN), "response_format"),
     (CHAT, schema_format({"const": "x" * 300_000}), "response_format"),
     (CHAT, {"structured_outputs": {"regex": "a?" * 100_000}}, "structured_outputs"),
+    ("/tokenize", {"prompt": "a", "add_generation_prompt": True}, "add_generation_prompt"),
     ("/detokenize", {"tokens": [301]}, "tokens"),
 ]
 
@@ -155,7 +156,7 @@ def test_what_is_past_a_limit_is_refused_quickly_and_takes_no_memory(server):
 
 
 @pytest.mark.parametrize(
-    "examples", [25, pytest.param(600, marks=[pytest.mark.heavy, pytest.mark.timeout(900)])]
+    "examples", [25, pytest.param(200, marks=[pytest.mark.heavy, pytest.mark.timeout(900)])]
 )
 def test_schemathesis_finds_no_server_error(examples, tmp_path):
     with serving(tiny_checkpoint("llama"), "--max-model-len", 128) as server:

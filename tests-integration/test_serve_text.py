@@ -103,8 +103,11 @@ def test_hermes_calls(server):
     assert (content.count("<tool_call>"), calls, reason) == (2, [], "stop")
 
 
-def test_llama3_calls():
-    with start("llama3_json", "--disable-frontend-multiprocessing") as server:
+def test_llama3_calls_and_the_models_defaults(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"top_k": 1, "max_new_tokens": 3}')
+    flags = ["--disable-frontend-multiprocessing", "--generation-config", tmp_path]
+    with start("llama3_json", *flags) as server:
+        assert server.chat("@story", temperature=100).choices[0].message.content == "one é"
         assert at_every_length(server, "@llama3") == ("", CALLS, "tool_calls")
         assert at_every_length(server, "@story") == ("one é€😀 END of it", [], "stop")
 

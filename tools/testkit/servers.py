@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -44,11 +45,18 @@ class Command:
         return [self.program, *self.program.children(recursive=True)]
 
 
+def _heed_ctrl_c():
+    """A shell's background job ignores it, and so would all that the tests start."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @contextlib.contextmanager
 def rankwise(*arguments, kind=Command, **options):
     with (
         tempfile.NamedTemporaryFile("a") as log,
-        started([RANKWISE, *map(str, arguments)], stderr=log, **options) as program,
+        started(
+            [RANKWISE, *map(str, arguments)], stderr=log, preexec_fn=_heed_ctrl_c, **options
+        ) as program,
     ):
         yield kind(program, Path(log.name))
 

@@ -15,7 +15,13 @@ from rankwise.serve._frontend.tokenizer import Tokenizer
 from rankwise.serve._models.model import read_model
 from rankwise.serve._models.source import ModelSource
 from rankwise.serve._models.weights import Weights
-from testkit.models import reference_continuation, reference_model, tiny_checkpoint
+from testkit.models import (
+    END,
+    reference_continuation,
+    reference_model,
+    scripted_checkpoint,
+    tiny_checkpoint,
+)
 
 
 @pytest.fixture
@@ -105,7 +111,7 @@ def test_weights_that_do_not_fit_are_refused(copy, edit, message):
     [
         ({"architectures": ["BertModel"]}, "BertModel, which is not supported.*LlamaForCausalLM"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
-        ({"hidden_act": "relu"}, "hidden_act set to relu"),
+        ({"hidden_act": "relu"}, "hidden_act set to 'relu'"),
         ({"num_key_value_heads": 2}, "KV heads"),
         ({"num_hidden_layers": "four"}, "not a valid config"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "rope scaling of type yarn"),
@@ -169,6 +175,20 @@ def test_a_chat_template_from_a_file_or_the_command_line(tmp_path):
     for given in (text, str(tmp_path / "t.jinja")):
         tokenizer = Tokenizer(tiny_checkpoint("llama"), None, given, trust_remote_code=False)
         assert tokenizer.render([{"role": "user", "content": "{{ 1 }}"}], {}) == "«{{ 1 }}»\n"
+
+
+def test_another_tokenizer_other_defaults_and_an_engine_seed(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"temperature": 0.9, "max_new_tokens": 3}')
+    other = scripted_checkpoint(["a new token"])
+    options = {"tokenizer": str(other), "generation_config": str(tmp_path), "seed": 5}
+    runs = []
+    for _ in range(2):
+        with LLM(tiny_checkpoint("gpt2"), **options) as llm:
+            runs.append(llm.generate(["a new token"] * 2))
+    first, second = runs[0]
+    assert (first.prompt_token_ids, len(first.outputs[0].token_ids)) == ([END + 1], 3)
+    assert first != second
+    assert runs[0] == runs[1]
 
 
 def test_a_rank_never_holds_much_more_than_its_share(capfd):

@@ -118,6 +118,9 @@ def _add_token_routes(app: FastAPI, service: Service, options: ApiOptions) -> No
         if request.messages is not None and request.prompt is None:
             tokens = chat_prompt(service, request.messages, request, bool(special))
         elif request.prompt is not None and request.messages is None:
+            given = request.model_dump(include={*schema.ChatFields.model_fields}, exclude_none=True)
+            if field := next(iter(given), None):
+                raise RequestError(f"{field} goes with messages, not with prompt", field)
             tokens = service.tokens_of(request.prompt, special is not False)
         else:
             raise RequestError("give either prompt or messages", "prompt")

@@ -39,7 +39,7 @@ def read_model(source: ModelSource, trust_remote_code: bool) -> tuple[Model, Any
         raise SetupError(f"{path} is not a valid config: {reason}") from error
     for setting, supported in family.requires.items():
         if getattr(config, setting) not in supported:
-            problem = f"{setting} set to {getattr(config, setting)}"
+            problem = f"{setting} set to {getattr(config, setting)!r}"
     if problem:
         raise SetupError(f"{source.name} has {problem}, which is not supported")
     dtype = str(config.dtype or "float32").removeprefix("torch.")
