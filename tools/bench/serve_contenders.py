@@ -1,0 +1,155 @@
+"""The engines that `serve.py` compares. Every method returns tokens a second."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from benchkit import seconds_per_call
+from rankwise.serve import LLM, SamplingParams
+from rankwise.serve._frontend.service import Request
+from testkit.models import random_tokens
+
+DECODED = 64
+BATCH, BATCH_PROMPT = 16, 128
+# Float16, as llama.cpp has it. With no prefix cache, every round computes its whole prompt.
+ENGINE_OPTIONS = {"dtype": "float16", "enable_prefix_caching": False, "max_model_len": 4096}
+
+
+def batch_prompts() -> list[list[int]]:
+    return [random_tokens(BATCH_PROMPT, seed) for seed in range(BATCH)]
+
+
+class Rankwise:
+    def __init__(self, llm: LLM) -> None:
+        self._service = llm._service
+        self.decode(1)
+
+    def _token_times(self, prompts: list[list[int]], count: int) -> list[float]:
+        params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
+        start, requests = time.perf_counter(), [Request(prompt, params) for prompt in prompts]
+        return [time.perf_counter() - start for _ in self._service.stream(requests)]
+
+    def decode(self, context: int) -> float:
+        times = self._token_times([random_tokens(context)], DECODED + 1)
+        return DECODED / (times[-1] - times[0])
+
+    def prefill(self, length: int) -> float:
+        return length / self._token_times([random_tokens(length)], 1)[0]
+
+    def batch(self) -> float:
+        return BATCH * DECODED / self._token_times(batch_prompts(), DECODED)[-1]
+
+
+def batch_through_http(url: str) -> float:
+    """Each request streams on a connection of its own. The client is bare, since it shares the
+    cores with the server."""
+    host, _, port = url.removeprefix("http://").partition(":")
+
+    async def ask(prompt: list[int]) -> int:
+        fields = {"prompt": prompt, "max_tokens": DECODED, "temperature": 0, "ignore_eos": True}
+        body = json.dumps(fields | {"stream": True, "stream_options": {"include_usage": True}})
+        reader, writer = await asyncio.open_connection(host, int(port))
+        head = (
+            "POST /v1/completions HTTP/1.1\r\nConnection: close\r\nContent-Type: application/json"
+        )
+        writer.write(
+            f"{head}\r\nHost: {host}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        events = (await reader.read()).split(b"data: ")
+        writer.close()
+        return int(json.loads(events[-2].partition(b"\n")[0])["usage"]["completion_tokens"])
+
+    async def ask_all() -> float:
+        prompts, start = batch_prompts(), time.perf_counter()
+        return sum(await asyncio.gather(*map(ask, prompts))) / (time.perf_counter() - start)
+
+    return asyncio.run(ask_all())
+
+
+class LlamaCpp:
+    """Its own benchmark programs, which neither sample nor serve."""
+
+    def __init__(self, checkout: Path, model: Path, gguf: Path, threads: int) -> None:
+        self._programs, self._common = checkout / "build/bin", ["-m", gguf, "-t", threads]
+        if not gguf.exists():
+            convert = [
+                sys.executable,
+                checkout / "convert_hf_to_gguf.py",
+                model,
+                "--outtype",
+                "f16",
+            ]
+            subprocess.run([*convert, "--outfile", gguf], check=True, capture_output=True)
+
+    def _run(self, program: str, flash_attention: str, *flags: object) -> Any:
+        command = [self._programs / program, *self._common, "-fa", flash_attention, *flags]
+        output = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
+        return json.loads(next(line for line in output.stdout.splitlines() if line.startswith("{")))
+
+    def _bench(self, flash_attention: str, *flags: object) -> float:
+        return float(
+            self._run("llama-bench", flash_attention, "-r", 1, "-o", "jsonl", *flags)["avg_ts"]
+        )
+
+    def decode(self, context: int, flash_attention: str) -> float:
+        return self._bench(flash_attention, "-p", 0, "-n", DECODED, "-d", context)
+
+    def prefill(self, length: int, flash_attention: str) -> float:
+        return self._bench(flash_attention, "-p", length, "-n", 0)
+
+    def batch(self, flash_attention: str) -> float:
+        shape = ["-npp", BATCH_PROMPT, "-ntg", DECODED, "-npl", BATCH, "-c", 4096]
+        result = self._run(
+            "llama-batched-bench", flash_attention, *shape, "--output-format", "jsonl"
+        )
+        return float(BATCH * DECODED / result["t"])
+
+
+class Transformers:
+    """Bare forward calls, in whichever dtype a short trial finds fastest for the kind of work."""
+
+    def __init__(self, model: Path) -> None:
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        dtypes = (torch.float32, torch.bfloat16, torch.float16)
+        models = [load(model, dtype=dtype).requires_grad_(False) for dtype in dtypes]
+
+        def fastest(tokens: int) -> Any:
+            def seconds(each: Any) -> float:
+                call = lambda: self._step(each, torch.ones(1, tokens, dtype=torch.long))  # noqa: E731
+                return min(seconds_per_call(call, 1) for _ in range(3))
+
+            return min(models, key=seconds)
+
+        self._for_decode, self._for_prefill = fastest(1), fastest(16)
+
+    @staticmethod
+    @torch.inference_mode()
+    def _step(model: Any, tokens: torch.Tensor, cache: Any = None) -> tuple[torch.Tensor, Any]:
+        output = model(tokens, cache=cache, logits_to_keep=1)
+        return output.logits.argmax(-1), output.cache
+
+    def _token_times(self, model: Any, prompts: list[list[int]], count: int) -> list[float]:
+        state, start, times = (torch.tensor(prompts), None), time.perf_counter(), []
+        for _ in range(count):
+            state = self._step(model, *state)
+            times.append(time.perf_counter() - start)
+        return times
+
+    def decode(self, context: int) -> float:
+        # A long prompt takes minutes in a 16-bit type that the CPU lacks.
+        model = self._for_decode if context == 1 else self._for_prefill
+        times = self._token_times(model, [random_tokens(context)], DECODED + 1)
+        return DECODED / (times[-1] - times[0])
+
+    def prefill(self, length: int) -> float:
+        return length / self._token_times(self._for_prefill, [random_tokens(length)], 1)[0]
+
+    def batch(self) -> float:
+        return BATCH * DECODED / self._token_times(self._for_prefill, batch_prompts(), DECODED)[-1]
