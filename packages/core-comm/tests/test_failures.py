@@ -193,7 +193,7 @@ def test_spawn_raises_the_first_cause(backend):
         comm.spawn(work, 3, backend=backend)
     (note,) = caught.value.__notes__
     assert "rank 2" in note
-    assert "in work" in note
+    assert 'in work\n    raise KeyError("the real cause")' in note
 
 
 @pytest.mark.parametrize("how", ["Ctrl-C", "abort"])

@@ -169,7 +169,6 @@ def test_an_amd_workers_mask_goes_to_hips_variable(monkeypatch):
         (lambda: train.CheckpointConfig(num_to_keep=0), "at least 1"),
         (lambda: train.RunConfig(name="../elsewhere"), "no slash"),
         (lambda: train.DataParallelTrainer(lambda a, b: 0), "no argument or one"),
-        (lambda: train.DataParallelTrainer(lambda: 0, train_loop_config={"a": 1}), "takes no"),
     ],
 )
 def test_bad_settings_are_refused(make, text):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import resource
 import time
 from dataclasses import dataclass
 
@@ -109,6 +110,15 @@ def test_paused_reporting_lets_training_finish(executor):
     assert executor.finish_training() == [20_000] * 2
 
 
+def test_a_result_that_cannot_be_sent_is_an_error(executor):
+    def limit_files(size):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    with pytest.raises(train.TrainingFailedError, match="bytes of shared memory"):
+        run(executor, lambda: limit_files(2**20) or bytes(2**22))
+    executor.worker_group.execute(limit_files, resource.RLIM_INFINITY)
+
+
 def test_it_trains_again_after_an_error(executor):
     with pytest.raises(train.TrainingFailedError, match="metrics must be a dict"):
         run(executor, lambda: train.report(1.0))
@@ -174,13 +184,16 @@ def test_nccl_without_a_gpu_is_explained():
     [
         {"shuffle": True, "batch_size": 2},
         {"batch_size": 2, "num_workers": 1},
-        {"sampler": SubsetRandomSampler(range(12), torch.Generator().manual_seed(0))},
-        {"batch_sampler": BatchSampler(range(12), 3, False)},
+        {"sampler": SubsetRandomSampler(range(12))},
+        {"batch_sampler": BatchSampler(SubsetRandomSampler(range(12)), 3, False)},
     ],
 )
 def test_a_prepared_loader_shares_out_each_epoch(executor, options):
     def epoch():
-        return torch.cat(list(prepare_data_loader(DataLoader(range(12), **options)))).tolist()
+        torch.manual_seed(rank())
+        loader = prepare_data_loader(DataLoader(range(12), **options))
+        loader.sampler.set_epoch(1)
+        return torch.cat(list(loader)).tolist()
 
     first, second = run(executor, epoch)
     assert len(first) == len(second)

@@ -149,7 +149,51 @@ def test_a_collective_that_a_returned_rank_will_never_join_ends_the_run(fit):
         fit(lambda: rank() or dist.barrier(), trainer=TorchTrainer, failure_config=config)
 
 
-def until_preempted(on_step):
+def test_a_standstill_on_gloo_shows_every_ranks_stack(fit, tmp_path, caplog):
+    def notice(record):
+        if "in hesitate" in record.getMessage() and "in barrier" in record.getMessage():
+            (tmp_path / "shown").touch()
+        return True
+
+    def hesitate():
+        while not (tmp_path / "shown").exists():
+            time.sleep(0.1)
+
+    options = {
+        "given": {"torch_config": TorchConfig("gloo", timeout_s=30)},
+        "trainer": TorchTrainer,
+    }
+    config = train.FailureConfig(stall_warning_s=1)
+    caplog.handler.addFilter(notice)
+    try:
+        fit(lambda: (rank() and hesitate(), dist.barrier()), failure_config=config, **options)
+    finally:
+        caplog.handler.removeFilter(notice)
+    assert "training has been held up" in caplog.text
+
+
+def test_a_rank_that_dies_after_returning_harms_nothing(fit, tmp_path):
+    def kill_the_other(pid):
+        os.kill(pid, signal.SIGKILL)
+        processes.await_end([pid])
+        time.sleep(0.5)
+
+    class AfterReturn(train.UserCallback):
+        def after_report(self, run_context, metrics, checkpoint):
+            if not metrics[1]:
+                kill_the_other(int((tmp_path / "pid").read_text()))
+                (tmp_path / "killed").touch()
+
+    def work():
+        if rank() == 1:
+            return bool((tmp_path / "pid").write_text(str(os.getpid())))
+        train.report({})
+        return processes.eventually((tmp_path / "killed").exists)
+
+    assert fit(work, callbacks=[AfterReturn()]).return_values == [True, True]
+
+
+def until_preempted(on_step, then_returns=False):
     """Checkpoints only when it is told to. Returns the step at which it was."""
 
     def work():
@@ -160,17 +204,20 @@ def until_preempted(on_step):
             time.sleep(0.002 * (1 + rank()))
             if train.get_context().is_preempted():
                 save({}, {f"{rank()}.json": (step, os.getpid())})
+                if then_returns:
+                    break
         return None
 
     return work
 
 
-def test_a_preempted_worker_gets_time_to_checkpoint_and_is_no_failure(fit):
+@pytest.mark.parametrize("then_returns", [False, True])
+def test_a_preempted_worker_gets_time_to_checkpoint_and_is_no_failure(fit, then_returns):
     def on_step(step):
         if (step, rank()) == (5, 1):
             os.kill(os.getpid(), signal.SIGTERM)
 
-    results = fit(until_preempted(on_step)).return_values
+    results = fit(until_preempted(on_step, then_returns)).return_values
     assert len({step for (step, _), _ in results}) == 1
     assert [first == last for (_, first), last in results] == [True, False]
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from rankwise import comm, train
+from rankwise.train.torch import prepare_data_loader
 from testkit import processes
 from testkit.processes import eventually
 from testkit.training import load, rank, save
@@ -59,7 +60,10 @@ def test_a_run_gives_results_logs_output_and_callbacks(fit, tmp_path, capsys):
         for step in range(2 + rank()):
             metrics = {"step": step, "rank": rank(), "val": {"loss": torch.tensor(config["loss"])}}
             save(metrics, {"whole.json": step} if rank() == 0 else {})
-        return list(train.get_dataset_shard("numbers")), train.get_context().get_experiment_name()
+        loader = prepare_data_loader(
+            torch.utils.data.DataLoader(train.get_dataset_shard("numbers"))
+        )
+        return list(map(int, loader)), train.get_context().get_experiment_name()
 
     heard, given = [], {"train_loop_config": {"loss": 0.5}, "datasets": {"numbers": [*range(5)]}}
     result = fit(work, given=given, callbacks=[Listener()])
@@ -164,6 +168,17 @@ def test_a_run_in_format_1_opens_and_resumes(fit, released_run):
     assert [load(each, "ranks/1.json") for each, _ in stored.best_checkpoints] == [1, 2, 3]
     result = fit(counting(4))
     assert (result.return_values, steps(result)) == ([3, 3], [1, 2, 3, 4])
+
+
+def test_a_resumed_run_still_needs_every_shard_and_loses_nothing(fit, released_run):
+    def work():
+        if rank() == 0:
+            save({"step": 4}, {"ranks/0.json": 4})
+            train.report({}, train.get_checkpoint(), delete_local_checkpoint_after_upload=True)
+
+    result = fit(work, checkpoint_config=train.CheckpointConfig(num_to_keep=1))
+    assert load(result.checkpoint, "ranks/1.json") == 3
+    assert "4" in [path.read_text() for path in released_run.glob("*/ranks/0.json")]
 
 
 def test_a_truncated_shard_falls_back_with_a_warning(fit, released_run, caplog):

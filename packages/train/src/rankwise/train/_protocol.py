@@ -51,6 +51,7 @@ class Reported(NamedTuple):
 
 class Returned(NamedTuple):
     value: Any
+    knew_of_preemption: bool  # if so, it may have returned before the work was done
 
 
 class Raised(NamedTuple):
@@ -77,3 +78,4 @@ class Status(NamedTuple):
     is_running: bool
     seconds_waited: float  # in a Rankwise collective
     stack: str
+    cpu_seconds: float = 0.0

@@ -6,7 +6,9 @@ Control messages (`Message`) are msgpack. Users' values are pickled, which keeps
 import functools
 import importlib
 import io
+import marshal
 import pickle
+import types
 from collections.abc import Sequence
 from typing import Any, TypeGuard
 
@@ -137,6 +139,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_dense(value):
             layout, memory = _take_apart(value, self._frames)
             return _unpickle_tensor, (_encode_layout(layout), pickle.PickleBuffer(memory))
+        if type(value) is types.CodeType:  # cloudpickle would drop the file name from tracebacks
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 

@@ -84,6 +84,8 @@ class RankwiseProcessGroup(dist.ProcessGroup):
     def allreduce(self, tensors: Any, opts: Any = None) -> _Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         op, scaled = _reduction(opts)
+        if any(tensor.is_sparse for tensor in tensors):
+            raise TypeError("the rankwise backend has no sparse all-reduce; use the gloo backend")
 
         def run() -> None:
             for tensor in tensors:

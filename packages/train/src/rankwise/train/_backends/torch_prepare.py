@@ -1,9 +1,12 @@
 """Making a model and a data loader data-parallel."""
 
+import contextlib
 import itertools
+import random
 from collections.abc import Iterator
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 from torch.utils import _pytree
@@ -17,6 +20,7 @@ from torch.utils.data import (
 
 from rankwise.train._backends.torch_group import get_device
 from rankwise.train._data.sampler import ResumableSampler
+from rankwise.train._data.shards import DatasetShard
 from rankwise.train._worker import session
 
 _LOADER_OPTIONS = (
@@ -94,7 +98,7 @@ def _is_shared_out(loader: DataLoader[Any]) -> bool:
         loader.batch_sampler,
         getattr(loader.batch_sampler, "sampler", None),
     )
-    return isinstance(loader.dataset, IterableDataset) or any(
+    return isinstance(loader.dataset, IterableDataset | DatasetShard) or any(
         isinstance(sampler, DistributedSampler | ResumableSampler) for sampler in samplers
     )
 
@@ -103,7 +107,9 @@ def _shared_out(loader: DataLoader[Any], rank: int, world_size: int) -> DataLoad
     options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
     if loader.batch_size is None and loader.batch_sampler is not None:
         batches = _EveryNth(loader.batch_sampler, rank, world_size)
-        return DataLoader(loader.dataset, batch_sampler=batches, **options)
+        shared = DataLoader(loader.dataset, batch_sampler=batches, **options)
+        vars(shared.sampler)["set_epoch"] = batches.set_epoch  # where scripts look for it
+        return shared
     given: Any = loader.sampler
     shuffles = type(given) is RandomSampler and not (given.replacement or given._num_samples)
     sampler: Any = _EveryNth(given, rank, world_size)
@@ -120,17 +126,33 @@ class _EveryNth:
 
     def __init__(self, sampler: Any, rank: int, world_size: int) -> None:
         self._sampler, self._rank, self._world_size = sampler, rank, world_size
+        self._epoch = 0
 
     def __len__(self) -> int:
         return -(-len(self._sampler) // self._world_size)
 
     def __iter__(self) -> Iterator[Any]:
-        items = itertools.cycle(self._sampler)
+        with _same_draws_on_every_rank(self._epoch):
+            items = itertools.cycle(list(self._sampler))
+        self._epoch += 1
         return itertools.islice(items, self._rank, len(self) * self._world_size, self._world_size)
 
     def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
         if hasattr(self._sampler, "set_epoch"):
             self._sampler.set_epoch(epoch)
+
+
+@contextlib.contextmanager
+def _same_draws_on_every_rank(seed: int) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        undo.callback(numpy.random.set_state, numpy.random.get_state())
+        undo.callback(random.setstate, random.getstate())
+        torch.default_generator.manual_seed(seed)
+        numpy.random.seed(seed)
+        random.seed(seed)
+        yield
 
 
 class _OnDevice:

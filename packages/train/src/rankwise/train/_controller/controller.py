@@ -62,6 +62,8 @@ class Controller:
             try:
                 while (return_values := self._try()) is None:
                     self._regroup()
+                    self._exit_if_terminated()
+                self._roster.forget(self._attempt.lost if self._attempt else ())
                 return return_values
             except BaseException:
                 self._roster.forget(self._abandon())
@@ -84,12 +86,15 @@ class Controller:
         attempt = self._attempt
         if attempt and ending is _Ending.FINISHED:
             return [value for _, value in sorted(attempt.rounds.return_values.items())]
-        if self._is_terminated:
-            self._progress.note("stopped by SIGTERM; run it again by this name to resume")
-            raise SystemExit(128 + signal.SIGTERM)
+        self._exit_if_terminated()
         if ending is not _Ending.GROWING:
             self._count(failure, sorted(attempt.preempted) if attempt else [])
         return None
+
+    def _exit_if_terminated(self) -> None:
+        if self._is_terminated:
+            self._progress.note("stopped by SIGTERM; run it again by this name to resume")
+            raise SystemExit(128 + signal.SIGTERM)
 
     def _count(self, failure: TrainingFailedError | None, preempted: list[int]) -> None:
         self._setbacks = self._setbacks.after(bool(preempted))
@@ -114,7 +119,8 @@ class Controller:
         task = Task(self._function, context, self._run.location, checkpoint, first_round)
         self._attempt = Attempt(self._roster, self._config, first_round, print_line)
         self._attempt.begin(task, shards_by_rank(self._datasets, nodes))
-        return self._attempt, Publisher(self._run, self._progress, self._callbacks, self._context)
+        publisher = Publisher(self._run, self._progress, self._callbacks, self._context, len(nodes))
+        return self._attempt, publisher
 
     def _follow(self, attempt: Attempt, publisher: Publisher) -> _Ending:
         roster, start = self._roster, time.monotonic()
@@ -140,7 +146,7 @@ class Controller:
             is_fresh = publisher.checkpointed_round > checkpointed and not grace
             if is_fresh and may_grow(len(roster.standing_by()), time.monotonic() - start):
                 return _Ending.GROWING
-        return _Ending.FINISHED
+        return _Ending.PREEMPTED if attempt.was_cut_short else _Ending.FINISHED
 
     def _regroup(self) -> None:
         roster, attempt = self._roster, self._attempt

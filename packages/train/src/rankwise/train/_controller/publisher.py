@@ -9,7 +9,7 @@ from rankwise.train._errors import logger
 from rankwise.train._executor.rounds import Round, flaw, holders
 from rankwise.train._progress import Progress
 from rankwise.train._storage.checkpoint import METADATA, Checkpoint, checkpoint_at
-from rankwise.train._storage.manifest import Manifest
+from rankwise.train._storage.manifest import UNFINISHED, Manifest
 from rankwise.train._storage.run_folder import RunFolder
 
 
@@ -22,10 +22,14 @@ class Publisher:
         progress: Progress,
         callbacks: Sequence[UserCallback],
         run_context: object,
+        world_size: int,
     ) -> None:
         self._run, self._progress = run, progress
         self._callbacks, self._run_context = callbacks, run_context
+        resumed = run.published[-1].manifest if run.published else None
         self._holders: set[int] | None = None
+        if resumed and resumed.world_size == world_size:
+            self._holders = set(resumed.shard_ranks)
         self.checkpointed_round = -1
 
     def publish(self, round_: Round) -> None:
@@ -49,18 +53,21 @@ class Publisher:
             f"{name} did not arrive whole" for name in sizes if found.get(name) not in sizes[name]
         )
         if problem := flaw(round_, self._holders) or next(problems, None):
-            logger.warning("the checkpoint %s is not published: %s", folder.name, problem)
+            logger.warning("%s is kept, but not published as a checkpoint: %s", folder, problem)
+            for shard in shards.values():
+                (self._run.location / shard.folder / UNFINISHED).delete()
             return None
         shared = sorted(name for name in sizes if len(sizes[name]) > 1)
-        if shared and self._holders is None:
+        if shared and self.checkpointed_round < 0:
             logger.warning(
                 "several ranks saved %s, and one copy is kept; save it on rank 0 alone, or put "
                 "the rank in its name",
                 shared[0],
             )
         files = {name: found[name] for name in sorted(sizes)}
-        manifest = Manifest(round_.number, time.time(), len(round_.reports), metrics, files)
+        self._holders, size = holders(shards), len(round_.reports)
+        manifest = Manifest(round_.number, time.time(), size, metrics, files, sorted(self._holders))
         self._run.publish(folder, manifest)
-        self._holders, self.checkpointed_round = holders(shards), round_.number
+        self.checkpointed_round = round_.number
         self._progress.update(checkpoint=folder.name)
         return checkpoint_at(folder)

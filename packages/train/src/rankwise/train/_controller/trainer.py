@@ -12,6 +12,7 @@ from rankwise.train._backends.backend import BackendConfig
 from rankwise.train._config import CheckpointConfig, RunConfig, ScalingConfig
 from rankwise.train._controller.controller import Controller, RunContext
 from rankwise.train._data.shards import check_datasets, is_ray_dataset
+from rankwise.train._errors import logger
 from rankwise.train._executor.roster import Roster
 from rankwise.train._progress import Progress
 from rankwise.train._result import Result
@@ -83,9 +84,7 @@ def _with_config(function: Callable[..., Any], config: Any) -> Callable[[], Any]
     if not _accepts(signature, 0):
         raise ValueError(f"the training function must take no argument or one, not {signature}")
     if config:
-        raise ValueError(
-            "there is a train_loop_config, but the training function takes no argument"
-        )
+        logger.warning("train_loop_config goes unused, as the training function takes no argument")
     return function
 
 

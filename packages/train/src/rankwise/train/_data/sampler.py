@@ -36,6 +36,8 @@ class ResumableSampler:
                 f"rank {self._rank} of {self._world_size} can't take batches of {batch_size} "
                 f"from {self._size} samples"
             )
+        # An elastic run may grow just before an epoch's last step.
+        self._most_ranks = world_size or session.current().seat.max_world_size
         self.epoch = 0
         self._position = 0  # the samples that finished steps have covered
         self._handed_out = 0  # steps that are not finished, since a loader reads ahead
@@ -43,7 +45,7 @@ class ResumableSampler:
     def _step_end(self, start: int) -> int:
         """The last step of an epoch takes along a rest that would leave some rank with nothing."""
         end = start + self._batch_size * self._world_size
-        return self._size if self._size - end < self._world_size else end
+        return self._size if self._size - end < self._most_ranks else end
 
     def _steps(self) -> Iterator[range]:
         start = self._position

@@ -6,6 +6,10 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 
+class DatasetShard(Subset[Any]):
+    """Its type tells `prepare_data_loader` not to share it out again."""
+
+
 def is_ray_dataset(dataset: object) -> bool:
     return hasattr(dataset, "streaming_split")
 
@@ -29,7 +33,9 @@ def shards_by_rank(datasets: Mapping[str, Any], node_ids: list[str]) -> list[dic
         if is_ray_dataset(dataset):
             parts = dataset.streaming_split(count, equal=True, locality_hints=node_ids)
         else:
-            parts = [Subset(dataset, range(rank, len(dataset), count)) for rank in range(count)]
+            parts = [
+                DatasetShard(dataset, range(rank, len(dataset), count)) for rank in range(count)
+            ]
         for own, part in zip(shards, parts, strict=True):
             own[name] = part
     return shards

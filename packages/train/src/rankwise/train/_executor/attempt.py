@@ -22,6 +22,7 @@ from rankwise.train._worker import session
 # How long the cause of a failure may lag behind its echoes.
 _DIAGNOSIS_SECONDS = 2.0
 _NOTICE_SECONDS = 5.0
+_DRAIN_SECONDS = 0.5
 
 
 class Attempt:
@@ -38,12 +39,14 @@ class Attempt:
         self.preempted: set[int] = set()
         self.lost: set[int] = set()
         self.stuck: set[int] = set()
+        self.was_cut_short = False
         self._failures: dict[int, Failure] = {}
         self._stalls = stalls.StallWatch(self._workers, config)
         self._inbox = Inbox(self._workers)
 
     def begin(self, task: protocol.Task, shards: Sequence[dict[str, Any]]) -> None:
         roster, name, size = self._roster, secrets.token_hex(4), len(self._workers)
+        self._shards = shards  # Ray ends a split dataset's coordinator once the driver lets go
         roster.backend.on_training_start(roster.group, roster.backend_config)
         ranks = local_ranks([worker.metadata for worker in self._workers])
         starts = []
@@ -57,7 +60,12 @@ class Attempt:
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.lost or self._failures)
+        return bool(self._casualties or self._failures)
+
+    @property
+    def _casualties(self) -> set[int]:
+        """A rank that dies after it has returned harms nothing."""
+        return self.lost - self.rounds.return_values.keys() if self.lost else self.lost
 
     def listen(self) -> None:
         """Takes in one event, or waits a moment. Raises TrainingFailedError."""
@@ -71,7 +79,8 @@ class Attempt:
             raise
 
     def drain(self) -> None:
-        while self._absorb(0.0):
+        deadline = Deadline(_DRAIN_SECONDS)  # the other ranks may still be sending
+        while self._absorb(0.0) and not deadline.passed():
             pass
 
     def _absorb(self, seconds: float) -> bool:
@@ -82,8 +91,9 @@ class Attempt:
                 self.rounds.add(rank, report)
             case rank, protocol.Printed() as printed:
                 self._show(rank, printed)
-            case rank, protocol.Returned(value):
+            case rank, protocol.Returned(value, knew_of_preemption):
                 self.rounds.return_values[rank] = value
+                self.was_cut_short |= knew_of_preemption
             case rank, protocol.Raised(failure):
                 self._failures.setdefault(rank, failure)
             case rank, protocol.Preempted():
@@ -99,12 +109,14 @@ class Attempt:
         while not deadline.passed():
             self._absorb(0.002)
             self.lost |= {rank for rank, a in enumerate(answers) if a.done() and a.exception()}
-            is_explained = self.lost or not all(each.is_echo for each in self._failures.values())
+            is_explained = self._casualties or not all(
+                each.is_echo for each in self._failures.values()
+            )
             if is_explained and all(a.done() or r in self.lost for r, a in enumerate(answers)):
                 break
-        if self.lost:
-            wait([answers[rank] for rank in self.lost], PAUSE_SECONDS)
-            deaths = {rank: self._death(rank, answers[rank]) for rank in sorted(self.lost)}
+        if casualties := sorted(self._casualties):
+            wait([answers[rank] for rank in casualties], PAUSE_SECONDS)
+            deaths = {rank: self._death(rank, answers[rank]) for rank in casualties}
             raise TrainingWorkerError("; ".join(map(str, deaths.values())), deaths)
 
         rank = min(self._failures, key=lambda each: self._failures[each].is_echo)

@@ -23,6 +23,7 @@ from rankwise.train._protocol import Reported, Task
 from rankwise.train._storage.catalogue import mark_as_run
 from rankwise.train._storage.checkpoint import Checkpoint, checkpoint_at
 from rankwise.train._storage.location import Location
+from rankwise.train._storage.manifest import UNFINISHED
 
 
 class Report(NamedTuple):
@@ -65,7 +66,7 @@ class BackendExecutor:
             owned.callback(roster.close)
             with deaths_as_worker_errors():
                 roster.assemble(initialization_hook)
-            self._roster, self._owned = roster, owned.pop_all()
+            self._roster, self._hook, self._owned = roster, initialization_hook, owned.pop_all()
 
     @property
     def worker_group(self) -> WorkerGroup:
@@ -83,8 +84,9 @@ class BackendExecutor:
                 )
             self._forget_attempt()
             # Stopping the ranks broke their communicators.
+            roster.dismiss([] if roster.backend.supports_warm_restart else list(roster.members))
             roster.restart_backend()
-            roster.assemble()
+            roster.assemble(self._hook)
         self._attempt = Attempt(roster, FailureConfig(), 0, print_line)
         task = Task(train_func, self._backend_config.train_func_context, self._storage)
         try:
@@ -107,8 +109,11 @@ class BackendExecutor:
         return [report and self._presented(report) for report in round_.reports]
 
     def _presented(self, report: Reported) -> Report:
-        shard = report.shard
-        return Report(report.metrics, shard and checkpoint_at(self._storage / shard.folder))
+        if report.shard is None:
+            return Report(report.metrics, None)
+        folder = self._storage / report.shard.folder
+        (folder / UNFINISHED).delete()
+        return Report(report.metrics, checkpoint_at(folder))
 
     def pause_reporting(self) -> None:
         """Drops this training's further reports."""

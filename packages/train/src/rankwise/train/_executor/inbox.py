@@ -1,5 +1,6 @@
 """The events of all ranks, in one queue."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Sequence
@@ -13,13 +14,19 @@ from rankwise.comm._waiting import PAUSE_SECONDS
 from rankwise.comm._workers.worker import Worker
 from rankwise.train._protocol import Event, Lost, Raised
 
+# Ranks that get this far ahead of the driver wait for it, so that a failure is never far behind.
+_MOST_EVENTS = 1024
+_RING_BYTES = 64 * 1024
+
 
 class Inbox:
     def __init__(self, workers: Sequence[Worker]) -> None:
         here = Place.here()
-        self._events: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
+        self._events: queue.Queue[tuple[int, Event]] = queue.Queue(_MOST_EVENTS)
         self._is_closed = False
-        readers = [open_reader(Peer(w._rank, w._name), here, w._place) for w in workers]
+        readers = [
+            open_reader(Peer(w._rank, w._name), here, w._place, _RING_BYTES) for w in workers
+        ]
         self.addresses = [reader.address for reader in readers]
         for reader in readers:
             threading.Thread(
@@ -31,11 +38,17 @@ class Inbox:
         try:
             while not self._is_closed:
                 if (frames := reader.take(PAUSE_SECONDS)) is not None:
-                    self._events.put((rank, _event(frames)))
+                    self._put(rank, _event(frames))
         except RankwiseError:
-            self._events.put((rank, Lost()))
+            self._put(rank, Lost())
         finally:
             reader.close()
+
+    def _put(self, rank: int, event: Event) -> None:
+        while not self._is_closed:
+            with contextlib.suppress(queue.Full):
+                self._events.put((rank, event), timeout=PAUSE_SECONDS)
+                return
 
     def get(self, seconds: float) -> tuple[int, Event] | None:
         try:

@@ -48,7 +48,7 @@ class Roster:
         return WorkerGroup._of(self.pool, [self.members[rank] for rank in sorted(self.members)])
 
     def assemble(self, hook: Callable[[], object] | None = None) -> None:
-        """Fills the ranks, and starts the backend."""
+        """Fills the ranks, runs the hook on the newcomers, and starts the backend."""
         while True:
             newcomers = self._await_newcomers()
             workers = seat(self.members, newcomers, self.scaling.max_workers)
@@ -68,7 +68,7 @@ class Roster:
         ]
         self._masks = dict(zip(workers, gather(applied), strict=True))
         if hook is not None:
-            self.group.execute(hook)
+            gather([worker.execute_async(hook) for worker in newcomers])
         self._backend_is_up = True
         self.backend.on_start(self.group, self.backend_config)
 

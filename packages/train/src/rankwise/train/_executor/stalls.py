@@ -13,6 +13,7 @@ from rankwise.train._worker import session
 
 _LONGEST_INTERVAL_SECONDS = 10.0
 _ANSWER_SECONDS = 1.0
+_IDLE_SHARE = 0.05  # of a core
 
 
 class Stall(NamedTuple):
@@ -55,6 +56,7 @@ class StallWatch:
         self._looked_at = self._warned_at = time.monotonic()
         self._questions: dict[int, tuple[Future[Status], float]] = {}
         self._round = (-1, 0.0)  # the one that is awaited, and since when
+        self._still: tuple[object, float, float] = (None, 0.0, 0.0)
 
     def look(self, round_number: int, awaited: list[int]) -> None:
         """Warns of a stall, and raises TrainingWorkerError once it has lasted too long."""
@@ -65,7 +67,8 @@ class StallWatch:
             return
         statuses, silences = self._ask()
         self._looked_at = time.monotonic()
-        stall = find_stall(statuses, silences, awaited, now - self._round[1])
+        standstill = self._standstill(statuses, round_number, now)
+        stall = find_stall(statuses, silences, awaited, now - self._round[1]) or standstill
         if stall is None:
             return
         places = "\n".join(describe(self._workers[r], statuses.get(r)) for r in stall.ranks)
@@ -81,6 +84,17 @@ class StallWatch:
         if min(stall.seconds, now - self._warned_at) >= self._config.stall_warning_s:
             self._warned_at = now
             logger.warning("%s", text)
+
+    def _standstill(self, statuses: Mapping[int, Status], round_: int, now: float) -> Stall | None:
+        """A wait in Gloo can't be told from its cause, so this names all ranks once none works."""
+        running = {rank: each for rank, each in statuses.items() if each.is_running}
+        state = (round_, {rank: each.stack for rank, each in running.items()})
+        spent = sum(each.cpu_seconds for each in running.values())
+        earlier, since, spent_by_then = self._still
+        if state != earlier or spent - spent_by_then > _IDLE_SHARE * len(running) * (now - since):
+            self._still = (state, now, spent)
+            return None
+        return Stall(sorted(running), now - since, "training", False) if running else None
 
     def _ask(self) -> tuple[dict[int, Status], dict[int, float]]:
         now, fresh = time.monotonic(), []

@@ -26,6 +26,7 @@ class Manifest:
     world_size: int
     metrics: dict[str, Any]
     files: dict[str, int]  # sizes, by relative path
+    shard_ranks: list[int]  # those that gave a file which no other did
 
 
 def write_manifest(folder: Location, manifest: Manifest) -> None:

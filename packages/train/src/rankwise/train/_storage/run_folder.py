@@ -78,7 +78,8 @@ class RunFolder:
 
     def _clear_unfinished(self) -> None:
         for folder in self.location.folders():
-            if (folder / UNFINISHED).exists() and not (folder / MANIFEST).exists():
+            is_unfinished = (folder / UNFINISHED).exists() and not (folder / MANIFEST).exists()
+            if is_unfinished and not _is_at(self._users_source, folder):
                 logger.warning("the checkpoint %s was never completed, and is dropped", folder.name)
                 _delete(folder)
 

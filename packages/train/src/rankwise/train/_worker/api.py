@@ -4,12 +4,14 @@ import copy
 import enum
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy
 import torch
 
 from rankwise.train._config import check_folder_name
+from rankwise.train._protocol import Task
 from rankwise.train._storage.checkpoint import Checkpoint
 from rankwise.train._worker import session
 
@@ -48,8 +50,17 @@ def report(
     check_folder_name("checkpoint_dir_name", name)
     in_background = CheckpointUploadMode(checkpoint_upload_mode) is CheckpointUploadMode.ASYNC
     running.reporter.report_checkpoint(_plain(metrics), checkpoint, name, sharded, in_background)
-    if delete_local_checkpoint_after_upload:
+    if delete_local_checkpoint_after_upload and _is_scratch(checkpoint, running.task):
         checkpoint._location.delete()
+
+
+def _is_scratch(checkpoint: Checkpoint, task: Task) -> bool:
+    """Whether it is local, and neither holds nor lies in the run or what it resumed from."""
+    path = Path(checkpoint.path).resolve()
+    kept = [Path(each.path).resolve() for each in (task.run, task.checkpoint) if each]
+    return checkpoint._location.is_local and not any(
+        path.is_relative_to(each) or each.is_relative_to(path) for each in kept
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -13,6 +13,7 @@ _HOLD_SECONDS = 10.0
 class Notice:
     def __init__(self) -> None:
         self._changed = threading.Condition()
+        self.was_given = False
         self._asked = 0
         self._is_held = False
         self._first_yes: int | None = None
@@ -21,7 +22,8 @@ class Notice:
         with self._changed:
             self._changed.wait_for(lambda: not self._is_held, _HOLD_SECONDS)
             self._asked += 1
-            return self._first_yes is not None and self._asked >= self._first_yes
+            self.was_given |= self._first_yes is not None and self._asked >= self._first_yes
+            return self.was_given
 
     def hold(self) -> int:
         with self._changed:

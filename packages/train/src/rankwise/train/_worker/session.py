@@ -10,13 +10,14 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any
 
-from rankwise.comm import RankwiseError
+from rankwise.comm import ClosedError, PeerLostError
 from rankwise.comm._channels import Peer, open_writer
-from rankwise.comm._channels.codec import Frames, encode
+from rankwise.comm._channels.codec import encode
 from rankwise.comm._collectives.watch import open_watches
 from rankwise.comm._failure import Failure
 from rankwise.comm._waiting import PAUSE_SECONDS
@@ -42,11 +43,9 @@ class Session:
         self.thread = threading.Thread(target=self._run, name="rankwise-train", daemon=True)
 
     def post(self, event: Event) -> None:
-        self._put(encode(event))
-
-    def _put(self, frames: Frames) -> None:
+        frames = encode(event)
         # If the driver has stopped listening, it has ended this attempt or is about to.
-        with self._posting, contextlib.suppress(RankwiseError):
+        with self._posting, contextlib.suppress(ClosedError, PeerLostError):
             while not self._events.put(frames, PAUSE_SECONDS) and not self.is_stopped:
                 pass
 
@@ -62,10 +61,16 @@ class Session:
                         value = self.task.function()
                 finally:
                     self.reporter.finish()
-            ending = encode(Returned(value))
+            self.post(Returned(value, self.notice.was_given))
         except BaseException as error:
-            ending = encode(Raised(Failure.of(error, self._name)))
-        self._put(ending)
+            self._post_failure(error)
+
+    def _post_failure(self, error: BaseException) -> None:
+        try:
+            self.post(Raised(Failure.of(error, self._name)))
+        except BaseException:
+            self.close()  # so that the driver doesn't wait for this rank
+            raise
 
     def stop(self) -> None:
         self.is_stopped = True
@@ -120,7 +125,8 @@ def status() -> Status:
     frames = traceback.extract_stack(frame)
     users = next((i for i, each in enumerate(frames) if each.filename == __file__), -1) + 1
     waited = max((watch.seconds_waited() for watch in open_watches()), default=0.0)
-    return Status(True, waited, "".join(traceback.format_list(frames[users:])).rstrip())
+    stack = "".join(traceback.format_list(frames[users:])).rstrip()
+    return Status(True, waited, stack, time.process_time())
 
 
 def has_ended(seconds: float) -> bool:
