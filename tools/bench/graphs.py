@@ -120,7 +120,9 @@ def main() -> None:
         far = Worker.options(resources={"far": 1}).remote()
         ray.get([worker.pid.remote() for worker in (*near, far)])
         rows = [
+            # Ray has a short cut for bytes, so they are the payload unless another is named.
             compare("One actor", chain, near[:1], b"x", 10),
+            compare("One actor, with an int", chain, near[:1], 1, 10),
             compare("Chain of 4", chain, near, b"x", 6),
             compare("Fan-out to 4", fan_out, near, b"x", 6),
             compare("4 KiB all-reduce on 2 actors", allreduce, near[:2], b"x", 50),

@@ -183,7 +183,8 @@ class TestOnFourNodes:
         def work():
             return [row["id"] for row in train.get_dataset_shard("train").iter_rows()]
 
-        first, second = fit(work, given={"datasets": {"train": ray.data.range(20)}}).return_values
+        datasets = {"train": ray.data.range(20, override_num_blocks=2)}
+        first, second = fit(work, given={"datasets": datasets}).return_values
         assert len(first) == len(second)
         assert sorted(first + second) == list(range(20))
 
