@@ -85,6 +85,9 @@ def run_rank(folder: Path, cases: list[tuple[str, int]]) -> None:
     store = dist.FileStore(str(folder / "store"))
     dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)
     with comm.init(rank=world.rank, world_size=world.size, store=store) as c:
+        # A core each, as mpirun would bind them; but only this thread, so that Gloo's stay free.
+        if world.size <= len(cores := sorted(os.sched_getaffinity(0))):
+            os.sched_setaffinity(0, [cores[world.rank]])
         agree = functools.partial(world.allreduce, op=MPI.MAX)
         times = [race(contenders(c, MPI, *case), agree=agree) for case in cases]
     if world.rank == 0:
