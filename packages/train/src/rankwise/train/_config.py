@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from rankwise.comm._workers.request import Labels, Request
@@ -18,9 +18,10 @@ def _check_at_least(config: object, least: float, *fields: str, whole: bool = Fa
             raise ValueError(f"{field} must be {kind} of at least {least:g}, not {value!r}")
 
 
-@dataclass(kw_only=True)
+@dataclass
 class ScalingConfig:
     num_workers: int | tuple[int, int] = 1
+    _: KW_ONLY
     use_gpu: bool = False
     resources_per_worker: Mapping[str, float] | None = None
     placement_strategy: str = "PACK"
