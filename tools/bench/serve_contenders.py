@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import transformers
 
-from benchkit import seconds_per_call
 from rankwise.serve import LLM, SamplingParams
 from rankwise.serve._frontend.service import Request
 from testkit.models import random_tokens
@@ -120,14 +119,13 @@ class Transformers:
         dtypes = (torch.float32, torch.bfloat16, torch.float16)
         models = [load(model, dtype=dtype).requires_grad_(False) for dtype in dtypes]
 
-        def fastest(tokens: int) -> Any:
+        def fastest(prompt: int, count: int) -> Any:
             def seconds(each: Any) -> float:
-                call = lambda: self._step(each, torch.ones(1, tokens, dtype=torch.long))  # noqa: E731
-                return min(seconds_per_call(call, 1) for _ in range(3))
+                return self._token_times(each, [random_tokens(prompt)], count)[-1]
 
-            return min(models, key=seconds)
+            return min(((seconds(each), each) for each in models * 3), key=lambda x: x[0])[1]
 
-        self._for_decode, self._for_prefill = fastest(1), fastest(16)
+        self._for_decode, self._for_prefill = fastest(1, 16), fastest(16, 1)
 
     @staticmethod
     @torch.inference_mode()
