@@ -1,6 +1,7 @@
 """The pytest plugin: `--all`, seeded hypothesis, and test code that workers can run."""
 
 import os
+import signal
 from pathlib import Path
 
 import cloudpickle
@@ -16,6 +17,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
+    # A shell starts background jobs with Ctrl-C ignored, and every child would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # A test must never join a cluster that the developer happens to use.
     os.environ.pop("RAY_ADDRESS", None)
     tools = str(Path(__file__).parent.parent)

@@ -27,7 +27,11 @@ def is_running(process):
 
 
 def await_end(processes, seconds=10.0):
-    eventually(lambda: not any(map(is_running, processes)), seconds)
+    try:
+        eventually(lambda: not any(map(is_running, processes)), seconds)
+    except AssertionError:
+        left = list(filter(is_running, processes))
+        raise AssertionError(f"still running after {seconds} s: {left}") from None
 
 
 def python(source):
