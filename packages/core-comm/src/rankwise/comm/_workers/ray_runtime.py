@@ -61,7 +61,8 @@ def connect() -> Any:
     if not ray.is_initialized():
         from ray._private.utils import read_ray_address
 
-        has_cluster = os.environ.get("RAY_ADDRESS", "local") != "local" or read_ray_address()
+        # As Ray decides it: "local" asks for a new cluster even if one is running.
+        has_cluster = (os.environ.get("RAY_ADDRESS") or read_ray_address() or "local") != "local"
         try:
             with contextlib.nullcontext() if has_cluster else private_cluster():
                 ray.init(include_dashboard=False, logging_level=logging.ERROR)
