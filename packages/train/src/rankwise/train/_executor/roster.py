@@ -128,11 +128,8 @@ class Roster:
     def _replace_the_silent(self) -> None:
         """A worker may have died while it stood by, as with the node of one that trained."""
         warm = [w for w in self.standing_by() if w in self._warm_ups and self._warm_ups[w].done()]
-        answers = [worker.execute_async(int) for worker in warm]
-        wait(answers, _ROLL_CALL_SECONDS)
-        for worker, answer in zip(warm, answers, strict=True):
-            if not answer.done() or answer.exception():
-                self.pool.replace(worker)
+        for worker in _silent(warm):
+            self.pool.replace(worker)
 
     def tend_spares(self, function: object) -> None:
         """Receiving the training function makes each import the modules that it names."""
@@ -159,9 +156,8 @@ class Roster:
         """Stops it, for `assemble` to start. Ranks that are still stopping it are replaced."""
         with contextlib.suppress(WorkerDiedError):  # the roll call finds which
             self.stop_backend()
-        answers = {rank: worker.execute_async(int) for rank, worker in self.members.items()}
-        wait(answers.values(), _ROLL_CALL_SECONDS)
-        self.dismiss([rank for rank, a in answers.items() if not a.done() or a.exception()])
+        silent = _silent(list(self.members.values()))
+        self.dismiss([rank for rank, worker in self.members.items() if worker in silent])
 
     def stop_backend(self) -> None:
         if self._backend_is_up:
@@ -175,6 +171,13 @@ class Roster:
             logger.warning("the backend did not shut down in good order: %s", error)
         finally:
             self.pool.shutdown()
+
+
+def _silent(workers: list[Worker]) -> list[Worker]:
+    """Those that are dead, or don't answer a roll call in time."""
+    answers = {worker: worker.execute_async(int) for worker in workers}
+    wait(answers.values(), _ROLL_CALL_SECONDS)
+    return [worker for worker, a in answers.items() if not a.done() or a.exception()]
 
 
 def _warm_up(backend_config: BackendConfig, function: object) -> None:
