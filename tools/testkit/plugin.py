@@ -7,6 +7,7 @@ from pathlib import Path
 import cloudpickle
 import hypothesis
 import pytest
+import torch
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -29,6 +30,13 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("heavy")])
         items[:] = [item for item in items if not item.get_closest_marker("heavy")]
+
+
+def pytest_runtest_setup(item):
+    needs = [1 for _ in item.iter_markers("gpu")]
+    needs += [mark.kwargs.get("count", 2) for mark in item.iter_markers("multi_gpu")]
+    if needs and (found := torch.cuda.device_count()) < max(needs):
+        pytest.skip(f"needs {max(needs)} CUDA device(s), and torch sees {found}")
 
 
 @pytest.fixture(autouse=True, scope="module")
