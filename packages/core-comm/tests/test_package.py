@@ -13,7 +13,7 @@ def test_the_public_names():
         == set(comm.__all__)
         == {
             *("Communicator", "ReduceOp", "Work", "init", "spawn"),
-            *("WorkerGroup", "WorkerMetadata", "devices"),
+            *("WorkerGroup", "WorkerMetadata", "devices", "push_weights"),
             *("RankwiseError", "ClosedError", "PeerLostError"),
             *("CollectiveMismatchError", "CollectiveTimeoutError"),
         }

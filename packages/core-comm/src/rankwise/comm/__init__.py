@@ -13,6 +13,7 @@ from rankwise.comm._errors import (
     RankwiseError,
 )
 from rankwise.comm._spawn import spawn
+from rankwise.comm._weights.push import push_weights
 from rankwise.comm._workers.group import WorkerGroup
 from rankwise.comm.devices._layout import WorkerMetadata
 
@@ -29,6 +30,7 @@ __all__ = [
     "WorkerMetadata",
     "devices",
     "init",
+    "push_weights",
     "spawn",
 ]
 

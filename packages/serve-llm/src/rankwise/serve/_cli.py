@@ -132,6 +132,13 @@ def serve(
             envvar=["RANKWISE_API_KEY", "VLLM_API_KEY"], help="Needed for every route but /health."
         ),
     ] = None,
+    weights_key: Annotated[
+        str | None,
+        Option(
+            envvar="RANKWISE_WEIGHTS_KEY",
+            help="Turns on comm.push_weights, with this key.",
+        ),
+    ] = None,
     served_model_name: Annotated[
         list[str] | None, Option(help="What clients call the model. Can be repeated.")
     ] = None,
@@ -161,6 +168,7 @@ def serve(
         root=model,
         names=served_model_name or [model],
         api_key=api_key,
+        weights_key=weights_key,
         tool_call_parser=tool_call_parser,
         max_queued_seqs=max_queued_seqs,
     )

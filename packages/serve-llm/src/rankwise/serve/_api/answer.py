@@ -15,8 +15,10 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from rankwise.serve._api.errors import describe, error_body, error_response, json_response
+from rankwise.serve._api.hang_up import until_hang_up
 from rankwise.serve._api.metrics import Metrics, Stopwatch
 from rankwise.serve._api.schema import GenerationRequest, Json
+from rankwise.serve._engine.protocol import version_name
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.generation import Delta, News
 from rankwise.serve._frontend.service import Request, Service
@@ -49,6 +51,7 @@ class Desk:
     service: Service
     metrics: Metrics
     max_open_choices: int
+    names_versions: bool
     open_choices: int = 0
 
     @contextlib.contextmanager
@@ -89,15 +92,9 @@ class Answer(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._desk.seats(self._choices):
             await asyncio.to_thread(self._prepare)
-            answering = asyncio.ensure_future(self._answer(scope, receive, send))
-            hanging_up = asyncio.ensure_future(receive())  # the body is read: only that is left
             try:
-                await asyncio.wait([answering, hanging_up], return_when=asyncio.FIRST_COMPLETED)
-                if answering.done():
-                    answering.result()
+                await until_hang_up(self._answer(scope, receive, send), receive)
             finally:
-                answering.cancel()
-                hanging_up.cancel()
                 self._desk.service.cancel(self._generation)
 
     def _prepare(self) -> None:
@@ -138,15 +135,15 @@ class Answer(Response):
             pieces[piece["index"]].append(piece)
         choices = [self._format.join(own) for own in pieces]
         envelope = self._envelope(self._format.whole_object)
-        return {**envelope, "choices": choices, "usage": self._usage()}
+        return {**envelope, **self._version(), "choices": choices, "usage": self._usage()}
 
     async def _events(self) -> AsyncIterator[bytes]:
         envelope, options = self._envelope(self._format.chunk_object), self._request.stream_options
         try:
             async for piece in self._pieces():
-                yield _event({**envelope, "choices": [piece]})
+                yield _event({**envelope, **self._version(), "choices": [piece]})
             if options and options.include_usage:
-                yield _event({**envelope, "choices": [], "usage": self._usage()})
+                yield _event({**envelope, **self._version(), "choices": [], "usage": self._usage()})
         except Exception as error:
             yield _event(error_body(*describe(error)))
         yield b"data: [DONE]\n\n"
@@ -154,6 +151,10 @@ class Answer(Response):
     def _envelope(self, kind: str) -> Json:
         name = f"{self._format.id_prefix}-{uuid.uuid4().hex}"
         return {"id": name, "object": kind, "created": int(time.time()), "model": self._model}
+
+    def _version(self) -> Json:
+        name = version_name(self._generation.version)
+        return {"system_fingerprint": name} if self._desk.names_versions else {}
 
     def _usage(self) -> Json:
         return {

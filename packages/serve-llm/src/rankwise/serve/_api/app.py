@@ -6,7 +6,9 @@ from importlib.metadata import version
 
 import prometheus_client
 from fastapi import FastAPI, Response
+from starlette.routing import Route
 
+from rankwise.comm._weights.protocol import PATH as PUSH_PATH
 from rankwise.serve._api import schema
 from rankwise.serve._api.answer import Answer, Desk
 from rankwise.serve._api.chat import Chat
@@ -14,6 +16,7 @@ from rankwise.serve._api.completions import Completions
 from rankwise.serve._api.errors import UnknownModel, error_response, handle_errors, json_response
 from rankwise.serve._api.gate import Gate
 from rankwise.serve._api.metrics import Metrics
+from rankwise.serve._api.pushes import Pushes
 from rankwise.serve._api.tool_parsers import PARSERS
 from rankwise.serve._api.translate import chat_prompt
 from rankwise.serve._errors import RequestError, SetupError
@@ -25,12 +28,17 @@ class ApiOptions:
     root: str  # the model as it was loaded
     names: list[str]  # what clients call it
     api_key: str | None
+    weights_key: str | None
     tool_call_parser: str | None
     max_queued_seqs: int
 
     def __post_init__(self) -> None:
-        if self.api_key == "":
-            raise SetupError("--api-key is empty; give a key, or leave the flag out")
+        for flag, key in (("--api-key", self.api_key), ("--weights-key", self.weights_key)):
+            if key is not None and not (key and key.isprintable() and key == key.strip()):
+                raise SetupError(
+                    f"{flag} is empty, or has a control character or a space at one end; give "
+                    "another key, or leave the flag out"
+                )
         if self.tool_call_parser not in (None, *PARSERS):
             raise SetupError(
                 f"--tool-call-parser must be {' or '.join(PARSERS)}, not {self.tool_call_parser}"
@@ -53,12 +61,14 @@ def make_app(service: Service, options: ApiOptions) -> FastAPI:
         redoc_url=None,
         responses={"4XX": {"description": "An error in OpenAI's format."}},
     )
-    app.add_middleware(Gate, api_key=options.api_key)
+    app.add_middleware(Gate, api_key=options.api_key, weights_key=options.weights_key)
     handle_errors(app)
     metrics = Metrics(service.switchboard, options.names[0])
     _add_status_routes(app, service, options, metrics)
     _add_token_routes(app, service, options)
-    desk = Desk(service, metrics, options.max_queued_seqs)
+    if options.weights_key is not None:
+        app.routes.append(Route(PUSH_PATH, Pushes(service), methods=["POST"]))
+    desk = Desk(service, metrics, options.max_queued_seqs, options.weights_key is not None)
     parser = PARSERS.get(options.tool_call_parser or "")
 
     @app.post("/v1/completions")

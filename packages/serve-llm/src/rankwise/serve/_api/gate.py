@@ -1,4 +1,4 @@
-"""What a request must pass before any route sees it: the API key, and a limit on its size."""
+"""What a request must pass before any route sees it: its key, and a limit on its size."""
 
 import secrets
 
@@ -6,6 +6,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from rankwise.comm._weights.protocol import PATH as PUSH_PATH
 from rankwise.serve._api.errors import error_response
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
@@ -13,9 +14,8 @@ _TOO_LARGE = f"the body is over the limit of {MAX_BODY_BYTES} bytes; send fewer 
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app = app
-        self._key = None if api_key is None else api_key.encode()
+    def __init__(self, app: ASGIApp, api_key: str | None, weights_key: str | None) -> None:
+        self._app, self._api_key, self._weights_key = app, api_key, weights_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, received = Headers(scope=scope), 0
@@ -29,16 +29,20 @@ class Gate:
             return message
 
         answer = self._app
-        if scope["path"] != "/health" and not self._is_authorised(headers):
+        kind, key = "API", self._api_key
+        if scope["path"] == PUSH_PATH and self._weights_key is not None:
+            kind, key = "weights", self._weights_key
+        if scope["path"] != "/health" and not _is_authorised(headers, key):
             answer = error_response(
-                401, "give the server's API key, as `Authorization: Bearer KEY`"
+                401, f"give the server's {kind} key, as `Authorization: Bearer KEY`"
             )
         elif int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             answer = error_response(413, _TOO_LARGE)
         await answer(scope, receive_within_limit, send)
 
-    def _is_authorised(self, headers: Headers) -> bool:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        return self._key is None or (
-            scheme.lower() == "bearer" and secrets.compare_digest(key.encode("latin-1"), self._key)
-        )
+
+def _is_authorised(headers: Headers, key: str | None) -> bool:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    return key is None or (
+        scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode())
+    )

@@ -11,9 +11,23 @@ from collections.abc import Callable
 from rankwise import dag
 from rankwise.comm import ClosedError, RankwiseError
 from rankwise.comm._failure import Failure
+from rankwise.comm._serial import SerialThread
+from rankwise.comm._weights.protocol import Done, Failed
+from rankwise.serve._engine.delivery import Delivery
 from rankwise.serve._engine.executor import Executor
 from rankwise.serve._engine.guides import Guides
-from rankwise.serve._engine.protocol import Add, Cancel, Job, Order, Report, Update
+from rankwise.serve._engine.protocol import (
+    Add,
+    CallOff,
+    Cancel,
+    Job,
+    Order,
+    Push,
+    PushNews,
+    Report,
+    Update,
+    version_name,
+)
 from rankwise.serve._engine.scheduler import Batch, Limits, Scheduler
 from rankwise.serve._engine.sequence import Sequence
 from rankwise.serve._engine.sizing import Plan
@@ -38,6 +52,10 @@ class Engine:
         self._updates: list[Update] = []
         self._restarts: list[float] = []
         self._is_closing = False
+        self._version = self._pushes = 0
+        self._delivery: Delivery | None = None
+        # Sequences that came after the new weights. They wait until the earlier ones have ended.
+        self._held: dict[int, Sequence] = {}
         self.executor = Executor(plan)
         try:
             self._blocks = self.executor.size_cache()
@@ -55,6 +73,7 @@ class Engine:
                 caches_prefixes=plan.options.enable_prefix_caching,
             )
         )
+        self._deliverer = SerialThread("rankwise-delivery")
         self._thread = threading.Thread(target=self._run, name="rankwise-engine", daemon=True)
         self._thread.start()
 
@@ -83,12 +102,15 @@ class Engine:
             ending = error
         self._report(failure=Failure.of(ending, "the engine"))
         self.executor.close()
+        self._deliverer.stop()
 
     def _turn(self) -> None:
         if self.executor.watchdog.failure is not None:
             raise self.executor.watchdog.failure
         while not self._inbox.empty():
             self._obey(self._inbox.get())
+        if self._delivery is not None:
+            self._tend(self._delivery)
         while len(self._under_way) < len(self._plan.stages) and (
             batch := self._scheduler.schedule()
         ):
@@ -106,34 +128,89 @@ class Engine:
             self._under_way.popleft()
             self._updates = self._scheduler.complete(batch, samples)
             for update in self._updates:
+                update.version = self._version
                 if update.finish_reason:
                     del self._sequences[update.id]
 
     def _obey(self, order: Order | None) -> None:
         if isinstance(order, Add):
+            # Decided once, so that all choices of a request get the same weights.
+            is_held = self._delivery is not None and self._delivery.has_arrived
             for job in order.jobs:
-                self._add(job, order.grammars)
+                sequence = self._sequence(job, order.grammars)
+                if is_held:
+                    self._held[job.id] = sequence
+                else:
+                    self._start(sequence)
         elif isinstance(order, Cancel):
-            for sequence in filter(None, (self._sequences.pop(each, None) for each in order.ids)):
-                self._scheduler.remove(sequence)
+            for each in order.ids:
+                self._held.pop(each, None)
+                if each in self._sequences:
+                    self._scheduler.remove(self._sequences.pop(each))
+        elif isinstance(order, Push):
+            self._delivery = Delivery(order, self._plan, self.executor, self._deliverer, self._wake)
+        elif isinstance(order, CallOff):
+            self._end_push(order.reason)
         elif order is not None:
             self._guides = Guides(order)
 
-    def _add(self, job: Job, grammars: list[str]) -> None:
-        start_guide = None
-        if job.grammar is not None:
-            start_guide = functools.partial(self._guides.start, grammars[job.grammar])
-        self._sequences[job.id] = Sequence(job, start_guide)
-        self._scheduler.add(self._sequences[job.id])
+    def _sequence(self, job: Job, grammars: list[str]) -> Sequence:
+        if job.grammar is None:
+            return Sequence(job)
+        return Sequence(job, functools.partial(self._guides.start, grammars[job.grammar]))
 
-    def _report(self, is_restarting: bool = False, failure: Failure | None = None) -> None:
-        updates, self._updates = self._updates, []
-        self._reporter(Report(updates, self._scheduler.stats(), is_restarting, failure))
+    def _start(self, sequence: Sequence) -> None:
+        self._sequences[sequence.job.id] = sequence
+        self._scheduler.add(sequence)
+
+    def _tend(self, delivery: Delivery) -> None:
+        if routes := delivery.take_routes():
+            self._report(push=routes)
+        if delivery.failure is not None:
+            self._end_push(delivery.failure)
+        elif delivery.has_arrived and not (self._sequences or self._under_way):
+            self._report()  # the last tokens need not wait for the swap
+            delivery.swap()
+            self._scheduler.start_over()  # cached prefixes are the old weights' work
+            self._version = self._pushes = self._pushes + 1
+            self._end_push(Done(version_name(self._version)))
+
+    def _end_push(self, outcome: Done | Failed) -> None:
+        if self._delivery is not None:
+            self._delivery.close()
+            self._delivery = None
+            for each in list(self._held):
+                self._start(self._held.pop(each))
+            self._report(push=outcome)
+
+    def _report(
+        self,
+        is_restarting: bool = False,
+        failure: Failure | None = None,
+        push: PushNews | None = None,
+    ) -> None:
+        updates, self._updates, stats = self._updates, [], self._scheduler.stats()
+        stats.waiting += len(self._held)
+        self._reporter(Report(updates, stats, is_restarting, failure, push))
+
+    def _lose_version(self, cause: Exception) -> None:
+        """New workers load the checkpoint, and must not go on with what other weights began."""
+        message = (
+            f"{version_name(self._version)} was lost with the server's workers, so push it again; "
+            f"the cause: {cause}"
+        )
+        for sequence in self._sequences.values():
+            self._scheduler.remove(sequence)
+            self._updates.append(sequence.failure(message))
+        self._sequences, self._version = {}, 0
 
     def _recover(self, cause: Exception) -> None:
         """Starts new workers, which compute every sequence again. Raises once it gives up."""
         self._under_way.clear()
         self._scheduler.start_over()
+        if self._version:
+            self._lose_version(cause)
+        self._end_push(Failed("broken", f"the server's workers failed: {cause}"))
         while not self._is_closing:
             self._count_restart(cause)
             logger.error("error: %s\nRestarting the workers", cause)

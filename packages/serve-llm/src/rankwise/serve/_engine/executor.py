@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
@@ -23,6 +23,8 @@ from rankwise.serve._errors import SetupError
 from rankwise.serve._step import Chunk, Sample, Step
 from rankwise.serve._worker.memory import free_memory
 from rankwise.serve._worker.stage import Seat, Stage
+
+T = TypeVar("T")
 
 # A step, or the load of a layer, may take this many times `worker_timeout`.
 _PATIENCE_WITH_WORK = 10
@@ -54,7 +56,7 @@ class Executor:
         settings, shards = self._plan.settings, self._plan.shards
         for worker, shard in zip(self.group.workers, shards, strict=True):
             print(f"{worker._name} holds {shard.describe()}", file=sys.stderr, flush=True)
-        handles = self.group.create(Stage)
+        self._handles = handles = self.group.create(Stage)
         if not settings.dummy_weights:
             fetches = self.group.execute_async(settings.model.source.folder)
             _gather(fetches, "fetch the model", _DOWNLOAD_SECONDS)
@@ -110,11 +112,25 @@ class Executor:
         self._step_deadline = None
         return samples
 
+    def ask_intakes(
+        self, task: str, method: Callable[..., T], *by_rank: Sequence[object]
+    ) -> list[T]:
+        """Calls a method of each worker's `Intake`, with the rank's item of every `by_rank`."""
+        calls = [
+            handle.execute_async(_on_intake, method, *arguments)
+            for handle, *arguments in zip(self._handles, *by_rank, strict=True)
+        ]
+        return _gather(calls, task, self._work_seconds)
+
     def close(self) -> None:
         with self._closing:
             self.group.shutdown()
             if self._graph is not None:
                 self._graph.teardown()
+
+
+def _on_intake(stage: Stage, method: Callable[..., T], *arguments: object) -> T:
+    return method(stage.intake, *arguments)
 
 
 def _start_workers(plan: Plan) -> WorkerGroup:

@@ -6,6 +6,9 @@ import msgspec
 
 from rankwise.comm._channels.codec import Message
 from rankwise.comm._failure import Failure
+from rankwise.comm._place import Place
+from rankwise.comm._weights.boxes import Part
+from rankwise.comm._weights.protocol import Done, Failed, Routes
 from rankwise.serve._step import Draw, Logprobs
 
 FinishReason = Literal["stop", "length", "error"]
@@ -41,7 +44,26 @@ class Vocabulary(Message):
     end_tokens: list[int]
 
 
-Order = Add | Cancel | Vocabulary
+class Push(Message):
+    """New weights that fit the model. The next may come once this one is done or has failed."""
+
+    places: list[Place]  # by training rank
+    held: list[list[Part]]
+
+
+class CallOff(Message):
+    """Ends the push, unless it is too late for that."""
+
+    reason: Failed
+
+
+Order = Add | Cancel | Vocabulary | Push | CallOff
+PushNews = list[Routes] | Done | Failed  # routes are by training rank
+
+
+def version_name(number: int) -> str:
+    """0 is the checkpoint that the server started with. Pushes count up from there."""
+    return f"weights-{number}"
 
 
 class Update(msgspec.Struct, array_like=True):
@@ -53,6 +75,7 @@ class Update(msgspec.Struct, array_like=True):
     prompt_logprobs: list[Logprobs] | None = None  # with the first token; from position 1 on
     finish_reason: FinishReason | None = None
     error: str | None = None
+    version: int = 0  # of the weights
 
 
 class Stats(msgspec.Struct, array_like=True):
@@ -70,3 +93,4 @@ class Report(Message):
     stats: Stats
     is_restarting: bool = False
     failure: Failure | None = None  # the engine's last word
+    push: PushNews | None = None

@@ -74,16 +74,16 @@ class Sequence:
         scores, self._scores = self._scores if self.scores_prompt else None, []
         if self._guide is not None and self._guide.is_error():
             reason = first_line(self._guide.get_error())
-            return self._failure(f"the output's grammar can't be followed ({reason}); simplify it")
+            return self.failure(f"the output's grammar can't be followed ({reason}); simplify it")
         if sample.token is None or any(score.token is None for score in scores or ()):
-            return self._failure(_NOT_FINITE)
+            return self.failure(_NOT_FINITE)
         self.tokens.append(sample.token)
         if self._guide is not None:
             self._guide.consume_token(sample.token)
         prompt_logprobs = None if scores is None else [score.logprobs or [] for score in scores]
         return Update(self.job.id, sample.token, sample.logprobs, prompt_logprobs, self._ending())
 
-    def _failure(self, message: str) -> Update:
+    def failure(self, message: str) -> Update:
         return Update(self.job.id, -1, finish_reason="error", error=message)
 
     def _ending(self) -> FinishReason | None:

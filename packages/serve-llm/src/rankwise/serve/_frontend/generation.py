@@ -53,6 +53,7 @@ class Generation:
         self._tokenizer = tokenizer
         self.order = Add([])
         self.open: dict[int, _Choice] = {}  # by job
+        self.version = 0  # of the weights, from the first token on
 
     def add_choice(self, job: Job, params: SamplingParams) -> None:
         self.open[job.id] = _Choice(len(self.open), job, params, self._tokenizer)
@@ -66,6 +67,7 @@ class Generation:
             return None
         if news.error is not None:
             raise RankwiseError(news.error)
+        self.version = news.version
         delta = self.open[news.id].absorb(news)
         if delta.finish_reason:
             del self.open[news.id]

@@ -51,7 +51,8 @@ class Service:
         source = ModelSource(name, options.revision, has_weights=not is_dummy)
         model, config = read_model(source, options.trust_remote_code)
         plan = make_plan(options, model)
-        Weights(model, is_dummy).check()
+        self.weights = Weights(model, is_dummy)
+        self.weights.check()
         folder = source.folder()
         self.tokenizer = Tokenizer(
             ModelSource(options.tokenizer, has_weights=False).folder()

@@ -7,7 +7,7 @@ from rankwise.comm import WorkerGroup
 from rankwise.comm._failure import Failure
 from rankwise.serve._engine.engine import Engine
 from rankwise.serve._engine.process import EngineProcess
-from rankwise.serve._engine.protocol import Add, Cancel, Report, Stats
+from rankwise.serve._engine.protocol import Add, Cancel, PushNews, Report, Stats
 from rankwise.serve._engine.sizing import Plan
 from rankwise.serve._frontend.generation import News
 
@@ -22,6 +22,7 @@ class Switchboard:
         self.is_restarting = False
         self.failure: Failure | None = None
         self._listeners: dict[int, Listener] = {}
+        self.on_push: Callable[[PushNews | Exception], None] = lambda _: None  # as a listener
         self._lock = threading.Lock()
         self.engine = (
             Engine(plan, self._on_report)
@@ -48,7 +49,7 @@ class Switchboard:
         """Tells every listener to give up."""
         with self._lock:
             listeners = set(self._listeners.values())
-        for listener in listeners:
+        for listener in (*listeners, self.on_push):
             listener(error)
 
     def _on_report(self, report: Report) -> None:
@@ -59,5 +60,7 @@ class Switchboard:
                 if listener := find(update.id, None):
                     listener(update)
             self.failure = self.failure or report.failure
+        if report.push is not None:
+            self.on_push(report.push)
         if self.failure is not None:
             self.interrupt(self.failure.error())

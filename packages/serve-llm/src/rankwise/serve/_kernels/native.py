@@ -1,6 +1,6 @@
 """The ops as native kernels. Calling one records it on a tape; `native/ops.h` has the layouts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -67,6 +67,7 @@ class NativeOps(Ops):
         self._threads = threads
         self._machine = _native.open_machine(instruction_set or instruction_sets()[0], threads)
         self._arena = Arena()
+        self._rewritten: Tensor | None = None  # panels for the next matrix, in place of new ones
         self._tape = Tape(0)
         self._buffers: dict[tuple[object, ...], Tensor] = {}
 
@@ -78,11 +79,17 @@ class NativeOps(Ops):
     ) -> _Matrix:
         return self._side_by_side([gate, up], biases)
 
+    def rewrite(self, held: object, load: Callable[[], object]) -> None:
+        self._rewritten = held.panels if isinstance(held, _Matrix) else None
+        super().rewrite(held, load)  # which then has no panels to copy
+
     def _side_by_side(self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None) -> _Matrix:
         """Each gets an equal part of every panel, so that one tile finishes them all."""
         (outputs, inputs), width = weights[0].shape, PANEL // len(weights)
         count = _padded(outputs, width) // width
-        panels = self._arena.take((count, inputs, PANEL), self.storage.weights)
+        panels, self._rewritten = self._rewritten, None
+        if panels is None:
+            panels = self._arena.take((count, inputs, PANEL), self.storage.weights)
         for part, weight in zip(panels.split(width, dim=2), weights, strict=True):
             _pack(part, weight)
         if biases is None:

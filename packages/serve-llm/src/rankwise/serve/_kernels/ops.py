@@ -6,8 +6,8 @@ an op's result is valid only until the next call of that op with the same width.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from rankwise.comm import Communicator
 from rankwise.serve._step import Chunk
 
-# Each backend lays these out in its own way.
+# Each backend lays these out in its own way. A matrix is a tensor, or a dataclass that has some.
 Matrix = Any
 Cache = Any
 
@@ -81,6 +81,14 @@ class Ops(ABC):
         self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None
     ) -> Matrix: ...
 
+    def rewrite(self, held: Matrix, load: Callable[[], Matrix]) -> None:
+        """Gives what `load` returned earlier the values that it returns now.
+
+        They change in place, because compiled programs hold their addresses.
+        """
+        for old, new in zip(_tensors_in(held), _tensors_in(load()), strict=True):
+            old.copy_(new)
+
     @abstractmethod
     def cache(self, attention: Attention) -> Cache:
         """One layer's KV cache."""
@@ -121,3 +129,11 @@ class Ops(ABC):
 
         The bias is added once. May change `residual` in place.
         """
+
+
+def _tensors_in(held: object) -> Iterator[Tensor]:
+    if isinstance(held, Tensor):
+        yield held
+    elif is_dataclass(held):
+        for field in fields(held):
+            yield from _tensors_in(getattr(held, field.name))

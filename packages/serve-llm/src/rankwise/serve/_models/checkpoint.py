@@ -1,6 +1,6 @@
 """Reading slices of a folder's safetensors files."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,12 @@ from torch import Tensor
 from rankwise.serve._errors import SetupError, first_line
 from rankwise.serve._models.source import read_json
 
-_FLOATS = ("F32", "F16", "BF16", "F64")
+Header = tuple[tuple[int, ...], str]  # a weight's shape and dtype
 
 
 class Checkpoint:
     def __init__(self, folder: Path, optional_prefix: str) -> None:
-        self._folder, self._prefix = folder, optional_prefix
+        self.folder, self._prefix = folder, optional_prefix
         index = folder / "model.safetensors.index.json"
         if (folder / "model.safetensors").exists():
             files = {"model.safetensors"}
@@ -27,31 +27,13 @@ class Checkpoint:
                 f"{folder} has no model.safetensors; save the model with save_pretrained"
             )
         self._places: dict[str, tuple[Path, str]] = {}
-        self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
+        self.headers: dict[str, Header] = {}
         for name in sorted(files):
             with _opened(folder / name) as file:
                 for key in file.keys():  # noqa: SIM118 (not a dict)
                     part, short = file.get_slice(key), key.removeprefix(optional_prefix)
                     self._places[short] = (folder / name, key)
-                    self._headers[short] = (tuple(part.get_shape()), part.get_dtype())
-
-    def check(self, shapes: Mapping[str, tuple[int, ...]], optional: Collection[str]) -> None:
-        """Raises unless the weights are exactly `shapes`, give or take the `optional` ones."""
-        for name, shape in shapes.items():
-            if (header := self._headers.get(name.removeprefix(self._prefix))) is None:
-                raise self._misfit(f"lacks the weight {name}")
-            found, dtype = header
-            if found != shape or dtype not in _FLOATS:
-                raise self._misfit(f"has {name} as {found} of {dtype}, not {shape} of floats")
-        known = {name.removeprefix(self._prefix) for name in (*shapes, *optional)}
-        for short, (_, name) in self._places.items():
-            if short not in known:
-                raise self._misfit(f"has the weight {name}, which the model has no place for")
-
-    def _misfit(self, problem: str) -> SetupError:
-        return SetupError(
-            f"{self._folder} {problem}; check that config.json belongs to these weights"
-        )
+                    self.headers[key] = (tuple(part.get_shape()), part.get_dtype())
 
     def read(self, name: str) -> Tensor:
         """The file is mapped for this one weight, so its pages don't add up in the process."""

@@ -1,12 +1,19 @@
 """One rank's part of a decoder-only transformer: the layers that all families share."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
 from torch import Tensor
 
 from rankwise.serve._kernels.ops import Attention, Matrix, Norm, Ops
 from rankwise.serve._models.rotary import rotation_table
 from rankwise.serve._models.sharding import MLP_BLOCK, Shard
 from rankwise.serve._models.spec import ModelSpec
-from rankwise.serve._models.weights import Weights
+from rankwise.serve._models.weights import ALL, Weights
+
+T = TypeVar("T")
+Reload = Callable[[], None]
 
 
 def _part(units: range, size: int = 1) -> slice:
@@ -14,35 +21,56 @@ def _part(units: range, size: int = 1) -> slice:
 
 
 class _Loader:
-    """Hands one layer's weights, or this rank's part of them, to the backend."""
+    """Hands one layer's weights, or this rank's part of them, to the backend.
 
-    def __init__(self, ops: Ops, spec: ModelSpec, weights: Weights, layer: int = 0) -> None:
-        self._ops, self._spec, self._weights, self._layer = ops, spec, weights, layer
+    For each it adds a call to `reloads`, which reads it again into the same memory.
+    """
 
-    def _read(self, role: str, outputs: slice = slice(None)) -> tuple[Tensor, Tensor | None]:
-        bias = self._weights.bias(role, self._layer)
-        weight = self._weights.weight(role, self._layer)
-        return weight[outputs], None if bias is None else bias[outputs]
+    def __init__(
+        self, ops: Ops, spec: ModelSpec, weights: Weights, reloads: list[Reload], layer: int = 0
+    ) -> None:
+        self._ops, self._spec, self._weights = ops, spec, weights
+        self._reloads, self._layer = reloads, layer
+
+    def _keep(self, load: Callable[[], T]) -> T:
+        held = load()
+        self._reloads.append(partial(self._ops.rewrite, held, load))
+        return held
+
+    def _read(
+        self, role: str, outputs: slice = ALL, inputs: slice = ALL
+    ) -> tuple[Tensor, Tensor | None]:
+        weight = self._weights.weight(role, self._layer, outputs, inputs)
+        return weight, self._weights.bias(role, self._layer, outputs)
 
     def norm(self, role: str) -> Norm:
-        weight, bias = (None if x is None else self._ops.vector(x) for x in self._read(role))
-        assert weight is not None
-        return Norm(weight, bias, self._spec.norm_epsilon)
+        def load() -> Norm:
+            weight, bias = (None if x is None else self._ops.vector(x) for x in self._read(role))
+            assert weight is not None
+            return Norm(weight, bias, self._spec.norm_epsilon)
+
+        return self._keep(load)
+
+    def positions(self, count: int) -> Tensor:
+        return self._keep(lambda: self._ops.vector(self._read("positions", slice(count))[0]))
 
     def by_outputs(self, role: str, outputs: slice) -> Matrix:
-        return self._ops.matrix(*self._read(role, outputs))
+        return self._keep(lambda: self._ops.matrix(*self._read(role, outputs)))
 
     def by_inputs(self, role: str, inputs: slice) -> Matrix:
-        weight, bias = self._read(role)
-        return self._ops.matrix(weight[:, inputs], bias)
+        return self._keep(lambda: self._ops.matrix(*self._read(role, inputs=inputs)))
 
     def qkv(self, queries: slice, kv: slice) -> Matrix:
-        return self._ops.matrix(*self._weights.qkv(self._layer, queries, kv))
+        return self._keep(lambda: self._ops.matrix(*self._weights.qkv(self._layer, queries, kv)))
 
     def gated(self, outputs: slice) -> Matrix:
-        (gate, gate_bias), (up, up_bias) = self._read("gate", outputs), self._read("up", outputs)
-        biases = None if gate_bias is None or up_bias is None else (gate_bias, up_bias)
-        return self._ops.gated_matrix(gate, up, biases)
+        def load() -> Matrix:
+            gate, gate_bias = self._read("gate", outputs)
+            up, up_bias = self._read("up", outputs)
+            biases = None if gate_bias is None or up_bias is None else (gate_bias, up_bias)
+            return self._ops.gated_matrix(gate, up, biases)
+
+        return self._keep(load)
 
 
 class _Layer:
@@ -78,13 +106,14 @@ class Decoder:
         self._ops, self._spec, self._shard, self._weights = ops, spec, shard, weights
         self._max_length = max_length
         self._layers: list[_Layer] = []
+        self.reloads: list[Reload] = []
+        load, vocab = _Loader(ops, spec, weights, self.reloads), _part(shard.vocab)
         self._rotations = self._positions = None
         if spec.rope is not None:
             self._rotations = rotation_table(spec.rope, spec.head_size, max_length)
         elif shard.is_first:
-            self._positions = ops.vector(weights.weight("positions")[:max_length])
+            self._positions = load.positions(max_length)
         # The largest weights come first, while there is room to hold them twice.
-        load, vocab = _Loader(ops, spec, weights), _part(shard.vocab)
         if shard.is_first or (shard.is_last and spec.tied_embeddings):
             self._embedding = self._head = load.by_outputs("embedding", vocab)
         if shard.is_last:
@@ -94,7 +123,7 @@ class Decoder:
 
     def load_layer(self) -> None:
         spec, index = self._spec, self._shard.layers[len(self._layers)]
-        load = _Loader(self._ops, spec, self._weights, index)
+        load = _Loader(self._ops, spec, self._weights, self.reloads, index)
         attention = Attention(
             self._shard.local_heads(spec),
             self._max_length,

@@ -1,16 +1,23 @@
 """A model's weights by role, in one form whichever family's checkpoint holds them."""
 
+import itertools
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from rankwise.serve._models.checkpoint import Checkpoint
+from rankwise.comm._weights.boxes import Part
+from rankwise.serve._errors import SetupError
+from rankwise.serve._models.checkpoint import Checkpoint, Header
 from rankwise.serve._models.model import Model
 from rankwise.serve._models.spec import ModelSpec
 
 Shape = tuple[int, ...]
+
+ALL = slice(None)
+# As safetensors names them, and as torch does.
+_FLOATS = ("F16", "BF16", "F32", "F64", "float", "bfloat")
 
 
 def _roles(spec: ModelSpec) -> Mapping[str, tuple[Shape, bool]]:
@@ -38,6 +45,8 @@ class Weights:
         self._family, self._spec = model.family, model.spec
         self._roles = _roles(model.spec)
         self._shapes = dict(self._stored_shapes())
+        self.parts_read: dict[Part, None] = {}  # in order; a push must bring the same ones
+        self.pushed: Mapping[Part, Tensor] | None = None  # read in place of the checkpoint
         self._checkpoint = None
         if not is_dummy:
             self._checkpoint = Checkpoint(model.source.folder(), model.family.optional_prefix)
@@ -58,37 +67,76 @@ class Weights:
         return self._family.is_transposed and is_matrix and "{}" in self._family.modules[role]
 
     def check(self) -> None:
-        """Raises if a weight is missing, misshapen or left over."""
+        if self._checkpoint is not None and (problem := self.misfit(self._checkpoint.headers)):
+            raise SetupError(
+                f"{self._checkpoint.folder} {problem}; check that config.json belongs to these "
+                "weights"
+            )
+
+    def misfit(self, headers: Mapping[str, Header]) -> str | None:
+        """Says so if a weight is missing, misshapen or left over."""
+        found = {self.short_name(name): header for name, header in headers.items()}
+        for name, shape in self._shapes.items():
+            if (header := found.get(self.short_name(name))) is None:
+                return f"lacks the weight {name}"
+            if header[0] != shape or not header[1].startswith(_FLOATS):
+                return f"has {name} as {header[0]} of {header[1]}, not {shape} of floats"
         layers = range(self._spec.layers)
         spare = {name.format(layer) for name in self._family.buffers for layer in layers}
         spare.add(f"{self._family.modules['head']}.weight")  # a tied head may be saved anyway
-        if self._checkpoint is not None:
-            self._checkpoint.check(self._shapes, spare)
+        known = {self.short_name(name) for name in (*self._shapes, *spare)}
+        for name in headers:
+            if self.short_name(name) not in known:
+                return f"has the weight {name}, which the model has no place for"
+        return None
 
-    def weight(self, role: str, layer: int = 0) -> Tensor:
+    def short_name(self, name: str) -> str:
+        """The same however a checkpoint spells it."""
+        return name.removeprefix(self._family.optional_prefix)
+
+    def weight(
+        self, role: str, layer: int = 0, outputs: slice = ALL, inputs: slice = ALL
+    ) -> Tensor:
         """A matrix is [outputs, inputs]."""
-        stored = self._read(f"{self._family.modules[role].format(layer)}.weight")
-        return stored.T if self._is_transposed(role) else stored
+        name = f"{self._family.modules[role].format(layer)}.weight"
+        if self._is_transposed(role):
+            return self._read(name, inputs, outputs).T
+        return self._read(name, outputs, inputs)
 
-    def bias(self, role: str, layer: int = 0) -> Tensor | None:
+    def bias(self, role: str, layer: int = 0, outputs: slice = ALL) -> Tensor | None:
         name = f"{self._family.modules[role].format(layer)}.bias"
-        return self._read(name) if name in self._shapes else None
+        return self._read(name, outputs) if name in self._shapes else None
 
     def qkv(self, layer: int, queries: slice, kv: slice) -> tuple[Tensor, Tensor | None]:
         """Those rows of the queries, then of the keys and of the values; and their bias."""
-        picks: list[tuple[str, slice | list[int]]]
         if self._family.qkv_rows is None:
             picks = [("query", queries), ("key", kv), ("value", kv)]
         else:
             query_rows, key_rows, value_rows = self._family.qkv_rows(self._spec)
-            picks = [("qkv", [*query_rows[queries], *key_rows[kv], *value_rows[kv]])]
-        biases = [b[rows] for role, rows in picks if (b := self.bias(role, layer)) is not None]
-        weight = torch.cat([self.weight(role, layer)[rows] for role, rows in picks])
+            fused = [*query_rows[queries], *key_rows[kv], *value_rows[kv]]
+            picks = [("qkv", run) for run in _runs(fused)]
+        biases = [b for role, rows in picks if (b := self.bias(role, layer, rows)) is not None]
+        weight = torch.cat([self.weight(role, layer, rows) for role, rows in picks])
         return weight, torch.cat(biases) if biases else None
 
-    def _read(self, name: str) -> Tensor:
+    def _read(self, name: str, *cuts: slice) -> Tensor:
+        shape = self._shapes[name]
+        box = tuple(cut.indices(size)[:2] for cut, size in zip(cuts, shape, strict=False))
+        part = Part(self.short_name(name), box)
+        if self.pushed is not None:
+            return self.pushed[part]
+        self.parts_read[part] = None
+        return self._whole(name)[cuts[: len(shape)]]
+
+    def _whole(self, name: str) -> Tensor:
         if self._checkpoint is not None:
             return self._checkpoint.read(name)
         # Seeded by name, so that every layout makes up the same model.
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         return torch.empty(self._shapes[name]).uniform_(-0.03, 0.03, generator=generator)
+
+
+def _runs(rows: Sequence[int]) -> Iterator[slice]:
+    for offset, run in itertools.groupby(range(len(rows)), lambda index: rows[index] - index):
+        indices = list(run)
+        yield slice(indices[0] + offset, indices[-1] + offset + 1)

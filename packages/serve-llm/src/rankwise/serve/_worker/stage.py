@@ -18,6 +18,7 @@ from rankwise.serve._models.model import Model
 from rankwise.serve._models.sharding import Shard
 from rankwise.serve._models.weights import Weights
 from rankwise.serve._step import Chunk, Sample, Step, StepResult
+from rankwise.serve._worker.intake import Intake
 from rankwise.serve._worker.sampling import Floats, sample, score
 
 # Rows of logits that exist at a time. Each is as wide as the vocabulary.
@@ -71,6 +72,9 @@ class Stage:
         weights = Weights(settings.model, settings.dummy_weights)
         self._decoder = Decoder(
             self._ops, settings.model.spec, self._shard, weights, settings.max_length
+        )
+        self.intake = Intake(
+            weights, self._decoder.reloads, storage.weights, seat.workers_on_machine
         )
 
     def load_layer(self) -> None:

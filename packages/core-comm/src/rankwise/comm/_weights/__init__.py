@@ -1,0 +1,1 @@
+"""A model's weights, from the ranks that train it straight to the ranks that serve it."""

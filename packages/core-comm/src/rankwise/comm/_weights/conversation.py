@@ -1,0 +1,103 @@
+"""A training rank's one HTTP request to a server."""
+
+import contextlib
+import http.client
+import time
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+import msgspec
+
+from rankwise.comm._errors import CollectiveTimeoutError, PeerLostError, RankwiseError
+from rankwise.comm._weights.protocol import PATH, Done, Failed, Offer, Reply, Routes
+
+# The server ends a late push itself, since it knows what was late. This is its time to say so.
+_GRACE_SECONDS = 5.0
+_CONNECTIONS = {
+    "http": (http.client.HTTPConnection, 80),
+    "https": (http.client.HTTPSConnection, 443),
+}
+_REMEDIES = {
+    401: "give the key that the server got as --weights-key, and check that it got one",
+    404: "check the URL, and start the server with --weights-key",
+}
+
+
+class RefusedError(RankwiseError, ValueError):
+    """The server won't take this push."""
+
+
+class Conversation:
+    """Follows no redirect and uses no proxy, so the key goes to `url` alone."""
+
+    def __init__(self, url: str, key: str, timeout: float) -> None:
+        parts = urlsplit(url)
+        if parts.scheme not in _CONNECTIONS or not parts.hostname:
+            raise ValueError(f"url must be like http://127.0.0.1:8000, not {url!r}")
+        if not (isinstance(key, str) and key and key.isprintable()):
+            raise ValueError("key must be the text that the server got as --weights-key")
+        self.host, self._server = parts.hostname, f"the server at {url}"
+        self._path = parts.path.rstrip("/").removesuffix("/v1") + PATH
+        self._authorization = f"Bearer {key}".encode()
+        self._seconds = timeout + _GRACE_SECONDS
+        self._ends_at = time.monotonic() + self._seconds
+        kind, port = _CONNECTIONS[parts.scheme]
+        self._connection = kind(self.host, parts.port or port, timeout=self._seconds)
+        self._opened = contextlib.ExitStack()
+        self._opened.callback(self._connection.close)
+
+    def offer(self, offer: Offer) -> None:
+        with self._explaining():
+            headers = {"Authorization": self._authorization, "Content-Type": b"application/json"}
+            self._connection.request("POST", self._path, msgspec.json.encode(offer), headers)
+            self._socket = self._connection.sock
+            self._response = self._opened.enter_context(self._connection.getresponse())
+            if (status := self._response.status) != 200:
+                said = self._response.read(1000).decode(errors="replace")
+                raise RefusedError(
+                    f"{self._server} answered {status}; {_REMEDIES.get(status, said)}"
+                )
+
+    def reply(self) -> Routes | Done:
+        with self._explaining():
+            self._socket.settimeout(max(self._ends_at - time.monotonic(), 0.001))
+            if not (line := self._response.readline()):
+                raise ConnectionError("it hung up")
+        try:
+            reply: Reply = msgspec.json.decode(line, type=Reply)
+        except msgspec.DecodeError as error:
+            raise RankwiseError(
+                f"{self._server} gave an answer that can't be read ({error}); check the URL, and "
+                "run the same version of Rankwise in the trainer and the server"
+            ) from None
+        if not isinstance(reply, Failed):
+            return reply
+        if reply.kind == "late":
+            raise CollectiveTimeoutError(reply.message, reply.missing_ranks)
+        raise (RefusedError if reply.kind == "refused" else RankwiseError)(reply.message)
+
+    def raise_cause(self) -> None:
+        """After a channel has broken: the server usually knows why, and soon says so."""
+        self._ends_at = min(self._ends_at, time.monotonic() + _GRACE_SECONDS)
+        try:
+            self.reply()
+        except CollectiveTimeoutError:
+            if time.monotonic() < self._ends_at:  # the server's word, and not its silence
+                raise
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError:
+            raise CollectiveTimeoutError(
+                f"{self._server} did not finish the push within {self._seconds:g} s; look for a "
+                "frozen process. Its responses say which weights it has"
+            ) from None
+        except (OSError, http.client.HTTPException) as error:
+            raise PeerLostError(
+                f"{self._server} died or can't be reached ({error}); check that it runs"
+            ) from None
+
+    def close(self) -> None:
+        self._opened.close()

@@ -1,0 +1,70 @@
+"""`push_weights`: a training rank's side of a push."""
+
+import contextlib
+import secrets
+from collections.abc import Mapping
+
+from torch import Tensor, distributed, nn
+
+from rankwise.comm._errors import ClosedError, CollectiveTimeoutError, PeerLostError
+from rankwise.comm._place import Place
+from rankwise.comm._serial import SerialThread
+from rankwise.comm._waiting import DEFAULT_TIMEOUT_SECONDS, Deadline
+from rankwise.comm._weights.conversation import Conversation
+from rankwise.comm._weights.holdings import holdings_of
+from rankwise.comm._weights.protocol import MAX_SECONDS, Done, Offer, Routes
+from rankwise.comm._weights.transfer import sending
+
+
+def push_weights(
+    model: nn.Module | Mapping[str, Tensor],
+    url: str,
+    key: str,
+    *,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+) -> str:
+    """Gives the server at `url` these weights. Returns once it answers with them.
+
+    If torch.distributed is initialised, every rank must call this. `model` is a plain, DDP or
+    FSDP2 module or its state dict, named as in the server's checkpoint. `key` is the server's
+    --weights-key. The result is the new version, as responses give it in `system_fingerprint`.
+    """
+    if not 0 < timeout <= MAX_SECONDS:
+        raise ValueError(f"timeout must be above 0 and at most {MAX_SECONDS:g} s, not {timeout!r}")
+    held, deadline = holdings_of(model), Deadline(timeout)
+    with contextlib.closing(Conversation(url, key, timeout)) as server:
+        place, holdings = Place.here(server.host), [holding for holding, _ in held]
+        server.offer(Offer(*_seat(timeout), timeout, place, holdings))
+        plan = server.reply()
+        assert isinstance(plan, Routes)
+        with contextlib.ExitStack() as channels:
+            slabs = [(holding.box, tensor) for holding, tensor in held]
+            try:
+                channels.enter_context(sending(slabs, plan, deadline))
+            except (PeerLostError, ClosedError):
+                server.raise_cause()
+                raise
+            done = server.reply()
+    assert isinstance(done, Done)
+    return done.version
+
+
+def _seat(timeout: float) -> tuple[str, int, int]:
+    """The job's name, this rank and the world size.
+
+    The ranks meet at the server and not in a collective, so `timeout` bounds the wait for them
+    under any backend. They need only a name in common: the first that is written to their store.
+    """
+    name = secrets.token_hex(16)
+    if not distributed.is_initialized():
+        return name, 0, 1
+    store, asker = distributed.distributed_c10d._get_default_store(), SerialThread("rankwise-store")
+    try:
+        agreed = asker.submit(store.compare_set, "rankwise/push", "", name).result(timeout)
+    except TimeoutError:
+        raise CollectiveTimeoutError(
+            f"torch.distributed's store did not answer for {timeout:g} s; look for a frozen process"
+        ) from None
+    finally:
+        asker.stop()
+    return agreed.decode(), distributed.get_rank(), distributed.get_world_size()

@@ -1,0 +1,67 @@
+"""One worker's side of a push: new weights arrive beside the old ones, and then replace them."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from rankwise.comm import RankwiseError
+from rankwise.comm._channels import Address
+from rankwise.comm._place import Place
+from rankwise.comm._waiting import PAUSE_SECONDS, Deadline
+from rankwise.comm._weights.boxes import Parcel, Part, sizes, volume
+from rankwise.comm._weights.transfer import Receiver
+from rankwise.serve._kernels.memory import Arena
+from rankwise.serve._models.decoder import Reload
+from rankwise.serve._models.weights import Weights
+from rankwise.serve._worker.memory import free_memory
+
+
+class Intake:
+    """New weights wait in host memory. Each call is short, so the watchdog gets its turn."""
+
+    def __init__(
+        self, weights: Weights, reloads: Sequence[Reload], dtype: torch.dtype, neighbours: int
+    ) -> None:
+        """`neighbours` is how many workers the machine has."""
+        self._weights, self._reloads = weights, reloads
+        self._dtype, self._neighbours = dtype, neighbours
+        self._receiver: Receiver | None = None
+        self._staged: dict[Part, Tensor] = {}
+        self._unswapped: deque[Reload] = deque()
+
+    def wanted(self) -> list[Part]:
+        return list(self._weights.parts_read)
+
+    def open(
+        self, senders: Mapping[int, tuple[Place, Sequence[Parcel]]], silence_seconds: float
+    ) -> dict[int, Address]:
+        needed = sum(volume(part.box) for part in self.wanted()) * self._dtype.itemsize
+        if needed > (free := free_memory() // self._neighbours):
+            raise RankwiseError(
+                f"a serving rank needs {needed:,} bytes to hold the new weights beside the old, "
+                f"and has {free:,}; free some memory, or give the server a smaller KV cache"
+            )
+        arena = Arena()
+        self._staged = {part: arena.take(sizes(part.box), self._dtype) for part in self.wanted()}
+        slabs = [(part.box, tensor) for part, tensor in self._staged.items()]
+        self._receiver = Receiver(slabs, senders, silence_seconds)
+        self._unswapped = deque(self._reloads)
+        return self._receiver.addresses
+
+    def has_arrived(self) -> bool:
+        assert self._receiver is not None
+        return self._receiver.is_complete(PAUSE_SECONDS)
+
+    def swap_some(self) -> bool:
+        """Whether all are swapped now. No step may run from the first call to the last."""
+        self._weights.pushed, deadline = self._staged, Deadline(PAUSE_SECONDS)
+        while self._unswapped and not deadline.passed():
+            self._unswapped.popleft()()
+        return not self._unswapped
+
+    def close(self) -> None:
+        if self._receiver is not None:
+            self._receiver.close()
+        self._receiver, self._staged, self._weights.pushed = None, {}, None

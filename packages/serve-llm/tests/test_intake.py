@@ -1,0 +1,69 @@
+"""A worker that took pushed weights computes what one that loaded them does."""
+
+import pytest
+import torch
+
+from rankwise.comm._place import Place
+from rankwise.comm._waiting import Deadline
+from rankwise.comm._weights.boxes import route
+from rankwise.comm._weights.holdings import holdings_of
+from rankwise.comm._weights.protocol import Offer, Route, Routes
+from rankwise.comm._weights.transfer import sending
+from rankwise.serve._config import EngineOptions
+from rankwise.serve._engine.sizing import make_plan
+from rankwise.serve._frontend.offers import push_of
+from rankwise.serve._models.model import read_model
+from rankwise.serve._models.source import ModelSource
+from rankwise.serve._models.weights import Weights
+from rankwise.serve._step import Chunk
+from rankwise.serve._worker.stage import Seat, Stage
+from testkit.models import FAMILIES, random_tokens, tiny_checkpoint
+from testkit.processes import eventually
+from testkit.pushes import other_weights, saved
+
+
+@pytest.fixture(autouse=True)
+def _keep_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def lone_rank(folder, rank, eager):
+    """One of four ranks, with no group: what it computes depends on its own slices alone."""
+    model, _ = read_model(ModelSource(str(folder)), trust_remote_code=True)
+    options = EngineOptions(tensor_parallel_size=4, dtype="bfloat16", enforce_eager=eager)
+    plan, stage = make_plan(options, model), Stage()
+    stage.begin(plan.settings, Seat(plan.stages[0], rank, None, 0, 4), 2)
+    for _ in range(model.spec.layers):
+        stage.load_layer()
+    stage.finish()
+    return model, stage
+
+
+def logits(stage):
+    rows = stage._layers([Chunk(random_tokens(40), 0, [0, 1])], None)
+    return stage._logits((), rows).clone()
+
+
+@pytest.mark.parametrize(("rank", "eager"), [(0, False), (2, False), (1, True)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_pushed_slices_equal_loaded_ones(family, rank, eager, tmp_path):
+    folder, here = tiny_checkpoint(family), Place.here()
+    model, stage = lone_rank(folder, rank, eager)
+    before, weights = logits(stage), other_weights(folder, seed=1)
+
+    held = holdings_of(weights)
+    push = push_of([Offer("job", 0, 1, 60, here, [h for h, _ in held])], Weights(model))
+    ((parcels,),) = route(push.held, [stage.intake.wanted()], lambda *_: True)
+    addresses = stage.intake.open({0: (here, parcels)}, 60)
+    plan = Routes("bfloat16", [Route(0, "the worker", addresses[0], parcels)])
+    with sending([(h.box, tensor) for h, tensor in held], plan, Deadline(60)):
+        eventually(stage.intake.has_arrived)
+    assert torch.equal(logits(stage), before)
+    eventually(stage.intake.swap_some)
+    stage.intake.close()
+
+    _, fresh = lone_rank(saved(weights, folder, tmp_path), rank, eager)
+    assert torch.equal(logits(stage), logits(fresh))
+    assert not torch.equal(logits(stage), before)

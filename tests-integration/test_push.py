@@ -1,0 +1,387 @@
+"""Pushing weights into a running server."""
+
+import collections
+import contextlib
+import itertools
+import json
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import msgspec
+import openai
+import psutil
+import pytest
+import requests
+import torch
+from safetensors.torch import load_file
+
+from rankwise import comm
+from rankwise.comm._channels.ring import RingWriter
+from rankwise.comm._place import Place
+from rankwise.comm._weights import transfer
+from testkit.clusters import ray_cluster
+from testkit.models import FAMILIES, random_tokens, tiny_checkpoint
+from testkit.processes import eventually, listening_addresses
+from testkit.pushes import KEY, join_ranks, other_weights, saved, wrapped
+from testkit.servers import serving
+
+PROMPT = random_tokens(70)  # two blocks of it go to the prefix cache
+LONG = {"max_tokens": 400, "extra_body": {"ignore_eos": True}}
+COMMON = ("--dtype", "float16", "--trust-remote-code")
+JOINED = "--disable-frontend-multiprocessing"
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return tiny_checkpoint("qwen2")  # its embeddings are tied
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    flags = ("-tp", 2, "-pp", 2, "--weights-key", KEY, *COMMON)
+    with serving(folder, *flags, api_key="api key") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def trainers(tmp_path_factory):
+    with comm.WorkerGroup(2, launcher="mp") as group:
+        join_ranks(group, tmp_path_factory.mktemp("trainers"))
+        yield group
+
+
+def ask(server, **options):
+    """The version that answered, and each choice's logprobs."""
+    answer = server.complete(PROMPT, **{"max_tokens": 4, "logprobs": 3, "seed": 1} | options)
+    return answer.system_fingerprint, [choice.logprobs.model_dump() for choice in answer.choices]
+
+
+def push(server, weights, **options):
+    return comm.push_weights(weights, server.url, KEY, **options)
+
+
+def push_as(strategy, weights, url):
+    """The version, and the bytes that this rank wrote to each serving rank's shared memory."""
+    model, sent, put = wrapped(weights, strategy), collections.Counter(), RingWriter.put
+
+    def counting(writer, frames, seconds):
+        is_written = put(writer, frames, seconds)
+        sent[writer.peer.rank] += is_written * sum(frame.nbytes for frame in frames)
+        return is_written
+
+    with mock.patch.object(RingWriter, "put", counting):
+        return comm.push_weights(model, url, KEY), sent
+
+
+def push_and_signal(weights, url, number, rank=0):
+    """`rank` sends itself the signal in mid-transfer."""
+    pieces, put = itertools.count(), transfer._put
+
+    def signalling(*arguments):
+        if next(pieces) == 10:
+            os.kill(os.getpid(), number)
+        return put(*arguments)
+
+    is_victim = not torch.distributed.is_initialized() or torch.distributed.get_rank() == rank
+    with mock.patch.object(transfer, "_put", signalling if is_victim else put):
+        return comm.push_weights(weights, url, KEY)
+
+
+@contextlib.contextmanager
+def paused_push(server, weights):
+    """A push whose routes are open, and which sends nothing before the block ends."""
+    has_routes, may_send, put = threading.Event(), threading.Event(), transfer._put
+
+    def pausing(*arguments):
+        has_routes.set()
+        may_send.wait()
+        return put(*arguments)
+
+    with ThreadPoolExecutor(1) as pool, mock.patch.object(transfer, "_put", pausing):
+        pushing = pool.submit(push, server, weights)
+        try:
+            assert has_routes.wait(100)
+            yield pushing
+        finally:
+            may_send.set()
+
+
+def test_a_push_equals_a_fresh_server(server, trainers, folder, tmp_path):
+    weights, (first, before) = other_weights(folder, seed=1), ask(server)
+    (version, _), (same, _) = trainers.execute(push_as, "fsdp", weights, f"{server.url}/v1/")
+    hits = server.metric("prefix_cache_hits_total")
+    with serving(saved(weights, folder, tmp_path), *COMMON, JOINED) as fresh:
+        no_version, expected = ask(fresh)
+        with pytest.raises(ValueError, match="start the server with --weights-key"):
+            push(fresh, weights)
+    assert ask(server) == (version, expected)
+    assert (same, no_version) == (version, None)
+    assert version != first
+    assert expected != before
+    assert server.metric("prefix_cache_hits_total") == hits
+    assert ask(server) == (version, expected)
+    assert server.metric("prefix_cache_hits_total") == hits + 64
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_each_serving_rank_receives_only_its_slice(server, trainers, folder, strategy):
+    weights = other_weights(folder, seed=2)
+    (version, one), (_, other) = trainers.execute(push_as, strategy, weights, server.url)
+
+    def layer(heads, kv_heads, mlp):  # 90 wide, with heads of 10 and two norms
+        return (heads + 2 * kv_heads) * 10 * (90 + 1) + 90 * heads * 10 + 3 * mlp * 90 + 2 * 90
+
+    first, second = 2 * layer(5, 2, 128) + 160 * 90, 2 * layer(4, 2, 172) + 141 * 90
+    numbers = [first, second, first + 90, second + 90]
+    assert one + other == {rank: 2 * count for rank, count in enumerate(numbers)}
+    assert 0.4 < one.total() / (one + other).total() < 0.6
+    answered, logprobs = ask(server)
+    assert answered == version
+    assert (push(server, weights), logprobs) == ask(server)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float64, torch.bfloat16, torch.float16, torch.float8_e4m3fn], ids=str
+)
+def test_any_float_dtype(server, folder, dtype):
+    weights = other_weights(folder, seed=3, dtype=dtype)
+    push(server, {name: weight.to(torch.float16) for name, weight in weights.items()})
+    _, expected = ask(server)
+    push(server, {name: torch.full(weight.shape, torch.nan) for name, weight in weights.items()})
+    with pytest.raises(openai.InternalServerError, match="not finite"):
+        ask(server)
+    assert (push(server, weights), expected) == ask(server)
+
+
+def test_every_kind_of_response_names_the_version(server, folder):
+    version = push(server, other_weights(folder, seed=4))
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    responses = [
+        server.chat("hi", max_tokens=2),
+        server.complete("hi", max_tokens=0, echo=True),
+        *server.chat("hi", max_tokens=2, **streamed),
+        *server.complete(["a", "b"], max_tokens=2, **streamed),
+    ]
+    assert {response.system_fingerprint for response in responses} == {version}
+
+
+def test_no_request_mixes_versions_under_concurrent_pushes(server, folder):
+    options = {"n": 3, "max_tokens": 12, "extra_body": {"ignore_eos": True}}
+    models = [other_weights(folder, seed) for seed in (5, 6)]
+    truths, seen, stop = [], collections.defaultdict(list), threading.Event()
+    for model in models:
+        latest = push(server, model)
+        truths.append(ask(server, **options)[1])
+    pushed = {latest: 1}
+
+    def client():
+        while not stop.is_set():
+            version, logprobs = ask(server, **options)
+            seen[version].append(logprobs)
+
+    def trainer(index):
+        for _ in range(3):
+            count = sum(map(len, list(seen.values())))
+            pushed[push(server, models[index])] = index
+            eventually(lambda: sum(map(len, list(seen.values()))) > count + 3, 100)  # noqa: B023
+
+    with ThreadPoolExecutor(5) as pool:
+        clients = [pool.submit(client) for _ in range(3)]
+        try:
+            list(pool.map(trainer, (0, 1)))
+        finally:
+            stop.set()
+    for each in clients:
+        each.result()
+    assert len(pushed) == 7
+    assert len(seen) > 1
+    for version, answers in seen.items():
+        assert all(answer == truths[pushed[version]] for answer in answers)
+
+
+def test_an_open_stream_ends_on_its_own_version(server, folder):
+    old = push(server, other_weights(folder, seed=7))
+    expected = server.complete(PROMPT, seed=1, **LONG).choices[0].text
+    with paused_push(server, other_weights(folder, seed=8)) as pushing:
+        stream = server.complete(PROMPT, seed=1, stream=True, **LONG)
+        chunks = [next(stream)]
+    chunks += stream
+    assert {chunk.system_fingerprint for chunk in chunks} == {old}
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected
+    assert ask(server)[0] == pushing.result() != old
+
+
+def test_nothing_listens_beyond_loopback(server, folder):
+    elsewhere = msgspec.structs.replace(Place.here(), host="another container")
+    with (
+        mock.patch.object(Place, "here", return_value=elsewhere),  # so that it takes sockets
+        paused_push(server, other_weights(folder, seed=9)) as pushing,
+    ):
+        pids = [process.pid for process in server.processes()]
+        assert listening_addresses([*pids, os.getpid()]) == {"127.0.0.1"}
+    assert ask(server)[0] == pushing.result()
+
+
+UP = "model.layers.2.mlp.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda w: {k: v for k, v in w.items() if k != UP}, f"lacks the weight {UP}"),
+        (lambda w: w | {UP: w[UP].T}, rf"{UP} as \(90, 300\) of float32, not \(300, 90\)"),
+        (lambda w: w | {UP: w[UP].long()}, "of int64, not .* of floats"),
+        (lambda w: w | {"value_head.weight": w[UP]}, "value_head.weight, which the model has no"),
+    ],
+)
+def test_a_model_that_does_not_fit_changes_nothing(server, folder, edit, message):
+    before = ask(server)
+    with pytest.raises(ValueError, match=message):
+        push(server, edit(other_weights(folder, seed=10)))
+    assert ask(server) == before
+
+
+def test_only_the_weights_key_may_push(server, folder):
+    before = ask(server)
+    for key in ("api key", "wrong"):
+        with pytest.raises(ValueError, match=r"401; give the key .* --weights-key"):
+            comm.push_weights(other_weights(folder, seed=11), server.url, key)
+    keyed = {"headers": {"Authorization": f"Bearer {KEY}"}, "timeout": 60}
+    assert requests.get(f"{server.url}/v1/models", **keyed).status_code == 401
+    place = ["host", "network", None, "127.0.0.1"]
+    offer = {"job": "j", "rank": 0, "world_size": 1, "timeout": 5, "place": place, "holdings": []}
+    for body in ("{", *(json.dumps(offer | bad) for bad in ({"rank": 1}, {"world_size": 10**9}))):
+        assert requests.post(f"{server.url}/push_weights", body, **keyed).status_code == 400
+    assert ask(server) == before
+
+
+def test_a_rank_that_never_comes_is_named(server, trainers, folder):
+    before, weights = ask(server), other_weights(folder, seed=12)
+    with pytest.raises(comm.CollectiveTimeoutError, match="training rank 0 did not call") as late:
+        trainers.workers[1].execute(comm.push_weights, weights, server.url, KEY, timeout=3)
+    assert late.value.missing_ranks == [0]
+    assert ask(server) == before
+    assert trainers.execute(comm.push_weights, weights, server.url, KEY) == [ask(server)[0]] * 2
+
+
+def test_a_push_that_dies_halfway_leaves_the_old_weights(server, trainers, folder):
+    """It comes after the other tests that need `trainers`, since it kills one."""
+    before, weights = ask(server), other_weights(folder, seed=13)
+    survivor, victim = trainers.execute_async(
+        push_and_signal, weights, server.url, signal.SIGKILL, 1
+    )
+    with pytest.raises(comm.PeerLostError, match="signal 9"):
+        victim.result(100)
+    with pytest.raises(comm.RankwiseError, match="training rank 1 died"):
+        survivor.result(100)
+    assert ask(server) == before
+    assert push(server, weights) == ask(server)[0]
+
+
+def test_a_restart_loses_the_pushed_version(server, folder):
+    weights = other_weights(folder, seed=14)
+    push(server, load_file(folder / "model.safetensors"))
+    _, original = ask(server)
+    lost, victim = push(server, weights), server.workers()[1]
+    victim.suspend()  # so that the request can't end first
+    stream = server.complete(PROMPT, stream=True, n=2, **LONG)
+    eventually(lambda: server.metric("num_requests_running"))
+    victim.kill()
+    with pytest.raises(openai.APIError, match=f"{lost} was lost .* rank 1"):
+        list(stream)
+    assert ask(server) == ("weights-0", original)
+    assert push(server, weights) not in (lost, "weights-0")
+    assert ask(server)[1] != original
+
+
+@pytest.mark.heavy
+def test_frozen_and_dying_processes(folder):
+    flags = ("-pp", 2, "--weights-key", KEY, "--worker-timeout", 10)
+    weights = other_weights(folder, seed=15)
+    with serving(folder, *flags) as server, comm.WorkerGroup(1, launcher="mp") as group:
+        before = ask(server)
+        frozen = group.workers[0].execute_async(
+            push_and_signal, weights, server.url, signal.SIGSTOP
+        )
+        trainer = psutil.Process(group.workers[0].metadata.pid)
+        eventually(lambda: trainer.status() == psutil.STATUS_STOPPED)
+        assert ask(server) == before
+        with pytest.raises(comm.CollectiveTimeoutError, match="waited for another push"):
+            push(server, weights, timeout=0.1)
+        assert push(server, weights) == "weights-1"
+        trainer.resume()
+        with pytest.raises(comm.RankwiseError, match="training rank 0 sent nothing for 10 s"):
+            frozen.result(100)
+
+        for fault in ("kill", "suspend"):
+            with paused_push(server, weights) as pushing:
+                getattr(server.workers()[1], fault)()
+            with pytest.raises(comm.RankwiseError, match="rank 1"):
+                pushing.result()
+            eventually(lambda: server.get("/health").status_code == 503)
+            assert ask(server) == before
+
+        with paused_push(server, weights) as pushing:
+            server.program.kill()
+            server.program.wait(10)
+        with pytest.raises(comm.PeerLostError, match=r"the server .* died"):
+            pushing.result()
+
+
+@pytest.mark.heavy
+def test_a_push_that_outwaits_its_timeout_lets_the_held_requests_go(folder):
+    with serving(folder, "--weights-key", KEY, "--max-num-seqs", 1) as server:
+        before, weights = ask(server), other_weights(folder, seed=16)
+        with ThreadPoolExecutor(1) as pool:
+            with server.complete(PROMPT, stream=True, n=128, **LONG):  # one after another
+                eventually(lambda: server.metric("num_requests_running"))
+                pushing = pool.submit(push, server, weights, timeout=2)
+                with pytest.raises(comm.CollectiveTimeoutError, match="earlier requests still"):
+                    pushing.result()
+            assert ask(server) == before
+            with paused_push(server, weights) as pushing:
+                server.program.terminate()
+                assert server.program.wait(30) == 0
+            with pytest.raises(comm.RankwiseError, match="shutting down"):
+                pushing.result()
+
+
+def check_against_a_fresh_server(server, folder, ranks, strategy, tmp_path):
+    weights = other_weights(folder, seed=17, dtype=torch.bfloat16)
+    with comm.WorkerGroup(ranks, launcher="mp") as group:
+        join_ranks(group, tmp_path)
+        (version, _), *_ = group.execute(push_as, strategy, weights, server.url)
+    with serving(saved(weights, folder, tmp_path), *COMMON) as fresh:
+        assert ask(server, echo=True) == (version, ask(fresh, echo=True)[1])
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("family", "flags", "ranks", "strategy"),
+    [
+        (FAMILIES[0], ("-tp", 4), 3, "fsdp"),
+        (FAMILIES[1], ("-pp", 3, JOINED), 2, "ddp"),
+        (FAMILIES[2], ("--load-format", "dummy"), 1, "fsdp"),
+        (FAMILIES[3], ("-tp", 3, JOINED), 4, "grid"),
+        (FAMILIES[4], ("-tp", 2, "-pp", 2), 3, "fsdp"),
+        (FAMILIES[5], ("-tp", 2, "-pp", 2), 4, "grid"),
+    ],
+)
+def test_families_and_layouts(family, flags, ranks, strategy, tmp_path):
+    folder = tiny_checkpoint(family)
+    with serving(folder, *COMMON, *flags, "--weights-key", KEY) as server:
+        check_against_a_fresh_server(server, folder, ranks, strategy, tmp_path)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("frontend", [(), (JOINED,)])
+def test_across_ray_nodes(folder, frontend, tmp_path, monkeypatch):
+    with ray_cluster({"num_cpus": 0}, {"num_cpus": 2}, {"num_cpus": 2}) as cluster:
+        environment = os.environ | {"RAY_ADDRESS": cluster.address}
+        flags = ("-tp", 2, "-pp", 2, "--weights-key", KEY, *frontend)
+        with serving(folder, *COMMON, *flags, env=environment) as server:
+            monkeypatch.setenv("RANKWISE_NODE_ID", "the trainers'")
+            check_against_a_fresh_server(server, folder, 2, "fsdp", tmp_path)
