@@ -64,7 +64,7 @@ def test_a_dead_nodes_actor_is_named(cluster, survivor):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_the_drivers_end_stops_the_loops_and_spares_the_actors(cluster, ending):
+def test_the_drivers_end_stops_the_loops_and_spares_the_actors(cluster, ending, tmp_path):
     import ray
 
     names = [f"{ending.name}-{index}" for index in range(2)]
@@ -79,12 +79,12 @@ def test_the_drivers_end_stops_the_loops_and_spares_the_actors(cluster, ending):
             made = [actor.fill.bind(actor.record.bind(inp), (500_000,)) for actor in actors]
         with dag.compile(dag.MultiOutputNode(dag.allreduce.bind(made))) as running:
             running.execute(7).get()
-            print("running", flush=True)
+            open({str(tmp_path / "running")!r}, "w").close()  # Ray writes to stdout too
             while True:
                 running.execute(1).get()
     """)
     with processes.started(script) as driver:
-        assert driver.stdout.readline() == "running\n"
+        processes.eventually((tmp_path / "running").exists, 120)
         driver.send_signal(ending)
         processes.await_end([driver])
 
