@@ -1,12 +1,29 @@
 """Running a function on every rank of a new communicator, in workers that tests share."""
 
+import contextlib
 import os
 from unittest import mock
 
+import pytest
+import torch
+
+from rankwise import comm
 from rankwise.comm._collectives.meeting import Meeting
 from rankwise.comm._workers.results import gather
+from testkit import pretend
 
 BACKENDS = ["shm", "gloo", "hierarchical"]
+# Each worker has a pretend GPU.
+WITH_NCCL = [*BACKENDS, "nccl"]
+# The workers take turns at the real ones.
+ON_GPUS = pytest.param("nccl on GPUs", marks=pytest.mark.gpu)
+
+
+def real_gpu_workers(count):
+    """NCCL shares a card only if it is told to, and only from version 2.30."""
+    group = comm.WorkerGroup(count, launcher="mp")
+    group.execute(lambda: os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1"))
+    return group
 
 
 def start_ranks(workers, backend, function, *args, timeout=60, nodes=None):
@@ -18,11 +35,15 @@ def start_ranks(workers, backend, function, *args, timeout=60, nodes=None):
     size = len(workers)
     count = {"gloo": size, "hierarchical": 2}.get(backend, 1)
     nodes = nodes or [rank % count for rank in range(size)]
+    on_gpus = backend == ON_GPUS.values[0]
     meeting = Meeting([worker._place for worker in workers])
     futures = [
-        worker.execute_async(_run, invitation, node, function, args)
+        worker.execute_async(_run, invitation, node, on_gpus, function, args)
         for worker, invitation, node in zip(
-            workers, meeting.invite(size, backend, timeout), nodes, strict=True
+            workers,
+            meeting.invite(size, "nccl" if on_gpus else backend, timeout),
+            nodes,
+            strict=True,
         )
     ]
     for future in futures:
@@ -34,9 +55,13 @@ def on_ranks(workers, backend, function, *args, **options):
     return gather(start_ranks(workers, backend, function, *args, **options))
 
 
-def _run(invitation, node, function, args):
-    with (
-        mock.patch.dict(os.environ, RANKWISE_NODE_ID=f"node-{node}"),
-        invitation.accept() as communicator,
-    ):
-        return function(communicator, *args)
+def _run(invitation, node, on_gpus, function, args):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, RANKWISE_NODE_ID=f"node-{node}"))
+        if on_gpus:
+            torch.cuda.set_device(invitation.rank % torch.cuda.device_count())
+            stack.enter_context(torch.device("cuda"))
+        elif invitation.backend == "nccl":
+            stack.enter_context(pretend.gpus())
+            torch.cuda.set_device(invitation.rank)
+        return function(stack.enter_context(invitation.accept()), *args)

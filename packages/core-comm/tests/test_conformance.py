@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from rankwise import comm
 from rankwise.comm import ReduceOp
-from testkit.ranks import BACKENDS, on_ranks
+from testkit.ranks import ON_GPUS, WITH_NCCL, on_ranks, real_gpu_workers
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8]
@@ -25,8 +25,15 @@ def workers():
         yield group.workers
 
 
-@pytest.fixture(params=BACKENDS)
-def run(request, workers):
+@pytest.fixture(scope="module")
+def gpu_workers():
+    with real_gpu_workers(8) as group:
+        yield group.workers
+
+
+@pytest.fixture(params=[*WITH_NCCL, ON_GPUS])
+def run(request):
+    workers = request.getfixturevalue("workers" if request.param in WITH_NCCL else "gpu_workers")
     return lambda function, *args, size=3: on_ranks(workers[:size], request.param, function, *args)
 
 
@@ -34,7 +41,8 @@ def data(rank, shape, dtype=torch.float32):
     """Small whole numbers, so that every order of summing gives the same result."""
     generator = torch.Generator().manual_seed(rank)
     low, high = (-3, 4) if dtype.is_signed else (0, 2 if dtype is torch.bool else 4)
-    return torch.randint(low, high, shape, generator=generator).to(dtype)
+    values = torch.randint(low, high, shape, generator=generator, device="cpu")
+    return values.to(torch.get_default_device(), dtype)
 
 
 def everyones(c, shape, dtype=torch.float32):
@@ -149,11 +157,11 @@ def test_half_types_are_summed_in_float32(run, dtype):
 
 def test_every_rank_gets_the_same_bits(run):
     def noise(rank):
-        return torch.randn(70_001, generator=torch.Generator().manual_seed(rank))
+        return torch.randn(70_001, generator=torch.Generator().manual_seed(rank), device="cpu")
 
     def work(c):
-        c.allreduce(values := noise(c.rank))
-        return values
+        c.allreduce(values := noise(c.rank).to(torch.get_default_device()))
+        return values.cpu()
 
     first, *others = run(work, size=5)
     assert all(torch.equal(first, other) for other in others)
@@ -165,8 +173,8 @@ def test_nan_and_infinity_spread_as_in_torch(run):
 
     def work(c):
         for dtype, op in itertools.product(FLOATS, ReduceOp):
-            c.allreduce(values := rows[c.rank].to(dtype, copy=True), op=op)
-            same(values, reduced(rows.to(dtype), op))
+            c.allreduce(values := torch.tensor(rows[c.rank].tolist(), dtype=dtype), op=op)
+            same(values.cpu(), reduced(rows.to(dtype), op))
 
     run(work)
 
@@ -271,9 +279,10 @@ def test_bad_arguments_are_refused_and_break_nothing(run):
         c.destroy()
         with pytest.raises(comm.ClosedError, match="destroyed"):
             c.allreduce(x)
-        return x.tolist(), c.send_stream, c.recv_stream
+        assert len({c.send_stream, c.recv_stream} - {None}) == (2 if c.backend == "nccl" else 0)
+        return x.tolist()
 
-    assert run(work) == [([3.0] * 4, None, None)] * 3
+    assert run(work) == [[3.0] * 4] * 3
 
 
 @pytest.mark.parametrize(

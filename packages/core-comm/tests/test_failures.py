@@ -18,7 +18,7 @@ from rankwise import comm
 from rankwise.comm._collectives.shm_group import bytes_needed
 from testkit import processes
 from testkit.processes import eventually
-from testkit.ranks import BACKENDS, on_ranks, start_ranks
+from testkit.ranks import BACKENDS, WITH_NCCL, on_ranks, start_ranks
 
 
 @pytest.fixture(scope="module")
@@ -30,11 +30,11 @@ def workers():
 @pytest.fixture(scope="module")
 def victims():
     """Workers to kill, started together because each start imports torch."""
-    with comm.WorkerGroup(16) as group:
+    with comm.WorkerGroup(20) as group:
         yield iter(group.workers)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=WITH_NCCL)
 def backend(request):
     return request.param
 
@@ -99,12 +99,12 @@ def test_a_rank_that_leaves_early_is_named(workers, backend):
     assert [(type(error), error.rank) for error in errors[::2]] == [(comm.PeerLostError, 1)] * 2
 
 
-def hold_up(how):
-    """Returns after 2 s."""
+def hold_up(how, seconds=2):
     if how == "late":
-        time.sleep(2)
+        time.sleep(seconds)
     else:
-        subprocess.run(f"kill -STOP {os.getpid()}; sleep 2; kill -CONT {os.getpid()}", shell=True)
+        me = os.getpid()
+        subprocess.run(f"kill -STOP {me}; sleep {seconds}; kill -CONT {me}", shell=True)
 
 
 def test_late_and_frozen_ranks_pass_within_the_timeout(workers, backend):
@@ -139,6 +139,27 @@ def test_a_rank_frozen_in_mid_operation_is_the_one_missing(workers, backend):
 
     for error in on_ranks(workers[:3], backend, work, timeout=1)[:2]:
         assert (type(error), error.missing_ranks) == (comm.CollectiveTimeoutError, [2])
+
+
+class StallsOnRanks1And2(comm.Communicator):
+    def __init__(self, rank, world_size, store):
+        super().__init__(rank, world_size)
+
+    def broadcast(self, buf, root):
+        if self.rank == 2:
+            hold_up("frozen", seconds=5)
+        elif self.rank == 1:
+            time.sleep(5)
+
+
+def test_a_rank_that_is_ahead_blames_the_frozen_one_and_not_the_one_it_holds_up(workers):
+    def work(c):
+        if c.rank:
+            c._watch.timeout = 60
+        return outcome(lambda: (c.broadcast(torch.ones(1), 0), c.barrier()))[0]
+
+    error = on_ranks(workers[:3], StallsOnRanks1And2, work, timeout=2)[0]
+    assert (type(error), error.missing_ranks) == (comm.CollectiveTimeoutError, [2])
 
 
 @pytest.mark.parametrize(
@@ -183,6 +204,7 @@ def test_split_sizes_that_disagree_are_a_mismatch(workers, backend):
     assert [type(error) for error in errors] == [comm.CollectiveMismatchError] * 2
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_spawn_raises_the_first_cause(backend):
     def work(c):
         if c.rank == 2:
@@ -250,6 +272,7 @@ def test_groups_leave_nothing_behind(workers, backend):
     eventually(lambda: all(map(int.__le__, workers[0].execute(holdings), before)))
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_group_abandoned_half_formed_does_not_spoil_the_next(workers, backend, tmp_path):
     def join(rank, timeout):
         store = dist.FileStore(str(tmp_path / "store"))
@@ -284,7 +307,7 @@ def test_a_shortage_of_shared_memory_gives_the_size(workers, backend):
         errors = [future.exception() for future in futures]
     finally:
         workers[0].execute(limit_files, resource.RLIM_INFINITY)
-    size = 32_768 if backend == "gloo" else bytes_needed(2)
+    size = 32_768 if backend in ("gloo", "nccl") else bytes_needed(2)
     for error in errors:
         assert isinstance(error, comm.RankwiseError)
         assert f"{size:,} bytes of shared memory" in str(error)

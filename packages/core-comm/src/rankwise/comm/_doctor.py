@@ -12,6 +12,7 @@ import torch
 import typer
 
 from rankwise.comm._collectives.communicator import Communicator
+from rankwise.comm._collectives.nccl import library
 from rankwise.comm._collectives.shm_group import bytes_needed
 from rankwise.comm._cores import usable_cores
 from rankwise.comm._errors import RankwiseError
@@ -98,11 +99,15 @@ def masks(environ: Mapping[str, str]) -> Iterator[Finding]:
 
 
 def _nccl() -> Iterator[Finding]:
-    if torch.distributed.is_nccl_available():
-        release = ".".join(map(str, torch.cuda.nccl.version()))
-        yield Finding(f"torch has {release}; Rankwise moves GPU tensors through host memory")
+    if not (torch.version.cuda and torch.cuda.is_available()):
+        yield Finding("not needed without an NVIDIA GPU")
+        return
+    try:
+        version = library.load().nccl.get_version()
+    except RankwiseError as error:
+        yield Finding(str(error), is_problem=torch.cuda.device_count() > 1)
     else:
-        yield Finding("not in this build of torch, and not needed on CPUs")
+        yield Finding(f"{version // 10000}.{version // 100 % 100}.{version % 100}, through CuPy")
 
 
 def _shared_memory() -> Iterator[Finding]:

@@ -26,7 +26,7 @@ class Place(msgspec.Struct, frozen=True, array_like=True):
     @classmethod
     def here(cls, towards: str | None = None) -> "Place":
         """`towards` is a host that the peers reach too; it picks among this one's addresses."""
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        boot = boot_id()
         ray_node_id, ray_ip = ray_runtime.current_node() or (None, None)
         return cls(
             host=f"{boot}-{os.stat('/proc/self/ns/pid').st_ino}-{os.getuid()}",
@@ -57,6 +57,11 @@ class Place(msgspec.Struct, frozen=True, array_like=True):
             "the ranks are on several hosts, and none knows an address beyond loopback; "
             "set GLOO_SOCKET_IFNAME to the interface that joins them"
         )
+
+
+def boot_id() -> str:
+    """Tells machines apart, whatever containers they run."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def _is_loopback(ip: str) -> bool:

@@ -7,6 +7,7 @@ from rankwise.comm._collectives.communicator import Communicator
 from rankwise.comm._collectives.connect import Backend, check_backend, check_world_size
 from rankwise.comm._collectives.meeting import Invitation, Meeting
 from rankwise.comm._waiting import DEFAULT_TIMEOUT_SECONDS, check_timeout
+from rankwise.comm._workers import ray_runtime
 from rankwise.comm._workers.group import WorkerGroup
 from rankwise.comm._workers.results import gather
 
@@ -24,12 +25,16 @@ def spawn(
     """Runs `function(communicator)` in `world_size` new processes, and returns its results by rank.
 
     If a rank raises or dies, the others are stopped and that first cause is raised here.
-    `timeout` bounds each wait on the communicator, not the run.
+    `timeout` bounds each wait on the communicator, not the run. With `backend="nccl"`, each rank
+    gets a GPU, and sees no other.
     """
     check_world_size(world_size)
     check_backend(backend)
     check_timeout(timeout)
-    with WorkerGroup(world_size, launcher=launcher) as group:
+    if launcher == "auto" and not ray_runtime.is_in_use():
+        launcher = "mp"  # a new local Ray would find no more GPUs than there are
+    resources = {"GPU": 1} if backend == "nccl" else None
+    with WorkerGroup(world_size, launcher=launcher, resources_per_worker=resources) as group:
         meeting = Meeting([worker._place for worker in group.workers])
         return gather(
             [

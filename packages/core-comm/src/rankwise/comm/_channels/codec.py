@@ -16,6 +16,7 @@ import cloudpickle
 import msgspec
 import torch
 
+from rankwise.comm._gpus import own_device
 from rankwise.comm._tensors import DTYPE_CODES, DTYPES, memory_of, to_plain_memory
 
 Frames = list[Any]
@@ -41,10 +42,18 @@ class Layout(msgspec.Struct, array_like=True):
         return cls(DTYPE_CODES[tensor.dtype], tuple(tensor.shape), tensor.requires_grad, device)
 
     def restore(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Moves received data to this process's device of the sender's kind, if it has one."""
-        if self.device and torch.get_device_module(self.device).is_available():
-            tensor = tensor.to(self.device)
+        if self.device:
+            tensor = tensor.to(self._destination())
         return tensor.requires_grad_() if self.requires_grad else tensor
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=DTYPES[self.dtype], device=self._destination())
+
+    def _destination(self) -> torch.device | str:
+        """This process's device of the sender's kind, if it has one."""
+        if not (self.device and torch.get_device_module(self.device).is_available()):
+            return "cpu"
+        return (own_device() if self.device == "cuda" else None) or self.device
 
 
 class _BorrowedFrames(list[Any]):

@@ -33,7 +33,8 @@ class ReduceOp(enum.IntEnum):
     SEND,
     RECV,
     CONNECT,
-) = range(13)
+    DEVICE_WAIT,
+) = range(14)
 
 _FORMS = {
     ALLREDUCE: "allreduce({count} x {dtype}, op={op})",
@@ -49,6 +50,7 @@ _FORMS = {
     SEND: "send({count} x {dtype})",
     RECV: "recv({count} x {dtype})",
     CONNECT: "the backend's start",
+    DEVICE_WAIT: "the work queued on its GPU",
 }
 
 

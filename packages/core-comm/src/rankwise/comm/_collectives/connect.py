@@ -1,30 +1,39 @@
 """Making a communicator: meet the other ranks, pick a backend, start it."""
 
 import os
+import warnings
 from collections.abc import Callable
 
 import torch.distributed as dist
 
 from rankwise.comm._collectives.checks import check_rank
+from rankwise.comm._collectives.choice import BACKENDS, check_nccl, choose_backend, sharing
 from rankwise.comm._collectives.communicator import Communicator
 from rankwise.comm._collectives.custom import CustomMover
 from rankwise.comm._collectives.gloo import GlooGroup
 from rankwise.comm._collectives.guarded import GuardedTransport
 from rankwise.comm._collectives.hierarchical import HierarchicalGroup
-from rankwise.comm._collectives.managed import ManagedCommunicator
+from rankwise.comm._collectives.managed import ManagedCommunicator, Subgroup
+from rankwise.comm._collectives.nccl.communicator import NcclCommunicator
+from rankwise.comm._collectives.nccl.transport import NcclTransport
 from rankwise.comm._collectives.rendezvous import Member, Rendezvous
 from rankwise.comm._collectives.shm import ShmTransport
 from rankwise.comm._collectives.shm_communicator import ShmCommunicator
 from rankwise.comm._collectives.shm_group import share_memory
 from rankwise.comm._collectives.stores import store_from_environment, store_host
 from rankwise.comm._collectives.transport import Transport
+from rankwise.comm._gpus import Gpu
 from rankwise.comm._place import Place
 from rankwise.comm._process import Process
 from rankwise.comm._waiting import DEFAULT_TIMEOUT_SECONDS, check_timeout
 
 Backend = str | Callable[[int, int, dist.Store], Communicator]
 
-BACKENDS = ("auto", "shm", "gloo", "hierarchical")
+_DETOUR = (
+    "tensors on a device go through host memory, which is slow, because not every rank had an "
+    "NVIDIA GPU of its own when the communicator was made; use backend='nccl', or backend='host' "
+    "if this is meant"
+)
 
 
 def init(
@@ -48,22 +57,8 @@ def init(
     if store is None:
         store = store_from_environment(rank, timeout)
 
-    asked = backend if isinstance(backend, str) else Communicator.backend
-    me = Member(Place.here(store_host(store)), Process.current(), asked, world_size)
-    rendezvous = Rendezvous(store, rank, me, timeout)
-    name = choose_backend(asked, [len(ranks) for ranks in rendezvous.nodes()])
-
-    def subgroup(prefix: str, rank: int, world_size: int) -> Communicator:
-        store = dist.PrefixStore(prefix, rendezvous.store)
-        return init(backend, rank=rank, world_size=world_size, store=store, timeout=timeout)
-
-    try:
-        transport = _start(name if isinstance(backend, str) else backend, rendezvous)
-    except BaseException as error:
-        rendezvous.give_up(error)
-        raise
-    kind = ShmCommunicator if name == "shm" else ManagedCommunicator
-    return kind(rank, world_size, name, transport, subgroup)
+    gpu = Gpu.current() if backend == "nccl" else Gpu.in_use() if backend == "auto" else None
+    return _connect(backend, rank, world_size, store, timeout, gpu)
 
 
 def check_backend(backend: Backend) -> None:
@@ -78,19 +73,6 @@ def check_world_size(world_size: int) -> None:
         raise ValueError(f"world_size must be at least 1, not {world_size}")
 
 
-def choose_backend(asked: str, ranks_per_node: list[int]) -> str:
-    if asked == "shm" and len(ranks_per_node) > 1:
-        raise ValueError(
-            f"the shm backend needs all ranks on one host, but they are on {len(ranks_per_node)}; "
-            "use backend='auto'"
-        )
-    if asked != "auto":
-        return asked
-    if len(ranks_per_node) == 1:
-        return "shm"
-    return "hierarchical" if max(ranks_per_node) > 1 else "gloo"
-
-
 def _from_environment(argument: str) -> int:
     text = os.environ.get(argument.upper(), "")
     if not text.isdecimal():
@@ -98,6 +80,50 @@ def _from_environment(argument: str) -> int:
             f"init() needs {argument}=, or {argument.upper()} set to a number as torchrun does"
         )
     return int(text)
+
+
+def _connect(
+    backend: Backend, rank: int, world_size: int, store: dist.Store, timeout: float, gpu: Gpu | None
+) -> Communicator:
+    asked = backend if isinstance(backend, str) else Communicator.backend
+    place, card = Place.here(store_host(store)), None if gpu is None else gpu.card
+    me = Member(place, Process.current(), asked, world_size, card)
+    rendezvous = Rendezvous(store, rank, me, timeout)
+
+    def subgroup(prefix: str, rank: int, world_size: int) -> Communicator:
+        store = dist.PrefixStore(prefix, rendezvous.store)
+        return _connect(backend, rank, world_size, store, timeout, gpu)
+
+    try:
+        return _make(backend, rendezvous, subgroup, gpu)
+    except BaseException as error:
+        rendezvous.give_up(error)
+        raise
+
+
+def _make(
+    backend: Backend, rendezvous: Rendezvous, subgroup: Subgroup, gpu: Gpu | None
+) -> Communicator:
+    rank, size, members = rendezvous.rank, rendezvous.world_size, rendezvous.members
+    asked, cards = members[rank].backend, [member.card for member in members]
+    name = choose_backend(asked, [len(ranks) for ranks in rendezvous.nodes()], cards)
+    if name == "nccl":
+        check_nccl(cards, may_share=os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1")
+        assert gpu is not None
+        # `auto` was the caller's way not to care where its tensors are.
+        return NcclCommunicator(
+            rank, size, NcclTransport(rendezvous, gpu), subgroup, gpu, asked == "auto"
+        )
+
+    transport = _start(name if isinstance(backend, str) else backend, rendezvous)
+    kind = ShmCommunicator if name == "shm" else ManagedCommunicator
+    communicator = kind(rank, size, name, transport, subgroup)
+    if asked == "auto" and size > 1:
+        if not (shared := sharing(cards)):
+            communicator._detour = _DETOUR
+        elif rank == 0:
+            warnings.warn(f"{shared}, so their tensors go through host memory", stacklevel=4)
+    return communicator
 
 
 def _start(backend: Backend, rendezvous: Rendezvous) -> Transport:

@@ -1,10 +1,13 @@
 """The communicator that `init` returns: checks, staging, async operations and broken state."""
 
+import contextlib
 import operator
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,8 +17,9 @@ from rankwise.comm._collectives.calls import ALLREDUCE, Call, ReduceOp, Share
 from rankwise.comm._collectives.communicator import Allocator, Communicator, Work
 from rankwise.comm._collectives.lanes import Lanes
 from rankwise.comm._collectives.transport import Transport
-from rankwise.comm._collectives.watch import Verdict
-from rankwise.comm._tensors import is_plain_memory, to_plain_memory
+from rankwise.comm._tensors import to_plain_memory
+
+T = TypeVar("T")
 
 _NOTHING = torch.empty(0, device="cpu")
 _COLLECTIVES = "collectives"
@@ -25,6 +29,9 @@ Subgroup = Callable[[str, int, int], Communicator]
 
 
 class ManagedCommunicator(Communicator):
+    _device: torch.device | None = None  # of the tensors that `recv` makes
+    _detour: str | None = None  # the warning for the first tensor that goes through host memory
+
     def __init__(
         self, rank: int, world_size: int, backend: str, transport: Transport, subgroup: Subgroup
     ) -> None:
@@ -101,6 +108,7 @@ class ManagedCommunicator(Communicator):
         dtype = checks.dtype_code(send_buf)
         checks.check_pair(send_buf, recv_buf, None)
         checks.check_writable(recv_buf)
+        self._admit(send_buf, recv_buf)
         sent = checks.part_sizes("send_buf", send_buf, send_split_sizes, self.world_size)
         expected = checks.part_sizes("recv_buf", recv_buf, recv_split_sizes, self.world_size)
 
@@ -118,6 +126,7 @@ class ManagedCommunicator(Communicator):
     def send(self, value: Tensor, peer_rank: int, *, async_op: bool = False) -> Work | None:
         dtype = checks.dtype_code(value)
         call, peer = Call(calls.SEND, value.numel(), dtype), self._check_peer(peer_rank)
+        self._admit(value)
         return self._run(  # type: ignore[no-any-return]
             f"send-{peer}", async_op, lambda: self._transport.send(call, self._stage(value), peer)
         )
@@ -132,9 +141,13 @@ class ManagedCommunicator(Communicator):
         async_op: bool = False,
     ) -> Tensor | Work:
         peer, shape = self._check_peer(peer_rank), tuple(shape)
-        tensor = allocator(shape, dtype) if allocator else torch.empty(shape, dtype=dtype)
+        if allocator:
+            tensor = allocator(shape, dtype)
+        else:
+            tensor = torch.empty(shape, dtype=dtype, device=self._device)
         code = checks.dtype_code(tensor)
         checks.check_writable(tensor)
+        self._admit(tensor)
         if (tensor.shape, tensor.dtype) != (shape, dtype):
             raise ValueError(
                 f"the allocator gave {tuple(tensor.shape)} of {tensor.dtype}, "
@@ -144,7 +157,7 @@ class ManagedCommunicator(Communicator):
         def receive() -> Tensor:
             staged = self._stage(tensor)
             self._transport.recv(Call(calls.RECV, tensor.numel(), code), staged, peer)
-            _unstage(staged, tensor)
+            self._unstage(staged, tensor)
             return tensor
 
         return self._run(f"recv-{peer}", async_op, receive)  # type: ignore[no-any-return]
@@ -172,6 +185,28 @@ class ManagedCommunicator(Communicator):
         """Ends this rank's waits, on any thread, without calling the communicator broken."""
         self._watch.end("was destroyed", None)
 
+    def _synchronize(self) -> None:
+        """Waits for torch's current stream, and raises if what it computed can't be trusted."""
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
+
+    def _confirm(self) -> None:
+        """Waits until the operations so far are known to have worked, as on a CPU they are."""
+
+    def _is_on_host(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu
+
+    def _unchecked(self) -> AbstractContextManager[None]:
+        """For calls that the ranks are known to agree on, with tensors of the current stream."""
+        return contextlib.nullcontext()
+
+    def _aside(self, job: Callable[[], T]) -> Callable[[], T]:
+        """The job, fit to run on another thread while this one computes."""
+        return job
+
+    def _admit(self, *tensors: Tensor) -> None:
+        """Raises for a tensor on a device that the backend doesn't serve."""
+
     def _gather(self, kind: int, numbers: list[int]) -> list[list[int]]:
         """Every rank's `numbers`, whatever operations a user's backend lacks."""
         return self._run(  # type: ignore[no-any-return]
@@ -187,6 +222,8 @@ class ManagedCommunicator(Communicator):
     def _start(self, call: Call, send: Tensor, recv: Tensor, async_op: bool) -> Work | None:
         if call.writes_on(self.rank):
             checks.check_writable(recv)
+        if call.kind != calls.BARRIER:
+            self._admit(send, recv)
         return self._run(  # type: ignore[no-any-return]
             _COLLECTIVES, async_op, self._collective, call, send, recv, None
         )
@@ -210,33 +247,35 @@ class ManagedCommunicator(Communicator):
     def _break(self, error: BaseException) -> None:
         # A user's backend lacks an operation on every rank alike, so the ranks stay in step.
         if not isinstance(error, NotImplementedError):
-            reason = f"was broken by {type(error).__name__} ({error})"
-            self._watch.end(reason, Verdict.of(error, self.rank))
+            self._watch.break_with(error)
 
     def _collective(
         self, call: Call, send: Tensor, recv: Tensor, shares: Sequence[Share] | None
     ) -> None:
-        if send is recv and shares is None and is_plain_memory(recv):
+        target = recv if recv is _NOTHING else self._stage(recv)
+        if send is target and shares is None:
             self._transport.collective(call, send, recv, None)
             return
-        target = self._stage(recv)
         source = target if send is recv else self._stage(send)
         if _overlap(source, target) and not _overlap_is_safe(call, source, target, self.rank):
             source = source.detach().clone()
         self._transport.collective(call, source, target, shares)
         if call.writes_on(self.rank):
-            _unstage(target, recv)
+            self._unstage(target, recv)
 
     def _stage(self, tensor: Tensor) -> Tensor:
-        if self._through_host or tensor.is_cpu:
-            return to_plain_memory(tensor)
-        return tensor.contiguous()
+        if not tensor.is_cpu:
+            if not self._through_host:
+                return tensor.contiguous()
+            if self._detour is not None:
+                warnings.warn(self._detour, stacklevel=2)
+                self._detour = None
+        return to_plain_memory(tensor)
 
-
-def _unstage(staged: Tensor, tensor: Tensor) -> None:
-    if staged is not tensor:
-        with torch.inference_mode():
-            tensor.copy_(staged)
+    def _unstage(self, staged: Tensor, tensor: Tensor) -> None:
+        if staged is not tensor:
+            with torch.inference_mode():
+                tensor.copy_(staged)
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:

@@ -131,10 +131,13 @@ class Mesh(Watch):
         while not self.links[peer].post(note, PAUSE_SECONDS):
             self.check(call, since, [peer], lambda: [peer])
 
-    def _news(self) -> News:
+    def catch_up(self) -> None:
         for link in self.links.values():
             while link.listen(0.0):
                 pass
+
+    def _news(self) -> News:
+        self.catch_up()
         return {rank: link.fate for rank, link in self.links.items() if link.fate is not None}
 
     def _tell(self, verdict: Verdict | None) -> None:

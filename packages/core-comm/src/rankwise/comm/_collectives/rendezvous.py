@@ -30,6 +30,7 @@ class Member(msgspec.Struct, frozen=True, array_like=True):
     process: Process
     backend: str
     world_size: int
+    card: str | None
 
 
 class Rendezvous:

@@ -60,7 +60,8 @@ class RankwiseProcessGroup(dist.ProcessGroup):
         self, store: dist.Store, rank: int, size: int, timeout: datetime.timedelta
     ) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self._comm = init(rank=rank, world_size=size, store=store, timeout=timeout.total_seconds())
+        seconds = timeout.total_seconds()
+        self._comm = init("host", rank=rank, world_size=size, store=store, timeout=seconds)
         self._lanes = Lanes()
         self._name = self._description = ""
         # A thread that is inside torch when the interpreter ends would abort the process.

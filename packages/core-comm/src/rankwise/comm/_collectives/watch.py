@@ -90,6 +90,7 @@ class Watch(ABC):
         self.timeout = timeout
         self.ending: str | None = None  # why this rank's communicator can't be used
         self.broken = False
+        self.unreported: Exception | None = None  # found in the background, for the next caller
         self._wait = (0.0, 0.0)  # when the latest wait began, and when it was last seen to go on
         _watches.add(self)
 
@@ -105,8 +106,20 @@ class Watch(ABC):
             self.ending, self.broken = reason, verdict is not None
             self._tell(verdict)
 
+    def break_with(self, error: BaseException) -> None:
+        self.end(f"was broken by {type(error).__name__} ({error})", Verdict.of(error, self.rank))
+
+    def fail(self, error: Exception) -> None:
+        """As `break_with`, for a thread that has no caller to tell."""
+        if self.ending is None:
+            self.unreported = error
+            self.break_with(error)
+
     def check_open(self) -> None:
         if self.ending is not None:
+            error, self.unreported = self.unreported, None
+            if error is not None:
+                raise error
             raise ClosedError(f"rank {self.rank}'s communicator {self.ending}; make a new one")
 
     def check(
@@ -126,6 +139,7 @@ class Watch(ABC):
 
     def abort(self) -> None:
         message = f"rank {self.rank} aborted the communicator; look for the cause in its output"
+        self.unreported = None
         self.end("was aborted", Verdict("lost", message, [self.rank]))
 
     def seconds_waited(self) -> float:

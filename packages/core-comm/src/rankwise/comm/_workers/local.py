@@ -18,6 +18,7 @@ import threading
 from rankwise.comm._cores import share_of_cores, usable_cores
 from rankwise.comm._workers import supervisor
 from rankwise.comm._workers.link import LinkBroken
+from rankwise.comm._workers.local_gpus import GpuLease
 from rankwise.comm._workers.request import Request
 from rankwise.comm._workers.wire import recv_frames, send_frames
 
@@ -38,6 +39,7 @@ def _socket_pair(kind: socket.SocketKind) -> tuple[socket.socket, socket.socket]
 class LocalLaunch:
     def __init__(self, request: Request) -> None:
         self._busy_slots = request.count - request.idle
+        self._gpus = GpuLease(request.count, request.gpus)
         self._control, theirs = _socket_pair(socket.SOCK_SEQPACKET)
         with theirs:
             self._supervisor = subprocess.Popen(
@@ -62,7 +64,9 @@ class LocalLaunch:
             share_of_cores(usable_cores(), slot, self._busy_slots),
         )
         with theirs:
-            self.order(f"start {number} {threads}", theirs.fileno())
+            self.order(
+                f"start {number} {threads} {' '.join(self._gpus.ids(slot))}", theirs.fileno()
+            )
         return _LocalLink(self, number, ours)
 
     def order(self, text: str, *descriptors: int) -> None:
@@ -98,6 +102,7 @@ class LocalLaunch:
             self._supervisor.kill()
             self._supervisor.wait()
         self._control.close()
+        self._gpus.release()
 
 
 class _LocalLink:

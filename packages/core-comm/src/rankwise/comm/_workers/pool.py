@@ -5,6 +5,7 @@ import itertools
 import os
 import threading
 
+from rankwise.comm import _gpus
 from rankwise.comm._workers import ray_runtime
 from rankwise.comm._workers.link import Launch
 from rankwise.comm._workers.local import LocalLaunch
@@ -15,7 +16,8 @@ from rankwise.comm._workers.worker import Worker
 
 class Pool:
     def __init__(self, request: Request, launcher: str) -> None:
-        self.launcher = choose_launcher(launcher, request, ray_runtime.is_in_use())
+        local_gpus = _gpus.local_ids() if request.gpus else []
+        self.launcher = choose_launcher(launcher, request, ray_runtime.is_in_use(), local_gpus)
         self.launch: Launch = (RayLaunch if self.launcher == "ray" else LocalLaunch)(request)
         self.workers: list[Worker] = []  # by slot; some may still be starting
         self.object_keys = itertools.count()

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from rankwise.comm.devices._shares import WHOLE, check_gpu_amount, share_out
+
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 
 Labels = Mapping[str, str] | Sequence[Mapping[str, str]] | None
@@ -26,20 +28,29 @@ class Request:
             )
         if any(not amount >= 0 for amount in self.resources.values()):
             raise ValueError(f"resources_per_worker can't be negative: {self.resources}")
+        check_gpu_amount(self.gpus)
         if not isinstance(self.labels, Mapping | None) and len(self.labels) != self.count:
             raise ValueError(
                 f"label_selector lists {len(self.labels)} selectors for {self.count} workers"
             )
 
+    @property
+    def gpus(self) -> float:
+        return self.resources.get("GPU", 0)
+
     def labels_of(self, slot: int) -> dict[str, str]:
         labels = self.labels or {}
         return dict(labels if isinstance(labels, Mapping) else labels[slot])
 
-    def cluster_needs(self) -> list[str]:
+    def cluster_needs(self, local_gpus: Sequence[str]) -> list[str]:
         """What is asked for that local processes can't give."""
-        needs = [
-            f"the resource {name}" for name, n in self.resources.items() if n and name != "CPU"
-        ]
+        others = [name for name, n in self.resources.items() if n and name not in ("CPU", "GPU")]
+        needs = [f"the resource {name}" for name in others]
+        if self.gpus and not share_out(dict.fromkeys(local_gpus, WHOLE), self.count, self.gpus):
+            needs.append(
+                f"{self.gpus:g} GPU for each of {self.count} workers, "
+                f"since torch sees {len(local_gpus)} on this machine"
+            )
         if "SPREAD" in self.strategy:
             needs.append(f"{self.strategy} placement")
         if any(map(self.labels_of, range(self.count))):
@@ -47,12 +58,16 @@ class Request:
         return needs
 
 
-def choose_launcher(asked: str, request: Request, ray_in_use: bool) -> str:
+def choose_launcher(
+    asked: str, request: Request, ray_in_use: bool, local_gpus: Sequence[str] = ()
+) -> str:
     if asked not in ("auto", "mp", "ray"):
         raise ValueError(f"launcher must be auto, mp or ray, not {asked!r}")
-    needs = request.cluster_needs()
+    needs = request.cluster_needs(local_gpus)
     if asked == "mp" and needs:
-        raise ValueError(f"the mp launcher can't provide {needs[0]}; use launcher='ray'")
+        raise ValueError(
+            f"the mp launcher can't provide {needs[0]}; use launcher='ray' on a cluster"
+        )
     if asked == "auto":
         return "ray" if ray_in_use or needs else "mp"
     return asked

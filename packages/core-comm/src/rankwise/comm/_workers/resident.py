@@ -8,8 +8,8 @@ from typing import Any
 
 from rankwise.comm._channels.codec import decode, encode, snapshot
 from rankwise.comm._failure import Failure
+from rankwise.comm._gpus import accelerator_ids
 from rankwise.comm._place import Place
-from rankwise.comm._workers import ray_runtime
 from rankwise.comm.devices._layout import WorkerMetadata
 
 _objects: dict[int, object] = {}
@@ -37,7 +37,7 @@ def introduce(driver_path: list[str]) -> tuple[WorkerMetadata, Place]:
     sys.path += [entry for entry in driver_path if entry not in sys.path]
     place = Place.here()
     metadata = WorkerMetadata(
-        place.node_id, place.ip, socket.gethostname(), os.getpid(), ray_runtime.accelerator_ids()
+        place.node_id, place.ip, socket.gethostname(), os.getpid(), accelerator_ids()
     )
     return metadata, place
 

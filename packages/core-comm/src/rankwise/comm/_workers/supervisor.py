@@ -13,12 +13,12 @@ import signal
 import socket
 import sys
 import traceback
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy
 import torch
 
-from rankwise.comm import _native
+from rankwise.comm import _gpus, _native
 from rankwise.comm._waiting import Deadline
 from rankwise.comm._workers import resident
 from rankwise.comm._workers.wire import recv_frames, send_frames
@@ -26,6 +26,14 @@ from rankwise.comm._workers.wire import recv_frames, send_frames
 # How long idle workers get to exit by themselves.
 GRACE_SECONDS = 2.0
 _LOOK_SECONDS = 0.5
+_MAX_ORDER_BYTES = 65_536
+
+
+class _Share(NamedTuple):
+    """What a worker gets of the machine."""
+
+    threads: int
+    gpus: list[str]
 
 
 def main(driver: int, control: int) -> NoReturn:
@@ -53,8 +61,9 @@ def _supervise(driver: int, control: socket.socket) -> None:
             alarm.recv(4096)
         if control.fileno() in ready:
             match _receive(control):
-                case [b"start", number, threads], [stream]:
-                    workers[int(number)] = _fork(stream, int(threads), [control, alarm, bell])
+                case [b"start", number, threads, *gpus], [stream]:
+                    share = _Share(int(threads), [gpu.decode() for gpu in gpus])
+                    workers[int(number)] = _fork(stream, share, [control, alarm, bell])
                 case [b"kill", number], _:
                     _kill(workers.get(int(number)))
                 case _:
@@ -69,13 +78,13 @@ def _supervise(driver: int, control: socket.socket) -> None:
 
 def _receive(control: socket.socket) -> tuple[list[bytes], list[int]]:
     try:
-        order, descriptors, _, _ = socket.recv_fds(control, 64, 1)
+        order, descriptors, _, _ = socket.recv_fds(control, _MAX_ORDER_BYTES, 1)
     except ConnectionResetError:
         return [], []
     return order.split(), descriptors
 
 
-def _fork(stream: int, threads: int, own_sockets: list[socket.socket]) -> int:
+def _fork(stream: int, share: _Share, own_sockets: list[socket.socket]) -> int:
     supervisor = os.getpid()
     if (pid := os.fork()) == 0:
         signal.set_wakeup_fd(-1)
@@ -83,7 +92,7 @@ def _fork(stream: int, threads: int, own_sockets: list[socket.socket]) -> int:
             signal.signal(number, signal.SIG_DFL)
         for each in own_sockets:
             each.close()
-        _work(supervisor, stream, threads)
+        _work(supervisor, stream, share)
     with contextlib.suppress(ProcessLookupError):
         os.setpgid(pid, pid)
     os.close(stream)
@@ -110,12 +119,14 @@ def _kill(pid: int | None) -> None:
                 kill(pid, signal.SIGKILL)
 
 
-def _work(supervisor: int, descriptor: int, threads: int) -> NoReturn:
+def _work(supervisor: int, descriptor: int, share: _Share) -> NoReturn:
     status = 1
     try:
         _native.die_with_parent()
         if os.getppid() == supervisor:
-            _start_afresh(threads)
+            _start_afresh(share.threads)
+            if share.gpus:
+                _gpus.take(share.gpus)
             _serve(descriptor)
             resident.forget_objects()
             atexit._run_exitfuncs()

@@ -67,6 +67,11 @@ def visible_ids(variable: str, environ: Mapping[str, str]) -> list[str] | None:
     return _rocm_ids(ids, environ) if variable == _HIP else ids
 
 
+def gpu_variable(environ: Mapping[str, str]) -> str:
+    """Ray sets HIP's variable in a worker whose GPUs are AMD's."""
+    return _HIP if _HIP in environ else _CUDA
+
+
 def _read(variable: str, environ: Mapping[str, str]) -> list[str] | None:
     accelerator = _accelerator(variable)
     if variable not in environ:

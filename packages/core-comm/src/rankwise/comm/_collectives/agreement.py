@@ -1,0 +1,101 @@
+"""Comparing the ranks' calls over the mesh, for a backend that would hang or crash on a mismatch.
+
+Ranks that wait also show each other that they live, so that a timeout blames the one that doesn't.
+"""
+
+import time
+from collections.abc import Collection, Iterable
+
+from rankwise.comm._collectives import calls
+from rankwise.comm._collectives.calls import Call
+from rankwise.comm._collectives.mesh import Announcement, Mesh, Presence
+from rankwise.comm._waiting import PAUSE_SECONDS, Deadline
+
+# A waiting rank shows its presence at every pause; one that misses several is stuck.
+SILENCE_SECONDS = 5 * PAUSE_SECONDS
+# A backend often notices a lost peer before the mesh can say which.
+_DIAGNOSIS_SECONDS = 1.0
+
+
+class Agreement:
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh, self._links = mesh, mesh.links
+        self._finished = 0
+        self._shown_at = 0.0
+
+    def on_collective(self, call: Call, numbers: list[int]) -> list[list[int]]:
+        """Waits until every rank has made this very call. Returns each one's numbers."""
+        mesh = self._mesh
+        for peer in self._links:
+            mesh.announce(call, numbers, peer)
+
+        since = time.monotonic()
+        for link in self._links.values():
+            while not link.collectives:
+                # Notes of presence may keep coming, so time passing must lead to a check too.
+                link.listen(PAUSE_SECONDS, link.collectives.__len__)
+                if not link.collectives and time.monotonic() - since >= PAUSE_SECONDS:
+                    # A rank that is late reads nothing, and its channel must not fill up.
+                    self.show_presence(self._announced())
+                    mesh.check(call, since, self._links, self._late)
+
+        heard = {peer: link.collectives.popleft() for peer, link in self._links.items()}
+        heard[mesh.rank] = Announcement(call, numbers)
+        if any(each.call != call for each in heard.values()):
+            raise calls.mismatch({rank: each.call for rank, each in heard.items()})
+        # A peer may have announced this call and then given up on it.
+        mesh.check(call, since, (), list)
+        return [heard[rank].numbers for rank in sorted(heard)]
+
+    def on_recv(self, call: Call, peer: int) -> list[int]:
+        """Waits until `peer` has announced the matching send. Returns its numbers."""
+        link, since = self._links[peer], time.monotonic()
+        while not link.sends:
+            link.listen(PAUSE_SECONDS, link.sends.__len__)
+            if not link.sends:
+                self._mesh.check(call, since, [peer], lambda: [] if link.sends else [peer])
+        sent = link.sends.popleft()
+        calls.check_received(peer, sent.call, self._mesh.rank, call)
+        return sent.numbers
+
+    def show_presence(self, peers: Iterable[int], force: bool = False) -> None:
+        now = time.monotonic()
+        if force or now - self._shown_at >= PAUSE_SECONDS:
+            self._shown_at = now
+            for peer in peers:
+                self._links[peer].post(Presence(self._finished), 0.0)
+
+    def show_work(self) -> None:
+        """Shows presence to the peers that wait in the current collective, or for the next."""
+        self.show_presence({*self.unfinished(), *self._announced()})
+
+    def finish_collective(self) -> None:
+        self._finished += 1
+        self.show_presence(self._links, force=True)
+
+    def unfinished(self) -> list[int]:
+        return [peer for peer, link in self._links.items() if link.finished <= self._finished]
+
+    def silent(self, peers: Iterable[int]) -> list[int]:
+        horizon = time.monotonic() - SILENCE_SECONDS
+        return [peer for peer in peers if self._links[peer].heard_at < horizon]
+
+    def diagnose(self, call: Call, needed: Collection[int]) -> None:
+        """Raises the better error, if a peer's fate explains one that the backend has raised."""
+
+        def gone() -> list[int]:
+            return [peer for peer in needed if self._links[peer].fate is not None]
+
+        deadline = Deadline(_DIAGNOSIS_SECONDS)
+        while not deadline.passed():
+            self._mesh.check(call, time.monotonic(), needed, gone)
+            time.sleep(0.01)
+
+    def _announced(self) -> list[int]:
+        return [peer for peer, link in self._links.items() if link.collectives]
+
+    def _late(self) -> list[int]:
+        """A peer that lives, and is still in the last collective, may be held up by another."""
+        late = [peer for peer, link in self._links.items() if not link.collectives]
+        silent = self.silent(late)
+        return [p for p in late if p in silent or self._links[p].finished >= self._finished] or late

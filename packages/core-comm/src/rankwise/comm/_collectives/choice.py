@@ -1,0 +1,52 @@
+"""Which backend serves a group of ranks."""
+
+import itertools
+from collections.abc import Sequence
+
+from rankwise.comm._errors import name_ranks
+
+BACKENDS = ("auto", "host", "shm", "gloo", "hierarchical", "nccl")
+
+# Each rank's GPU, as `Gpu.card` names it, or None.
+Cards = Sequence[str | None]
+
+
+def choose_backend(asked: str, ranks_per_node: list[int], cards: Cards) -> str:
+    if asked == "shm" and len(ranks_per_node) > 1:
+        raise ValueError(
+            f"the shm backend needs all ranks on one host, but they are on {len(ranks_per_node)}; "
+            "use backend='auto'"
+        )
+    if asked not in ("auto", "host"):
+        return asked
+    if asked == "auto" and suits_nccl(cards):
+        return "nccl"
+    if len(ranks_per_node) == 1:
+        return "shm"
+    return "hierarchical" if max(ranks_per_node) > 1 else "gloo"
+
+
+def suits_nccl(cards: Cards) -> bool:
+    return None not in cards and len(set(cards)) == len(cards) > 1
+
+
+def check_nccl(cards: Cards, may_share: bool) -> None:
+    if None in cards:
+        bare = name_ranks(rank for rank, card in enumerate(cards) if card is None)
+        raise ValueError(
+            f"the nccl backend needs an NVIDIA GPU and a CUDA build of torch on every rank, and "
+            f"found none on {bare}; run `rankwise doctor` there, or use backend='auto'"
+        )
+    if not may_share and (shared := sharing(cards)):
+        raise ValueError(
+            f"{shared}, which NCCL refuses; give each rank its own, with torch.cuda.set_device() "
+            "before this call, or go through host memory with backend='auto'"
+        )
+
+
+def sharing(cards: Cards) -> str | None:
+    """Names ranks that share a GPU, if any do."""
+    for first, second in itertools.combinations(range(len(cards)), 2):
+        if cards[first] is not None and cards[first] == cards[second]:
+            return f"ranks {first} and {second} share the GPU at {cards[first]}"
+    return None

@@ -1,0 +1,1 @@
+"""The `nccl` backend: GPU tensors through the binding that CuPy has."""

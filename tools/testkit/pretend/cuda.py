@@ -1,0 +1,248 @@
+"""torch.cuda's devices, streams, events and graphs, over CPU tensors.
+
+Each stream is a thread, and NCCL's calls really run there, later. torch's own operations run at
+once, but first wait for the current stream and for no other. So code that forgets to order two
+streams computes on stale values, as it would on a GPU.
+"""
+
+import collections
+import contextlib
+import itertools
+import os
+import queue
+import threading
+import time
+import types
+import weakref
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from rankwise.comm._gpus import Gpu
+from rankwise.comm.devices import visible_ids
+
+_here = threading.local()
+_state = types.SimpleNamespace(cards=0, is_initialized=False, capture=None, defaults={})
+streams = weakref.WeakValueDictionary()  # by pointer
+_pointers = itertools.count(1)
+
+
+class Event:
+    def __init__(self):
+        self.reached, self.is_captured = threading.Event(), False
+
+    def query(self):
+        assert not self.is_captured, "an event that was recorded in a capture can't be queried"
+        return self.reached.is_set()
+
+
+class Stream:
+    def __init__(self, device=None, priority=0):
+        self.index = current_device() if device is None else device
+        self.device = torch.device("cuda", self.index)
+        self.cuda_stream = next(_pointers)
+        self._jobs, self._is_running, self._lock = queue.SimpleQueue(), False, threading.Lock()
+        # CUDA's allocator reuses memory in the stream's order, and the CPU's at once.
+        self.recent = collections.deque(maxlen=32)
+        streams[self.cuda_stream] = self
+
+    def enqueue(self, job):
+        if self._is_capturing():
+            _state.capture.jobs.append(job)
+            return
+        with self._lock:
+            self._jobs.put(job)
+            if not self._is_running:
+                self._is_running = True
+                threading.Thread(target=self._run, name="pretend-stream", daemon=True).start()
+
+    def _run(self):
+        while True:
+            with self._lock:
+                if self._jobs.empty():
+                    self._is_running = False
+                    return
+            self._jobs.get()()
+
+    def _is_capturing(self):
+        return _state.capture is not None and self in _state.capture.streams
+
+    def record_event(self):
+        event = Event()
+        if self._is_capturing():
+            event.is_captured = True
+        elif self._is_running:
+            self.enqueue(event.reached.set)
+        else:
+            event.reached.set()
+        return event
+
+    def wait_event(self, event):
+        if event.is_captured:
+            _state.capture.streams.add(self)
+        elif not event.query():
+            self.enqueue(event.reached.wait)
+
+    def wait_stream(self, other):
+        self.wait_event(other.record_event())
+
+    def synchronize(self):
+        assert not self._is_capturing(), "a stream can't be waited for while it is captured"
+        self.record_event().reached.wait()
+
+
+class Graph:
+    """Of NCCL's calls only."""
+
+    def __init__(self):
+        self.jobs, self.streams = [], set()
+
+    def replay(self):
+        for job in self.jobs:
+            current_stream().enqueue(job)
+
+
+@contextlib.contextmanager
+def _graph(graph):
+    current_stream().synchronize()
+    with _use_stream(Stream()):
+        graph.streams, _state.capture = {current_stream()}, graph
+        try:
+            yield
+        finally:
+            _state.capture = None
+
+
+def later(seconds, function):
+    """Queues a kernel that takes so long, and then does `function()`."""
+    current_stream().enqueue(lambda: time.sleep(seconds) or function())
+
+
+def on_host(tensor):
+    """Every other tensor passes for one on the GPU."""
+    tensor.untyped_storage().is_on_host = True
+    return tensor
+
+
+def _cards():
+    """The card behind each device. In a mask, GPU-3 is card 3, and MIG-3-a a slice of it."""
+    mask = visible_ids("CUDA_VISIBLE_DEVICES", os.environ)
+    if mask is None:
+        return list(range(_state.cards))
+    return [int(each if each.isdecimal() else each.split("-")[1]) for each in mask]
+
+
+def current_device():
+    _state.is_initialized = True
+    return getattr(_here, "device", 0)
+
+
+def current_card():
+    return _cards()[current_device()]
+
+
+def _set_device(device):
+    index = getattr(device, "index", device)
+    assert 0 <= index < len(_cards()), "invalid device ordinal"
+    _here.device, _state.is_initialized = index, True
+
+
+def _properties(index):
+    _state.is_initialized = True
+    return types.SimpleNamespace(pci_domain_id=0, pci_bus_id=_cards()[index], pci_device_id=0)
+
+
+def current_stream(device=None):
+    index = current_device() if device is None else device
+    if chosen := vars(_here).get(f"stream {index}"):
+        return chosen
+    return _state.defaults.get(index) or _state.defaults.setdefault(index, Stream(index))
+
+
+def _set_stream(stream):
+    _set_device(stream.index)
+    vars(_here)[f"stream {stream.index}"] = stream
+    if not hasattr(_here, "mode"):  # torch keeps modes by thread
+        _here.mode = _AfterTheStream().__enter__()
+
+
+@contextlib.contextmanager
+def _use_stream(stream):
+    device, before = current_device(), current_stream(stream.index)
+    _set_stream(stream)
+    try:
+        yield
+    finally:
+        _set_stream(before)
+        _set_device(device)
+
+
+class _AfterTheStream(TorchFunctionMode):
+    # What reads no values. Of the properties, `is_cpu` comes before a copy to the host.
+    ABOUT_FORM = (
+        *(
+            "__get__",
+            "__len__",
+            "as_strided",
+            "data_ptr",
+            "detach",
+            "dim",
+            "element_size",
+            "promote_types",
+            "empty",
+        ),
+        *(
+            "is_conj",
+            "is_contiguous",
+            "is_neg",
+            "narrow",
+            "numel",
+            "stride",
+            "untyped_storage",
+            "view",
+        ),
+    )
+
+    def __torch_function__(self, function, classes, args=(), kwargs=None):
+        is_download = function == torch.Tensor.is_cpu.__get__
+        if _state.is_initialized and (function.__name__ not in self.ABOUT_FORM or is_download):
+            current_stream().synchronize()
+        elif _state.is_initialized and function.__name__ == "data_ptr":
+            current_stream().recent.append(args[0].untyped_storage())
+        return function(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def installed(cards):
+    _state.cards, _state.is_initialized, _state.defaults = cards, False, {}
+    functions = {
+        "CUDAGraph": Graph,
+        "Stream": Stream,
+        "current_device": current_device,
+        "current_stream": current_stream,
+        "device_count": lambda: len(_cards()),
+        "get_device_properties": _properties,
+        "graph": _graph,
+        "is_available": lambda: bool(_cards()),
+        "is_current_stream_capturing": lambda: current_stream()._is_capturing(),
+        "is_initialized": lambda: _state.is_initialized,
+        "set_device": _set_device,
+        "set_stream": _set_stream,
+        "stream": _use_stream,
+    }
+    with (
+        mock.patch.object(torch.version, "cuda", "13.0"),
+        mock.patch.multiple(torch.cuda, **functions),
+        mock.patch.multiple(
+            Gpu,
+            device=torch.device("cpu"),
+            holds=lambda gpu, tensor: not hasattr(tensor.untyped_storage(), "is_on_host"),
+            adopt_thread=lambda gpu: _set_device(gpu.index),
+        ),
+        _AfterTheStream() as _here.mode,
+    ):
+        try:
+            yield
+        finally:
+            vars(_here).clear()
