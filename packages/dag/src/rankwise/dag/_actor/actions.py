@@ -5,16 +5,16 @@ exception that leaves an action means that the graph itself is broken.
 """
 
 import collections
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from rankwise.comm._channels import Reader, Writer
-from rankwise.comm._channels.codec import Frames, decode, encode
+from rankwise.comm._channels.codec import Frames, Layout, decode, encode
 from rankwise.comm._collectives.managed import ManagedCommunicator
 from rankwise.comm._failure import Failure
 from rankwise.comm._serial import SerialThread
-from rankwise.comm._tensors import DTYPES
 from rankwise.comm._waiting import PAUSE_SECONDS
 from rankwise.dag._actor import tensor_edges
 from rankwise.dag._actor.collectives import CollectiveRunner
@@ -57,11 +57,11 @@ class Actions:
                 return self._compute(step)
             case steps.Collective():
                 runner = CollectiveRunner(step, self._communicators[step.group], self._name)
-                return self._communicate(step, runner.prepare)
+                return self._communicate(step, runner.prepare, step.group)
             case steps.Send():
-                return self._communicate(step, self._send(step))
+                return self._communicate(step, self._send(step), step.targets[0][1])
             case steps.Receive():
-                return self._communicate(step, self._receive(step))
+                return self._communicate(step, self._receive(step), step.group)
             case steps.Join():
                 return self._join
 
@@ -132,7 +132,7 @@ class Actions:
 
         return compute_one if len(outputs) == 1 else compute_several
 
-    def _communicate(self, step: steps.Communication, prepare: Preparation) -> Action:
+    def _communicate(self, step: steps.Communication, prepare: Preparation, group: int) -> Action:
         outputs = steps.slots_written(step)
         if not step.in_background:
             return lambda slots: _store(slots, outputs, prepare(slots)())
@@ -140,30 +140,42 @@ class Actions:
 
         def run(job: Callable[[], list[Any]]) -> list[Any]:
             with self._context.entered():
-                return job()
+                return self._context.adopt(job())
 
+        aside = self._communicators[group]._aside
         return lambda slots: self._under_way.append(
-            (background.submit(run, prepare(slots)), outputs)
+            (background.submit(run, aside(prepare(slots))), outputs)
         )
 
     def _join(self, slots: Slots) -> None:
         future, outputs = self._under_way.popleft()
         _store(slots, outputs, future.result())
 
+    def _post(self, port: int, message: object) -> None:
+        self._put(self._writers[port][0], encode(message))
+
     def _send(self, step: steps.Send) -> Preparation:
+        senders = [
+            tensor_edges.Sender(functools.partial(self._post, port), self._communicators[group], to)
+            for port, group, to in step.targets
+        ]
+        # Methods may change the tensors while they are being sent.
+        needs_copies = step.in_background or any(sender.runs_ahead for sender in senders)
+
         def prepare(slots: Slots) -> Callable[[], list[Any]]:
             try:
-                skeleton, tensors = tensor_edges.strip(slots[step.slot])
+                pickled, tensors = tensor_edges.strip(slots[step.slot])
+                for sender in senders:
+                    sender.check(tensors)
             except Exception as error:
-                skeleton, tensors = tensor_edges.strip(Failure.of(error, self._name))
-            if step.in_background:
+                pickled, tensors = tensor_edges.strip(Failure.of(error, self._name))
+            layouts = [Layout.of(tensor) for tensor in tensors]
+            if needs_copies:
                 tensors = [tensor.detach().clone() for tensor in tensors]
 
             def send() -> list[Any]:
-                for port, group, rank in step.targets:
-                    self._put(self._writers[port][0], encode(skeleton))
-                    for tensor in tensors:
-                        self._communicators[group].send(tensor, rank)
+                for sender in senders:
+                    sender.send(pickled, layouts, tensors)
                 return []
 
             return send
@@ -175,10 +187,7 @@ class Actions:
 
         def receive() -> list[Any]:
             skeleton = self._take(self._readers[step.port])
-            tensors: list[Any] = [
-                communicator.recv(layout.shape, DTYPES[layout.dtype], step.rank)
-                for layout in skeleton.layouts
-            ]
+            tensors = self._context.adopt(tensor_edges.receive(skeleton, communicator, step.rank))
             try:
                 return [tensor_edges.refill(skeleton, tensors)]
             except Exception as error:

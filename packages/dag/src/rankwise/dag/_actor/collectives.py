@@ -69,13 +69,19 @@ class CollectiveRunner:
                 values = (
                     _checked(self._step.kind, values) if self._is_source and not failure else []
                 )
+                self._communicator._admit(*values)
             except (TypeError, ValueError) as error:
                 failure, values = Failure.of(error, self._name), []
             self._usual = _Sealed.of(Offer(failure, [Layout.of(tensor) for tensor in values]))
             self._usual_forms = forms if len(forms) == len(values) else []
         if self._step.in_background:
             values = [tensor.clone() for tensor in values]
-        return functools.partial(self._run, self._usual, values)
+        return functools.partial(self._run_to_end, self._usual, values)
+
+    def _run_to_end(self, own: _Sealed, tensors: list[Tensor]) -> list[Any]:
+        results = self._run(own, tensors)
+        self._communicator._confirm()
+        return results
 
     def _run(self, own: _Sealed, tensors: list[Tensor]) -> list[Any]:
         step, communicator = self._step, self._communicator
@@ -180,8 +186,7 @@ def _broadcast(
     communicator: ManagedCommunicator, tensors: list[Tensor], layouts: list[Layout], root: int
 ) -> list[Tensor]:
     results = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors] or [
-        layout.restore(torch.empty(layout.shape, dtype=DTYPES[layout.dtype], device="cpu"))
-        for layout in layouts
+        layout.empty() for layout in layouts
     ]
     for result in results:
         communicator.broadcast(result, root)

@@ -47,6 +47,14 @@ class ActorContext:
                 torch.set_num_threads(self._threads)
             yield
 
+    def adopt(self, values: list[Any]) -> list[Any]:
+        """Lets methods use the tensors among `values` that were made on another CUDA stream."""
+        if self._cuda_stream is not None:
+            for value in values:
+                if isinstance(value, torch.Tensor) and value.device == self._cuda_stream.device:
+                    value.record_stream(self._cuda_stream)
+        return values
+
     def method(self, name: str) -> Callable[..., Any]:
         method: Callable[..., Any] | None = getattr(self._instance, name, None)
         if not callable(method):

@@ -13,8 +13,8 @@ from rankwise.comm import RankwiseError
 from rankwise.comm._channels import Address, open_reader, open_writer
 from rankwise.comm._collectives.managed import ManagedCommunicator
 from rankwise.comm._failure import Failure
+from rankwise.comm._gpus import Gpu, accelerator_ids
 from rankwise.comm._place import Place
-from rankwise.comm._workers import ray_runtime
 from rankwise.dag._actor.actions import Action, Actions
 from rankwise.dag._actor.context import ActorContext
 from rankwise.dag._planning import steps
@@ -26,7 +26,8 @@ MAX_SPANS = 100_000
 
 def locate(instance: object) -> Site:
     name = f"{type(instance).__name__} (pid {os.getpid()} on {socket.gethostname()})"
-    return Site(name, Place.here(), tuple(ray_runtime.accelerator_ids().get("GPU", ())))
+    given, gpu = tuple(accelerator_ids().get("GPU", ())), Gpu.in_use()
+    return Site(name, Place.here(), given, None if gpu is None else gpu.card)
 
 
 def accept(instance: object, assignment: Assignment) -> list[Address]:

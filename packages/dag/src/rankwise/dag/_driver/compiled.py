@@ -16,6 +16,7 @@ from rankwise.dag._driver.crew import Crew
 from rankwise.dag._driver.inputs import Inputs
 from rankwise.dag._driver.results import Collector, ResultRef
 from rankwise.dag._driver.trace import chrome_trace
+from rankwise.dag._driver.turns import Turn
 from rankwise.dag._planning.model import Plan
 
 _TORN_DOWN = "the graph was torn down; compile it again"
@@ -31,7 +32,8 @@ class CompiledGraph:
         position = {plan._edges[index].node: i for i, index in enumerate(crew.outputs)}
         picks = [position[node] for node in plan._outputs]
         self._collector = Collector(crew, list(crew.outputs.values()), picks, plan._returns_list)
-        self._submitting = threading.Lock()
+        on_nccl = [a for group in plan.groups if group.backend == "nccl" for a in group.actors]
+        self._submitting = Turn(on_nccl, self._collector) if on_nccl else threading.Lock()
         self._is_torn_down = False
         # Results hold the collector, so the loops outlive this object while one is awaited.
         weakref.finalize(self._collector, _abandon, crew, os.getpid())

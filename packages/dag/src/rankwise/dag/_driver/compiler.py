@@ -4,7 +4,6 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from rankwise.comm._collectives.connect import check_backend
 from rankwise.comm._place import Place
 from rankwise.comm._waiting import DEFAULT_TIMEOUT_SECONDS, check_timeout
 from rankwise.dag._actor import loop
@@ -61,8 +60,6 @@ def compile(
     if trace_file is not None and not trace_file.parent.is_dir():
         raise ValueError(f"the trace can't be written: there is no folder {trace_file.parent}")
     planned = plan(graph, default_communicator, timeout=timeout)
-    for group in planned.groups:
-        check_backend(group.backend)
     crew = Crew(planned)
     try:
         crew.start(timeout, trace is not None)

@@ -136,7 +136,7 @@ class Crew:
             self._meeting = Meeting([site.place for site in plan._sites.values()])
             for index, group in enumerate(plan.groups):
                 # No deadline: a peer may be in a slow method. A dead one is noticed all the same.
-                seats = self._meeting.invite(len(group.actors), group.backend, math.inf)
+                seats = self._meeting.invite(len(group.actors), group._asked, math.inf)
                 for actor, seat in zip(group.actors, seats, strict=True):
                     invitations[actor].append((index, seat))
         return invitations

@@ -113,6 +113,10 @@ class Collector:
                     f"no result after {timeout:g} s{self._awaited()}; call get() again to wait on"
                 )
 
+    def wait_for_all(self) -> None:
+        with contextlib.suppress(IndexError):
+            self.wait_for(self.pending[-1], None)
+
     def _awaited(self) -> str:
         with contextlib.suppress(IndexError):
             return f", from {self._readers[len(self.pending[0]._messages or ())].peer.name}"

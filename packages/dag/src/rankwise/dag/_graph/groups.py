@@ -18,8 +18,7 @@ class Group:
         self.actors = tuple(actor(handle) for handle in actors)
         if not self.actors or len(set(self.actors)) != len(self.actors):
             raise ValueError(f"a group needs one or more actors, each once; got {self.actors}")
-        if backend != "nccl":  # whether that one can be had is a question for compile time
-            check_backend(backend)
+        check_backend(backend)
         self.backend = backend
 
     def __repr__(self) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
+from rankwise.comm._collectives.choice import sharing, suits_nccl
+from rankwise.comm._collectives.connect import Backend
 from rankwise.dag._graph.actors import Actor
 from rankwise.dag._graph.collectives import CollectiveCall, check_same_actors
 from rankwise.dag._graph.groups import Group
@@ -18,10 +20,17 @@ def assign_groups(
     groups: dict[Hashable, PlannedGroup] = {}
     keys: dict[Any, Hashable] = {}
 
+    def cards(actors: Iterable[Actor]) -> list[str | None]:
+        return [sites[actor].card if actor in sites else None for actor in actors]
+
+    def planned(actors: tuple[Actor, ...], asked: Backend) -> PlannedGroup:
+        is_nccl = asked == "auto" and suits_nccl(cards(actors))
+        return PlannedGroup(actors, "nccl" if is_nccl else asked, asked)
+
     def own_group(transport: str | Group) -> Group | None:
         group = transport if isinstance(transport, Group) else default
         if group is not None:
-            groups.setdefault(group, PlannedGroup(group.actors, group.backend))
+            groups.setdefault(group, planned(group.actors, group.backend))
         return group
 
     for call in operations:
@@ -32,10 +41,10 @@ def assign_groups(
                 keys[call] = group
             else:
                 keys[call] = (call.transport, frozenset(actors))
-                groups.setdefault(keys[call], PlannedGroup(actors, str(call.transport)))
+                groups.setdefault(keys[call], planned(actors, str(call.transport)))
 
     shared = [key for key in groups if isinstance(key, tuple)]
-    uncovered: dict[str, dict[Actor, None]] = {}
+    uncovered: dict[Hashable, PlannedGroup] = {}
     for node, source, target in _tensor_edges(operations):
         assert node._transport is not None
         if group := own_group(node._transport):
@@ -46,18 +55,30 @@ def assign_groups(
                 )
             keys[node, target] = group
             continue
-        backend = str(node._transport)
-        covering = (key for key in shared if key[0] == backend and {source, target} <= key[1])
-        keys[node, target] = next(covering, backend)
-        if keys[node, target] == backend:
-            uncovered.setdefault(backend, {}).update(dict.fromkeys((source, target)))
-    for backend, members in uncovered.items():
-        groups[backend] = PlannedGroup(tuple(members), backend)
+        pair = planned((source, target), str(node._transport))
+        keys[node, target] = next((key for key in shared if _covers(groups[key], pair)), None)
+        if keys[node, target] is None:
+            # The other edges share a group, unless NCCL would then find a GPU in it twice.
+            for key, other in [*uncovered.items(), (len(uncovered), pair)]:
+                joined = planned(tuple(dict.fromkeys((*other.actors, source, target))), pair._asked)
+                may_join = pair.backend != "nccl" or not sharing(cards(joined.actors))
+                if other is pair or (_is_alike(other, pair) and may_join):
+                    keys[node, target], uncovered[key] = key, joined
+                    break
+    groups |= uncovered
 
-    for planned in groups.values():
-        _check_placement(planned, sites)
+    for each in groups.values():
+        _check_placement(each, sites)
     index = {key: position for position, key in enumerate(groups)}
     return list(groups.values()), {user: index[key] for user, key in keys.items()}
+
+
+def _is_alike(first: PlannedGroup, second: PlannedGroup) -> bool:
+    return (first._asked, first.backend) == (second._asked, second.backend)
+
+
+def _covers(group: PlannedGroup, pair: PlannedGroup) -> bool:
+    return _is_alike(group, pair) and set(pair.actors) <= set(group.actors)
 
 
 def _tensor_edges(operations: list[Operation]) -> Iterable[tuple[Node, Actor, Actor]]:
@@ -74,7 +95,7 @@ def _check_placement(group: PlannedGroup, sites: Mapping[Actor | None, Site]) ->
     first = sites[group.actors[0]]
     for actor in group.actors:
         site = sites[actor]
-        if group.backend == "nccl" and not site.gpus:
+        if group.backend == "nccl" and not (site.gpus or site.card):
             raise ValueError(
                 f"the nccl transport needs a GPU on every actor, and {site.name} has none; "
                 "give it one, or use transport='auto'"

@@ -16,13 +16,15 @@ class Site:
 
     name: str
     place: Place
-    gpus: tuple[str, ...] = ()
+    gpus: tuple[str, ...] = ()  # as its launcher declared them
+    card: str | None = None  # the GPU that it can really use
 
 
 @dataclass(frozen=True)
 class PlannedGroup:
     actors: tuple[Actor, ...]  # by rank
     backend: Backend
+    _asked: Backend = field(repr=False)  # "auto" is shown as "nccl" where it will pick that
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwise.comm import WorkerGroup, devices
+from rankwise.comm import WorkerGroup
 from rankwise.comm._collectives import stores
+from rankwise.comm._gpus import own_devices
 from rankwise.comm._place import LOOPBACK, Place
 from rankwise.comm._workers.results import gather
 from rankwise.comm.devices._layout import local_ranks
-from rankwise.comm.devices._masks import device_indices
 from rankwise.train import _environment
 from rankwise.train._backends.backend import Backend, BackendConfig, shut_down
-from rankwise.train._executor.masks import gpu_variable
 from rankwise.train._worker import session
 
 
@@ -99,6 +98,8 @@ def _join(name: str, config: TorchConfig, variables: dict[str, Any], is_local: b
     if is_local and "GLOO_SOCKET_IFNAME" not in os.environ:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         _undo.callback(os.environ.pop, "GLOO_SOCKET_IFNAME", None)
+    if name == "nccl" and (own := own_devices()):
+        torch.cuda.set_device(own[0])  # for calls on this thread; the function's has its own
     address = f"tcp://{variables['MASTER_ADDR']}:{variables['MASTER_PORT']}"
     dist.init_process_group(
         name,
@@ -118,11 +119,8 @@ def _leave() -> None:
 
 def get_devices() -> list[torch.device]:
     """This worker's own GPUs, as torch numbers them under the current mask, or else the CPU."""
-    own = session.current().seat.metadata.accelerator_ids.get("GPU")
-    if not own or not torch.cuda.is_available():
-        return [torch.device("cpu")]
-    visible = devices.visible_ids(gpu_variable(os.environ), os.environ)
-    return [torch.device("cuda", index) for index in sorted(device_indices(own, visible))]
+    session.current()  # raises outside a worker, where nothing was given
+    return own_devices() or [torch.device("cpu")]
 
 
 def get_device() -> torch.device:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from rankwise.comm import WorkerMetadata, devices
-from rankwise.comm.devices._masks import mask_update
+from rankwise.comm.devices._masks import gpu_variable, mask_update
 from rankwise.train import _environment
 
 _CUDA, _HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
@@ -29,11 +29,6 @@ def shared_masks(workers: Sequence[WorkerMetadata], variables: list[str]) -> lis
     """For each worker."""
     masks = {name: devices.shared_visible_ids(workers, _SHARING[name][0]) for name in variables}
     return [{name: masks[name][index] for name in masks} for index in range(len(workers))]
-
-
-def gpu_variable(environ: Mapping[str, str]) -> str:
-    """Ray sets HIP's variable in a worker whose GPUs are AMD's."""
-    return _HIP if _HIP in environ else _CUDA
 
 
 def apply_masks(masks: dict[str, str]) -> dict[str, str]:

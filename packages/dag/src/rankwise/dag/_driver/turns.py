@@ -1,0 +1,46 @@
+"""Graphs that share an actor's GPU take turns.
+
+Their loops are separate threads, so two actors could otherwise queue the graphs' NCCL calls in
+opposite orders, which deadlocks.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterable
+
+from rankwise.dag._driver.results import Collector
+from rankwise.dag._graph.actors import Actor
+
+
+class _Seat:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.holder: weakref.ref[Collector] | None = None
+
+
+_seats: weakref.WeakValueDictionary[Actor, _Seat] = weakref.WeakValueDictionary()
+_seating = threading.Lock()
+
+
+class Turn:
+    """A lock to submit under. Taking it waits for other graphs' executions on `actors`."""
+
+    def __init__(self, actors: Iterable[Actor], collector: Collector) -> None:
+        self._collector = collector
+        with _seating:
+            self._seats = sorted({_seats.setdefault(actor, _Seat()) for actor in actors}, key=id)
+
+    def __enter__(self) -> None:
+        with contextlib.ExitStack() as held:
+            for seat in self._seats:
+                held.enter_context(seat.lock)
+            for seat in self._seats:
+                holder = seat.holder() if seat.holder else None
+                if holder is not None and holder is not self._collector:
+                    holder.wait_for_all()
+                seat.holder = weakref.ref(self._collector)
+            self._held = held.pop_all()
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
