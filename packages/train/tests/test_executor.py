@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import resource
+import sys
 import time
 from dataclasses import dataclass
 
@@ -13,17 +14,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, SubsetRandomSampler
 
-from rankwise import train
+from rankwise import comm, train
 from rankwise.train.jax import JaxConfig
 from rankwise.train.tensorflow import TensorflowConfig
 from rankwise.train.torch import TorchConfig, get_device, prepare_data_loader, prepare_model
-from testkit import processes
+from testkit import pretend, processes
 from testkit.training import load, rank, save
 
 
 @contextlib.contextmanager
-def started(config, hook=None):
-    executor = train.BackendExecutor(config, num_workers=2)
+def started(config, hook=None, **resources):
+    executor = train.BackendExecutor(config, 2, resources or None)
     executor.start(hook)
     try:
         yield executor
@@ -172,6 +173,81 @@ def test_torch_trains_as_one_process_does(backend, init_method, caplog, monkeypa
             config.backend_cls().on_shutdown(executor.worker_group, config)
             assert run(executor, dist.is_initialized) == [False, False]
         assert "did not shut down within 0 s" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("share", "backend"),
+    [
+        pytest.param(0.5, "gloo", marks=pytest.mark.gpu),
+        pytest.param(1, "nccl", marks=pytest.mark.multi_gpu),
+    ],
+)
+def test_gpus_train_as_one_cpu_does(share, backend):
+    def work(strategy):
+        weights = trained(strategy, prepare_data_loader(DataLoader(samples, 4)))
+        assert (dist.get_backend(), {each.device for each in weights}) == (backend, {get_device()})
+        return [each.cpu() for each in weights]
+
+    samples = torch.linspace(-1, 1, 96).view(24, 4)
+    with started(TorchConfig(), GPU=share) as executor:
+        for strategy in ["ddp", "fsdp"] if backend == "nccl" else ["ddp"]:
+            weights = run(executor, lambda s=strategy: work(s))
+            torch.testing.assert_close(weights, [trained(None, samples.split(8))] * 2)
+
+
+@pytest.mark.parametrize(
+    ("mask", "share", "expected"),
+    [
+        ("7,2", 1, [("2,7", 0), ("2,7", 1)]),
+        ("GPU-4,GPU-1", 0.5, [("GPU-4", 0), ("GPU-4", 0)]),
+        ("MIG-3-b,MIG-3-a", 1, [("MIG-3-a,MIG-3-b", 0), ("MIG-3-a,MIG-3-b", 1)]),
+    ],
+)
+def test_a_local_worker_is_on_its_own_device(mask, share, expected, monkeypatch, caplog):
+    def where():
+        assert get_device().index == torch.cuda.current_device()
+        return os.environ["CUDA_VISIBLE_DEVICES"], get_device().index
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    has_one_card = mask != "7,2"
+    config = TorchConfig(None if has_one_card else "gloo")
+    with started(config, pretend.gpus_for_good, GPU=share) as executor:
+        assert run(executor, where) == expected
+        assert run(executor, dist.get_backend) == ["gloo"] * 2
+        assert ("go through host memory" in caplog.text) == has_one_card
+        if has_one_card:
+            with pytest.raises(ValueError, match="ranks 0 and 1 share the GPU"):
+                config.backend_cls().on_start(executor.worker_group, TorchConfig("nccl"))
+
+
+class AveragingBackend(train.Backend):
+    def on_start(self, worker_group, backend_config):
+        def join(rank):
+            store = dist.FileStore(backend_config.path)
+            sys.communicator = comm.init(rank=rank, world_size=2, store=store)
+
+        for joining in [w.execute_async(join, r) for r, w in enumerate(worker_group.workers)]:
+            joining.result()
+
+
+@dataclass
+class AveragingConfig(train.BackendConfig):
+    path: str
+    backend_cls = AveragingBackend
+
+
+def test_a_users_backend_trains(tmp_path):
+    def work():
+        weight = torch.zeros((), requires_grad=True)
+        for _ in range(20):
+            (gradient,) = torch.autograd.grad((weight - 2 - 2 * rank()) ** 2, weight)
+            sys.communicator.allreduce(gradient, op=comm.ReduceOp.AVG)
+            weight.data -= 0.25 * gradient
+        return weight.item()
+
+    with started(AveragingConfig(str(tmp_path / "store"))) as executor:
+        assert run(executor, work) == pytest.approx([3, 3], abs=1e-4)
 
 
 def test_nccl_without_a_gpu_is_explained():

@@ -93,3 +93,8 @@ class Gpu:
         torch.cuda.set_device(self.index)
         mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
         ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+def card_in_use() -> str | None:
+    gpu = Gpu.in_use()
+    return None if gpu is None else gpu.card

@@ -13,7 +13,7 @@ from rankwise.comm import RankwiseError
 from rankwise.comm._channels import Address, open_reader, open_writer
 from rankwise.comm._collectives.managed import ManagedCommunicator
 from rankwise.comm._failure import Failure
-from rankwise.comm._gpus import Gpu, accelerator_ids
+from rankwise.comm._gpus import accelerator_ids, card_in_use
 from rankwise.comm._place import Place
 from rankwise.dag._actor.actions import Action, Actions
 from rankwise.dag._actor.context import ActorContext
@@ -26,8 +26,7 @@ MAX_SPANS = 100_000
 
 def locate(instance: object) -> Site:
     name = f"{type(instance).__name__} (pid {os.getpid()} on {socket.gethostname()})"
-    given, gpu = tuple(accelerator_ids().get("GPU", ())), Gpu.in_use()
-    return Site(name, Place.here(), given, None if gpu is None else gpu.card)
+    return Site(name, Place.here(), tuple(accelerator_ids().get("GPU", ())), card_in_use())
 
 
 def accept(instance: object, assignment: Assignment) -> list[Address]:

@@ -13,18 +13,20 @@ import torch.distributed as dist
 
 from rankwise.comm import WorkerGroup
 from rankwise.comm._collectives import stores
-from rankwise.comm._gpus import own_devices
+from rankwise.comm._collectives.choice import sharing
+from rankwise.comm._gpus import card_in_use, own_devices
 from rankwise.comm._place import LOOPBACK, Place
 from rankwise.comm._workers.results import gather
 from rankwise.comm.devices._layout import local_ranks
 from rankwise.train import _environment
 from rankwise.train._backends.backend import Backend, BackendConfig, shut_down
+from rankwise.train._errors import logger
 from rankwise.train._worker import session
 
 
 @dataclass
 class TorchConfig(BackendConfig):
-    backend: str | None = None  # nccl on GPUs, else rankwise
+    backend: str | None = None  # nccl on GPUs, gloo on shared ones, else rankwise
     init_method: str = "env"
     timeout_s: float = 1800
     shutdown_timeout_s: float = 30
@@ -63,9 +65,7 @@ class TorchBackend(Backend):
             "WORLD_SIZE": len(workers),
             "TORCHELASTIC_USE_AGENT_STORE": True,  # how torchrun says that the store is up
         }
-        has_gpus = all(worker.metadata.accelerator_ids.get("GPU") for worker in workers)
-        has_gpus = has_gpus and all(worker_group.execute(torch.cuda.is_available))
-        name = backend_config.backend or ("nccl" if has_gpus else "rankwise")
+        name = _choose(backend_config.backend, worker_group)
         starts = []
         for worker, ranks in zip(workers, local_ranks([w.metadata for w in workers]), strict=True):
             variables = shared | {
@@ -85,21 +85,38 @@ class TorchBackend(Backend):
         shut_down(worker_group, _leave, "torch's process group", timeout)
 
 
-_undo = contextlib.ExitStack()
-
-
-def _join(name: str, config: TorchConfig, variables: dict[str, Any], is_local: bool) -> None:
-    if name == "nccl" and not torch.cuda.is_available():
+def _choose(asked: str | None, worker_group: WorkerGroup) -> str:
+    has_gpus = all(worker_group.execute(own_devices))
+    if asked == "nccl" and not has_gpus:
         raise RuntimeError(
             "the nccl backend needs a GPU and a CUDA build of torch on every worker; "
             "set use_gpu=True, or leave TorchConfig's backend out"
         )
+    if asked not in (None, "nccl") or not has_gpus:
+        return asked or "rankwise"
+    shared = sharing(worker_group.execute(card_in_use))
+    if shared and asked:
+        raise ValueError(
+            f"{shared}, which NCCL refuses; give each worker a whole GPU, or leave "
+            "TorchConfig's backend out"
+        )
+    if shared:
+        logger.warning("%s, so they use gloo, and their tensors go through host memory", shared)
+    return "gloo" if shared else "nccl"
+
+
+_undo = contextlib.ExitStack()
+
+
+def _join(name: str, config: TorchConfig, variables: dict[str, Any], is_local: bool) -> None:
     os.environ.update({variable: str(value) for variable, value in variables.items()})
     if is_local and "GLOO_SOCKET_IFNAME" not in os.environ:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         _undo.callback(os.environ.pop, "GLOO_SOCKET_IFNAME", None)
-    if name == "nccl" and (own := own_devices()):
-        torch.cuda.set_device(own[0])  # for calls on this thread; the function's has its own
+    if name == "nccl":
+        torch.cuda.set_device(
+            own_devices()[0]
+        )  # for calls on this thread; the function's has its own
     address = f"tcp://{variables['MASTER_ADDR']}:{variables['MASTER_PORT']}"
     dist.init_process_group(
         name,

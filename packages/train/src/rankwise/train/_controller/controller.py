@@ -85,7 +85,7 @@ class Controller:
                 callback.after_exception(self._context, error.worker_failures)
         attempt = self._attempt
         if attempt and ending is _Ending.FINISHED:
-            return [value for _, value in sorted(attempt.rounds.return_values.items())]
+            return attempt.rounds.values_by_rank()
         self._exit_if_terminated()
         if ending is not _Ending.GROWING:
             self._count(failure, sorted(attempt.preempted) if attempt else [])

@@ -127,7 +127,7 @@ class BackendExecutor:
                 if attempt.rounds.take() is None:
                     self._listen(attempt)
         self._forget_attempt()
-        return [value for _, value in sorted(attempt.rounds.return_values.items())]
+        return attempt.rounds.values_by_rank()
 
     def shutdown(self) -> None:
         """Can be repeated."""

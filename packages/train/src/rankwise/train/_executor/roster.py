@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
 
 from rankwise.comm import WorkerGroup
 from rankwise.comm._errors import WorkerDiedError
@@ -133,10 +134,16 @@ class Roster:
 
     def tend_spares(self, function: object) -> None:
         """Receiving the training function makes each import the modules that it names."""
+        if len(self.pool.workers) == len(self.members):
+            self._warm_ups = {}
+            return
         self._replace_failed_starts(0)  # as when Ray sent one to a node that had just died
+        # An import may start a device's runtime, which would then miss the mask that is to come.
+        call: tuple[Any, ...] = (
+            (int,) if self._shared else (_warm_up, self.backend_config, function)
+        )
         self._warm_ups = {
-            worker: self._warm_ups.get(worker)
-            or worker.execute_async(_warm_up, self.backend_config, function)
+            worker: self._warm_ups.get(worker) or worker.execute_async(*call)
             for worker in self.standing_by()
         }
 

@@ -35,6 +35,9 @@ class Rounds:
             return []
         return [r for r, q in enumerate(self._queues) if not q and r not in self.return_values]
 
+    def values_by_rank(self) -> list[Any]:
+        return [value for _, value in sorted(self.return_values.items())]
+
     def take(self) -> Round | None:
         if not any(self._queues) or self.awaited():
             return None
