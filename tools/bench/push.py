@@ -1,0 +1,116 @@
+"""From new weights in a trainer to the first token that a server draws from them.
+
+A push, beside saving a checkpoint and restarting the server on it.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchkit import against, describe_machine, print_table
+from rankwise import comm
+from testkit.models import SMOL
+from testkit.pushes import KEY, join_ranks
+from testkit.servers import serving
+
+# The training ranks, how they hold the model, and the server's flags.
+CASES = {
+    "One rank to one": (1, "plain", ()),
+    "DDP on 2 to `-tp 2`": (2, "ddp", ("-tp", "2")),
+    "FSDP2 on 2 to `-tp 2 -pp 2`": (2, "fsdp", ("-tp", "2", "-pp", "2")),
+}
+
+
+class Trainer:
+    """One rank, with the model in float32 as an optimiser wants it."""
+
+    def __init__(self, name: str, strategy: str) -> None:
+        import transformers
+        from torch.distributed.fsdp import fully_shard
+
+        transformers.utils.logging.disable_progress_bar()
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        self.network = self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32
+        )
+        if strategy == "ddp":
+            self.model = torch.nn.parallel.DistributedDataParallel(self.network)
+        elif strategy == "fsdp":
+            for block in (*self.network.model.layers, self.network):
+                fully_shard(block)
+
+    def push(self, url: str) -> str:
+        return comm.push_weights(self.model, url, KEY)
+
+    def save(self, folder: Path) -> None:
+        """In the server's dtype, which halves what is written and read."""
+        halves = {name: each.bfloat16() for name, each in self.network.state_dict().items()}
+        del halves["lm_head.weight"]  # it is tied
+        whole = {n: w.full_tensor() if hasattr(w, "full_tensor") else w for n, w in halves.items()}
+        if torch.distributed.get_rank() == 0:
+            self.network.save_pretrained(folder, state_dict=whole)
+
+
+@contextmanager
+def timed(times: list[float]) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    times.append(time.perf_counter() - start)
+
+
+def first_token(server: Any) -> object:
+    return server.complete("The capital of France is", max_tokens=1, logprobs=1, temperature=0)
+
+
+def measure(case: str, rounds: int) -> tuple[float, float]:
+    (ranks, strategy, layout), pushes, restarts = CASES[case], [], []
+    flags = (*layout, "--dtype", "bfloat16", "--weights-key", KEY)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        comm.WorkerGroup(ranks, launcher="mp") as group,
+        ExitStack() as running,
+    ):
+        join_ranks(group, scratch)
+        trainers = group.create(Trainer, SMOL, strategy)
+        folder = Path(scratch, "checkpoint")
+        trainers[0].execute(lambda trainer: trainer.tokenizer.save_pretrained(folder))
+
+        def on_all(method: Any, *arguments: object) -> None:
+            for call in [each.execute_async(method, *arguments) for each in trainers]:
+                call.result()
+
+        server = running.enter_context(serving(SMOL, *flags))
+        for _ in range(rounds):
+            for _ in range(3):
+                with timed(pushes):
+                    on_all(Trainer.push, server.url)
+                    pushed = first_token(server)
+            running.close()  # untimed: a new server could start while the old one ends
+            with timed(restarts):
+                on_all(Trainer.save, folder)
+                server = running.enter_context(serving(folder, *flags))
+                loaded = first_token(server)
+            assert pushed.choices == loaded.choices
+    return statistics.median(pushes), statistics.median(restarts)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=3)
+    options, rows = parser.parse_args(), []
+    for case in CASES:
+        push, restart = measure(case, options.rounds)
+        rows.append([case, f"{push:.2f}", f"{restart:.1f}", against(restart / push, least=10)])
+    header = ["Trainer to server", "Push", "Save and restart", "Ratio"]
+    print_table(f"Seconds to the first token, on {describe_machine()}", header, rows)
+
+
+if __name__ == "__main__":
+    main()
