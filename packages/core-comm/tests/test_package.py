@@ -1,24 +1,8 @@
-"""What installing rankwise-comm gives: its names, its imports and its command."""
+"""What installing rankwise-comm gives: its imports and its command."""
 
 import os
 
-from rankwise import comm
 from testkit import processes
-
-
-def test_the_public_names():
-    public = {name for name in vars(comm) if not name.startswith("_")}
-    assert (
-        public
-        == set(comm.__all__)
-        == {
-            *("Communicator", "ReduceOp", "Work", "init", "spawn"),
-            *("WorkerGroup", "WorkerMetadata", "devices", "push_weights"),
-            *("RankwiseError", "ClosedError", "PeerLostError"),
-            *("CollectiveMismatchError", "CollectiveTimeoutError"),
-        }
-    )
-    assert comm.devices.__all__ == ["shared_visible_ids", "visible_ids"]
 
 
 def test_local_work_imports_neither_ray_nor_cupy():

@@ -139,16 +139,3 @@ def test_compiled_methods_see_the_state_that_ordinary_calls_do(ray, cls):
     with dag.compile(actor.state.bind(dag.InputNode())) as running:
         assert running.execute(0).get() == ordinary
     assert ordinary[:4] == (False, "meta", torch.float64, 3)
-
-
-def test_the_public_names():
-    public = {name for name in vars(dag) if not name.startswith("_")}
-    assert (
-        public
-        == set(dag.__all__)
-        == {
-            *("actor", "InputNode", "MultiOutputNode", "Group"),
-            *("allreduce", "allgather", "reducescatter", "broadcast"),
-            *("plan", "compile", "CompiledGraph", "ResultRef"),
-        }
-    )

@@ -180,25 +180,3 @@ def test_the_workers_functions_need_a_training_function():
     for function in (train.get_context, train.get_checkpoint, lambda: train.report({})):
         with pytest.raises(RuntimeError, match="inside a training function"):
             function()
-
-
-def test_the_public_names():
-    public = {name for name in vars(train) if not name.startswith("_")}
-    assert (
-        public - {"torch", "jax", "tensorflow"}
-        == set(train.__all__)
-        == {
-            *("DataParallelTrainer", "Result", "Checkpoint", "ResumableSampler", "UserCallback"),
-            *("ScalingConfig", "RunConfig", "FailureConfig", "CheckpointConfig"),
-            *("report", "get_context", "get_checkpoint", "get_dataset_shard"),
-            *(
-                "TrainContext",
-                "CheckpointUploadMode",
-                "Backend",
-                "BackendConfig",
-                "BackendExecutor",
-            ),
-            *("TrainingFailedError", "TrainingWorkerError"),
-            *("TrainBackendError", "InactiveWorkerGroupError"),
-        }
-    )

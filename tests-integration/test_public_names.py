@@ -1,0 +1,94 @@
+"""Users' programs rely on all that public-names.txt lists. It may grow, but never lose anything.
+
+Run this file to print the list.
+"""
+
+import dataclasses
+import enum
+import importlib
+import importlib.metadata
+import inspect
+import pkgutil
+from pathlib import Path
+
+import typer
+
+from rankwise import comm
+
+PACKAGES = ["comm", "dag", "serve", "train"]
+ONLY_RANKWISE_MAKES = {"Work", "CompiledGraph", "ResultRef", "TrainContext"}
+
+
+def is_public(name):
+    return not name.startswith("_")
+
+
+def parameters(function):
+    bare = [
+        each.replace(
+            annotation=each.empty, default=each.empty if each.default is each.empty else ...
+        )
+        for name, each in inspect.signature(function).parameters.items()
+        if is_public(name) and name != "self"
+    ]
+    return str(inspect.Signature(bare)).replace("Ellipsis", "...")
+
+
+def describe_class(path, cls):
+    if issubclass(cls, enum.Enum):
+        yield from (f"{path}.{each}" for each in cls.__members__)
+        return
+    has_own_start = dataclasses.is_dataclass(cls) or inspect.isfunction(cls.__init__)
+    takes = parameters(cls) if has_own_start and cls.__name__ not in ONLY_RANKWISE_MAKES else ""
+    yield path + takes
+    if issubclass(cls, Exception):
+        yield from (f"{path} is a {base.__name__}" for base in cls.__bases__)
+    for name in filter(is_public, vars(cls).keys() - inspect.get_annotations(cls).keys()):
+        member = getattr(cls, name)
+        yield f"{path}.{name}{parameters(member) if inspect.isroutine(member) else ''}"
+
+
+def exports(path):
+    module = importlib.import_module(f"rankwise.{path}")
+    found = pkgutil.iter_modules(getattr(module, "__path__", []))
+    submodules = set(filter(is_public, (each.name for each in found)))
+    names = set(module.__all__) - submodules
+    assert set(filter(is_public, vars(module))) - submodules == names
+    for name in submodules:
+        yield from exports(f"{path}.{name}")
+    for name in names:
+        value = getattr(module, name)
+        if inspect.isclass(value):
+            yield from describe_class(f"{path}.{name}", value)
+        elif inspect.isroutine(value):
+            yield f"{path}.{name}{parameters(value)}"
+        else:
+            yield f"{path}.{name}.bind{parameters(value.bind)}"
+
+
+def flags():
+    for entry in importlib.metadata.entry_points(group="rankwise.commands"):
+        app = typer.Typer(add_completion=False)
+        app.command()(entry.load())
+        yield f"rankwise {entry.name}"
+        for each in typer.main.get_command(app).params:
+            yield f"rankwise {entry.name} {', '.join([*each.opts, *each.secondary_opts])}"
+
+
+def surface():
+    return sorted([*(line for package in PACKAGES for line in exports(package)), *flags()])
+
+
+def test_the_public_names_are_the_pinned_ones():
+    assert surface() == Path(__file__).with_name("public-names.txt").read_text().splitlines()
+
+
+def test_all_errors_are_of_one_family():
+    modules = [importlib.import_module(f"rankwise.{package}") for package in PACKAGES]
+    errors = [getattr(m, name) for m in modules for name in m.__all__ if name.endswith("Error")]
+    assert errors
+    assert all(issubclass(error, comm.RankwiseError) for error in errors)
+
+
+if __name__ == "__main__":
+    print(*surface(), sep="\n")
