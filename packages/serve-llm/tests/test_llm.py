@@ -157,6 +157,18 @@ def test_a_nan_fails_its_own_request_and_spoils_no_block(llm, expected):
     assert run(llm).outputs[0].token_ids == expected(16)
 
 
+@pytest.mark.heavy
+def test_structured_output_is_refused_if_the_tokenizer_hides_its_bytes(folder, tmp_path):
+    folder = shutil.copytree(folder, tmp_path / "model")
+    written = json.loads((folder / "tokenizer.json").read_text())
+    written["decoder"] = {"type": "Metaspace", "replacement": "_", "prepend_scheme": "always"}
+    (folder / "tokenizer.json").write_text(json.dumps(written))
+    with LLM(folder, max_restarts=3) as llm:
+        with pytest.raises(ValueError, match="structured_outputs needs a model with"):
+            run(llm, structured_outputs=StructuredOutputsParams(regex="a"))
+        assert run(llm, max_tokens=1).outputs[0].token_ids
+
+
 def test_a_killed_worker_is_named_and_the_rest_end(llm):
     """It comes last, since it spoils the fixture."""
     pids = [w.metadata.pid for w in llm._service.switchboard.engine.executor.group.workers]

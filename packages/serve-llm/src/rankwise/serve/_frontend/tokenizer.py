@@ -95,21 +95,28 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """Exact, even for a token that holds part of a character."""
         text = self.token_text(token)
-        if "\ufffd" in text and self.as_json is not None:
+        if "\ufffd" in text and self._byte_level is not None:
             return self._byte_level.decode_bytes([token])
         return text.encode()
 
     @functools.cached_property
     def as_json(self) -> str | None:
-        """What tokenizer.json would hold. None for a tokenizer that is written in Python."""
-        backend = getattr(self._tokenizer, "backend_tokenizer", None)
-        with self._encoding:
-            return None if backend is None else str(backend.to_str())
+        """What tokenizer.json would hold. None unless llguidance can work with that."""
+        return None if self._byte_level is None else self._serialise()
 
     @functools.cached_property
-    def _byte_level(self) -> LLTokenizer:
-        assert self.as_json is not None
-        return LLTokenizer(self.as_json, eos_token=self.end_token or 0, slices=[])
+    def _byte_level(self) -> LLTokenizer | None:
+        """None for a tokenizer that is written in Python, or whose tokens map to no bytes."""
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            return None
+        try:
+            return LLTokenizer(self._serialise(), eos_token=self.end_token or 0, slices=[])
+        except ValueError:
+            return None
+
+    def _serialise(self) -> str:
+        with self._encoding:
+            return str(self._tokenizer.backend_tokenizer.to_str())
 
 
 def _read_template(given: str) -> str:
