@@ -5,7 +5,6 @@ import contextlib
 import json
 import time
 import uuid
-from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 
@@ -15,33 +14,16 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from rankwise.serve._api.errors import describe, error_body, error_response, json_response
-from rankwise.serve._api.hang_up import until_hang_up
+from rankwise.serve._api.format import Format
 from rankwise.serve._api.metrics import Metrics, Stopwatch
 from rankwise.serve._api.schema import GenerationRequest, Json
+from rankwise.serve._api.waiting import on_this_loop, until_hang_up
 from rankwise.serve._engine.protocol import version_name
 from rankwise.serve._errors import RequestError
-from rankwise.serve._frontend.generation import Delta, News
-from rankwise.serve._frontend.service import Request, Service
+from rankwise.serve._frontend.generation import News
+from rankwise.serve._frontend.service import Service
 
 MAX_CHOICES_IN_ALL = 1024
-LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-
-
-class Format(ABC):
-    """One kind of answer. A whole answer is its stream's pieces joined, so the two agree."""
-
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
-    requests: list[Request]
-
-    @abstractmethod
-    def pieces(self, delta: Delta) -> Iterator[Json]:
-        """Each is one choice of a streamed chunk."""
-
-    @abstractmethod
-    def join(self, pieces: list[Json]) -> Json:
-        """The whole choice."""
 
 
 @dataclass
@@ -103,13 +85,7 @@ class Answer(Response):
         self._prompt_tokens = sum(len(request.prompt) for request in self._format.requests)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        loop, news = asyncio.get_running_loop(), self._news
-
-        def listener(latest: News) -> None:
-            with contextlib.suppress(RuntimeError):  # the server has stopped
-                loop.call_soon_threadsafe(news.put_nowait, latest)
-
-        self._desk.service.start(self._generation, listener)
+        self._desk.service.start(self._generation, on_this_loop(self._news.put_nowait))
         self._desk.metrics.prompt_tokens.inc(self._prompt_tokens)
         if self._request.stream:
             stream = StreamingResponse(self._events(), media_type="text/event-stream")
@@ -162,11 +138,6 @@ class Answer(Response):
             "completion_tokens": self._generated,
             "total_tokens": self._prompt_tokens + self._generated,
         }
-
-
-def join_logprobs(pieces: list[Json]) -> Json | None:
-    parts = [piece["logprobs"] for piece in pieces if piece["logprobs"]]
-    return {name: [x for part in parts for x in part[name]] for name in parts[0]} if parts else None
 
 
 def _event(body: Json) -> bytes:

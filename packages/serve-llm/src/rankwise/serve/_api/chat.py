@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Iterator
 
-from rankwise.serve._api.answer import LOWEST_LOGPROB, Format, join_logprobs
+from rankwise.serve._api.format import LOWEST_LOGPROB, Format, join_logprobs
 from rankwise.serve._api.schema import ChatRequest, Json
 from rankwise.serve._api.tool_parsers import Call, ToolParser
 from rankwise.serve._api.tools import ToolUse, tool_use
@@ -67,7 +67,7 @@ class Chat(Format):
             form, form_field = self._use.form, "tools"
         settled: Json = {"logprobs": _likeliest(request), "structured_outputs": form}
         if request.max_completion_tokens is not None:
-            settled["max_tokens"] = request.max_completion_tokens
+            settled["max_tokens"] = _completion_tokens(request, service.max_length - len(prompt))
         defaults = {"max_tokens": None, **service.sampling_defaults}
         if defaults["max_tokens"] and len(prompt) + defaults["max_tokens"] > service.max_length:
             defaults["max_tokens"] = None
@@ -112,6 +112,20 @@ class Chat(Format):
             "logprobs": join_logprobs(pieces),
             "finish_reason": pieces[-1]["finish_reason"],
         }
+
+
+def _completion_tokens(request: ChatRequest, room: int) -> int:
+    """Checked here, because later errors would blame `max_tokens`."""
+    count, field = request.max_completion_tokens or 0, "max_completion_tokens"
+    if request.max_tokens not in (None, count):
+        raise RequestError(f"{field} and max_tokens differ; give only one", field)
+    if count < 1 or count > room > 0:
+        raise RequestError(
+            f"{field} must be from 1 to the {max(room, 0)} tokens that the messages leave of the "
+            "context",
+            field,
+        )
+    return count
 
 
 def _likeliest(request: ChatRequest) -> int | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rankwise.serve._api.answer import LOWEST_LOGPROB, Format, join_logprobs
+from rankwise.serve._api.format import LOWEST_LOGPROB, Format, join_logprobs
 from rankwise.serve._api.schema import CompletionRequest, Json
 from rankwise.serve._api.translate import output_form, sampling_params
 from rankwise.serve._frontend.generation import Delta

@@ -1,7 +1,6 @@
 """The route that takes new weights. The ranks of a job meet here, and jobs take turns."""
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterator
 
 import msgspec
@@ -12,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from rankwise.comm._errors import name_ranks
 from rankwise.comm._weights.protocol import Done, Failed, Offer, Reply, Routes, trainer_name
-from rankwise.serve._api.hang_up import until_hang_up
+from rankwise.serve._api.waiting import on_this_loop, until_hang_up
 from rankwise.serve._engine.protocol import CallOff, Push, PushNews
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.offers import push_of
@@ -76,12 +75,7 @@ class Pushes:
         if party is None:
             party = _Party(offer)
             self._timers[party] = loop.call_later(party.timeout, self._time_out, party)
-
-        def listener(news: PushNews | Exception) -> None:
-            with contextlib.suppress(RuntimeError):  # the server has stopped
-                loop.call_soon_threadsafe(self._hear, news)
-
-        self._switchboard.on_push = listener
+        self._switchboard.on_push = on_this_loop(self._hear)
         party.offers[offer.rank], party.replies[offer.rank] = offer, asyncio.Queue()
         if len(party.offers) == party.size:
             self._queue(party)

@@ -1,9 +1,24 @@
-"""Noticing a client that has gone, even while there is nothing to send it."""
+"""What a request waits for: news from the engine's thread, and its client's hang-up."""
 
 import asyncio
-from collections.abc import Awaitable
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from starlette.types import Receive
+
+T = TypeVar("T")
+
+
+def on_this_loop(hear: Callable[[T], None]) -> Callable[[T], None]:
+    """A listener that any thread may call."""
+    loop = asyncio.get_running_loop()
+
+    def listener(news: T) -> None:
+        with contextlib.suppress(RuntimeError):  # the server has stopped
+            loop.call_soon_threadsafe(hear, news)
+
+    return listener
 
 
 async def until_hang_up(work: Awaitable[None], receive: Receive) -> None:
