@@ -3,6 +3,7 @@
 Gloo only carries bytes. The arithmetic is the `shm` backend's, so both give the same bits.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -21,7 +22,7 @@ from rankwise.comm._tensors import flat, flat_bytes, memory_of
 PIECE_BYTES = 4 * 1024 * 1024
 # Below this, one exchange of whole tensors beats two exchanges of parts.
 _SMALL_BYTES = 32 * 1024
-_COLLECTIVE_TAG, _POINT_TO_POINT_TAG = 0, 1
+_COLLECTIVE_TAG, _POINT_TO_POINT_TAG, _UNUSED_TAG = range(3)
 
 
 def pieces(count: int, element_bytes: int) -> Iterator[slice]:
@@ -139,6 +140,11 @@ class GlooGroup:
             self.progress += 1
 
     def close(self, aborted: bool) -> None:
+        # Gloo has no abort, but a wait that times out closes every connection, and so ends all
+        # other waits. One that ended later, while Python exits, would crash the process.
+        for peer in self._peers if aborted else ():
+            with contextlib.suppress(RuntimeError):
+                self._gloo.recv([self._scratch[:1]], peer, _UNUSED_TAG).wait(as_timedelta(0.001))
         del self._gloo
 
 

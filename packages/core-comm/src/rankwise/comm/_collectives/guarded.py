@@ -5,6 +5,7 @@ So the ranks first compare calls over the mesh, the backend runs on another thre
 watches, and it is closed on another thread too.
 """
 
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
@@ -71,7 +72,12 @@ class GuardedTransport:
         if self._mover is not None:
             self._lanes.submit("close", self._mover.close, aborted)
             self._mover = None
-        self._lanes.stop(0.0 if aborted else _CLOSE_SECONDS)
+        if aborted and threading.main_thread().is_alive():
+            # The caller need not wait, but Python's exit must: a thread that comes back from
+            # Gloo in the middle of it crashes the process.
+            threading.Thread(target=self._lanes.stop, args=(_CLOSE_SECONDS,), daemon=False).start()
+        else:
+            self._lanes.stop(_CLOSE_SECONDS)
         self.watch.close()
 
     def _run_collective(self, call: Call, function: Callable[..., T], *args: Any) -> T:

@@ -2,11 +2,13 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
 import torch.distributed as dist
 
+from rankwise.comm._collectives.stores import ask
 from rankwise.comm._collectives.watch import Verdict
 from rankwise.comm._errors import (
     CollectiveMismatchError,
@@ -41,14 +43,14 @@ class Rendezvous:
         self.members: list[Member] = []
         # Groups can follow each other on one store, because each rank counts its own.
         counter = f"rankwise/groups/{rank}"
-        self.store = dist.PrefixStore(f"rankwise/{store.add(counter, 1)}", store)
+        self.store = dist.PrefixStore(f"rankwise/{ask(timeout, store.add, counter, 1)}", store)
         try:
             self.members = self.gather("member", me, Member)
         except BaseException:
             # Withdraw, so that the next attempt meets the ranks that never came to this one.
-            with contextlib.suppress(RuntimeError):
-                self.store.delete_key(f"member/{rank}")
-                store.add(counter, -1)
+            _on_the_way_out(
+                lambda: (self.store.delete_key(f"member/{rank}"), store.add(counter, -1))
+            )
             raise
         for peer, member in enumerate(self.members):
             if (member.backend, member.world_size) != (me.backend, me.world_size):
@@ -62,9 +64,9 @@ class Rendezvous:
         """Every rank's value under `name`."""
         keys = [f"{name}/{rank}" for rank in range(self.world_size)]
         try:
-            self.store.set(keys[self.rank], msgspec.msgpack.encode(value))  # type: ignore[arg-type]
+            ask(self.timeout, self.store.set, keys[self.rank], msgspec.msgpack.encode(value))
             self._await(keys)
-            values = [self.store.get(key) for key in keys]
+            values = ask(self.timeout, lambda: [self.store.get(key) for key in keys])
         except dist.DistError as error:
             raise RankwiseError(
                 f"rank {self.rank} lost the store while the group formed ({error}); "
@@ -74,20 +76,19 @@ class Rendezvous:
 
     def give_up(self, error: BaseException) -> None:
         """Tells the ranks that wait in `gather` why this one will not come."""
-        with contextlib.suppress(RuntimeError):
-            verdict = msgspec.msgpack.encode(Verdict.of(error, self.rank))
-            self.store.compare_set(_VERDICT, "", verdict)  # type: ignore[arg-type]
+        verdict = msgspec.msgpack.encode(Verdict.of(error, self.rank))
+        _on_the_way_out(self.store.compare_set, _VERDICT, "", verdict)
 
     def _await(self, keys: list[str]) -> None:
         deadline, pause = Deadline(self.timeout), _FIRST_POLL_SECONDS
         missing = list(range(self.world_size))
         while True:
             dead = [rank for rank in missing if self._is_dead(rank)]
-            missing = [rank for rank in missing if not self.store.check([keys[rank]])]
+            missing, verdict = ask(self.timeout, self._look, keys, missing)
             if not missing:
                 return
-            if self.store.check([_VERDICT]):
-                raise msgspec.msgpack.decode(self.store.get(_VERDICT), type=Verdict).error()
+            if verdict:
+                raise msgspec.msgpack.decode(verdict, type=Verdict).error()
             if lost := [rank for rank in dead if rank in missing]:
                 raise PeerLostError(
                     f"rank {lost[0]} died while the group formed; look for the cause in its output",
@@ -102,6 +103,11 @@ class Rendezvous:
             time.sleep(min(pause, deadline.pause()))
             pause *= 1.3
 
+    def _look(self, keys: list[str], ranks: list[int]) -> tuple[list[int], bytes | None]:
+        """Which of the ranks have yet to set their keys, and any verdict."""
+        missing = [rank for rank in ranks if not self.store.check([keys[rank]])]
+        return missing, self.store.get(_VERDICT) if self.store.check([_VERDICT]) else None
+
     def _is_dead(self, rank: int) -> bool:
         if not self.members:
             return False
@@ -114,3 +120,9 @@ class Rendezvous:
         for rank, member in enumerate(self.members):
             nodes.setdefault((member.place.host, member.place.label), []).append(rank)
         return list(nodes.values())
+
+
+def _on_the_way_out(call: Callable[..., object], *args: object) -> None:
+    """The store may be the very thing that failed."""
+    with contextlib.suppress(RuntimeError, CollectiveTimeoutError):
+        ask(0, call, *args)

@@ -1,20 +1,43 @@
-"""TCP stores that listen only where they must."""
+"""TCP stores that listen only where they must, and calls to them that end."""
 
 import datetime
 import os
 import socket
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from rankwise.comm._errors import CollectiveTimeoutError, RankwiseError
+from rankwise.comm._serial import settle
 from rankwise.comm._waiting import Deadline
 
+T = TypeVar("T")
+
 _LONGEST_TIMEOUT_SECONDS = 10**6  # torch keeps milliseconds in 32 bits in places
+_SHORTEST_ANSWER_SECONDS = 5.0  # a short timeout is meant for late ranks
 
 
 def as_timedelta(seconds: float) -> datetime.timedelta:
     return datetime.timedelta(seconds=min(seconds, _LONGEST_TIMEOUT_SECONDS))
+
+
+def ask(timeout: float, call: Callable[..., T], *args: Any) -> T:
+    """A store's own timeout covers waits for keys, but not a host that is frozen or cut off."""
+    answer: Future[T] = Future()
+    threading.Thread(
+        target=settle, args=(answer, call, *args), name="rankwise-store", daemon=True
+    ).start()
+    seconds = min(max(timeout, _SHORTEST_ANSWER_SECONDS), _LONGEST_TIMEOUT_SECONDS)
+    if not wait([answer], seconds).done:
+        raise CollectiveTimeoutError(
+            f"the store did not answer for {seconds:g} s; its host, which is the driver, torchrun "
+            "or rank 0, is frozen or can't be reached"
+        )
+    return answer.result()
 
 
 def host_store(ip: str, timeout: float, port: int = 0) -> dist.TCPStore:
@@ -41,7 +64,7 @@ def join_store(host: str, port: int, timeout: float) -> dist.TCPStore:
     while True:
         try:
             socket.create_connection((host, port), timeout=min(timeout, 5)).close()
-            return dist.TCPStore(host, port, timeout=as_timedelta(timeout))
+            break
         except OSError as error:
             if deadline.passed():
                 raise CollectiveTimeoutError(
@@ -50,6 +73,7 @@ def join_store(host: str, port: int, timeout: float) -> dist.TCPStore:
                     [0],
                 ) from None
             time.sleep(deadline.pause())
+    return ask(timeout, lambda: dist.TCPStore(host, port, timeout=as_timedelta(timeout)))
 
 
 def store_from_environment(rank: int, timeout: float) -> dist.Store:
