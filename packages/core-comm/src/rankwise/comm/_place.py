@@ -82,12 +82,23 @@ def _chosen_address() -> str | None:
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
     if not interface:
         return None
+    if address := _address_of(interface):
+        return address
+    raise RankwiseError(
+        f"GLOO_SOCKET_IFNAME names {interface!r}, which has no IPv4 address here; "
+        "pick one that `ip -4 address` lists"
+    )
+
+
+def interface_with(ip: str) -> str | None:
+    """None unless this is some interface's first address."""
+    return next((name for _, name in socket.if_nameindex() if _address_of(name) == ip), None)
+
+
+def _address_of(interface: str) -> str | None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:
             reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
-        except OSError as error:
-            raise RankwiseError(
-                f"GLOO_SOCKET_IFNAME names {interface!r}, which has no IPv4 address here; "
-                "pick one that `ip -4 address` lists"
-            ) from error
+        except OSError:
+            return None
     return socket.inet_ntoa(reply[20:24])

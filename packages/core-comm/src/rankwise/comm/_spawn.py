@@ -34,7 +34,9 @@ def spawn(
     if launcher == "auto" and not ray_runtime.is_in_use():
         launcher = "mp"  # a new local Ray would find no more GPUs than there are
     resources = {"GPU": 1} if backend == "nccl" else None
-    with WorkerGroup(world_size, launcher=launcher, resources_per_worker=resources) as group:
+    with WorkerGroup(
+        world_size, launcher=launcher, resources_per_worker=resources, timeout=timeout
+    ) as group:
         meeting = Meeting([worker._place for worker in group.workers])
         return gather(
             [

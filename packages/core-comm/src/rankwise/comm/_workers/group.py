@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from rankwise.comm._errors import RankwiseError
+from rankwise.comm._waiting import DEFAULT_TIMEOUT_SECONDS
 from rankwise.comm._workers import resident
 from rankwise.comm._workers.pool import Pool
 from rankwise.comm._workers.request import Request
@@ -23,6 +24,7 @@ class WorkerGroup:
 
     Ranks are contiguous by node, then ordered by device. A worker runs its calls one at a time.
     The workers end on `shutdown`, at the end of a `with` block, or with this process.
+    A call may take any time, but a worker that is frozen for `timeout` seconds is killed.
     """
 
     def __init__(
@@ -33,9 +35,14 @@ class WorkerGroup:
         resources_per_worker: Mapping[str, float] | None = None,
         placement_strategy: str = "PACK",
         label_selector: Mapping[str, str] | Sequence[Mapping[str, str]] | None = None,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
     ) -> None:
         request = Request(
-            num_workers, resources_per_worker or {}, placement_strategy, label_selector
+            num_workers,
+            resources_per_worker or {},
+            placement_strategy,
+            label_selector,
+            timeout=timeout,
         )
         self._pool = Pool(request, launcher)
         try:

@@ -2,6 +2,13 @@
 
 from typing import Protocol
 
+# Added to a request's timeout, so that a wait which knows more about a freeze reports it first.
+FROZEN_GRACE_SECONDS = 5.0
+
+
+def frozen(timeout: float) -> str:
+    return f"was frozen for over {timeout:g} s, as by SIGSTOP, and so was killed"
+
 
 class LinkBroken(Exception):
     """The worker is gone. The message says how, as in "was killed by SIGKILL"."""

@@ -6,123 +6,74 @@ main script is never imported again, so it needs no `__main__` guard.
 
 import contextlib
 import itertools
-import json
-import os
 import select
-import signal
 import socket
-import subprocess
-import sys
 import threading
 
 from rankwise.comm._cores import share_of_cores, usable_cores
-from rankwise.comm._workers import supervisor
 from rankwise.comm._workers.link import LinkBroken
 from rankwise.comm._workers.local_gpus import GpuLease
 from rankwise.comm._workers.request import Request
-from rankwise.comm._workers.wire import recv_frames, send_frames
+from rankwise.comm._workers.supervision import Supervisor
+from rankwise.comm._workers.wire import recv_frames, send_frames, socket_pair
 
-_BOOTSTRAP = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    f"from {supervisor.__name__} import main; main(*map(int, sys.argv[2:]))"
-)
-_REPORT_MS = 1000
-
-
-def _socket_pair(kind: socket.SocketKind) -> tuple[socket.socket, socket.socket]:
-    pair = socket.socketpair(type=kind)
-    for end in pair:
-        end.setblocking(True)  # whatever socket.setdefaulttimeout says
-    return pair
+_WAKE_MS = 500
 
 
 class LocalLaunch:
     def __init__(self, request: Request) -> None:
-        self._busy_slots = request.count - request.idle
+        self._busy_slots, self._timeout = request.count - request.idle, request.timeout
         self._gpus = GpuLease(request.count, request.gpus)
-        self._control, theirs = _socket_pair(socket.SOCK_SEQPACKET)
-        with theirs:
-            self._supervisor = subprocess.Popen(
-                [
-                    *(sys.executable, "-c", _BOOTSTRAP, json.dumps(list(map(str, sys.path)))),
-                    *map(str, (os.getpid(), theirs.fileno())),
-                ],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                # The terminal's Ctrl-C is for the driver, which ends the workers in good order.
-                start_new_session=True,
-            )
+        self._supervisor = Supervisor(self._timeout)
         self._numbers = itertools.count()
-        self._exit_codes: dict[int, int] = {}
-        self._reading_reports = threading.Lock()
-        self.has_answered = False
 
     def start(self, slot: int) -> "_LocalLink":
-        ours, theirs = _socket_pair(socket.SOCK_STREAM)
-        number, threads = (
-            next(self._numbers),
-            share_of_cores(usable_cores(), slot, self._busy_slots),
-        )
+        if self._supervisor.has_ended():
+            self._supervisor.close()
+            self._supervisor = Supervisor(self._timeout)
+        ours, theirs = socket_pair(socket.SOCK_STREAM)
+        number, gpus = next(self._numbers), " ".join(self._gpus.ids(slot))
+        threads = share_of_cores(usable_cores(), slot, self._busy_slots)
         with theirs:
-            self.order(
-                f"start {number} {threads} {' '.join(self._gpus.ids(slot))}", theirs.fileno()
-            )
-        return _LocalLink(self, number, ours)
-
-    def order(self, text: str, *descriptors: int) -> None:
-        # If the supervisor is gone, so are its workers, and their links will say so.
-        with contextlib.suppress(OSError):
-            socket.send_fds(self._control, [text.encode()], descriptors)
+            self._supervisor.order(f"start {number} {threads} {gpus}", theirs.fileno())
+        return _LocalLink(self._supervisor, number, ours)
 
     def shortage(self) -> None:
         return None
 
-    def ending_of(self, number: int) -> str:
-        with self._reading_reports, contextlib.suppress(OSError, ValueError):
-            reports = select.poll()
-            reports.register(self._control, select.POLLIN)
-            while number not in self._exit_codes and reports.poll(_REPORT_MS):
-                worker, status = map(int, self._control.recv(64).split())
-                self._exit_codes[worker] = status
-        code = self._exit_codes.pop(number, None)
-        if code is None:
-            return "died with its supervisor process"
-        if code >= 0:
-            return f"exited with status {code}"
-        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
-
     def close(self) -> None:
-        if not self.has_answered:
-            self._supervisor.kill()  # it may still be importing, and nothing has run yet
-        with contextlib.suppress(OSError):
-            self._control.shutdown(socket.SHUT_RDWR)
-        try:
-            self._supervisor.wait(supervisor.GRACE_SECONDS + 2)
-        except subprocess.TimeoutExpired:
-            self._supervisor.kill()
-            self._supervisor.wait()
-        self._control.close()
+        self._supervisor.close()
         self._gpus.release()
 
 
 class _LocalLink:
-    def __init__(self, launch: LocalLaunch, number: int, stream: socket.socket) -> None:
-        self._launch, self._number, self._stream = launch, number, stream
+    def __init__(self, supervisor: Supervisor, number: int, stream: socket.socket) -> None:
+        self._supervisor, self._number, self._stream = supervisor, number, stream
         self._in_use = threading.Lock()
+        self._has_started = False
 
     def exchange(self, request: list[bytearray]) -> list[bytearray]:
         try:
             with self._in_use:
                 send_frames(self._stream, request)
+                if not self._has_started:
+                    self._await_start()
                 reply = recv_frames(self._stream)
         except OSError:
-            raise LinkBroken(self._launch.ending_of(self._number)) from None
-        self._launch.has_answered = True
+            raise LinkBroken(self._supervisor.ending_of(self._number)) from None
+        self._supervisor.has_answered = True
         return reply
+
+    def _await_start(self) -> None:
+        answer = select.poll()
+        answer.register(self._stream, select.POLLIN)
+        while not answer.poll(_WAKE_MS):
+            self._supervisor.wake()
+        self._has_started = True
 
     def end(self, at_once: bool) -> None:
         if at_once:
-            self._launch.order(f"kill {self._number}")
+            self._supervisor.order(f"kill {self._number}")
         with contextlib.suppress(OSError):
             self._stream.shutdown(socket.SHUT_RDWR)
         with self._in_use:

@@ -9,7 +9,8 @@ from typing import Any
 from rankwise.comm._channels.codec import snapshot
 from rankwise.comm._process import kill_when_this_process_ends
 from rankwise.comm._workers import ray_runtime, resident
-from rankwise.comm._workers.link import LinkBroken
+from rankwise.comm._workers.link import LinkBroken, frozen
+from rankwise.comm._workers.ray_freezes import FreezeWatch
 from rankwise.comm._workers.request import Request
 
 # A bundle can't be empty, and workers that ask for nothing should fit anywhere.
@@ -23,6 +24,9 @@ class RankwiseWorker:
         if os.getpgrp() != os.getpid():
             os.setpgrp()
         kill_when_this_process_ends(-os.getpid())
+
+    def whereabouts(self) -> tuple[str, int]:
+        return ray_runtime.load().get_runtime_context().get_node_id(), os.getpid()
 
     def answer(self, request: list[bytearray]) -> list[bytearray]:
         return resident.answer(snapshot(request))  # Ray turns bytearrays into bytes
@@ -63,7 +67,7 @@ class RayLaunch:
             scheduling_strategy=strategy,
             label_selector=None if self._owns_group else self._request.labels_of(slot) or None,
         ).remote()
-        return _RayLink(self, actor)
+        return _RayLink(self, actor, self._request.timeout)
 
     def shortage(self) -> str | None:
         request, group = self._request, self._group
@@ -99,16 +103,28 @@ class RayLaunch:
 
 
 class _RayLink:
-    def __init__(self, launch: RayLaunch, actor: Any) -> None:
+    def __init__(self, launch: RayLaunch, actor: Any, timeout: float) -> None:
         self._launch, self._ray, self._actor = launch, launch.ray, actor
+        self._whereabouts, self._timeout = actor.whereabouts.remote(), timeout
 
     def exchange(self, request: list[bytearray]) -> list[bytearray]:
+        self._check_connected()
+        reply = self._actor.answer.remote(request)
+        watch = FreezeWatch(self._ray, self._whereabouts, self._timeout)
+        while True:
+            try:
+                return snapshot(self._ray.get(reply, timeout=watch.interval))
+            except self._ray.exceptions.GetTimeoutError:
+                self._check_connected()
+            except self._ray.exceptions.RayError as error:
+                raise LinkBroken(f"died (Ray reports {type(error).__name__})") from error
+            if watch.is_frozen():
+                self.end(at_once=True)
+                raise LinkBroken(frozen(self._timeout))
+
+    def _check_connected(self) -> None:
         if not self._launch.is_connected():
             raise LinkBroken("ended when Ray was shut down")
-        try:
-            return snapshot(self._ray.get(self._actor.answer.remote(request)))
-        except self._ray.exceptions.RayError as error:
-            raise LinkBroken(f"died (Ray reports {type(error).__name__})") from error
 
     def end(self, at_once: bool) -> None:
         if self._launch.is_connected():

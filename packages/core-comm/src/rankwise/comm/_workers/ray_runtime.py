@@ -2,15 +2,20 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
+import socket
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any, cast
 
 from rankwise.comm._errors import RankwiseError
 from rankwise.comm._process import children_of, kill_when_this_process_ends
+
+_REACH_SECONDS = 5.0
 
 
 def load() -> Any:
@@ -77,6 +82,25 @@ def connect() -> Any:
             for agent in children_of(raylet.process.pid):
                 kill_when_this_process_ends(agent)
     return ray
+
+
+def reachable_nodes() -> list[dict[str, Any]]:
+    """Ray takes a minute to give up on a node that is cut off, and lists it as alive till then."""
+    alive = [node for node in connect().nodes() if node["Alive"]]
+    with ThreadPoolExecutor(len(alive)) as probes:
+        return list(itertools.compress(alive, probes.map(_answers, alive)))
+
+
+def _answers(node: dict[str, Any]) -> bool:
+    host, port = node["NodeManagerAddress"], node["NodeManagerPort"]
+    try:
+        socket.create_connection((host, port), _REACH_SECONDS).close()
+    except OSError as error:
+        logging.getLogger("rankwise.comm").warning(
+            "the Ray node at %s can't be reached (%s), and gets no workers", host, error
+        )
+        return False
+    return True
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from rankwise.comm._waiting import DEFAULT_TIMEOUT_SECONDS, check_timeout
 from rankwise.comm.devices._shares import WHOLE, check_gpu_amount, share_out
 
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
@@ -18,6 +19,7 @@ class Request:
     labels: Labels = None
     together: bool = True  # all are placed at once or none is; otherwise each when there is room
     idle: int = 0  # how many of them stand by, and so need no share of the cores
+    timeout: float = DEFAULT_TIMEOUT_SECONDS  # how long one may be frozen
 
     def __post_init__(self) -> None:
         if not isinstance(self.count, int) or self.count < 1:
@@ -29,6 +31,7 @@ class Request:
         if any(not amount >= 0 for amount in self.resources.values()):
             raise ValueError(f"resources_per_worker can't be negative: {self.resources}")
         check_gpu_amount(self.gpus)
+        check_timeout(self.timeout)
         if not isinstance(self.labels, Mapping | None) and len(self.labels) != self.count:
             raise ValueError(
                 f"label_selector lists {len(self.labels)} selectors for {self.count} workers"

@@ -1,8 +1,8 @@
 """The parent of a group's local workers.
 
 It imports torch once and forks on request, reports how each worker ends, and kills them all when
-the driver goes, even those that are frozen or stuck in C. Each worker leads a process group, so its
-own children go with it.
+the driver goes, even those that are frozen or stuck in C. It also kills one that stays frozen. Each
+worker leads a process group, so its own children go with it.
 """
 
 import atexit
@@ -12,15 +12,19 @@ import select
 import signal
 import socket
 import sys
+import time
 import traceback
+from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
 import numpy
 import torch
 
 from rankwise.comm import _gpus, _native
+from rankwise.comm._process import kill_when_this_process_ends
 from rankwise.comm._waiting import Deadline
 from rankwise.comm._workers import resident
+from rankwise.comm._workers.link import FROZEN_GRACE_SECONDS, frozen
 from rankwise.comm._workers.wire import recv_frames, send_frames
 
 # How long idle workers get to exit by themselves.
@@ -36,16 +40,44 @@ class _Share(NamedTuple):
     gpus: list[str]
 
 
-def main(driver: int, control: int) -> NoReturn:
+class _Freezes:
+    """How long each worker has been stopped by a signal. A debugger's stop doesn't count."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout, self._looked_at = timeout, time.monotonic()
+        self._seconds: dict[int, float] = {}
+        self.killed: set[int] = set()
+
+    def look(self, pids: Iterable[int]) -> None:
+        # Nor does a time in which this process stood still too, as in a suspended job.
+        passed = min(time.monotonic() - self._looked_at, 2 * _LOOK_SECONDS)
+        self._looked_at = time.monotonic()
+        self._seconds = {
+            pid: self._seconds.get(pid, 0) + passed for pid in pids if _is_stopped(pid)
+        }
+        for pid, seconds in self._seconds.items():
+            if seconds > self._timeout + FROZEN_GRACE_SECONDS:
+                _kill(pid)
+                self.killed.add(pid)
+                with contextlib.suppress(OSError):
+                    os.write(2, f"worker process {pid} {frozen(self._timeout)}\n".encode())
+
+
+def _is_stopped(pid: int) -> bool:
+    change = os.waitid(os.P_PID, pid, os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
+    return change is not None and change.si_code == os.CLD_STOPPED
+
+
+def main(driver: int, control: int, timeout: float) -> NoReturn:
     del sys.argv[1:]
     # A scheduler may send it to every process of a job. This one goes when the driver does.
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    _supervise(driver, socket.socket(fileno=control))
+    _supervise(driver, socket.socket(fileno=control), _Freezes(timeout))
     os._exit(0)
 
 
-def _supervise(driver: int, control: socket.socket) -> None:
+def _supervise(driver: int, control: socket.socket, freezes: _Freezes) -> None:
     alarm, bell = socket.socketpair()
     bell.setblocking(False)
     signal.set_wakeup_fd(bell.fileno())
@@ -55,7 +87,8 @@ def _supervise(driver: int, control: socket.socket) -> None:
 
     workers: dict[int, int] = {}  # pids, by the driver's numbers
     grace: Deadline | None = None
-    while _reap(workers, control) or grace is None:
+    while _reap(workers, control, freezes) or grace is None:
+        freezes.look(workers.values())
         ready = dict(poller.poll(_LOOK_SECONDS * 1000))
         if alarm.fileno() in ready:
             alarm.recv(4096)
@@ -99,7 +132,7 @@ def _fork(stream: int, share: _Share, own_sockets: list[socket.socket]) -> int:
     return pid
 
 
-def _reap(workers: dict[int, int], control: socket.socket) -> bool:
+def _reap(workers: dict[int, int], control: socket.socket, freezes: _Freezes) -> bool:
     """Returns whether any worker is left."""
     for index, pid in list(workers.items()):
         # Left a zombie for now, so that its id can't pass to another process before the kill.
@@ -107,8 +140,10 @@ def _reap(workers: dict[int, int], control: socket.socket) -> bool:
             _kill(pid)
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             del workers[index]
+            report = f"{index} {code} {pid in freezes.killed:d}"
+            freezes.killed.discard(pid)
             with contextlib.suppress(OSError):
-                control.send(f"{index} {code}".encode(), socket.MSG_DONTWAIT)
+                control.send(report.encode(), socket.MSG_DONTWAIT)
     return bool(workers)
 
 
@@ -124,6 +159,8 @@ def _work(supervisor: int, descriptor: int, share: _Share) -> NoReturn:
     try:
         _native.die_with_parent()
         if os.getppid() == supervisor:
+            os.setpgrp()
+            kill_when_this_process_ends(-os.getpid())  # even if the supervisor is killed
             _start_afresh(share.threads)
             if share.gpus:
                 _gpus.take(share.gpus)

@@ -6,6 +6,13 @@ import struct
 _SIZE = struct.Struct("Q")
 
 
+def socket_pair(kind: socket.SocketKind) -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair(type=kind)
+    for end in pair:
+        end.setblocking(True)  # whatever socket.setdefaulttimeout says
+    return pair
+
+
 def send_frames(stream: socket.socket, frames: list[bytearray]) -> None:
     stream.sendall(struct.pack(f"{len(frames) + 1}Q", len(frames), *map(len, frames)))
     for frame in frames:

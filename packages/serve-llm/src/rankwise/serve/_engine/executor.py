@@ -136,14 +136,16 @@ def _on_intake(stage: Stage, method: Callable[..., T], *arguments: object) -> T:
 def _start_workers(plan: Plan) -> WorkerGroup:
     count, launcher = len(plan.shards), plan.options.distributed_executor_backend
     if launcher == "mp" or (launcher is None and not ray_runtime.is_in_use()):
-        return WorkerGroup(count, launcher="mp")
-    alive = [node for node in ray_runtime.connect().nodes() if node["Alive"]]
+        return WorkerGroup(count, launcher="mp", timeout=plan.options.worker_timeout)
+    alive = ray_runtime.reachable_nodes()
     cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in alive}
     if not any(cpus.values()):
         raise SetupError("no node of the Ray cluster has a CPU for workers; add one that has")
     nodes = nodes_by_rank(cpus, len(plan.stages[0]), len(plan.stages))
     selectors = [{"ray.io/node-id": node} for node in nodes]
-    return WorkerGroup(count, launcher="ray", label_selector=selectors)
+    return WorkerGroup(
+        count, launcher="ray", label_selector=selectors, timeout=plan.options.worker_timeout
+    )
 
 
 def _pipeline(handles: Sequence[object], width: int) -> dag.MultiOutputNode:

@@ -22,16 +22,23 @@ _QUIET_SECONDS = 1.0  # without a report, after which the process must show that
 
 
 @contextlib.contextmanager
-def starting_process() -> Iterator[Future[WorkerGroup]]:
+def starting_process(timeout: float) -> Iterator[Future[WorkerGroup]]:
     """Lets the process import torch while this one imports transformers."""
     with ThreadPoolExecutor(1) as starter:
-        process = starter.submit(WorkerGroup, 1, launcher="mp")
+        process = starter.submit(_start_process, timeout)
         try:
             yield process
         except BaseException:
             if process.exception() is None:
                 process.result().shutdown()
             raise
+
+
+def _start_process(timeout: float) -> WorkerGroup:
+    try:
+        return WorkerGroup(1, launcher="mp", timeout=timeout)
+    except WorkerDiedError as death:  # which speaks of it as a worker
+        raise RankwiseError(f"the engine process did not start: {death}") from None
 
 
 class EngineProcess:

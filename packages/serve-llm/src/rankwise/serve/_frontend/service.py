@@ -41,7 +41,8 @@ class Request:
 
 class Service:
     def __init__(self, name: str, options: EngineOptions, engine_process: bool = False) -> None:
-        with starting_process() if engine_process else contextlib.nullcontext() as process:
+        start = starting_process(options.worker_timeout)
+        with start if engine_process else contextlib.nullcontext() as process:
             plan = self._read(name, options)
             self.switchboard = Switchboard(plan, process.result() if process else None)
 

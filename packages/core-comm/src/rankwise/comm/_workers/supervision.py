@@ -1,0 +1,90 @@
+"""The driver's handle on a supervisor process.
+
+A supervisor runs none of the user's code, so one that was stopped is simply woken when needed.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+
+from rankwise.comm._workers import supervisor
+from rankwise.comm._workers.link import frozen
+from rankwise.comm._workers.wire import socket_pair
+
+_BOOTSTRAP = (
+    "import json, sys; sys.path[:], arguments = json.loads(sys.argv[1]); "
+    f"from {supervisor.__name__} import main; main(*arguments)"
+)
+_REPORT_MS = 1000
+
+
+class Supervisor:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._control, theirs = socket_pair(socket.SOCK_SEQPACKET)
+        with theirs:
+            settings = [list(map(str, sys.path)), [os.getpid(), theirs.fileno(), float(timeout)]]
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, json.dumps(settings)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                # The terminal's Ctrl-C is for the driver, which ends the workers in good order.
+                start_new_session=True,
+            )
+            # The kernel wakes it for each order, and when this process ends, however that is.
+            fcntl.fcntl(theirs, fcntl.F_SETOWN, self._process.pid)
+            fcntl.fcntl(theirs, fcntl.F_SETSIG, signal.SIGCONT)
+            fcntl.fcntl(theirs, fcntl.F_SETFL, os.O_ASYNC)
+        self._endings: dict[int, str] = {}
+        self._reading_reports = threading.Lock()
+        self.has_answered = False
+
+    def order(self, text: str, *descriptors: int) -> None:
+        # If the supervisor is gone, so are its workers, and their links will say so.
+        with contextlib.suppress(OSError):
+            socket.send_fds(self._control, [text.encode()], descriptors)
+
+    def wake(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
+
+    def has_ended(self) -> bool:
+        """Its socket closes before its workers die, and only then can it be waited for."""
+        return self._shows(select.POLLHUP, 0)
+
+    def _shows(self, event: int, milliseconds: int) -> bool:
+        poller = select.poll()
+        poller.register(self._control, event)
+        return bool(poller.poll(milliseconds))
+
+    def ending_of(self, number: int) -> str:
+        self.wake()
+        with self._reading_reports, contextlib.suppress(OSError, ValueError):
+            while number not in self._endings and self._shows(select.POLLIN, _REPORT_MS):
+                worker, code, was_frozen = map(int, self._control.recv(64).split())
+                self._endings[worker] = frozen(self._timeout) if was_frozen else _ending(code)
+        return self._endings.pop(number, "died with its supervisor process")
+
+    def close(self) -> None:
+        if not self.has_answered:
+            self._process.kill()  # it may still be importing, and nothing has run yet
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+        try:
+            self._process.wait(supervisor.GRACE_SECONDS + 2)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._control.close()
+
+
+def _ending(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
