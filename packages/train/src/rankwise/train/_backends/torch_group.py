@@ -15,7 +15,7 @@ from rankwise.comm import WorkerGroup
 from rankwise.comm._collectives import stores
 from rankwise.comm._collectives.choice import sharing
 from rankwise.comm._gpus import card_in_use, own_devices
-from rankwise.comm._place import LOOPBACK, Place
+from rankwise.comm._place import Place, interface_with
 from rankwise.comm._workers.results import gather
 from rankwise.comm.devices._layout import local_ranks
 from rankwise.train import _environment
@@ -74,8 +74,8 @@ class TorchBackend(Backend):
                 "LOCAL_WORLD_SIZE": ranks.local_world_size,
                 "NODE_RANK": ranks.node_rank,
             }
-            is_local = worker._place.listen_address(places) == LOOPBACK
-            starts.append(worker.execute_async(_join, name, backend_config, variables, is_local))
+            ip = worker._place.listen_address(places)
+            starts.append(worker.execute_async(_join, name, backend_config, variables, ip))
         gather(starts)
 
     def on_shutdown(self, worker_group: WorkerGroup, backend_config: TorchConfig) -> None:
@@ -108,10 +108,11 @@ def _choose(asked: str | None, worker_group: WorkerGroup) -> str:
 _undo = contextlib.ExitStack()
 
 
-def _join(name: str, config: TorchConfig, variables: dict[str, Any], is_local: bool) -> None:
+def _join(name: str, config: TorchConfig, variables: dict[str, Any], ip: str) -> None:
     os.environ.update({variable: str(value) for variable, value in variables.items()})
-    if is_local and "GLOO_SOCKET_IFNAME" not in os.environ:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # Left to itself Gloo listens where the hostname resolves to, which is often loopback.
+    if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := interface_with(ip)):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
         _undo.callback(os.environ.pop, "GLOO_SOCKET_IFNAME", None)
     if name == "nccl":
         torch.cuda.set_device(
