@@ -143,6 +143,30 @@ def test_a_stuck_rank_is_named_and_replaced(fit, tmp_path, caplog, action, text)
     assert any(text in message and "rank 1 (pid" in message for message in caplog.messages)
 
 
+def test_a_run_outlives_its_workers_supervisor(fit, tmp_path):
+    def kill_it():
+        psutil.Process().parent().kill()
+        time.sleep(999)
+
+    assert replaced(fit(stepping(once(tmp_path, kill_it)), **ONE_FAILURE)) == [0, 1]
+
+
+@pytest.mark.heavy
+def test_a_worker_that_freezes_while_the_backend_starts_is_replaced(fit, tmp_path, caplog):
+    class Freezing(train.Backend):
+        def on_start(self, worker_group, backend_config):
+            if first_time(tmp_path / "fired"):
+                worker_group.workers[1].execute(lambda: os.kill(os.getpid(), signal.SIGSTOP))
+
+    class Config(train.BackendConfig):
+        backend_cls = Freezing
+
+    config = train.FailureConfig(max_failures=1, stall_timeout_s=10)
+    result = fit(rank, given={"backend_config": Config()}, failure_config=config)
+    assert result.return_values == [0, 1]
+    assert "was frozen for over 10 s" in caplog.text
+
+
 def test_a_collective_that_a_returned_rank_will_never_join_ends_the_run(fit):
     config = train.FailureConfig(stall_warning_s=1)
     with pytest.raises(train.TrainingFailedError, match=r"rank 1 .* has left the training"):

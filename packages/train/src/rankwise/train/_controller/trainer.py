@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rankwise.train._backends.backend import BackendConfig
-from rankwise.train._config import CheckpointConfig, RunConfig, ScalingConfig
+from rankwise.train._config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 from rankwise.train._controller.controller import Controller, RunContext
 from rankwise.train._data.shards import check_datasets, is_ray_dataset
 from rankwise.train._errors import logger
@@ -63,10 +63,13 @@ class DataParallelTrainer:
         name = config.name or f"run-{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(2)}"
         storage = Location.of(config.storage_path or DEFAULT_STORAGE, config.storage_filesystem)
         keeping = config.checkpoint_config or CheckpointConfig()
+        failures = config.failure_config or FailureConfig()
         with (
             contextlib.closing(RunFolder(storage / name, keeping, self._resume_from)) as run,
             contextlib.closing(Progress(name)) as progress,
-            contextlib.closing(Roster(context.scaling_config, context.backend_config)) as roster,
+            contextlib.closing(
+                Roster(context.scaling_config, context.backend_config, failures)
+            ) as roster,
         ):
             progress.note(f"saving to {run.location}")
             values = Controller(

@@ -62,7 +62,7 @@ class BackendExecutor:
             path = self._storage_path or owned.enter_context(tempfile.TemporaryDirectory())
             self._storage = Location.of(path)
             mark_as_run(self._storage)
-            roster = Roster(self._scaling, self._backend_config)
+            roster = Roster(self._scaling, self._backend_config, FailureConfig())
             owned.callback(roster.close)
             with deaths_as_worker_errors():
                 roster.assemble(initialization_hook)

@@ -1,6 +1,7 @@
 """The workers that train: waiting for them, ranking them, and starting the backend on them."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -15,7 +16,7 @@ from rankwise.comm._workers.worker import Worker
 from rankwise.comm.devices._layout import rank_order
 from rankwise.train import _environment
 from rankwise.train._backends.backend import BackendConfig
-from rankwise.train._config import ScalingConfig
+from rankwise.train._config import FailureConfig, ScalingConfig
 from rankwise.train._errors import TrainingFailedError, logger
 from rankwise.train._executor import masks
 from rankwise.train._executor.seating import seat
@@ -28,10 +29,12 @@ _FAILED_STARTS = 3
 
 
 class Roster:
-    def __init__(self, scaling: ScalingConfig, backend_config: BackendConfig) -> None:
+    def __init__(
+        self, scaling: ScalingConfig, backend_config: BackendConfig, failures: FailureConfig
+    ) -> None:
         self.scaling, self.backend_config = scaling, backend_config
         self.backend = backend_config.backend_cls()
-        request = scaling._request()
+        request = dataclasses.replace(scaling._request(), timeout=failures.stall_timeout_s)
         self._shared = masks.shared_variables(
             request.resources, self.backend.share_cuda_visible_devices
         )
