@@ -1,0 +1,1 @@
+"""Seeded faults in real workloads, and verdicts on what came of them."""

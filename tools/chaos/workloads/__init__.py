@@ -1,0 +1,1 @@
+"""Each module has `prepare`, which works out the reference and returns the Workload."""

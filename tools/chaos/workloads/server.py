@@ -1,0 +1,89 @@
+"""`rankwise serve -tp 2 -pp 2` streams to the `openai` client, and is then told to stop."""
+
+import functools
+import importlib
+import os
+import re
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import torch
+
+from chaos import family
+from chaos.job import Job, Workload
+from rankwise.comm import RankwiseError
+from testkit import models
+
+_PROMPTS = [models.random_tokens(40, seed) for seed in range(3)]
+_TOKENS = 60
+
+
+def prepare() -> Workload:
+    torch.set_num_threads(1)  # a pool of threads would not survive the forks
+    for module in ("_cli", "_api.server"):  # once, and not in each frontend
+        importlib.import_module(f"rankwise.serve.{module}")
+    model = models.tiny_checkpoint("llama")
+    return Workload(
+        functools.partial(_serve, model),
+        wind_down=2.0 + 5.0 + 4.0 + 4.0,  # to find the cause, for the engine, and for two groups
+        roles=("frontend", "supervisor", "engine", "workers' supervisor", "worker"),
+        survives=lambda role, job: "worker" in role and bool(job.noted("working")),
+        client=functools.partial(_use, [_reference(model, prompt) for prompt in _PROMPTS]),
+    )
+
+
+def _reference(model: Path, prompt: list[int]) -> torch.Tensor:
+    """The logprobs of transformers' greedy tokens."""
+    tokens = prompt + models.reference_continuation(model, prompt, _TOKENS)
+    return models.reference_logits(model, tokens)[len(prompt) - 1 : -1].log_softmax(1).amax(1)
+
+
+def _serve(model: Path, job: Job) -> None:
+    from rankwise._cli import main
+
+    flags = f"--port 0 -tp 2 -pp 2 --served-model-name tiny --worker-timeout {job.timeout}"
+    sys.argv = ["rankwise", "serve", str(model), *flags.split()]
+    try:
+        main()
+    except SystemExit as ending:
+        if ending.code:
+            raise RankwiseError(ending.code) from None
+
+
+def _use(references: list[torch.Tensor], job: Job, frontend: int) -> None:
+    while not (found := re.search(r"Serving tiny at (\S+)\n", job.log.read_text())):
+        if not family.runs(frontend):
+            return
+        time.sleep(0.05)
+    with (
+        openai.OpenAI(base_url=found[1], api_key="none", max_retries=0) as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        list(pool.map(functools.partial(_stream, job, client), _PROMPTS, references))
+    job.note("finished")
+    job.note("stopping")
+    os.kill(frontend, signal.SIGTERM)
+
+
+def _stream(job: Job, client: openai.OpenAI, prompt: list[int], expected: torch.Tensor) -> None:
+    """If the server fails, the verdict goes by the error that it exits with."""
+    logprobs: list[float] = []
+    for chunk in client.completions.create(
+        model="tiny",
+        prompt=prompt,
+        max_tokens=_TOKENS,
+        temperature=0,
+        logprobs=0,
+        stream=True,
+        extra_body={"ignore_eos": True},
+    ):
+        if not logprobs:
+            job.note("working")
+        logprobs += chunk.choices[0].logprobs.token_logprobs
+        is_close = torch.tensor(logprobs).allclose(expected[: len(logprobs)], atol=1e-3)
+        job.expect(is_close, f"the logprobs up to token {len(logprobs)}")
+    job.expect(len(logprobs) == _TOKENS, f"a stream ended after {len(logprobs)} tokens")
