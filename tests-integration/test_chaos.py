@@ -24,7 +24,7 @@ PLANTS = {
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    "seeds", [(13, 18, 27, 28), pytest.param(range(200, 224), marks=pytest.mark.heavy)]
+    "seeds", [(12, 13, 18, 27), pytest.param(range(200, 224), marks=pytest.mark.heavy)]
 )
 def test_faults_do_no_harm(seeds):
     command = [sys.executable, "-m", "chaos", *map(str, seeds)]

@@ -1,0 +1,114 @@
+"""A 2 x 2 server whose stages are on different hosts, and a client on yet another."""
+
+import contextlib
+import re
+import time
+
+import openai
+import pytest
+import torch
+import torch.distributed as dist
+
+from rankwise import comm
+from testkit import models, processes, pushes
+from testkit.networks import NOTICED_SECONDS, network
+from testkit.servers import RANKWISE
+
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(600)]
+PROMPT = models.random_tokens(40)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return models.tiny_checkpoint("mistral", max_position_embeddings=100_000)
+
+
+@contextlib.contextmanager
+def serving(model, log, *flags):
+    """The head has the frontend and the engine, and the last host is left to clients."""
+    with network(4) as net, log.open("w") as stderr:
+        net.start_ray(0, 2, 2)
+        layout = f"-tp 2 -pp 2 --host {net.hosts[0].ip} --served-model-name tiny".split()
+        server = net.hosts[0].start(RANKWISE, "serve", model, *layout, *flags, stderr=stderr)
+        processes.eventually(lambda: "Serving" in log.read_text() or server.poll(), 300)
+        assert hosts_by_rank(log) in (["1", "1", "2", "2"], ["2", "2", "1", "1"]), log.read_text()
+        try:
+            yield net, server, f"http://{net.hosts[0].ip}:8000"
+        finally:
+            print(log.read_text())
+
+
+def hosts_by_rank(log):
+    return re.findall(r"rank \d \(pid \d+ on host-(\d)\) holds", log.read_text())[-4:]
+
+
+def logprobs(url, tokens):
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="secret", max_retries=0) as client:
+        for chunk in client.completions.create(
+            model="tiny",
+            prompt=PROMPT,
+            max_tokens=tokens,
+            temperature=0,
+            logprobs=0,
+            stream=True,
+            extra_body={"ignore_eos": True},
+        ):
+            yield from chunk.choices[0].logprobs.token_logprobs
+
+
+def assert_as_transformers(model, received):
+    tokens = PROMPT + models.reference_continuation(model, PROMPT, len(received))
+    expected = models.reference_logits(model, tokens)[len(PROMPT) - 1 : -1].log_softmax(1).amax(1)
+    torch.testing.assert_close(torch.tensor(received), expected, atol=1e-3, rtol=0)
+
+
+def test_a_stream_goes_on_unchanged_after_a_stage_is_cut_off(model, tmp_path):
+    def use(url):
+        yield list(logprobs(url, 2000))
+        stream = logprobs(url, 2000)
+        yield [next(stream) for _ in range(5)]
+        yield list(stream)
+
+    with serving(model, log := tmp_path / "log") as (net, _, url):
+        client = net.hosts[3].drive(use, url)
+        expected, start = next(client), next(client)
+        net.cut(net.hosts[2])
+        processes.eventually(lambda: "Restarting" in log.read_text(), NOTICED_SECONDS)
+        assert start + next(client) == expected
+    (error,) = re.findall(r"error: .*", log.read_text())
+    assert "on host-2) died or can't be reached" in error
+    assert hosts_by_rank(log) == ["1"] * 4
+    assert_as_transformers(model, expected[:30])
+
+
+def test_a_trainer_on_two_hosts_pushes_its_weights(model, tmp_path):
+    """One of its ranks is beside a stage, and sends to that through shared memory."""
+    weights = pushes.other_weights(model, seed=1)
+
+    def push(url, store, rank):
+        dist.init_process_group("rankwise", store, rank=rank, world_size=2)
+        yield comm.push_weights(pushes.wrapped(weights, "fsdp"), url, pushes.KEY)
+        yield list(logprobs(url, 30))
+
+    with serving(model, tmp_path / "log", "--weights-key", pushes.KEY) as (net, _, url):
+        store = f"tcp://{net.hosts[3].ip}:29500"
+        ranks = [net.hosts[n].drive(push, url, store, r).resume() for r, n in enumerate((3, 1))]
+        assert len({rank.answer() for rank in ranks}) == 1
+        assert_as_transformers(pushes.saved(weights, model, tmp_path), next(ranks[0]))
+
+
+def test_with_no_restarts_a_cut_ends_the_stream_and_the_server(model, tmp_path):
+    def use(url):
+        stream = logprobs(url, 90_000)
+        yield next(stream)
+        with pytest.raises(openai.APIError) as caught:
+            list(stream)
+        yield str(caught.value), time.monotonic()
+
+    with serving(model, tmp_path / "log", "--max-restarts", 0) as (net, server, url):
+        next(client := net.hosts[3].drive(use, url))
+        cut_at = net.cut(net.hosts[1])
+        error, failed_at = next(client)
+        assert "on host-1) died or can't be reached" in error
+        assert failed_at - cut_at < NOTICED_SECONDS
+        assert server.wait(100) == 1
