@@ -20,9 +20,11 @@ ON_GPUS = pytest.param("nccl on GPUs", marks=pytest.mark.gpu)
 
 
 def real_gpu_workers(count):
-    """NCCL shares a card only if it is told to, and only from version 2.30."""
+    """NCCL lets ranks share a card if it takes them to be on different hosts."""
     group = comm.WorkerGroup(count, launcher="mp")
-    group.execute(lambda: os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1"))
+    for rank, worker in enumerate(group.workers):
+        host = f"host-{rank // torch.cuda.device_count()}"
+        worker.execute(lambda h: os.environ.update(NCCL_HOSTID=h, NCCL_SOCKET_IFNAME="lo"), host)
     return group
 
 
@@ -38,10 +40,10 @@ def start_ranks(workers, backend, function, *args, timeout=60, nodes=None):
     on_gpus = backend == ON_GPUS.values[0]
     meeting = Meeting([worker._place for worker in workers])
     futures = [
-        worker.execute_async(_run, invitation, node, on_gpus, function, args)
+        worker.execute_async(_run, invitation, node, on_gpus, timeout, function, args)
         for worker, invitation, node in zip(
             workers,
-            meeting.invite(size, "nccl" if on_gpus else backend, timeout),
+            meeting.invite(size, "nccl" if on_gpus else backend, 60),
             nodes,
             strict=True,
         )
@@ -55,7 +57,7 @@ def on_ranks(workers, backend, function, *args, **options):
     return gather(start_ranks(workers, backend, function, *args, **options))
 
 
-def _run(invitation, node, on_gpus, function, args):
+def _run(invitation, node, on_gpus, timeout, function, args):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, RANKWISE_NODE_ID=f"node-{node}"))
         if on_gpus:
@@ -64,4 +66,6 @@ def _run(invitation, node, on_gpus, function, args):
         elif invitation.backend == "nccl":
             stack.enter_context(pretend.gpus())
             torch.cuda.set_device(invitation.rank)
-        return function(stack.enter_context(invitation.accept()), *args)
+        communicator = stack.enter_context(invitation.accept())
+        communicator._watch.timeout = timeout  # only now, or a slow start would use it up
+        return function(communicator, *args)

@@ -132,6 +132,7 @@ def test_a_send_under_way_holds_up_neither_compute_nor_collectives(workers):
             c.allreduce(total := torch.ones(1))
             assert total.item() == 2
             assert c.rank == 1 or not sending.is_completed()
+            c.send_stream.synchronize()  # as anything that synchronises the device does
             c.barrier()
             got = c.recv((3,), torch.float32, 0).tolist() if c.rank else sending.wait()
         return got
@@ -204,6 +205,55 @@ def test_a_rank_that_freezes_after_agreeing_is_named_when_the_communicator_ends(
             assert "allreduce(2 x float32" in str(error)
     finally:
         os.kill(victim.metadata.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("ending", ["wait", "destroy"])
+def test_a_kernel_that_ends_on_an_aborted_peers_rubbish_is_not_trusted(workers, ending, tmp_path):
+    def work(c):
+        def end_with_the_peer(*_):
+            cuda.later(0, lambda: eventually((tmp_path / "aborted").exists))
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(nccl.NcclCommunicator, "allReduce", end_with_the_peer)
+            work = c.allreduce(torch.ones(2), async_op=ending == "wait")
+            time.sleep(0.3)
+            if c.rank == 1:
+                eventually((tmp_path / "queued").exists)
+                c.abort()
+                (tmp_path / "aborted").touch()
+                return
+            (tmp_path / "queued").touch()
+            with pytest.raises(comm.PeerLostError, match="rank 1 aborted"):
+                work.wait() if ending == "wait" else c.destroy()
+
+    on_ranks(workers[:2], "nccl", work)
+
+
+def test_collectives_that_go_on_do_not_put_off_a_sends_deadline(workers):
+    def work(c):
+        c.send(torch.ones(1), 1) if c.rank == 0 else c.recv((1,), torch.float32, 0)
+        if c.rank == 0:
+            with c._unchecked():
+                c.send(torch.ones(1), 1, async_op=True)
+                time.sleep(0.3)
+        while True:
+            c.allreduce(torch.ones(1))
+            time.sleep(0.05)
+
+    error = start_ranks(workers[:2], "nccl", work, timeout=3)[1].exception()
+    assert (type(error), error.missing_ranks) == (comm.CollectiveTimeoutError, [1])
+    assert "in send(" in str(error)
+
+
+def test_a_communicator_that_is_dropped_first_finishes_its_calls(joined):
+    def work(c):
+        part, x = c.split(0), torch.full((2,), c.rank + 1.0)
+        cuda.later(3 if c.rank == 0 else 0, int)
+        part.broadcast(x, 0)
+        del part
+        return x.tolist()
+
+    assert joined("nccl", own_gpu, work) == [([1, 1], [])] * 2
 
 
 @pytest.mark.parametrize("error", [nccl.NcclError("NCCL_ERROR_SYSTEM_ERROR"), KeyError(8)])

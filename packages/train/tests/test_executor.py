@@ -200,7 +200,7 @@ def test_gpus_train_as_one_cpu_does(share, backend):
     [
         ("7,2", 1, [("2,7", 0), ("2,7", 1)]),
         ("GPU-4,GPU-1", 0.5, [("GPU-4", 0), ("GPU-4", 0)]),
-        ("MIG-3-b,MIG-3-a", 1, [("MIG-3-a,MIG-3-b", 0), ("MIG-3-a,MIG-3-b", 1)]),
+        ("MIG-3-b,MIG-3-a", 1, [("MIG-3-a", 0), ("MIG-3-b", 0)]),
     ],
 )
 def test_a_local_worker_is_on_its_own_device(mask, share, expected, monkeypatch, caplog):

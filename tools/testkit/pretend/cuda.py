@@ -154,7 +154,7 @@ def _properties(index):
 
 
 def current_stream(device=None):
-    index = current_device() if device is None else device
+    index = current_device() if device is None else getattr(device, "index", device)
     if chosen := vars(_here).get(f"stream {index}"):
         return chosen
     return _state.defaults.get(index) or _state.defaults.setdefault(index, Stream(index))
@@ -238,6 +238,7 @@ def installed(cards):
             Gpu,
             device=torch.device("cpu"),
             holds=lambda gpu, tensor: not hasattr(tensor.untyped_storage(), "is_on_host"),
+            has_reached=lambda gpu, event: event.query(),
             adopt_thread=lambda gpu: _set_device(gpu.index),
         ),
         _AfterTheStream() as _here.mode,

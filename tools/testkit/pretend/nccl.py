@@ -249,6 +249,8 @@ def installed(version):
         for module in (cupy, cupy_cuda):
             patch.setitem(sys.modules, module.__name__, module)
         violations.clear()
-        yield
-        eventually(lambda: not alive)
+        try:
+            yield
+        finally:
+            eventually(lambda: not alive)
         assert not violations

@@ -1,6 +1,7 @@
 """This process's GPUs: which it was given, and what torch calls them."""
 
 import ctypes
+import functools
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from rankwise.comm._workers import ray_runtime
 from rankwise.comm.devices._masks import device_indices, gpu_variable, mask_update, visible_ids
 
 _RELAXED_CAPTURE_MODE = 2
+_NOT_READY = 600
 
 _taken: list[str] = []
 
@@ -80,7 +82,7 @@ class Gpu:
         """The same in every process, under any mask. As for NCCL, a card's MIG slices are one."""
         found: Any = torch.cuda.get_device_properties(self.index)
         address = f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}"
-        return f"{address} of machine {boot_id()[:13]}"
+        return f"{address} of machine {os.environ.get('NCCL_HOSTID') or boot_id()[:13]}"
 
     def stream(self) -> torch.cuda.Stream:
         return torch.cuda.current_stream(self.index)
@@ -88,11 +90,21 @@ class Gpu:
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cuda and tensor.get_device() == self.index
 
+    def has_reached(self, event: torch.cuda.Event) -> bool:
+        """Unlike `event.query()`, this lets other threads run if the driver blocks."""
+        status: int = _driver().cuEventQuery(ctypes.c_void_p(event.cuda_event))
+        return status == 0 or (status != _NOT_READY and event.query())
+
     def adopt_thread(self) -> None:
         """For a background thread, whose look at an event would spoil another's graph capture."""
         torch.cuda.set_device(self.index)
         mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
-        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def card_in_use() -> str | None:

@@ -4,6 +4,7 @@ Ranks that wait also show each other that they live, so that a timeout blames th
 """
 
 import time
+from collections import deque
 from collections.abc import Collection, Iterable
 
 from rankwise.comm._collectives import calls
@@ -47,16 +48,24 @@ class Agreement:
         mesh.check(call, since, (), list)
         return [heard[rank].numbers for rank in sorted(heard)]
 
+    def on_send(self, call: Call, numbers: list[int], peer: int) -> None:
+        """Announces the send, and waits until `peer` announces its receive."""
+        self._mesh.announce(call, numbers, peer)
+        self._next(self._links[peer].receives, call, peer)
+
     def on_recv(self, call: Call, peer: int) -> list[int]:
         """Waits until `peer` has announced the matching send. Returns its numbers."""
-        link, since = self._links[peer], time.monotonic()
-        while not link.sends:
-            link.listen(PAUSE_SECONDS, link.sends.__len__)
-            if not link.sends:
-                self._mesh.check(call, since, [peer], lambda: [] if link.sends else [peer])
-        sent = link.sends.popleft()
+        sent = self._next(self._links[peer].sends, call, peer)
         calls.check_received(peer, sent.call, self._mesh.rank, call)
         return sent.numbers
+
+    def _next(self, heard: deque[Announcement], call: Call, peer: int) -> Announcement:
+        since = time.monotonic()
+        while not heard:
+            self._links[peer].listen(PAUSE_SECONDS, heard.__len__)
+            if not heard:
+                self._mesh.check(call, since, [peer], lambda: [] if heard else [peer])
+        return heard.popleft()
 
     def show_presence(self, peers: Iterable[int], force: bool = False) -> None:
         now = time.monotonic()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import msgspec
 
 from rankwise.comm._channels import Address, Peer, Reader, Writer, open_reader, open_writer
-from rankwise.comm._collectives.calls import SEND, Call
+from rankwise.comm._collectives.calls import RECV, SEND, Call
 from rankwise.comm._collectives.rendezvous import Rendezvous
 from rankwise.comm._collectives.watch import Absence, News, Verdict, Watch
 from rankwise.comm._errors import ClosedError, PeerLostError
@@ -44,6 +44,7 @@ class Link:
         self._writing = threading.Lock()
         self.collectives: collections.deque[Announcement] = collections.deque()
         self.sends: collections.deque[Announcement] = collections.deque()
+        self.receives: collections.deque[Announcement] = collections.deque()
         self.finished = 0
         self.heard_at = time.monotonic()
         self.fate: Verdict | Absence | None = None
@@ -86,7 +87,8 @@ class Link:
         elif isinstance(note, Presence):
             self.finished = note.finished
         else:
-            (self.sends if note.call.kind == SEND else self.collectives).append(note)
+            files = {SEND: self.sends, RECV: self.receives}
+            files.get(note.call.kind, self.collectives).append(note)
         return True
 
     def stop_writing(self) -> None:

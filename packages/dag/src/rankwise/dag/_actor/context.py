@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from rankwise.comm._gpus import own_device
+
 # By the instance's id, for the life of the process, which is also the instance's.
 _locks: dict[int, threading.Lock] = {}
 _own_loops: dict[int, asyncio.AbstractEventLoop] = {}
@@ -27,7 +29,8 @@ class ActorContext:
         self._inference = torch.is_inference_mode_enabled()
         self._default_device = torch.get_default_device()
         self._threads = torch.get_num_threads()
-        self._cuda_stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        uses_cuda = torch.cuda.is_initialized()
+        self._cuda_stream = torch.cuda.current_stream(own_device()) if uses_cuda else None
         self._event_loop: asyncio.AbstractEventLoop | None = None
         with contextlib.suppress(RuntimeError):
             self._event_loop = asyncio.get_running_loop()

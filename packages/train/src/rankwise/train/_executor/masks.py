@@ -26,7 +26,10 @@ def shared_variables(resources: Mapping[str, float], shares_cuda: bool) -> list[
 
 
 def shared_masks(workers: Sequence[WorkerMetadata], variables: list[str]) -> list[dict[str, str]]:
-    """For each worker."""
+    """For each worker. MIG slices aren't shared: with most drivers, a process can use only one."""
+    ids = [each for worker in workers for each in worker.accelerator_ids.get("GPU", ())]
+    if any(str(each).startswith("MIG-") for each in ids):
+        variables = [name for name in variables if name != _CUDA]
     masks = {name: devices.shared_visible_ids(workers, _SHARING[name][0]) for name in variables}
     return [{name: masks[name][index] for name in masks} for index in range(len(workers))]
 

@@ -5,6 +5,8 @@ then waits for it, and the host doesn't. With it, only `Work.wait()` does.
 """
 
 import contextlib
+import os
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -37,6 +39,8 @@ class NcclCommunicator(ManagedCommunicator):
             torch.cuda.Stream(gpu.index, priority=-1) for _ in range(3)
         )
         self._own_streams = {"send": self.send_stream, "recv": self.recv_stream}
+        # Made after the base class's finaliser, so that it runs before.
+        self._finish = weakref.finalize(self, _finish, transport, os.getpid())
 
     def barrier(self, *, async_op: bool = False) -> Any:
         _refuse_capture("barrier()")
@@ -45,9 +49,7 @@ class NcclCommunicator(ManagedCommunicator):
     def destroy(self) -> None:
         try:
             self._lanes.drain()
-            if self._watch.ending is None or self._watch.unreported is not None:
-                self._watch.check_open()
-                self._transport.watchdog.await_all()
+            self._finish()
         finally:
             super().destroy()
 
@@ -91,6 +93,7 @@ class NcclCommunicator(ManagedCommunicator):
             return super()._run(lane, True, job)
         if stream is None:
             return super()._run(lane, False, operation, *args)
+        self._lanes.drain(lane)  # first, or the earlier calls would queue behind this wait
         current = self._gpu.stream()
         stream.wait_stream(current)
         try:
@@ -124,6 +127,18 @@ class NcclCommunicator(ManagedCommunicator):
         if not self._gpu.holds(tensor):
             self._transport.finish()  # the copy would wait too, but not tell of an abort
         super()._unstage(staged, tensor)
+
+
+def _finish(transport: NcclTransport, pid: int) -> None:
+    """The peers may need what is still queued."""
+    watch = transport.watch
+    if os.getpid() == pid and (watch.ending is None or watch.unreported is not None):
+        try:
+            watch.check_open()
+            transport.watchdog.await_all()
+        except BaseException as error:
+            watch.break_with(error)
+            raise
 
 
 def _refuse_capture(what: str) -> None:

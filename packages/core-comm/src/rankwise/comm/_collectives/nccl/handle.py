@@ -1,16 +1,19 @@
 """One of NCCL's communicators, which one thread may end while another is using it."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
+
+from rankwise.comm._gpus import Gpu
 
 # A call that takes longer is waiting for a peer, and only the abort will end it.
 _CALL_SECONDS = 0.2
 
 
 class Handle:
-    def __init__(self, communicator: Any) -> None:
-        self._communicator = communicator
+    def __init__(self, communicator: Any, gpu: Gpu) -> None:
+        self._communicator, self._gpu = communicator, gpu
         self._calling = threading.Lock()
         self._ending = threading.Lock()
         self._has_ended = False
@@ -40,6 +43,8 @@ class Handle:
             had_ended, self._has_ended = self._has_ended, True
         if had_ended:
             return
+        with contextlib.suppress(RuntimeError):  # the GPU itself may be what failed
+            self._gpu.adopt_thread()
         if is_idle := self._calling.acquire(timeout=_CALL_SECONDS):
             self._calling.release()
         if abort or not is_idle:

@@ -2,7 +2,8 @@
 
 NCCL runs a communicator's calls one after another, whatever their streams. So that a send and a
 receive needn't wait for each other or for a collective, each sender and receiver have a
-communicator of their own, made at their first send.
+communicator of their own, made at their first send. A send is queued only once its receive is,
+since a kernel that waits would hold up whatever synchronises the device.
 """
 
 import os
@@ -20,7 +21,8 @@ from rankwise.comm._collectives.mesh import Mesh
 from rankwise.comm._collectives.nccl import library
 from rankwise.comm._collectives.nccl.handle import Handle
 from rankwise.comm._collectives.nccl.launches import Launcher
-from rankwise.comm._collectives.nccl.watchdog import Pending, Watchdog
+from rankwise.comm._collectives.nccl.pending import Pending
+from rankwise.comm._collectives.nccl.watchdog import Watchdog
 from rankwise.comm._collectives.rendezvous import Rendezvous
 from rankwise.comm._collectives.watch import Verdict
 from rankwise.comm._errors import CollectiveMismatchError
@@ -73,20 +75,21 @@ class NcclTransport:
         return self._agreement.on_collective(Call(kind), numbers)
 
     def send(self, call: Call, tensor: Tensor, peer: int) -> None:
-        if (_SENDER, peer) not in self._pairs:
-            _check_not_capturing(peer)
-            self.watch.announce(call, unique_id := self._library.new_id(), peer)
-            self._pair_up(call, _SENDER, peer, unique_id)
-        elif self._is_checked():
-            self.watch.announce(call, [], peer)
+        is_first = self._is_first(_SENDER, peer)
+        if is_first or self._is_checked():
+            unique_id = self._library.new_id() if is_first else []
+            self._agreement.on_send(call, unique_id, peer)
+            if is_first:
+                self._pair_up(call, _SENDER, peer, unique_id)
         self._transfer(call, _SENDER, peer, tensor)
 
     def recv(self, call: Call, tensor: Tensor, peer: int) -> None:
-        if (_RECEIVER, peer) not in self._pairs:
-            _check_not_capturing(peer)
-            self._pair_up(call, _RECEIVER, peer, self._agreement.on_recv(call, peer))
-        elif self._is_checked():
-            self._agreement.on_recv(call, peer)
+        is_first = self._is_first(_RECEIVER, peer)
+        if is_first or self._is_checked():
+            unique_id = self._agreement.on_recv(call, peer)
+            self.watch.announce(call, [], peer)
+            if is_first:
+                self._pair_up(call, _RECEIVER, peer, unique_id)
         self._transfer(call, _RECEIVER, peer, tensor)
 
     def synchronize(self) -> None:
@@ -109,6 +112,14 @@ class NcclTransport:
 
     def _is_checked(self) -> bool:
         return self.checks_calls and not torch.cuda.is_current_stream_capturing()
+
+    def _is_first(self, role: int, peer: int) -> bool:
+        if (role, peer) not in self._pairs and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"the first transfer with rank {peer} connects the two, which a CUDA graph can't "
+                "capture; run the code once before capturing it"
+            )
+        return (role, peer) not in self._pairs
 
     def _transfer(self, call: Call, role: int, peer: int, tensor: Tensor) -> None:
         if call.count:
@@ -144,7 +155,7 @@ class NcclTransport:
 
     def _join(self, size: int, unique_id: list[int], rank: int) -> Handle:
         self._gpu.adopt_thread()
-        return self.watchdog.adopt(Handle(self._library.connect(size, unique_id, rank)))
+        return self.watchdog.adopt(Handle(self._library.connect(size, unique_id, rank), self._gpu))
 
     def _connect(self, pending: Pending, connect: Callable[[], Handle]) -> Handle:
         """On another thread, which is left behind if a peer never comes."""
@@ -171,11 +182,3 @@ def _check_alike(settings: list[list[int]]) -> None:
                 f"the ranks disagree: rank 0 has CuPy {settings[0][0]} and {_CHECK_VARIABLE}="
                 f"{settings[0][1]}, and rank {rank} has {major} and {checks}. Make them the same"
             )
-
-
-def _check_not_capturing(peer: int) -> None:
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            f"the first transfer with rank {peer} connects the two, which a CUDA graph can't "
-            "capture; run the code once before capturing it"
-        )
