@@ -1,8 +1,9 @@
 """What a model may ask of a backend.
 
-Activations are float32, one row for each token of the batch. A backend may run a model's forward
-function once and replay what it did, so that function must not look at values or row counts, and
-an op's result is valid only until the next call of that op with the same width.
+Activations have one row for each token of the batch, and are float32 where a forward function
+starts and ends. A backend may run that function once and replay what it did, so it must not look at
+values or row counts, and an op's result is valid only until the next call of that op with the same
+width.
 """
 
 from abc import ABC, abstractmethod
@@ -111,6 +112,10 @@ class Ops(ABC):
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
 
+    def logits(self, x: Tensor, head: Matrix) -> Tensor:
+        """A linear layer with no bias, whose result is float32 on every backend."""
+        return self.linear(x, head)
+
     @abstractmethod
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """silu(gate(x)) * up(x)."""
@@ -127,7 +132,8 @@ class Ops(ABC):
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix, block: int) -> Tensor:
         """Adds a product whose inputs are shared out among the tensor group, in whole `block`s.
 
-        The bias is added once. May change `residual` in place.
+        The bias is added once. May change `residual` in place. The result may be computed only when
+        it reaches a norm, another `add_linear`, or the forward function's end.
         """
 
 

@@ -145,4 +145,4 @@ class Decoder:
 
     def logits(self, x: Tensor) -> Tensor:
         """This rank's part of the vocabulary."""
-        return self._ops.linear(self._ops.norm(x, self._final_norm), self._head)
+        return self._ops.logits(self._ops.norm(x, self._final_norm), self._head)

@@ -4,6 +4,8 @@ It is Gumbel-max with noise keyed on (seed, choice, position, token id), so a dr
 nothing else: not on the batch, and not on how often the sequence was computed before.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,6 +16,28 @@ Floats = NDArray[np.float32]
 _TINY, _HUGE = 1e-30, 1e30  # factors that float32 can still multiply by
 
 
+class Pick(NamedTuple):
+    """Asks for the token at `position`."""
+
+    draw: Draw
+    restraints: Restraints | None
+    position: int
+
+
+class Score(NamedTuple):
+    """Asks for the logprobs of a known token, and of so many of the likeliest."""
+
+    token: int
+    likeliest: int
+
+
+Question = Pick | Score
+
+
+def answer(logits: Floats, question: Question) -> Sample:
+    return sample(logits, *question) if isinstance(question, Pick) else score(logits, *question)
+
+
 def sample(logits: Floats, draw: Draw, restraints: Restraints | None, position: int) -> Sample:
     with np.errstate(over="ignore"):  # what overflows is a token that has no chance
         scores = _adjust(logits, draw, restraints) if restraints or draw.logit_bias else logits
@@ -21,9 +45,13 @@ def sample(logits: Floats, draw: Draw, restraints: Restraints | None, position: 
         if not np.isfinite(scores[token]):
             return Sample(None)
         if draw.temperature > 0:
-            temperature = np.float32(min(max(draw.temperature, _TINY), _HUGE))
+            temperature = np.float32(usable_temperature(draw))
             token = _race(np.exp((scores - scores[token]) / temperature), token, draw, position)
     return Sample(token) if draw.logprobs is None else score(logits, token, draw.logprobs)
+
+
+def usable_temperature(draw: Draw) -> float:
+    return min(max(draw.temperature, _TINY), _HUGE)
 
 
 def _adjust(logits: Floats, draw: Draw, restraints: Restraints | None) -> Floats:
@@ -31,8 +59,8 @@ def _adjust(logits: Floats, draw: Draw, restraints: Restraints | None) -> Floats
     scores[list(draw.logit_bias)] += np.array(list(draw.logit_bias.values()), np.float32)
     seen, penalty = scores[restraints.repeated], np.float32(draw.repetition_penalty)
     scores[restraints.repeated] = np.where(seen > 0, seen / penalty, seen * penalty)
-    tokens, counts = np.unique(np.array(restraints.generated, np.int64), return_counts=True)
-    scores[tokens] -= draw.frequency_penalty * counts + draw.presence_penalty
+    tokens, costs = costs_of_repeats(draw, restraints)
+    scores[tokens] -= costs
     scores[restraints.banned] = -np.inf
     if restraints.allowed is not None:
         mask = np.frombuffer(restraints.allowed, np.uint8)
@@ -40,10 +68,22 @@ def _adjust(logits: Floats, draw: Draw, restraints: Restraints | None) -> Floats
     return scores
 
 
+def costs_of_repeats(
+    draw: Draw, restraints: Restraints
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """The tokens that the presence and frequency penalties apply to, and what each loses."""
+    tokens, counts = np.unique(np.array(restraints.generated, np.int64), return_counts=True)
+    return tokens, draw.frequency_penalty * counts + draw.presence_penalty
+
+
+def noise_source(draw: Draw, position: int) -> np.random.PCG64:
+    key = np.random.SeedSequence([draw.seed >> 32, draw.seed % 2**32, draw.choice, position])
+    return np.random.PCG64(key)
+
+
 def uniform_noise(draw: Draw, position: int, tokens: int) -> NDArray[np.float64]:
     """By token id, strictly between 0 and 1."""
-    key = np.random.SeedSequence([draw.seed >> 32, draw.seed % 2**32, draw.choice, position])
-    bits = np.random.PCG64(key).random_raw(tokens) >> np.uint64(12)
+    bits = noise_source(draw, position).random_raw(tokens) >> np.uint64(12)
     return (bits.view(np.int64) + 0.5) * 2.0**-52
 
 

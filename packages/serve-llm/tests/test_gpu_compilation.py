@@ -1,0 +1,121 @@
+"""The kernels compile for real GPUs, just as a step launches them.
+
+The tensors are on torch's meta device, so models have their true size, and any look at a value,
+which on a GPU would make the host wait, is an error.
+"""
+
+import itertools
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+from rankwise.serve._kernels.ops import Storage
+from rankwise.serve._models.decoder import Decoder
+from rankwise.serve._models.families.gpt2 import GPT2
+from rankwise.serve._models.families.llama import LLAMA
+from rankwise.serve._models.families.qwen import QWEN3
+from rankwise.serve._models.model import Model
+from rankwise.serve._models.sharding import shards
+from rankwise.serve._models.spec import ModelSpec
+from rankwise.serve._models.weights import Weights
+from rankwise.serve._step import Chunk, Draw, Restraints
+from rankwise.serve._worker.sampling import Pick, Score
+from testkit.gpus import gpu_worker
+
+KERNELS = {"_look_up", "_normalise", "_gate", "_rotate_and_cache", "_attend", "_merge", "_uniform"}
+# For one program, by compute capability.
+SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
+
+
+def model(family, hidden, mlp, heads, kv_heads, head_size, vocab, **traits):
+    spec = {"rope": {"rope_type": "default", "rope_theta": 5e5}, "tied_embeddings": False} | traits
+    sizes = {"hidden_size": hidden, "mlp_size": mlp, "head_size": head_size, "vocab_size": vocab}
+    common = {"layers": 2, "max_positions": 1024, "norm_epsilon": 1e-5}
+    spec = ModelSpec(heads=heads, kv_heads=kv_heads, **spec, **sizes, **common)
+    return Model(None, family, spec, "bfloat16")
+
+
+GPT2_TRAITS = {"rope": None, "layer_norm": True, "gated_mlp": False, "mlp_bias": True}
+MODELS = {
+    "llama-8b": model(LLAMA, 4096, 14336, 32, 8, 128, 128256),
+    "qwen3": model(QWEN3, 5120, 17408, 40, 8, 128, 151936, head_norms=True),
+    "gpt2": model(GPT2, 768, 3072, 12, 12, 64, 50257, tied_embeddings=True, **GPT2_TRAITS),
+    "odd": model(QWEN3, 90, 300, 9, 3, 38, 301, head_norms=True),
+    "wide-heads": model(LLAMA, 3072, 9216, 12, 4, 256, 32000),
+}
+
+
+def compile_steps(device, model, dtype, capability):
+    """For each step, the name and shared memory of every kernel that no earlier step launched."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from rankwise.serve._kernels.cuda.ops import CudaOps
+    from rankwise.serve._worker.gpu_sampling import GpuSampler
+
+    driver = mock.Mock()
+    driver.get_current_device.return_value = capability  # Triton keeps its kernels by device
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(driver)
+    launch, launched = triton.JITFunction.run, {}
+
+    def only_compile(function, *args, grid, warmup, **kwargs):
+        assert all(each.is_meta for each in args if isinstance(each, torch.Tensor))
+        assert max(grid[1:], default=0) < 2**16
+        kernel = launch(function, *args, grid=grid, warmup=True, **kwargs)
+        assert kernel.asm["cubin"]
+        launched.setdefault(kernel.hash, (kernel.name, kernel.metadata.shared))
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", only_compile),
+        mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
+        mock.patch("rankwise.serve._worker.gpu_sampling.download", lambda tensor: tensor),
+        mock.patch.object(Weights, "_whole", lambda w, n: torch.empty(w._shapes[n], device="meta")),
+    ):
+        spec = model.spec
+        ops = CudaOps(Storage(dtype, dtype, 64), None, device, processors=132)
+        decoder = Decoder(ops, spec, shards(spec, 1, 1)[0][0], Weights(model, True), 1024)
+        for _ in range(spec.layers):
+            decoder.load_layer()
+        layers, logits = (
+            ops.compile(forward, spec.hidden_size, 1024)
+            for forward in (decoder.forward, decoder.logits)
+        )
+        sampler, counts = GpuSampler(spec.vocab_size, device), [0]
+        draw = Draw(0.7, top_p=0.9, top_k=5, min_p=0.1, logprobs=2, logit_bias={1: 2.0})
+        questions = itertools.cycle([Pick(draw, Restraints([1], [2], [3], b"\7"), 0), Score(1, 2)])
+        for lengths in [(2, 1), (1,), (1,) * 16, (512,), (1, 33, 1, 7)]:
+            rows = layers([Chunk([0] * n, 64, list(range(32))) for n in lengths], None)
+            scores = logits((), rows[: len(lengths)])
+            assert (scores.shape, scores.dtype) == ((len(lengths), spec.vocab_size), torch.float32)
+            sampler.start(scores, list(itertools.islice(questions, len(lengths))))
+            counts.append(len(launched))
+    return [list(launched.values())[a:b] for a, b in itertools.pairwise(counts)]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    cache = str(tmp_path_factory.mktemp("triton"))
+    with mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache), gpu_worker("compiler") as run:
+        yield run
+
+
+ALWAYS = [("llama-8b", "bfloat16", 80), ("llama-8b", "bfloat16", 90)]
+OTHERS = [
+    *itertools.product(["qwen3", "gpt2", "odd", "wide-heads"], ["float16"], [80, 86, 90]),
+    *itertools.product(["llama-8b", "odd", "wide-heads"], ["float32"], [86, 90]),
+    *itertools.product(["llama-8b"], ["bfloat16"], [86, 100, 120]),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "capability"),
+    [*ALWAYS, *(pytest.param(*case, marks=pytest.mark.heavy) for case in OTHERS)],
+)
+def test_one_step_compiles_all_that_later_ones_launch(run, name, dtype, capability):
+    first, *later = run(compile_steps, MODELS[name], getattr(torch, dtype), capability)
+    assert {kernel for kernel, _ in first} == KERNELS - ({"_gate"} if name == "gpt2" else set())
+    assert max(shared for _, shared in first) <= SHARED_KIB[capability] * 1024, first
+    assert not any(later)

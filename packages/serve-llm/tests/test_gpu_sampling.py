@@ -1,0 +1,116 @@
+"""Sampling on the GPU against sampling on the CPU."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from rankwise.serve._step import Draw, Restraints
+from rankwise.serve._worker.sampling import Pick, Score, answer, noise_source, uniform_noise
+from testkit.gpus import PLACES, gpu_worker
+
+
+@pytest.fixture(scope="module", params=PLACES)
+def run(request):
+    with gpu_worker(request.param) as run:
+        yield run
+
+
+def answers_on(device, logits, questions):
+    from rankwise.serve._worker.gpu_sampling import GpuSampler
+
+    read = GpuSampler(logits.shape[1], device).start(torch.tensor(logits, device=device), questions)
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return read()
+
+
+def assert_same_answers(run, logits, questions):
+    answers = run(answers_on, logits, questions)
+    for row, question, found in zip(logits, questions, answers, strict=True):
+        expected = answer(row, question)
+        assert found.token == expected.token, question
+        assert found.logprobs == (
+            expected.logprobs
+            and [(t, pytest.approx(x, abs=2e-6), rank) for t, x, rank in expected.logprobs]
+        ), question
+
+
+def random_question(rng, size):
+    def sometimes(*choices):
+        return rng.choice(choices) if rng.random() < 0.3 else None
+
+    def given(**fields):
+        return {name: value for name, value in fields.items() if value is not None}
+
+    if rng.random() < 0.1:
+        return Score(rng.randrange(size), rng.choice([0, 1, 20]))
+    common = range(min(size, 12))  # the likeliest, so that a penalty on them matters
+    draw = given(
+        temperature=rng.choice([0.0, 1e-40, 0.3, 1.0, 1.0, 2.0, 1e300]),
+        top_p=sometimes(1e-9, 0.51, 0.93),
+        top_k=sometimes(-1, 1, 3, 40, size, 2**31),
+        min_p=sometimes(0.02, 0.4, 1.0),
+        seed=rng.getrandbits(64),
+        choice=rng.randrange(3),
+        logprobs=sometimes(0, 2, 20),
+        presence_penalty=sometimes(-2.0, 1.3),
+        frequency_penalty=sometimes(-0.5, 0.7),
+        repetition_penalty=sometimes(0.5, 1.7),
+        logit_bias=sometimes({rng.randrange(size): 6.5, 0: -100.0}),
+    )
+    restraints = given(
+        repeated=sometimes(rng.sample(common, 4)),
+        generated=sometimes(rng.choices(common, k=15)),
+        banned=sometimes(rng.sample(common, 3)),
+        allowed=sometimes(rng.randbytes(size // 8 + 4), rng.randbytes(1), bytes(size)),
+    )
+    return Pick(Draw(**draw), Restraints(**restraints) if restraints else None, rng.randrange(999))
+
+
+def random_logits(rows, size, seed=0):
+    logits = np.random.default_rng(seed).normal(0, 1.5, (rows, size)).astype(np.float32)
+    logits[:, :12] += 4
+    logits[::3] = logits[::3].round()  # with ties
+    return logits
+
+
+@pytest.mark.parametrize(("rows", "size"), [(250, 301), (40, 5), (6, 3000)])
+def test_every_option_in_one_batch(run, rows, size):
+    rng = random.Random(size)
+    questions = [random_question(rng, size) for _ in range(rows)]
+    assert_same_answers(run, random_logits(rows, size), questions)
+
+
+def test_each_question_alone(run):
+    rng = random.Random(1)
+    for seed in range(40):
+        assert_same_answers(run, random_logits(1, 50, seed), [random_question(rng, 50)])
+
+
+@pytest.mark.parametrize("broken", [np.nan, -np.nan, np.inf, -np.inf])
+def test_logits_that_are_not_finite_spoil_their_own_row_alone(run, broken):
+    questions = [
+        Pick(Draw(), None, 0),
+        Pick(Draw(1.0, top_p=0.5, top_k=9, logprobs=2), None, 0),
+        Pick(Draw(1.0), Restraints(banned=[3]), 0),
+        Pick(Draw(logprobs=1), Restraints(banned=[3]), 0),
+        Score(3, 2),
+    ]
+    logits = random_logits(10, 40)
+    logits[:5, 3] = broken
+    assert_same_answers(run, logits, questions * 2)
+
+
+def noise_on(device, keys, count):
+    from rankwise.serve._kernels.cuda.noise import Noise
+
+    return Noise(count, device).uniform([noise_source(*key) for key in keys]).cpu().numpy()
+
+
+@pytest.mark.parametrize("count", [1, 700, pytest.param(151_936, marks=pytest.mark.heavy)])
+def test_the_noise_has_the_same_bits(run, count):
+    keys = [(Draw(), 0), (Draw(seed=2**64 - 1, choice=5), 77), (Draw(seed=2**32), 131_071)]
+    expected = [uniform_noise(*key, count) for key in keys]
+    assert np.array_equal(run(noise_on, keys, count), expected)
