@@ -3,18 +3,23 @@
 import functools
 import os
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from rankwise.comm import _gpus
 from rankwise.serve._step import Draw
 from rankwise.serve._worker.sampling import uniform_noise
-from testkit.clusters import ray_cluster
+from testkit.clusters import add_node, ray_cluster
+from testkit.gpus import environment
 from testkit.models import SMOL, tiny_checkpoint
 from testkit.servers import serving
 
 # In nats: how near a tie must be for a token to differ.
 TOLERANCE = {"float16": 0.02, "bfloat16": 0.2}
+GPU_TOLERANCE = 0.1  # there activations are float16 too
+TINY = {"num_hidden_layers": 2}
 PROMPT, SEED = "Hello, my name is", 33
 
 
@@ -26,6 +31,7 @@ class Row(NamedTuple):
     launcher: str = "mp"
     model: str = SMOL
     joined: bool = False
+    device: str = "cpu"
 
     def __str__(self):
         traits = [name for name in ("eager", "chunked", "joined") if getattr(self, name)]
@@ -34,14 +40,15 @@ class Row(NamedTuple):
     def start(self, dtype, **options):
         is_remote = self.model == "internlm2"
         flags = ["-tp", self.tp, "-pp", self.pp, "--dtype", dtype, "--max-model-len", 512]
-        flags += ["--distributed-executor-backend", self.launcher]
+        flags += ["--distributed-executor-backend", self.launcher, "--device", self.device]
         flags += ["--enforce-eager"] * self.eager + ["--trust-remote-code"] * is_remote
         flags += ["--disable-frontend-multiprocessing"] * self.joined
         if self.chunked:  # in chunks that these short prompts overflow
             flags += ["--enable-chunked-prefill", "--max-num-batched-tokens", 4]
         else:
             flags += ["--no-enable-chunked-prefill"]
-        return serving(tiny_checkpoint(self.model) if is_remote else self.model, *flags, **options)
+        model = self.model if self.model == SMOL else tiny_checkpoint(self.model, **TINY)
+        return serving(model, *flags, **options)
 
 
 SHAPES = [
@@ -81,9 +88,10 @@ def survey(server):
         ]
 
     def noise(token, position):
-        ids = tokenize(token)
+        if len(ids := tokenize(token)) != 1:
+            return np.nan
         uniform = uniform_noise(Draw(seed=SEED), position, ids[0] + 1)[-1]
-        return -np.log(-np.log1p(-uniform)) if len(ids) == 1 else np.nan
+        return -np.log(-np.log1p(-uniform))
 
     def ask(prompt, **options):
         answer = server.complete(prompt, max_tokens=5, logprobs=0, **options)
@@ -113,8 +121,8 @@ def survey(server):
 
 
 @functools.cache
-def baseline(model, eager, chunked, dtype):
-    with Row(2, 1, eager, chunked, "mp", model).start(dtype) as server:
+def baseline(model, eager, chunked, device, dtype):
+    with Row(2, 1, eager, chunked, "mp", model, device=device).start(dtype) as server:
         return survey(server)
 
 
@@ -129,12 +137,13 @@ def assert_equal_up_to_a_near_tie(ours, theirs, tolerance):
 
 
 def compare_with_baselines(row, models, answers):
-    for dtype, tolerance in TOLERANCE.items():
-        their_models, their_answers = baseline(row.model, row.eager, row.chunked, dtype)
+    on_cpu = row.device == "cpu"
+    for dtype, tolerance in (TOLERANCE if on_cpu else {"float16": GPU_TOLERANCE}).items():
+        their_models, their_answers = baseline(row.model, row.eager, row.chunked, row.device, dtype)
         assert models == their_models
         for kind, (choices, usage) in answers.items():
             their_choices, their_usage = their_answers[kind]
-            if dtype == "float16" and not row.eager:
+            if on_cpu and dtype == "float16" and not row.eager:
                 assert [choice[:4] for choice in choices] == [
                     choice[:4] for choice in their_choices
                 ]
@@ -152,16 +161,7 @@ def test_on_one_machine(row):
     compare_with_baselines(row, *found)
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with ray_cluster({"num_cpus": 0}, {"num_cpus": 2}, {"num_cpus": 2}) as cluster:
-        yield cluster
-
-
-@pytest.mark.parametrize(
-    "row", rows([row for row in ROWS + JOINED if row.launcher == "ray"], always=[ROWS[1]])
-)
-def test_on_two_nodes(row, cluster):
+def check_on_two_nodes(row, cluster):
     raylets = {node.all_processes["raylet"][0].process.pid for node in cluster.worker_nodes}
     with row.start("float16", env=os.environ | {"RAY_ADDRESS": cluster.address}) as server:
         found = survey(server)
@@ -170,3 +170,50 @@ def test_on_two_nodes(row, cluster):
     for first in range(0, len(parents), row.tp):
         assert len(set(parents[first : first + row.tp])) == 1
     compare_with_baselines(row, *found)
+
+
+RAY_ROWS = [row for row in ROWS + JOINED if row.launcher == "ray"]
+HEAD = {"num_cpus": 0, "num_gpus": 0}
+
+
+class TestOnTwoNodes:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def cluster():
+        with ray_cluster(HEAD, {"num_cpus": 2}, {"num_cpus": 2}) as cluster:
+            yield cluster
+
+    @pytest.mark.parametrize("row", rows(RAY_ROWS, always=[ROWS[1]]))
+    def test_layout(self, row, cluster):
+        check_on_two_nodes(row, cluster)
+
+
+def on_gpus(all_rows):
+    """Each on four cards, and one also with a tiny model under Triton's interpreter."""
+    on_cards = [pytest.mark.multi_gpu(count=4), pytest.mark.timeout(900)]
+    cases = [(row, "card", on_cards) for row in all_rows]
+    tiny = all_rows[1]._replace(model="llama")
+    cases.append((tiny, "interpreter", [pytest.mark.heavy, pytest.mark.timeout(900)]))
+    return [
+        pytest.param(row._replace(device="cuda"), place, id=f"{row}-{place}", marks=marks)
+        for row, place, marks in cases
+    ]
+
+
+@pytest.mark.parametrize(("row", "place"), on_gpus([r for r in ROWS if r.launcher == "mp"]))
+def test_on_four_gpus(row, place):
+    with environment(place):
+        with row.start("float16") as server:
+            found = survey(server)
+            assert "through host memory" not in server.log
+        compare_with_baselines(row, *found)
+
+
+@pytest.mark.parametrize(("row", "place"), on_gpus([r for r in ROWS if r.launcher == "ray"]))
+def test_on_two_nodes_with_two_gpus_each(row, place):
+    ids = _gpus.local_ids() if place == "card" else ["0", "1", "2", "3"]
+    with environment(place), ray_cluster(HEAD) as cluster:
+        for own in (ids[:2], ids[2:4]):
+            with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=",".join(own)):
+                add_node(cluster, num_cpus=2, num_gpus=2)
+        check_on_two_nodes(row, cluster)

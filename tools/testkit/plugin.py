@@ -3,6 +3,7 @@
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 import hypothesis
@@ -30,6 +31,16 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("heavy")])
         items[:] = [item for item in items if not item.get_closest_marker("heavy")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A server takes any GPU that it sees, so its tests see one only if they are marked for it."""
+    is_marked = item.get_closest_marker("gpu") or item.get_closest_marker("multi_gpu")
+    if is_marked or "serve" not in item.location[0] or not torch.cuda.device_count():
+        return (yield)
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        return (yield)
 
 
 def pytest_runtest_setup(item):

@@ -14,7 +14,8 @@ from rankwise.serve._engine.sizing import make_plan
 from rankwise.serve._models.model import read_model
 from rankwise.serve._models.source import ModelSource
 from rankwise.serve._step import Chunk
-from rankwise.serve._worker.stage import Seat, Stage
+from rankwise.serve._worker.settings import Seat
+from rankwise.serve._worker.stage import Stage
 from testkit.models import (
     DISTILGPT2,
     FAMILIES,

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from rankwise.comm import RankwiseError
 from rankwise.serve._config import EngineOptions
-from rankwise.serve._engine.placement import nodes_by_rank
+from rankwise.serve._engine.placement import gpu_share, nodes_by_rank
 from rankwise.serve._engine.sizing import cache_blocks, make_plan
 from rankwise.serve._models.families.llama import LLAMA
 from rankwise.serve._models.model import Model
 from rankwise.serve._models.sharding import MLP_BLOCK, shards
 from rankwise.serve._models.spec import ModelSpec
-from rankwise.serve._worker.memory import free_memory
+from rankwise.serve._worker.memory import Room, free_memory
 
 GIB = 2**30
 EIGHT_B = ModelSpec(
@@ -62,9 +62,15 @@ def test_stages_spread_over_the_nodes():
     assert nodes_by_rank({"a": 2, "b": 2}, 4, 1) == ["a", "a", "b", "b"]
 
 
-def blocks(machines, free_gib, **options):
+@given(st.integers(1, 64), st.integers(1, 16))
+def test_ranks_share_a_gpu_only_if_they_must_and_then_evenly(ranks, gpus):
+    on_each = int(1 / gpu_share(ranks, gpus))
+    assert (on_each - 1) * gpus < ranks <= on_each * gpus
+
+
+def blocks(machines, free_gib, total_gib=80, **options):
     plan = make_plan(EngineOptions(**options), Model(None, LLAMA, EIGHT_B, "bfloat16"))
-    return cache_blocks(plan, machines, [gib * GIB for gib in free_gib])
+    return cache_blocks(plan, machines, [Room(gib * GIB, total_gib * GIB) for gib in free_gib])
 
 
 def test_the_cache_takes_its_share_of_what_the_weights_leave():
@@ -80,6 +86,23 @@ def test_the_cache_takes_its_share_of_what_the_weights_leave():
 def test_ranks_on_one_machine_share_its_memory_and_the_tightest_machine_decides():
     assert blocks("aa", [32, 32], tensor_parallel_size=2) == blocks("a", [32])
     assert blocks("ab", [16, 500], tensor_parallel_size=2) == blocks("a", [32])
+
+
+def test_on_a_gpu_the_share_is_of_the_whole_card_and_covers_everything(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+    def cache_gib(*homes_and_free, **options):
+        return blocks(*homes_and_free, device="cuda", **options) * BLOCK_BYTES / GIB
+
+    whole = cache_gib("a", [79])
+    assert 1.5 < 72 - 2 * 8_030_261_248 / GIB - whole < 4
+    assert cache_gib("a", [79], gpu_memory_utilization=0.5) == pytest.approx(whole - 32, abs=0.01)
+    assert cache_gib("a", [52]) == pytest.approx(whole - 20, abs=0.01)  # another process has some
+    assert cache_gib("a", [79], enforce_eager=True) == whole
+    assert cache_gib("ab", [79, 79], tensor_parallel_size=2) > 2 * whole
+    assert cache_gib("aa", [79, 79], tensor_parallel_size=2) < whole
+    with pytest.raises(RankwiseError, match="add GPUs"):
+        cache_gib("a", [16], 16)
 
 
 def test_a_context_that_can_never_fit_is_refused():

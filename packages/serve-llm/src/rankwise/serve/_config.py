@@ -10,6 +10,7 @@ DTYPES = ("float16", "bfloat16", "float32")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 _CHOICES: dict[str, tuple[object, ...]] = {
+    "device": ("auto", "cpu", "cuda"),
     "dtype": ("auto", *DTYPES),
     "distributed_executor_backend": (None, "mp", "ray"),
     "load_format": ("auto", "safetensors", "dummy"),
@@ -29,6 +30,7 @@ class EngineOptions:
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     distributed_executor_backend: str | None = None
+    device: str = "auto"
     dtype: str = "auto"
     enforce_eager: bool = False
     enable_chunked_prefill: bool = True
@@ -37,7 +39,7 @@ class EngineOptions:
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     block_size: int = BLOCK_TOKENS
-    gpu_memory_utilization: float = 0.5
+    gpu_memory_utilization: float | None = None
     kv_cache_memory_bytes: int | None = None
     max_restarts: int = 0
     worker_timeout: float = 60.0
@@ -52,6 +54,7 @@ class EngineOptions:
     def __post_init__(self) -> None:
         dtype = str(self.dtype).removeprefix("torch.")
         object.__setattr__(self, "dtype", _DTYPE_ALIASES.get(dtype, dtype))
+        object.__setattr__(self, "device", str(self.device))
         for name, choices in _CHOICES.items():
             named = " or ".join(str(choice) for choice in choices if choice is not None)
             self._require(name, getattr(self, name) in choices, named)
@@ -59,7 +62,8 @@ class EngineOptions:
             value = getattr(self, name)
             holds = value is None or (isinstance(value, int) and value >= least)
             self._require(name, holds, f"a whole number of at least {least}")
-        self._require("gpu_memory_utilization", 0 < self.gpu_memory_utilization <= 1, "in (0, 1]")
+        share = self.gpu_memory_utilization
+        self._require("gpu_memory_utilization", share is None or 0 < share <= 1, "in (0, 1]")
         self._require("worker_timeout", 0 < self.worker_timeout < math.inf, "above 0 seconds")
 
     def _require(self, name: str, holds: bool, rule: str) -> None:

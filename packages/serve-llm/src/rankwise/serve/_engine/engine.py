@@ -16,6 +16,7 @@ from rankwise.comm._weights.protocol import Done, Failed
 from rankwise.serve._engine.delivery import Delivery
 from rankwise.serve._engine.executor import Executor
 from rankwise.serve._engine.guides import Guides
+from rankwise.serve._engine.launch import settle_device
 from rankwise.serve._engine.protocol import (
     Add,
     CallOff,
@@ -45,6 +46,7 @@ class Engine:
     """Runs on a thread of its own. Other threads only put orders in its inbox."""
 
     def __init__(self, plan: Plan, reporter: Reporter) -> None:
+        plan = settle_device(plan)
         self._plan, self._reporter = plan, reporter
         self._inbox: queue.SimpleQueue[Order | None] = queue.SimpleQueue()  # None: look around
         self._sequences: dict[int, Sequence] = {}

@@ -10,19 +10,19 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from rankwise import dag
-from rankwise.comm import RankwiseError, WorkerGroup
+from rankwise.comm import RankwiseError
 from rankwise.comm._collectives.meeting import Meeting
 from rankwise.comm._errors import name_ranks
 from rankwise.comm._waiting import PAUSE_SECONDS, Deadline
-from rankwise.comm._workers import ray_runtime
 from rankwise.comm._workers.results import Late, gather
-from rankwise.serve._engine.placement import nodes_by_rank
+from rankwise.serve._engine.launch import start_workers
 from rankwise.serve._engine.sizing import Plan, cache_blocks
 from rankwise.serve._engine.watchdog import Watchdog
-from rankwise.serve._errors import SetupError
 from rankwise.serve._step import Chunk, Sample, Step
-from rankwise.serve._worker.memory import free_memory
-from rankwise.serve._worker.stage import Seat, Stage
+from rankwise.serve._worker.cards import room_on_card
+from rankwise.serve._worker.memory import room_on_machine
+from rankwise.serve._worker.settings import Seat
+from rankwise.serve._worker.stage import Stage
 
 T = TypeVar("T")
 
@@ -43,19 +43,27 @@ class Executor:
         self._graph: dag.CompiledGraph | None = None
         self._step_deadline: Deadline | None = None
         self._closing = threading.Lock()
-        self.group = _start_workers(plan)
+        self.group = start_workers(plan)
         # By host and not by node: Ray's virtual nodes on one machine share its cores and memory.
         self._machines = [worker._place.host for worker in self.group.workers]
+        self._cards = [
+            (machine, *worker.metadata.accelerator_ids.get("GPU", ()))
+            for machine, worker in zip(self._machines, self.group.workers, strict=True)
+        ]
+        is_crowded = len(set(self._cards)) < len(self._cards)
+        self._shares_cards = plan.settings.device == "cuda" and is_crowded
 
     def size_cache(self) -> int:
-        free = _gather(self.group.execute_async(free_memory), "answer", self._work_seconds)
-        return cache_blocks(self._plan, self._machines, free)
+        on_cards = self._plan.settings.device == "cuda"
+        asked = self.group.execute_async(room_on_card if on_cards else room_on_machine)
+        rooms = _gather(asked, "answer", self._work_seconds)
+        return cache_blocks(self._plan, self._cards if on_cards else self._machines, rooms)
 
     def load(self, blocks: int, on_failure: Callable[[], None]) -> None:
         """From then on a lost worker ends the others too, and so every wait for a step."""
         settings, shards = self._plan.settings, self._plan.shards
-        for worker, shard in zip(self.group.workers, shards, strict=True):
-            print(f"{worker._name} holds {shard.describe()}", file=sys.stderr, flush=True)
+        for line in self._describe():
+            print(line, file=sys.stderr, flush=True)
         self._handles = handles = self.group.create(Stage)
         if not settings.dummy_weights:
             fetches = self.group.execute_async(settings.model.source.folder)
@@ -72,13 +80,28 @@ class Executor:
         for index in tqdm(rounds, "Loading weights", mininterval=pause, unit="part"):
             awaited = [calls[min(index, len(calls) - 1)] for calls in pieces]
             _gather(awaited, "load a layer", self._work_seconds)
-        self._graph = dag.compile(_pipeline(handles, len(self._plan.stages[0])))
+        from_gpu = settings.device != "cpu" and not self._shares_cards
+        self._graph = dag.compile(_pipeline(handles, len(self._plan.stages[0]), from_gpu))
 
         def end_all() -> None:
             self.close()
             on_failure()
 
         self.watchdog = Watchdog(self.group, self._plan.options.worker_timeout, end_all)
+
+    def _describe(self) -> Iterator[str]:
+        device, workers = self._plan.settings.device, self.group.workers
+        for worker, shard, card in zip(workers, self._plan.shards, self._cards, strict=True):
+            where = f" on GPU {card[1]}" if device == "cuda" else ""
+            yield f"{worker._name} holds {shard.describe()}{where}"
+        if device == "interpreter":
+            yield "TRITON_INTERPRET is set, so the GPU's kernels run on the CPU, very slowly"
+        if self._shares_cards:
+            yield (
+                f"{len(workers)} ranks share {len(set(self._cards))} GPU(s), and talk through "
+                "host memory, which rules out CUDA graphs in a tensor group. This is for trying a "
+                "layout, and is slower than one rank on each GPU"
+            )
 
     def _seats(self, meeting: Meeting) -> Iterator[Seat]:
         seen: Counter[str] = Counter()
@@ -133,22 +156,7 @@ def _on_intake(stage: Stage, method: Callable[..., T], *arguments: object) -> T:
     return method(stage.intake, *arguments)
 
 
-def _start_workers(plan: Plan) -> WorkerGroup:
-    count, launcher = len(plan.shards), plan.options.distributed_executor_backend
-    if launcher == "mp" or (launcher is None and not ray_runtime.is_in_use()):
-        return WorkerGroup(count, launcher="mp", timeout=plan.options.worker_timeout)
-    alive = ray_runtime.reachable_nodes()
-    cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in alive}
-    if not any(cpus.values()):
-        raise SetupError("no node of the Ray cluster has a CPU for workers; add one that has")
-    nodes = nodes_by_rank(cpus, len(plan.stages[0]), len(plan.stages))
-    selectors = [{"ray.io/node-id": node} for node in nodes]
-    return WorkerGroup(
-        count, launcher="ray", label_selector=selectors, timeout=plan.options.worker_timeout
-    )
-
-
-def _pipeline(handles: Sequence[object], width: int) -> dag.MultiOutputNode:
+def _pipeline(handles: Sequence[object], width: int, from_gpu: bool) -> dag.MultiOutputNode:
     """Every worker hears of the step from the driver, and gets its rows from the stage before."""
     with dag.InputNode() as step:
         rows: list[Any] = [None] * width
@@ -157,6 +165,8 @@ def _pipeline(handles: Sequence[object], width: int) -> dag.MultiOutputNode:
             rows = [
                 worker.step.bind(step, given) for worker, given in zip(stage, rows, strict=True)
             ]
+            if from_gpu and first + width < len(handles):
+                rows = [each.with_tensor_transport("auto") for each in rows]
     return dag.MultiOutputNode(rows)
 
 

@@ -1,4 +1,4 @@
-"""Which node of a Ray cluster each worker goes to."""
+"""Which node of a Ray cluster each worker goes to, and how much of a GPU it gets."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -18,3 +18,8 @@ def nodes_by_rank(cpus: Mapping[str, float], tensor_size: int, pipeline_size: in
         best = max(candidates, key=lambda node: cpus[node] / (workers[node] + together))
         workers[best] += together
     return list(workers.elements())
+
+
+def gpu_share(ranks: int, gpus: int) -> float:
+    """What each rank reserves: a whole GPU if there are enough. Ray counts in ten-thousandths."""
+    return 10_000 // -(-ranks // gpus) / 10_000

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from rankwise.serve._config import DTYPES, EngineOptions
@@ -10,10 +10,16 @@ from rankwise.serve._errors import SetupError
 from rankwise.serve._models.model import Model
 from rankwise.serve._models.sharding import Shard, shards
 from rankwise.serve._step import BLOCK_TOKENS, blocks_for
-from rankwise.serve._worker.stage import StageSettings
+from rankwise.serve._worker.memory import Room
+from rankwise.serve._worker.settings import Device, StageSettings
 
 # Enough for the kernels to reach their full rate, and few enough that streams don't stall for long.
-DEFAULT_CHUNK_TOKENS = 512
+_CPU_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = 512, 2048
+_CPU_UTILIZATION, _GPU_UTILIZATION = 0.5, 0.9
+# On a GPU, for each process: its CUDA context, kernels, graphs, and cuBLAS's and NCCL's buffers.
+_GPU_OVERHEAD_BYTES = 3 * 2**29
+# What sampling holds at its peak, most of it while top-p sorts.
+_BYTES_PER_LOGIT = 64
 
 
 @dataclass(frozen=True)
@@ -38,27 +44,40 @@ def make_plan(options: EngineOptions, model: Model) -> Plan:
         raise SetupError(
             f"max_model_len is {max_length}, but the model has {spec.max_positions} positions"
         )
-    chunked = options.enable_chunked_prefill
-    step_tokens = options.max_num_batched_tokens or (
-        DEFAULT_CHUNK_TOKENS if chunked else max_length
-    )
+    chunked, device = options.enable_chunked_prefill, _device(options)
+    chunk_tokens = _CPU_CHUNK_TOKENS if device == "cpu" else _GPU_CHUNK_TOKENS
+    step_tokens = options.max_num_batched_tokens or (chunk_tokens if chunked else max_length)
     if not chunked and step_tokens < max_length:
         raise SetupError(
             f"without chunked prefill, max_num_batched_tokens ({step_tokens}) must be at least "
             f"max_model_len ({max_length})"
         )
-    weight_dtype, cache_dtype = storage_dtypes(options.dtype, model.dtype)
+    weight_dtype, cache_dtype = storage_dtypes(options.dtype, model.dtype, device)
+    if (device, weight_dtype) == ("interpreter", "bfloat16"):
+        raise SetupError(
+            "Triton's interpreter can't multiply bfloat16; unset TRITON_INTERPRET, or use --dtype "
+            "float16"
+        )
     settings = StageSettings(
         model=model,
+        device=device,
         weight_dtype=weight_dtype,
         cache_dtype=cache_dtype,
         max_length=max_length,
         max_step_tokens=step_tokens,
+        max_sequences=options.max_num_seqs,
         eager=options.enforce_eager,
         dummy_weights=options.load_format == "dummy",
         threads=_threads_asked_for(),
     )
     return Plan(options, settings, stages)
+
+
+def _device(options: EngineOptions) -> Device:
+    if options.device != "cuda":
+        return "cpu"
+    is_interpreted = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes")
+    return "interpreter" if is_interpreted else "cuda"
 
 
 def _threads_asked_for() -> int | None:
@@ -69,33 +88,35 @@ def _threads_asked_for() -> int | None:
     return int(asked) if asked else None
 
 
-def storage_dtypes(asked: str, checkpoint: str) -> tuple[str, str]:
+def storage_dtypes(asked: str, checkpoint: str, device: Device) -> tuple[str, str]:
     """For the weights and for the KV cache."""
     if asked != "auto":
         return asked, asked
     if checkpoint not in DTYPES or checkpoint == "float32":
         return "float32", "float32"
-    # The weights lose nothing. Keys and values need float16's precision more than bfloat16's range.
-    return checkpoint, "float16"
+    # The weights lose nothing. Keys and values need float16's precision more than bfloat16's range,
+    # but a GPU has already rounded them to the weights' dtype.
+    return checkpoint, "float16" if device == "cpu" else checkpoint
 
 
-def cache_blocks(plan: Plan, machines: Sequence[str], free_bytes: Sequence[int]) -> int:
-    """The KV cache's size, given each rank's machine and what is free there before loading."""
+def cache_blocks(plan: Plan, homes: Sequence[Hashable], rooms: Sequence[Room]) -> int:
+    """The KV cache's size, given each rank's machine or GPU, and its room before loading."""
     options, length = plan.options, plan.settings.max_length
     if options.kv_cache_memory_bytes is not None:
         widest = max(block_bytes(plan, shard) for shard in plan.shards)
         blocks, remedy = options.kv_cache_memory_bytes // widest, "raise kv_cache_memory_bytes"
     else:
-        weights: Counter[str] = Counter()
-        block: Counter[str] = Counter()
-        for machine, shard in zip(machines, plan.shards, strict=True):
-            weights[machine] += _weight_bytes(plan, shard)
-            block[machine] += block_bytes(plan, shard)
+        taken: Counter[Hashable] = Counter()
+        block: Counter[Hashable] = Counter()
+        for home, shard in zip(homes, plan.shards, strict=True):
+            taken[home] += _weight_bytes(plan, shard) + _working_bytes(plan, shard)
+            block[home] += block_bytes(plan, shard)
         blocks = min(
-            int((free - weights[machine]) * options.gpu_memory_utilization) // block[machine]
-            for machine, free in zip(machines, free_bytes, strict=True)
+            _cache_bytes(plan, room, taken[home]) // block[home]
+            for home, room in zip(homes, rooms, strict=True)
         )
-        remedy = "raise gpu_memory_utilization, free some memory or add machines"
+        more = "GPUs" if plan.settings.device == "cuda" else "machines"
+        remedy = f"raise gpu_memory_utilization, free some memory or add {more}"
     if blocks < blocks_for(length):
         raise SetupError(
             f"beside the weights there is room for a KV cache of {max(blocks, 0) * BLOCK_TOKENS} "
@@ -104,13 +125,21 @@ def cache_blocks(plan: Plan, machines: Sequence[str], free_bytes: Sequence[int])
     return min(blocks, options.max_num_seqs * blocks_for(length))
 
 
+def _cache_bytes(plan: Plan, room: Room, taken: int) -> int:
+    share = plan.options.gpu_memory_utilization
+    if plan.settings.device == "cuda":  # as in vLLM, a share of the card, for everything
+        return min(int(room.total * (share or _GPU_UTILIZATION)), room.free) - taken
+    return int((room.free - taken) * (share or _CPU_UTILIZATION))
+
+
 def _element_bytes(dtype: str) -> int:
     return 4 if dtype == "float32" else 2
 
 
 def block_bytes(plan: Plan, shard: Shard) -> int:
     size = plan.settings.model.spec.head_size
-    key_and_value = size + blocks_for(size) * BLOCK_TOKENS  # values are padded to whole panels
+    # The native kernels pad values to whole panels.
+    key_and_value = 2 * size + (-size % BLOCK_TOKENS if plan.settings.device == "cpu" else 0)
     numbers = len(shard.layers) * len(shard.kv_heads) * key_and_value * BLOCK_TOKENS
     return numbers * _element_bytes(plan.settings.cache_dtype)
 
@@ -121,4 +150,21 @@ def _weight_bytes(plan: Plan, shard: Shard) -> int:
     tables = min(tables, 1) if spec.tied_embeddings else tables
     numbers = len(shard.layers) * spec.layer_weights * len(shard.heads) // spec.heads
     numbers += tables * len(shard.vocab) * spec.hidden_size
-    return numbers * _element_bytes("float32" if settings.eager else settings.weight_dtype)
+    is_widened = settings.eager and settings.device == "cpu"
+    return numbers * _element_bytes("float32" if is_widened else settings.weight_dtype)
+
+
+def _working_bytes(plan: Plan, shard: Shard) -> int:
+    """What a rank needs on a GPU beside its weights and its cache."""
+    settings, spec = plan.settings, plan.settings.model.spec
+    if settings.device != "cuda":
+        return 0
+    element = _element_bytes(settings.weight_dtype)
+    attention = (3 * len(shard.heads) + 2 * len(shard.kv_heads)) * spec.head_size
+    row = 6 * spec.hidden_size * 4 + (attention + 3 * len(shard.mlp)) * element
+    # Twice, because torch's allocator keeps blocks of sizes that no longer fit.
+    step = 2 * settings.max_step_tokens * row
+    step += shard.is_last * settings.logit_rows * spec.vocab_size * _BYTES_PER_LOGIT
+    # Between steps, new weights pass through one matrix at a time.
+    matrix = max(len(shard.vocab), 2 * len(shard.mlp)) * spec.hidden_size * element
+    return _GPU_OVERHEAD_BYTES + max(step, matrix)

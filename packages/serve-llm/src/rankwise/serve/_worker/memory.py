@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 # For cgroup v2 and v1: the hierarchy's folder, the limit, the use, and the part of the use that
 # is page cache, which the kernel gives up on demand.
@@ -12,6 +13,17 @@ _V1 = (
     "memory.usage_in_bytes",
     ("total_inactive_file", "total_active_file"),
 )
+
+
+class Room(NamedTuple):
+    """Of a machine or a GPU, in bytes."""
+
+    free: int
+    total: int
+
+
+def room_on_machine() -> Room:
+    return Room(free_memory(), _numbers(Path("/proc/meminfo"))["MemTotal:"] * 1024)
 
 
 def free_memory(root: Path = Path("/")) -> int:

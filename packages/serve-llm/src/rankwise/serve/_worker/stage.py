@@ -1,53 +1,22 @@
 """One worker: its shard of one pipeline stage."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+import os
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from rankwise.comm import Communicator
-from rankwise.comm._collectives.meeting import Invitation
 from rankwise.comm._cores import share_of_cores, usable_cores
-from rankwise.serve._kernels.native import NativeOps
-from rankwise.serve._kernels.ops import Ops, Storage
-from rankwise.serve._kernels.reference import ReferenceOps
+from rankwise.serve._kernels.ops import Storage
 from rankwise.serve._models.decoder import Decoder
-from rankwise.serve._models.model import Model
-from rankwise.serve._models.sharding import Shard
 from rankwise.serve._models.weights import Weights
-from rankwise.serve._step import Chunk, Sample, Step, StepResult
+from rankwise.serve._step import Chunk, Draw, Step, StepResult
+from rankwise.serve._worker.cards import require_triton
 from rankwise.serve._worker.intake import Intake
-from rankwise.serve._worker.sampling import Floats, sample, score
-
-# Rows of logits that exist at a time. Each is as wide as the vocabulary.
-_LOGIT_ROWS = 48
-
-
-@dataclass(frozen=True)
-class StageSettings:
-    """What all workers share."""
-
-    model: Model
-    weight_dtype: str
-    cache_dtype: str
-    max_length: int
-    max_step_tokens: int
-    eager: bool
-    dummy_weights: bool
-    threads: int | None  # None: a share of the machine's cores
-
-
-@dataclass(frozen=True)
-class Seat:
-    """What is particular to one worker."""
-
-    stage: list[Shard]
-    tensor_rank: int
-    invitation: Invitation | None  # to the stage's tensor group, if it has several ranks
-    index_on_machine: int
-    workers_on_machine: int
+from rankwise.serve._worker.processor import Cpu, Pending, Processor
+from rankwise.serve._worker.sampling import Pick, Question, Score
+from rankwise.serve._worker.settings import Seat, StageSettings
 
 
 class Stage:
@@ -56,56 +25,76 @@ class Stage:
     def begin(self, settings: StageSettings, seat: Seat, blocks: int) -> None:
         self._settings, self._seat, self._shard = settings, seat, seat.stage[seat.tensor_rank]
         self._group: Communicator | None = seat.invitation.accept() if seat.invitation else None
-        threads = settings.threads or share_of_cores(
-            usable_cores(), seat.index_on_machine, seat.workers_on_machine
-        )
-        # Beside the native kernels, torch's idle threads would spin on their cores.
-        torch.set_num_threads(threads if settings.eager else 1)
         storage = Storage(
             getattr(torch, settings.weight_dtype), getattr(torch, settings.cache_dtype), blocks
         )
-        self._ops: Ops = (
-            ReferenceOps(storage, self._group)
-            if settings.eager
-            else NativeOps(storage, self._group, threads)
-        )
+        self._processor = self._open_processor(storage)
         weights = Weights(settings.model, settings.dummy_weights)
         self._decoder = Decoder(
-            self._ops, settings.model.spec, self._shard, weights, settings.max_length
+            self._processor.ops, settings.model.spec, self._shard, weights, settings.max_length
         )
         self.intake = Intake(
             weights, self._decoder.reloads, storage.weights, seat.workers_on_machine
         )
+
+    def _open_processor(self, storage: Storage) -> Processor:
+        settings, seat = self._settings, self._seat
+        threads = settings.threads or share_of_cores(
+            usable_cores(), seat.index_on_machine, seat.workers_on_machine
+        )
+        if settings.device == "cpu":
+            return Cpu(settings, storage, self._group, threads)
+        require_triton()
+        # Triton reads this on import, and Ray's workers don't inherit the driver's.
+        os.environ["TRITON_INTERPRET"] = str(int(settings.device == "interpreter"))
+        from rankwise.serve._worker.gpu import Gpu
+
+        torch.set_num_threads(threads)
+        return Gpu(settings, seat, storage, self._group)
 
     def load_layer(self) -> None:
         self._decoder.load_layer()
 
     def finish(self) -> None:
         width, rows = self._settings.model.spec.hidden_size, self._settings.max_step_tokens
-        self._layers = self._ops.compile(self._decoder.forward, width, rows)
+        self._layers = self._processor.compile_layers(self._decoder.forward, width, rows)
         if self._shard.is_last:
-            self._logits = self._ops.compile(self._decoder.logits, width, _LOGIT_ROWS)
+            logit_rows = self._settings.logit_rows
+            self._logits = self._processor.ops.compile(self._decoder.logits, width, logit_rows)
+        if self._settings.device != "cpu":
+            self._warm_up()
 
-    def step(self, step: Step, rows: Tensor | None = None) -> Tensor | StepResult | None:
+    def _warm_up(self) -> None:
+        """Has Triton compile every kernel now, and not for the first request."""
+        draw, length = Draw(1.0, top_p=0.5, logprobs=1), min(2, self._settings.max_length)
+        chunks = [Chunk([0] * count, 0, [0], draw) for count in (length, 1)]
+        rows = torch.zeros(length + 1, self._settings.model.spec.hidden_size)
+        self.step(Step(chunks), None if self._shard.is_first else rows)
+
+    def step(self, step: Step, rows: Tensor | None = None) -> Tensor | StepResult:
         """The rows for the next stage or, from the last stage, the samples."""
         try:
-            rows = self._layers(step.chunks, rows)
-            return self._sample(step, rows) if self._shard.is_last else rows
+            with self._processor.stepping():
+                rows = self._layers(step.chunks, rows)
+                if not self._shard.is_last:
+                    return rows
+                pending = self._sample(step, rows)
+            return StepResult([sample for read in pending for sample in read()])
         except BaseException:
             if self._group is not None:
                 self._group.abort()  # the other ranks are waiting for this one
             raise
 
-    def _sample(self, step: Step, rows: Tensor) -> StepResult:
-        """Only the first rank's result has any."""
-        wanted, samples = list(_wanted(step.chunks)), []
-        for first in range(0, len(wanted), _LOGIT_ROWS):
-            indices, readers = zip(*wanted[first : first + _LOGIT_ROWS], strict=True)
-            own = self._logits((), rows if len(indices) == len(rows) else rows[list(indices)])
-            logits = self._gather(own)
+    def _sample(self, step: Step, rows: Tensor) -> list[Pending]:
+        """Only the first rank has any."""
+        wanted, pending, most = list(_wanted(step.chunks)), [], self._settings.logit_rows
+        for first in range(0, len(wanted), most):
+            indices, questions = zip(*wanted[first : first + most], strict=True)
+            asked = rows if len(indices) == len(rows) else self._processor.select(rows, indices)
+            logits = self._gather(self._logits((), asked))
             if self._seat.tensor_rank == 0:
-                samples += [read(row) for read, row in zip(readers, logits.numpy(), strict=True)]
-        return StepResult(samples)
+                pending.append(self._processor.ask(logits, questions))
+        return pending
 
     def _gather(self, own: Tensor) -> Tensor:
         """Whole rows of logits on the first rank, so that its softmax is that of a lone rank."""
@@ -116,19 +105,18 @@ class Stage:
             return own
         parts = [own]
         for rank, shard in enumerate(self._seat.stage[1:], start=1):
-            parts.append(torch.empty(len(own), len(shard.vocab)))
+            parts.append(own.new_empty(len(own), len(shard.vocab)))
             self._group.recv(parts[-1].shape, own.dtype, rank, lambda *_: parts[-1])
         return torch.cat(parts, dim=1)
 
 
-def _wanted(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Callable[[Floats], Sample]]]:
+def _wanted(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Question]]:
     """The rows whose logits are needed, each with what to make of them."""
     first = 0
     for chunk in chunks:
         if chunk.scoring:
             for row, token in enumerate(chunk.scoring.tokens, first):
-                yield row, partial(score, token=token, count=chunk.scoring.likeliest)
+                yield row, Score(token, chunk.scoring.likeliest)
         first += len(chunk.tokens)
         if chunk.draw:
-            pick = partial(sample, draw=chunk.draw, restraints=chunk.restraints, position=chunk.end)
-            yield first - 1, pick
+            yield first - 1, Pick(chunk.draw, chunk.restraints, chunk.end)

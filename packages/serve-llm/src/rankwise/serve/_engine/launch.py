@@ -1,0 +1,55 @@
+"""Choosing between CPUs and GPUs, and starting the workers there."""
+
+import sys
+from dataclasses import replace
+from functools import partial
+
+from rankwise.comm import WorkerGroup, _gpus
+from rankwise.comm._workers import ray_runtime
+from rankwise.serve._config import EngineOptions
+from rankwise.serve._engine.placement import gpu_share, nodes_by_rank
+from rankwise.serve._engine.sizing import Plan, make_plan
+from rankwise.serve._errors import SetupError
+from rankwise.serve._worker.cards import torch_has_cuda
+
+
+def settle_device(plan: Plan) -> Plan:
+    """`auto` is planned for as the CPU until here, where the cluster can be asked."""
+    if plan.options.device != "auto" or not _count_gpus(plan.options):
+        return plan
+    if torch_has_cuda():
+        return make_plan(replace(plan.options, device="cuda"), plan.settings.model)
+    print("Serving on the CPU: there is a GPU, but torch is built without CUDA", file=sys.stderr)
+    return plan
+
+
+def start_workers(plan: Plan) -> WorkerGroup:
+    count, launcher = len(plan.shards), "ray" if _uses_ray(plan.options) else "mp"
+    start = partial(WorkerGroup, count, launcher=launcher, timeout=plan.options.worker_timeout)
+    if plan.settings.device == "cuda":
+        if not (gpus := _count_gpus(plan.options)):
+            place = "the Ray cluster has none" if launcher == "ray" else "none is visible here"
+            raise SetupError(
+                f"--device cuda needs a GPU, and {place}; check nvidia-smi and "
+                "CUDA_VISIBLE_DEVICES, or use --device cpu"
+            )
+        # Ray knows which GPUs are free, and packs the workers onto as few nodes as it can.
+        return start(resources_per_worker={"GPU": gpu_share(count, gpus)})
+    if launcher == "mp":
+        return start()
+    cpus = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in ray_runtime.reachable_nodes()}
+    if not any(cpus.values()):
+        raise SetupError("no node of the Ray cluster has a CPU for workers; add one that has")
+    nodes = nodes_by_rank(cpus, len(plan.stages[0]), len(plan.stages))
+    return start(label_selector=[{"ray.io/node-id": node} for node in nodes])
+
+
+def _uses_ray(options: EngineOptions) -> bool:
+    launcher = options.distributed_executor_backend
+    return launcher == "ray" or (launcher is None and ray_runtime.is_in_use())
+
+
+def _count_gpus(options: EngineOptions) -> int:
+    if _uses_ray(options):
+        return int(ray_runtime.connect().cluster_resources().get("GPU", 0))
+    return len(_gpus.local_ids())

@@ -1,0 +1,44 @@
+"""Whether this worker's GPU can serve, and how much room it has."""
+
+import importlib.util
+
+import torch
+
+from rankwise.comm import _gpus
+from rankwise.serve._errors import SetupError
+from rankwise.serve._worker.memory import Room
+
+_OLDEST = (8, 0)
+
+
+def torch_has_cuda() -> bool:
+    return torch.version.cuda is not None
+
+
+def require_triton() -> None:
+    if importlib.util.find_spec("triton") is None:
+        raise SetupError(
+            "--device cuda needs Triton; run `pip install triton`, or use --device cpu"
+        )
+
+
+def own_card() -> torch.device:
+    """Makes it this thread's current device, too."""
+    device = _gpus.own_device() if torch.cuda.is_available() else None
+    if device is None:
+        raise SetupError(
+            f"a worker's torch {torch.__version__} can't use its GPU; check the driver with "
+            "nvidia-smi and that torch is built for its CUDA, or use --device cpu"
+        )
+    if (capability := torch.cuda.get_device_capability(device)) < _OLDEST:
+        raise SetupError(
+            f"{torch.cuda.get_device_name(device)} has compute capability "
+            f"{capability[0]}.{capability[1]}, and the kernels need 8.0; use --device cpu"
+        )
+    torch.cuda.set_device(device)
+    return device
+
+
+def room_on_card() -> Room:
+    require_triton()
+    return Room(*torch.cuda.mem_get_info(own_card()))

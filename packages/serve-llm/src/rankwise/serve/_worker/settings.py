@@ -1,0 +1,43 @@
+"""What the engine tells a worker before it loads."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rankwise.comm._collectives.meeting import Invitation
+from rankwise.serve._models.model import Model
+from rankwise.serve._models.sharding import Shard
+
+# The interpreter is Triton's, and runs the GPU's code on CPU tensors.
+Device = Literal["cpu", "cuda", "interpreter"]
+
+
+@dataclass(frozen=True)
+class StageSettings:
+    """What all workers share."""
+
+    model: Model
+    device: Device
+    weight_dtype: str
+    cache_dtype: str
+    max_length: int
+    max_step_tokens: int
+    max_sequences: int
+    eager: bool
+    dummy_weights: bool
+    threads: int | None  # None: a share of the machine's cores
+
+    @property
+    def logit_rows(self) -> int:
+        """How many exist at a time. Each is as wide as the vocabulary."""
+        return 48 if self.device == "cpu" else 128
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What is particular to one worker."""
+
+    stage: list[Shard]
+    tensor_rank: int
+    invitation: Invitation | None  # to the stage's tensor group, if it has several ranks
+    index_on_machine: int
+    workers_on_machine: int

@@ -1,0 +1,222 @@
+"""Whole models through the CUDA ops, under Triton's interpreter and on a card."""
+
+import contextlib
+import shutil
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from rankwise import comm
+from rankwise.comm._collectives.meeting import Meeting
+from rankwise.comm._workers.results import gather
+from rankwise.serve import LLM, SamplingParams, StructuredOutputsParams
+from rankwise.serve._config import EngineOptions
+from rankwise.serve._engine.sizing import make_plan
+from rankwise.serve._models.model import read_model
+from rankwise.serve._models.source import ModelSource
+from rankwise.serve._step import Chunk, Draw, Scoring, Step
+from rankwise.serve._worker.settings import Seat
+from rankwise.serve._worker.stage import Stage
+from testkit import pretend
+from testkit.gpus import PLACES, environment, gpu_worker
+from testkit.models import FAMILIES, random_tokens, reference_logits, tiny_checkpoint
+
+PROMPT = random_tokens(45)  # past one block, and past every family's window
+# In nats, against transformers in float32.
+TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.3}
+GREEDY = Draw(logprobs=0)
+
+pytestmark = pytest.mark.timeout(600)  # on a card, Triton compiles for each model
+
+
+@pytest.fixture(scope="module", params=PLACES)
+def run(request):
+    with gpu_worker(request.param) as run:
+        yield run
+
+
+def plan_for(place, model, **options):
+    options = EngineOptions(device="cuda", max_num_seqs=1, **options)
+    with environment(place):
+        return make_plan(options, read_model(ModelSource(str(model)), trust_remote_code=True)[0])
+
+
+def load(plan, graphs, invitation=None):
+    """On a card the stage decides on graphs. Under the interpreter they are stood in for."""
+    from rankwise.serve._worker.gpu import Gpu
+
+    stage, (shards,) = Stage(), plan.stages
+    seat = Seat(shards, invitation.rank if invitation else 0, invitation, 0, 2)
+    stage.begin(plan.settings, seat, blocks=3)
+    for _ in shards[0].layers:
+        stage.load_layer()
+    with contextlib.ExitStack() as stack:
+        if plan.settings.device == "interpreter":
+            stack.enter_context(mock.patch.object(Gpu, "_uses_graphs", return_value=graphs))
+        stage.finish()
+    assert (type(stage._layers).__name__ == "GraphedProgram") == graphs
+    return stage
+
+
+def generate(stage, prompt, count):
+    """The prompt and its continuation, and the logprobs of all but the first token."""
+    first = Chunk(prompt, 0, [2, 1], GREEDY, scoring=Scoring(prompt[1:], 0))
+    samples = stage.step(Step([first])).samples
+    for position in range(len(prompt), len(prompt) + count - 1):
+        samples += stage.step(Step([Chunk([samples[-1].token], position, [2, 1], GREEDY)])).samples
+    return [prompt[0], *(s.token for s in samples)], [s.logprobs[0][1] for s in samples]
+
+
+def assert_as_in_transformers(model, tokens, logprobs, generated, tolerance):
+    """Each logprob is right, and each generated token is the likeliest, up to a near tie."""
+    expected = reference_logits(model, tokens[:-1]).log_softmax(1)
+    theirs = expected[range(len(expected)), tokens[1:]]
+    assert logprobs == pytest.approx(theirs.tolist(), abs=tolerance)
+    assert (expected.amax(1) - theirs)[-generated:].max() <= 2 * tolerance
+
+
+def check_model(run, model, dtype, graphs):
+    plan = plan_for(run.place, model, dtype=dtype, enforce_eager=not graphs)
+    tokens, logprobs = run(lambda _: generate(load(plan, graphs), PROMPT, 2))
+    assert tokens[:-2] == PROMPT
+    assert_as_in_transformers(model, tokens, logprobs, 2, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_generates_as_in_transformers(run, family):
+    check_model(run, tiny_checkpoint(family, num_hidden_layers=1), "float16", graphs=False)
+
+
+@pytest.mark.parametrize(
+    ("run", "dtype"),
+    [
+        *(pytest.param("card", dtype, marks=pytest.mark.gpu) for dtype in TOLERANCE),
+        *(pytest.param("interpreter", d, marks=pytest.mark.heavy) for d in ("float32", "float16")),
+    ],
+    indirect=["run"],
+    scope="module",
+)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_generates_with_graphs(run, family, dtype):
+    check_model(run, tiny_checkpoint(family), dtype, graphs=True)
+
+
+def test_graphs_replay_with_weights_that_were_swapped_in(run, tmp_path):
+    old = tiny_checkpoint("qwen3", num_hidden_layers=1)
+    new = shutil.copytree(old, tmp_path / "new")
+    weights = {name: x.flip(0) * 1.1 for name, x in load_file(old / "model.safetensors").items()}
+    save_file(weights, new / "model.safetensors")
+    plan = plan_for(run.place, old, dtype="float32")
+
+    def body(_):
+        stage = load(plan, graphs=True)
+        source, reloads = stage._decoder._weights, stage._decoder.reloads
+        named = {source.short_name(name): x for name, x in weights.items()}
+        source.pushed = {
+            part: named[part.name][tuple(slice(*span) for span in part.box)]
+            for part in source.parts_read
+        }
+        for reload in reloads:
+            reload()
+        return generate(stage, PROMPT[:5], 3)
+
+    assert_as_in_transformers(new, *run(body), 3, TOLERANCE["float32"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("run", ["card"], indirect=True)
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_step_waits_for_the_card_once(run, graphs):
+    plan = plan_for("card", tiny_checkpoint("llama"), enforce_eager=not graphs)
+
+    def body(_):
+        stage, wait = load(plan, graphs), torch.cuda.Stream.synchronize
+        draw = Draw(0.8, top_p=0.9, top_k=7, min_p=0.01, logprobs=3, logit_bias={5: 1.0})
+
+        def allowed_wait(stream):
+            waits.append(stream)
+            torch.cuda.set_sync_debug_mode("default")
+            wait(stream)
+
+        for chunk in (Chunk(PROMPT, 0, [2, 1], draw), Chunk([7], len(PROMPT), [2, 1], draw)):
+            waits = []
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                with mock.patch.object(torch.cuda.Stream, "synchronize", allowed_wait):
+                    assert stage.step(Step([chunk])).samples[0].token is not None
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            assert len(waits) == 1
+
+    run(body)
+
+
+def layouts():
+    """With fewer cards than ranks, the ranks share them."""
+    for tp, pp, eager in [(2, 2, False), (1, 1, False), (1, 1, True), (2, 1, False), (1, 2, False)]:
+        yield pytest.param("card", tp, pp, eager, marks=pytest.mark.gpu)
+        if not eager:
+            marks = () if (tp, pp) == (2, 2) else pytest.mark.heavy
+            yield pytest.param("interpreter", tp, pp, eager, marks=marks)
+
+
+@pytest.mark.parametrize(("place", "tp", "pp", "eager"), list(layouts()))
+def test_the_engine_answers_as_it_does_on_the_cpu(place, tp, pp, eager, capfd):
+    model = tiny_checkpoint("llama", num_hidden_layers=2)
+    prompts = [{"prompt_token_ids": PROMPT[:length]} for length in (35, 3, 7)]
+    common = {"max_tokens": 3, "logprobs": 2, "seed": 5}
+    form = StructuredOutputsParams(regex="[a-f]{9}")
+    params = [
+        SamplingParams(temperature=0, prompt_logprobs=1, **common),
+        SamplingParams(top_p=0.9, top_k=50, repetition_penalty=1.5, presence_penalty=1, **common),
+        SamplingParams(structured_outputs=form, **common),
+    ]
+
+    def answers(**options):
+        with LLM(model, max_num_batched_tokens=24, max_num_seqs=8, **options) as llm:
+            results = llm.generate(prompts, params, use_tqdm=False)
+            workers = llm._service.switchboard.engine.executor.group
+            has_triton = workers.execute(lambda: "triton" in sys.modules)
+        assert set(has_triton) == {options["device"] == "cuda"}
+        scored = [
+            *results[0].prompt_logprobs[1:],
+            *(x for r in results for x in r.outputs[0].logprobs),
+        ]
+        logprobs = [{token: each.logprob for token, each in place.items()} for place in scored]
+        return [result.outputs[0].token_ids for result in results], logprobs
+
+    with environment(place):
+        tokens, logprobs = answers(
+            device="cuda", tensor_parallel_size=tp, pipeline_parallel_size=pp, enforce_eager=eager
+        )
+    log = capfd.readouterr().err
+    assert ("TRITON_INTERPRET is set" in log) == (place == "interpreter")
+    assert ("ranks share" in log) == (place == "card" and tp * pp > torch.cuda.device_count())
+    their_tokens, their_logprobs = answers(device="cpu")
+    assert tokens == their_tokens
+    assert logprobs == [pytest.approx(each, abs=TOLERANCE["float32"]) for each in their_logprobs]
+
+
+@pytest.mark.heavy
+def test_a_tensor_group_sums_and_gathers_through_the_nccl_communicator():
+    """Over the doubles of NCCL and of CUDA's streams, which only an ordered step gets right."""
+    model = tiny_checkpoint("llama", num_hidden_layers=2)
+    plan = plan_for("interpreter", model, tensor_parallel_size=2, enforce_eager=True)
+
+    def body(invitation):
+        pretend.gpus_for_good(2)
+        torch.cuda.set_device(invitation.rank)
+        stage = load(plan, graphs=False, invitation=invitation)
+        assert stage._group.backend == "nccl"
+        chunks = [Chunk(PROMPT[:-1], 0, [2, 1], scoring=Scoring(PROMPT[1:], 0))]
+        return [sample.logprobs[0][1] for sample in stage.step(Step(chunks)).samples]
+
+    with environment("interpreter"), comm.WorkerGroup(2, launcher="mp") as group:
+        meeting = Meeting([worker._place for worker in group.workers])
+        calls = zip(group.workers, meeting.invite(2), strict=True)
+        logprobs, _ = gather([worker.execute_async(body, own) for worker, own in calls])
+    expected = reference_logits(model, PROMPT[:-1]).log_softmax(1)[range(len(logprobs)), PROMPT[1:]]
+    assert logprobs == pytest.approx(expected.tolist(), abs=TOLERANCE["float32"])
