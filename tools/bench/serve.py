@@ -15,12 +15,12 @@ from pathlib import Path
 import torch
 import transformers
 from serve_contenders import (
-    DECODED,
     ENGINE_OPTIONS,
     LlamaCpp,
     Rankwise,
     Transformers,
     batch_through_http,
+    bytes_per_token,
 )
 
 from benchkit import against, describe_machine, print_table
@@ -34,7 +34,15 @@ from testkit.processes import cpu_share
 from testkit.servers import rankwise, serving
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "rankwise-bench").expanduser()
-SERVER_FLAGS = ["--dtype", "float16", "--no-enable-prefix-caching", "--max-model-len", 4096]
+ON_CPU = ["--device", "cpu"]
+SERVER_FLAGS = [
+    *ON_CPU,
+    "--dtype",
+    "float16",
+    "--no-enable-prefix-caching",
+    "--max-model-len",
+    4096,
+]
 # Each kind of work: its title, the contenders' method with its arguments, and the least ratio to
 # llama.cpp.
 WORK = {
@@ -86,13 +94,12 @@ def machine_limits() -> tuple[float, float]:
 
 
 def share_of_limit(spec: ModelSpec, work: str, rate: float, limits: tuple[float, float]) -> str:
-    """Decoding must read each weight and cached number once; the rest is bound by arithmetic."""
+    """Decoding is bound by memory, and the rest by arithmetic."""
     _, method, arguments, _ = WORK[work]
+    if method == "decode":
+        return f"{bytes_per_token(spec, arguments[0]) * rate / limits[0]:.0%} of bandwidth"
     layers, head = spec.layers * spec.layer_weights, spec.vocab_size * spec.hidden_size
     per_position = 2 * spec.layers * spec.head_size
-    if method == "decode":
-        numbers = layers + head + per_position * spec.kv_heads * (arguments[0] + DECODED / 2)
-        return f"{2 * numbers * rate / limits[0]:.0%} of bandwidth"
     if method == "prefill":
         products = layers + per_position * spec.heads * arguments[0] / 2
     else:  # three tokens go through the layers for each that comes out
@@ -168,13 +175,13 @@ def split_ratio(model: Path, whole: Rankwise, part: str, rounds: int) -> list[st
 def start_ratios(model: Path, rounds: int) -> list[list[str]]:
     def generate() -> float:
         start = time.perf_counter()
-        with rankwise("generate", model, "Hello", "--temperature", 0) as command:
+        with rankwise("generate", model, "Hello", "--temperature", 0, *ON_CPU) as command:
             assert command.program.stdout.read(1), command.log
             return time.perf_counter() - start
 
     def serve() -> float:
         start = time.perf_counter()
-        with serving(model) as server:
+        with serving(model, *ON_CPU) as server:
             server.post("/v1/completions", {"prompt": "Hello", "max_tokens": 1}).raise_for_status()
             return time.perf_counter() - start
 

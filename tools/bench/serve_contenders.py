@@ -1,4 +1,4 @@
-"""The engines that `serve.py` compares. Every method returns tokens a second."""
+"""The engines that `serve.py` and `gpu.py` compare. Every method returns tokens a second."""
 
 import asyncio
 import json
@@ -13,16 +13,29 @@ import transformers
 
 from rankwise.serve import LLM, SamplingParams
 from rankwise.serve._frontend.service import Request
+from rankwise.serve._models.spec import ModelSpec
 from testkit.models import random_tokens
 
 DECODED = 64
 BATCH, BATCH_PROMPT = 16, 128
 # Float16, as llama.cpp has it. With no prefix cache, every round computes its whole prompt.
-ENGINE_OPTIONS = {"dtype": "float16", "enable_prefix_caching": False, "max_model_len": 4096}
+ENGINE_OPTIONS = {
+    "device": "cpu",
+    "dtype": "float16",
+    "enable_prefix_caching": False,
+    "max_model_len": 4096,
+}
 
 
 def batch_prompts() -> list[list[int]]:
     return [random_tokens(BATCH_PROMPT, seed) for seed in range(BATCH)]
+
+
+def bytes_per_token(spec: ModelSpec, context: int) -> float:
+    """Decoding must read each 16-bit weight and cached number once."""
+    weights = spec.layers * spec.layer_weights + spec.vocab_size * spec.hidden_size
+    cached = 2 * spec.layers * spec.kv_heads * spec.head_size * (context + DECODED / 2)
+    return 2 * (weights + cached)
 
 
 class Rankwise:
@@ -134,9 +147,11 @@ class Transformers:
         return output.logits.argmax(-1), output.cache
 
     def _token_times(self, model: Any, prompts: list[list[int]], count: int) -> list[float]:
-        state, start, times = (torch.tensor(prompts), None), time.perf_counter(), []
+        state = (torch.tensor(prompts, device=model.device), None)
+        start, times = time.perf_counter(), []
         for _ in range(count):
             state = self._step(model, *state)
+            state[0].tolist()  # waits for a GPU
             times.append(time.perf_counter() - start)
         return times
 
