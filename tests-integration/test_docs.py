@@ -39,9 +39,14 @@ def program(page):
     return "\n".join(code for language, code in blocks(page) if language == "python")
 
 
+def has_code_to_run(page):
+    """The commands for several machines are those that test_network_*.py gives its hosts."""
+    return page.stem != "clusters" and (commands(page) or program(page))
+
+
 def case(page):
     marks = [pytest.mark.multi_gpu] if page.stem == "gpu" else []
-    if commands(page) or "import ray" in program(page):
+    if page.stem not in ("comm", "dag"):  # the others train, serve or start Ray
         marks.append(pytest.mark.heavy)
     return pytest.param(page, id=page.stem, marks=marks)
 
@@ -52,14 +57,17 @@ def succeeds(command, **options):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("page", [case(page) for page in PAGES if commands(page) or program(page)])
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if has_code_to_run(page)])
 def test_a_pages_code_runs(page, tmp_path):
     source = program(page)
     environment = os.environ | {"HOME": str(tmp_path), "HF_HOME": HF_HOME}
     with contextlib.ExitStack() as running:
         for words in commands(page):
-            if words[:2] in (["rankwise", "serve"], ["tools/run", "serve"]):
-                server = running.enter_context(serving(*words[2:]))
+            if words[0] == "export":
+                name, _, value = " ".join(words[1:]).partition("=")
+                environment[name] = processes.run(["sh", "-c", f"echo {value}"]).stdout.strip()
+            elif words[:2] in (["rankwise", "serve"], ["tools/run", "serve"]):
+                server = running.enter_context(serving(*words[2:], env=environment))
                 source = source.replace("http://127.0.0.1:8000", server.url)
             else:
                 succeeds(words, cwd=ROOT, env=environment)
