@@ -30,3 +30,15 @@ def test_doctor_reports_and_says_what_to_mend():
     assert "NEURON_RT_VISIBLE_CORES='3-1'" in problem
     assert "correct the mask" in problem
     assert result.returncode == 1
+
+
+def test_shared_memory_on_a_python_without_memfd_create(monkeypatch):
+    """Conda's are such."""
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    made = Segment.create(4096)
+    attached = Segment.attach(made.address)
+    made.map()[:2] = b"hi"
+    assert attached.map()[:2] == b"hi"
+    assert not os.get_inheritable(made.address.descriptor)
+    made.close()
+    attached.close()

@@ -1,5 +1,6 @@
 """Anonymous shared memory. It has no name, so it goes with its last user, however that ends."""
 
+import ctypes
 import mmap
 import os
 import secrets
@@ -7,6 +8,9 @@ import secrets
 import msgspec
 
 from rankwise.comm._errors import RankwiseError
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
 
 
 class SegmentAddress(msgspec.Struct, frozen=True, array_like=True):
@@ -25,7 +29,7 @@ class Segment:
     @classmethod
     def create(cls, size: int) -> "Segment":
         name = f"rankwise-{secrets.token_hex(8)}"
-        segment = cls(os.memfd_create(name), name)
+        segment = cls(_memfd_create(name), name)
         try:
             segment.reserve(0, size)
         except RankwiseError:
@@ -65,6 +69,14 @@ class Segment:
 
     def close(self) -> None:
         self._file.close()
+
+
+def _memfd_create(name: str) -> int:
+    """Conda's Pythons are built against a glibc from before this call, so their `os` lacks it."""
+    descriptor: int = _LIBC.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return descriptor
 
 
 def whole_pages(size: int) -> int:
