@@ -5,7 +5,6 @@ Triton decides between the two when it is imported, so no test imports it in pyt
 
 import contextlib
 import functools
-import os
 from unittest import mock
 
 import pytest
@@ -19,9 +18,12 @@ from rankwise import comm
 PLACES = ["interpreter", pytest.param("card", marks=pytest.mark.gpu)]
 
 
+@contextlib.contextmanager
 def environment(place):
     """Processes that start inside this run `--device cuda` there."""
-    return mock.patch.dict(os.environ, TRITON_INTERPRET=str(int(place == "interpreter")))
+    with pytest.MonkeyPatch.context() as patch:  # it restores this variable, and no other
+        patch.setenv("TRITON_INTERPRET", str(int(place == "interpreter")))
+        yield
 
 
 @contextlib.contextmanager

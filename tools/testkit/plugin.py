@@ -3,7 +3,6 @@
 import os
 import signal
 from pathlib import Path
-from unittest import mock
 
 import cloudpickle
 import hypothesis
@@ -39,7 +38,8 @@ def pytest_runtest_protocol(item):
     is_marked = item.get_closest_marker("gpu") or item.get_closest_marker("multi_gpu")
     if is_marked or "serve" not in item.location[0] or not torch.cuda.device_count():
         return (yield)
-    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
         return (yield)
 
 
@@ -48,6 +48,10 @@ def pytest_runtest_setup(item):
     needs += [mark.kwargs.get("count", 2) for mark in item.iter_markers("multi_gpu")]
     if needs and (found := torch.cuda.device_count()) < max(needs):
         pytest.skip(f"needs {max(needs)} CUDA device(s), and torch sees {found}")
+    if needs and not torch.cuda.is_available():
+        pytest.skip("torch can't use the CUDA devices; is the driver too old for it?")
+    if needs and "serve" in item.location[0] and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("serving needs compute capability 8.0")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -103,7 +103,7 @@ def test_a_gpu_before_ampere_is_refused():
         mock.patch.object(_gpus, "own_device", return_value=torch.device("cuda", 0)),
         pytest.raises(RankwiseError, match=r"Tesla T4 has compute capability 7\.5"),
     ):
-        room_on_card()
+        room_on_card(needs_nccl=False)
 
 
 def test_without_triton_the_error_says_how_to_get_it():
@@ -111,7 +111,7 @@ def test_without_triton_the_error_says_how_to_get_it():
         mock.patch.dict(sys.modules, triton=None),
         pytest.raises(RankwiseError, match="pip install triton"),
     ):
-        room_on_card()
+        room_on_card(needs_nccl=False)
 
 
 def test_the_interpreter_refuses_bfloat16(monkeypatch):

@@ -1,7 +1,9 @@
 """The workers, and the compiled graph that carries each step through them."""
 
+import contextlib
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -18,6 +20,7 @@ from rankwise.comm._workers.results import Late, gather
 from rankwise.serve._engine.launch import start_workers
 from rankwise.serve._engine.sizing import Plan, cache_blocks
 from rankwise.serve._engine.watchdog import Watchdog
+from rankwise.serve._errors import SetupError
 from rankwise.serve._step import Chunk, Sample, Step
 from rankwise.serve._worker.cards import room_on_card
 from rankwise.serve._worker.memory import room_on_machine
@@ -29,6 +32,7 @@ T = TypeVar("T")
 # A step, or the load of a layer, may take this many times `worker_timeout`.
 _PATIENCE_WITH_WORK = 10
 _DOWNLOAD_SECONDS = 3600.0
+_ROOM_SECONDS = 30.0
 
 
 class Executor:
@@ -43,6 +47,7 @@ class Executor:
         self._graph: dag.CompiledGraph | None = None
         self._step_deadline: Deadline | None = None
         self._closing = threading.Lock()
+        self._is_sized = False
         self.group = start_workers(plan)
         # By host and not by node: Ray's virtual nodes on one machine share its cores and memory.
         self._machines = [worker._place.host for worker in self.group.workers]
@@ -54,14 +59,28 @@ class Executor:
         self._shares_cards = plan.settings.device == "cuda" and is_crowded
 
     def size_cache(self) -> int:
-        on_cards = self._plan.settings.device == "cuda"
-        asked = self.group.execute_async(room_on_card if on_cards else room_on_machine)
-        rooms = _gather(asked, "answer", self._work_seconds)
-        return cache_blocks(self._plan, self._cards if on_cards else self._machines, rooms)
+        self._is_sized = True
+        if self._plan.settings.device == "cuda":
+            needs_nccl = len(self._cards) > 1 and not self._shares_cards
+            homes, asked = self._cards, self.group.execute_async(room_on_card, needs_nccl)
+            return cache_blocks(self._plan, homes, _gather(asked, "answer", self._work_seconds))
+        rooms = _gather(self.group.execute_async(room_on_machine), "answer", self._work_seconds)
+        return cache_blocks(self._plan, self._machines, rooms)
+
+    def _await_room(self, blocks: int) -> None:
+        """After a restart, the cards may not have got the old workers' memory back yet."""
+        deadline = Deadline(_ROOM_SECONDS)
+        while not deadline.passed():
+            with contextlib.suppress(SetupError):
+                if self.size_cache() >= blocks:
+                    return
+            time.sleep(deadline.pause())
 
     def load(self, blocks: int, on_failure: Callable[[], None]) -> None:
         """From then on a lost worker ends the others too, and so every wait for a step."""
         settings, shards = self._plan.settings, self._plan.shards
+        if settings.device == "cuda" and not self._is_sized:
+            self._await_room(blocks)
         for line in self._describe():
             print(line, file=sys.stderr, flush=True)
         self._handles = handles = self.group.create(Stage)

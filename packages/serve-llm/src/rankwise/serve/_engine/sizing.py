@@ -18,6 +18,8 @@ _CPU_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = 512, 2048
 _CPU_UTILIZATION, _GPU_UTILIZATION = 0.5, 0.9
 # On a GPU, for each process: its CUDA context, kernels, graphs, and cuBLAS's and NCCL's buffers.
 _GPU_OVERHEAD_BYTES = 3 * 2**29
+# For each peer that it sends to or receives from, since each has an NCCL communicator.
+_PEER_BYTES = 2**28
 # What sampling holds at its peak, most of it while top-p sorts.
 _BYTES_PER_LOGIT = 64
 
@@ -167,4 +169,5 @@ def _working_bytes(plan: Plan, shard: Shard) -> int:
     step += shard.is_last * settings.logit_rows * spec.vocab_size * _BYTES_PER_LOGIT
     # Between steps, new weights pass through one matrix at a time.
     matrix = max(len(shard.vocab), 2 * len(shard.mlp)) * spec.hidden_size * element
-    return _GPU_OVERHEAD_BYTES + max(step, matrix)
+    peers = (not shard.is_first) + (len(plan.stages[0]) - 1 if shard.is_last else 1)
+    return _GPU_OVERHEAD_BYTES + peers * _PEER_BYTES + max(step, matrix)

@@ -5,6 +5,7 @@ import importlib.util
 import torch
 
 from rankwise.comm import _gpus
+from rankwise.comm._collectives.nccl import library
 from rankwise.serve._errors import SetupError
 from rankwise.serve._worker.memory import Room
 
@@ -39,6 +40,10 @@ def own_card() -> torch.device:
     return device
 
 
-def room_on_card() -> Room:
+def room_on_card(needs_nccl: bool) -> Room:
+    """It first checks what would otherwise be missed only after the model has loaded."""
     require_triton()
-    return Room(*torch.cuda.mem_get_info(own_card()))
+    card = own_card()
+    if needs_nccl:
+        library.load(without="serve on one GPU")
+    return Room(*torch.cuda.mem_get_info(card))

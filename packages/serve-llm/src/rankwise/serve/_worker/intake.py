@@ -41,7 +41,7 @@ class Intake:
         if needed > (free := free_memory() // self._neighbours):
             raise RankwiseError(
                 f"a serving rank needs {needed:,} bytes to hold the new weights beside the old, "
-                f"and has {free:,}; free some memory, or give the server a smaller KV cache"
+                f"and has {free:,}; free some host memory (on the CPU, by a smaller KV cache)"
             )
         arena = Arena()
         self._staged = {part: arena.take(sizes(part.box), self._dtype) for part in self.wanted()}

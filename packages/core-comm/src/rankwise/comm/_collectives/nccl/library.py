@@ -22,8 +22,8 @@ class Library:
         return self.nccl.NcclCommunicator(size, form(unique_id), rank)
 
 
-def load() -> Library:
-    """For a process whose torch is a CUDA build."""
+def load(without: str = "go through host memory with backend='host'") -> Library:
+    """For a process whose torch is a CUDA build. `without` is how to do without CuPy."""
     cuda = int(str(torch.version.cuda).partition(".")[0])
     install = f"`pip install cupy-cuda{cuda}x` (the cuda{cuda} extra of rankwise-comm)"
     try:
@@ -32,7 +32,7 @@ def load() -> Library:
     except ImportError as error:
         raise RankwiseError(
             f"NCCL needs CuPy, which can't be imported ({error}); remove any other CuPy and run "
-            f"{install}, or go through host memory with backend='host'"
+            f"{install}, or {without}"
         ) from error
     built_for = cupy.cuda.driver.get_build_version() // 1000
     if built_for != cuda:
