@@ -2,6 +2,7 @@
 
 import os
 
+from rankwise.comm._segment import Segment
 from testkit import processes
 
 
