@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from rankwise.serve import LLM, SamplingParams
-from rankwise.serve._frontend.service import Request
+from rankwise.serve._frontend.jobs import Request
 from rankwise.serve._models.spec import ModelSpec
 from testkit.models import random_tokens
 

@@ -12,7 +12,8 @@ from rankwise.serve._config import EngineOptions
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.chat import Conversation
 from rankwise.serve._frontend.generation import Delta
-from rankwise.serve._frontend.service import Request, Service
+from rankwise.serve._frontend.jobs import Request
+from rankwise.serve._frontend.service import Service
 from rankwise.serve._params import SamplingParams
 from rankwise.serve._step import Logprobs
 

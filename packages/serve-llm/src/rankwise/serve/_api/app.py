@@ -141,5 +141,5 @@ def _add_token_routes(app: FastAPI, service: Service, options: ApiOptions) -> No
     @app.post("/detokenize")
     def detokenize(request: schema.DetokenizeRequest) -> Response:
         options.name_in(request)
-        service.check_tokens(request.tokens, "tokens")
+        service.jobs.check_tokens(request.tokens, "tokens")
         return json_response({"prompt": service.tokenizer.decode(request.tokens)})

@@ -10,7 +10,8 @@ from rankwise.serve._api.tools import ToolUse, tool_use
 from rankwise.serve._api.translate import chat_prompt, output_form, sampling_params
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.generation import Delta
-from rankwise.serve._frontend.service import Request, Service
+from rankwise.serve._frontend.jobs import Request
+from rankwise.serve._frontend.service import Service
 from rankwise.serve._params import MAX_LOGPROBS
 
 

@@ -6,7 +6,8 @@ from rankwise.serve._api.format import LOWEST_LOGPROB, Format, join_logprobs
 from rankwise.serve._api.schema import CompletionRequest, Json
 from rankwise.serve._api.translate import output_form, sampling_params
 from rankwise.serve._frontend.generation import Delta
-from rankwise.serve._frontend.service import Request, Service
+from rankwise.serve._frontend.jobs import Request
+from rankwise.serve._frontend.service import Service
 from rankwise.serve._step import Logprobs
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's; null means until the context is full

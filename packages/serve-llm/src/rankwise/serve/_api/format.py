@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rankwise.serve._api.schema import Json
 from rankwise.serve._frontend.generation import Delta
-from rankwise.serve._frontend.service import Request
+from rankwise.serve._frontend.jobs import Request
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 

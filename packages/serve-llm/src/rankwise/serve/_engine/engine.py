@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 
 from rankwise import dag
-from rankwise.comm import ClosedError, RankwiseError
+from rankwise.comm import ClosedError
 from rankwise.comm._failure import Failure
 from rankwise.comm._serial import SerialThread
 from rankwise.comm._weights.protocol import Done, Failed
@@ -29,14 +29,12 @@ from rankwise.serve._engine.protocol import (
     Update,
     version_name,
 )
+from rankwise.serve._engine.restarts import Restarts
 from rankwise.serve._engine.scheduler import Batch, Limits, Scheduler
 from rankwise.serve._engine.sequence import Sequence
 from rankwise.serve._engine.sizing import Plan
 
 logger = logging.getLogger("rankwise.serve")
-
-# Restarts longer ago than this don't count towards `max_restarts`.
-RESTART_WINDOW_SECONDS = 600.0
 
 # Called on a background thread, so it must only pass the news on.
 Reporter = Callable[[Report], None]
@@ -52,7 +50,7 @@ class Engine:
         self._sequences: dict[int, Sequence] = {}
         self._under_way: deque[tuple[Batch, dag.ResultRef]] = deque()
         self._updates: list[Update] = []
-        self._restarts: list[float] = []
+        self._restarts = Restarts(plan.options.max_restarts)
         self._is_closing = False
         self._version = self._pushes = 0
         self._delivery: Delivery | None = None
@@ -214,7 +212,7 @@ class Engine:
             self._lose_version(cause)
         self._end_push(Failed("broken", f"the server's workers failed: {cause}"))
         while not self._is_closing:
-            self._count_restart(cause)
+            self._restarts.count(cause, time.monotonic())
             logger.error("error: %s\nRestarting the workers", cause)
             self._report(is_restarting=True)
             self.executor.close()
@@ -225,14 +223,3 @@ class Engine:
                 return
             except Exception as error:
                 cause = error
-
-    def _count_restart(self, cause: Exception) -> None:
-        now = time.monotonic()
-        self._restarts = [then for then in self._restarts if now - then < RESTART_WINDOW_SECONDS]
-        if len(self._restarts) < self._plan.options.max_restarts:
-            self._restarts.append(now)
-        elif self._restarts:
-            count = len(self._restarts) + 1
-            raise RankwiseError(f"the workers failed {count} times; the last time, {cause}")
-        else:
-            raise cause

@@ -1,42 +1,29 @@
 """A loaded model that takes prompts: what `LLM`, the command line and the server all stand on."""
 
 import contextlib
-import itertools
 import operator
 import queue
-import random
 from collections.abc import Generator, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.process import starting_process
-from rankwise.serve._engine.protocol import Job, Vocabulary
+from rankwise.serve._engine.protocol import Vocabulary
 from rankwise.serve._engine.sizing import Plan, make_plan
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.chat import Conversation, for_template
 from rankwise.serve._frontend.defaults import end_tokens, sampling_defaults
 from rankwise.serve._frontend.generation import Delta, Generation, News
 from rankwise.serve._frontend.grammars import grammar_of
+from rankwise.serve._frontend.jobs import JobMaker, Request
 from rankwise.serve._frontend.switchboard import Listener, Switchboard
 from rankwise.serve._frontend.tokenizer import Tokenizer
 from rankwise.serve._models.model import read_model
 from rankwise.serve._models.source import ModelSource
 from rankwise.serve._models.weights import Weights
-from rankwise.serve._params import SamplingParams
-from rankwise.serve._step import Draw
 
 # Text averages far fewer, so a longer one can be refused without the time to tokenize it.
 _MOST_CHARACTERS_PER_TOKEN = 32
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    params: SamplingParams
-    # What errors call the prompt and the structured output.
-    prompt_field: str = "prompt"
-    form_field: str = "structured_outputs"
 
 
 class Service:
@@ -63,10 +50,10 @@ class Service:
             options.chat_template,
             options.trust_remote_code,
         )
-        self.max_length, self._vocab_size = plan.settings.max_length, model.spec.vocab_size
+        self.max_length, vocab_size = plan.settings.max_length, model.spec.vocab_size
         self.sampling_defaults = sampling_defaults(folder, options.generation_config)
-        self._end_tokens = end_tokens(folder, self.tokenizer.end_token, self._vocab_size)
-        self._ids, self._seeds = itertools.count(), random.Random(options.seed)
+        ends = end_tokens(folder, self.tokenizer.end_token, vocab_size)
+        self.jobs = JobMaker(self.max_length, vocab_size, ends, options.seed)
         self._has_sent_vocabulary = False
         return plan
 
@@ -96,12 +83,12 @@ class Service:
         generation = Generation(self.tokenizer)
         grammars: dict[int, int] = {}  # by the form's identity: prompts often share one
         for request in requests:
-            self._check(request)
+            self.jobs.check(request)
             form = request.params.structured_outputs
             if form is not None and id(form) not in grammars:
                 grammars[id(form)] = len(grammars)
                 generation.order.grammars.append(self._grammar(request))
-            for job in self._jobs(request, grammars.get(id(form))):
+            for job in self.jobs.make(request, grammars.get(id(form))):
                 generation.add_choice(job, request.params)
         return generation
 
@@ -109,61 +96,20 @@ class Service:
         field, form = request.form_field, request.params.structured_outputs
         assert form is not None
         grammar = grammar_of(form, field)
-        if self.tokenizer.as_json is None or not self._end_tokens:
+        if self.tokenizer.as_json is None or not self.jobs.end_tokens:
             raise RequestError(
-                f"{field} needs a model with a tokenizer.json and an end-of-sequence token", field
+                f"{field} needs a model with an end-of-sequence token, and a tokenizer.json whose "
+                "tokens stand for bytes",
+                field,
             )
         return grammar
-
-    def _jobs(self, request: Request, grammar: int | None) -> Iterable[Job]:
-        prompt, params = request.prompt, request.params
-        stop_tokens = frozenset(params.stop_token_ids or ())
-        if not params.ignore_eos:
-            stop_tokens |= self._end_tokens
-        # With a seed from the start, a sequence that is computed again goes on the same way.
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
-        most = self.max_length - len(prompt) if params.max_tokens is None else params.max_tokens
-        for choice in range(params.n):
-            yield Job(
-                next(self._ids),
-                prompt,
-                _draw(params, seed, choice),
-                max_length=len(prompt) + most,
-                min_length=len(prompt) + params.min_tokens,
-                stop_tokens=stop_tokens,
-                prompt_logprobs=params.prompt_logprobs,
-                grammar=grammar,
-            )
-
-    def check_tokens(self, tokens: Iterable[int], field: str) -> None:
-        if not 0 <= min(tokens, default=0) <= max(tokens, default=0) < self._vocab_size:
-            raise RequestError(
-                f"{field} has token ids outside the vocabulary, 0 to {self._vocab_size - 1}", field
-            )
-
-    def _check(self, request: Request) -> None:
-        prompt, params, field = request.prompt, request.params, request.prompt_field
-        params._check()
-        if not prompt:
-            raise RequestError(f"{field} is empty; give it at least one token", field)
-        self.check_tokens(prompt, field)
-        self.check_tokens(params.stop_token_ids or (), "stop_token_ids")
-        self.check_tokens(params.logit_bias or (), "logit_bias")
-        wanted = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
-        if len(prompt) + wanted > self.max_length:
-            limit = "max_tokens" if params.max_tokens is not None else "min_tokens"
-            raise RequestError(
-                f"{field} has {len(prompt)} tokens and {limit} asks for {wanted} more, but the "
-                f"context holds {self.max_length}; shorten one of them",
-                field if len(prompt) >= self.max_length else limit,
-            )
 
     def start(self, generation: Generation, listener: Listener) -> None:
         """Pass what `listener` hears to `absorb`, and in the end call `cancel`."""
         if generation.order.grammars and not self._has_sent_vocabulary:
             assert self.tokenizer.as_json is not None
-            size = max(self._vocab_size, len(self.tokenizer))
-            vocabulary = Vocabulary(self.tokenizer.as_json, size, sorted(self._end_tokens))
+            size = max(self.jobs.vocab_size, len(self.tokenizer))
+            vocabulary = Vocabulary(self.tokenizer.as_json, size, sorted(self.jobs.end_tokens))
             self.switchboard.engine.send(vocabulary)
             self._has_sent_vocabulary = True
         self.switchboard.add(generation.order, listener)
@@ -190,19 +136,3 @@ class Service:
 
     def close(self) -> None:
         self.switchboard.engine.close()
-
-
-def _draw(params: SamplingParams, seed: int, choice: int) -> Draw:
-    return Draw(
-        temperature=float(params.temperature),
-        top_p=float(params.top_p),
-        top_k=params.top_k,
-        min_p=float(params.min_p),
-        seed=seed,
-        choice=choice,
-        logprobs=params.logprobs,
-        presence_penalty=float(params.presence_penalty),
-        frequency_penalty=float(params.frequency_penalty),
-        repetition_penalty=float(params.repetition_penalty),
-        logit_bias={token: float(bias) for token, bias in (params.logit_bias or {}).items()},
-    )

@@ -1,0 +1,22 @@
+"""When to give up on workers that keep failing."""
+
+from rankwise.comm import RankwiseError
+
+_WINDOW_SECONDS = 600.0  # restarts longer ago than this don't count
+
+
+class Restarts:
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._times: list[float] = []
+
+    def count(self, cause: Exception, now: float) -> None:
+        """Raises if this would be one too many."""
+        self._times = [then for then in self._times if now - then < _WINDOW_SECONDS]
+        if len(self._times) < self._most:
+            self._times.append(now)
+        elif self._times:
+            count = len(self._times) + 1
+            raise RankwiseError(f"the workers failed {count} times; the last time, {cause}")
+        else:
+            raise cause

@@ -1,0 +1,87 @@
+"""From a request to the engine's jobs, or to the reason why the model can't serve it."""
+
+import itertools
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rankwise.serve._engine.protocol import Job
+from rankwise.serve._errors import RequestError
+from rankwise.serve._params import SamplingParams
+from rankwise.serve._step import Draw
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    params: SamplingParams
+    # What errors call the prompt and the structured output.
+    prompt_field: str = "prompt"
+    form_field: str = "structured_outputs"
+
+
+class JobMaker:
+    def __init__(
+        self, max_length: int, vocab_size: int, end_tokens: frozenset[int], seed: int | None
+    ) -> None:
+        self.max_length, self.vocab_size, self.end_tokens = max_length, vocab_size, end_tokens
+        self._ids, self._seeds = itertools.count(), random.Random(seed)
+
+    def check_tokens(self, tokens: Iterable[int], field: str) -> None:
+        if not 0 <= min(tokens, default=0) <= max(tokens, default=0) < self.vocab_size:
+            raise RequestError(
+                f"{field} has token ids outside the vocabulary, 0 to {self.vocab_size - 1}", field
+            )
+
+    def check(self, request: Request) -> None:
+        prompt, params, field = request.prompt, request.params, request.prompt_field
+        params._check()
+        if not prompt:
+            raise RequestError(f"{field} is empty; give it at least one token", field)
+        self.check_tokens(prompt, field)
+        self.check_tokens(params.stop_token_ids or (), "stop_token_ids")
+        self.check_tokens(params.logit_bias or (), "logit_bias")
+        wanted = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
+        if len(prompt) + wanted > self.max_length:
+            limit = "max_tokens" if params.max_tokens is not None else "min_tokens"
+            raise RequestError(
+                f"{field} has {len(prompt)} tokens and {limit} asks for {wanted} more, but the "
+                f"context holds {self.max_length}; shorten one of them",
+                field if len(prompt) >= self.max_length else limit,
+            )
+
+    def make(self, request: Request, grammar: int | None) -> Iterable[Job]:
+        prompt, params = request.prompt, request.params
+        stop_tokens = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_tokens |= self.end_tokens
+        # With a seed from the start, a sequence that is computed again goes on the same way.
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
+        most = self.max_length - len(prompt) if params.max_tokens is None else params.max_tokens
+        for choice in range(params.n):
+            yield Job(
+                next(self._ids),
+                prompt,
+                _draw(params, seed, choice),
+                max_length=len(prompt) + most,
+                min_length=len(prompt) + params.min_tokens,
+                stop_tokens=stop_tokens,
+                prompt_logprobs=params.prompt_logprobs,
+                grammar=grammar,
+            )
+
+
+def _draw(params: SamplingParams, seed: int, choice: int) -> Draw:
+    return Draw(
+        temperature=float(params.temperature),
+        top_p=float(params.top_p),
+        top_k=params.top_k,
+        min_p=float(params.min_p),
+        seed=seed,
+        choice=choice,
+        logprobs=params.logprobs,
+        presence_penalty=float(params.presence_penalty),
+        frequency_penalty=float(params.frequency_penalty),
+        repetition_penalty=float(params.repetition_penalty),
+        logit_bias={token: float(bias) for token, bias in (params.logit_bias or {}).items()},
+    )
