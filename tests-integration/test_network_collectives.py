@@ -155,6 +155,27 @@ def test_both_sides_of_a_cut_name_the_other_under_torchrun(tmp_path):
 
 
 @heavy
+def test_a_cut_before_a_group_forms_names_the_peer():
+    def drive():
+        hosts = [{"host": f"host-{n}"} for n in range(2)]
+        with comm.WorkerGroup(2, label_selector=hosts) as group:
+            yield
+            meeting = Meeting([worker._place for worker in group.workers])
+            seat = meeting.invite(2, timeout=5)[0]
+            yield group.workers[0].execute_async(seat.accept).exception()
+            yield group.workers[1].execute_async(os.getpid).exception()
+
+    with network(2) as net:
+        net.start_ray(1, 1)
+        next(driver := net.hosts[0].drive(drive))
+        net.cut(net.hosts[1])
+        assert next(driver).missing_ranks == [1]
+        death = next(driver)  # once Ray gives up on the node
+    assert isinstance(death, comm.PeerLostError), death
+    assert "on host-1) died" in str(death)
+
+
+@heavy
 def test_a_killed_test_leaves_no_host_behind():
     with network(1):
         pass  # which skips where it must

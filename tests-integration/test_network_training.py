@@ -117,3 +117,19 @@ def test_a_run_recovers_from_a_cut(tmp_path, cpus, workers):
         ranks = assert_trained(driver.answer())
     left = [each.name for each in net.hosts[1:] if each is not host]
     assert sorted(ranks) == [(name, STEPS // 2) for name in left]
+
+
+def test_a_run_goes_on_in_the_same_places_once_a_cut_is_mended(tmp_path, capfd):
+    """The rank that was cut off still runs then, and must not disturb its successor."""
+
+    def drive():
+        yield fit(tmp_path, failures=1).return_values
+
+    with network(3) as net:
+        net.start_ray(0, 1, 1)
+        driver = net.hosts[0].drive(drive)
+        host, _ = cut_halfway(net, driver, tmp_path, culprit=0)
+        processes.eventually(lambda: "recovering" in capfd.readouterr().err, NOTICED_SECONDS)
+        net.mend(host)
+        ranks = assert_trained(driver.answer())
+    assert sorted(ranks) == [("host-1", STEPS // 2), ("host-2", STEPS // 2)]
