@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise import comm
-from testkit import models, processes, pushes
+from testkit import greedy, models, processes, pushes
 from testkit.networks import NOTICED_SECONDS, network
 from testkit.servers import RANKWISE
 
@@ -44,21 +44,11 @@ def hosts_by_rank(log):
 
 def logprobs(url, tokens):
     with openai.OpenAI(base_url=f"{url}/v1", api_key="secret", max_retries=0) as client:
-        for chunk in client.completions.create(
-            model="tiny",
-            prompt=PROMPT,
-            max_tokens=tokens,
-            temperature=0,
-            logprobs=0,
-            stream=True,
-            extra_body={"ignore_eos": True},
-        ):
-            yield from chunk.choices[0].logprobs.token_logprobs
+        yield from greedy.streamed(client, "tiny", PROMPT, tokens)
 
 
 def assert_as_transformers(model, received):
-    tokens = PROMPT + models.reference_continuation(model, PROMPT, len(received))
-    expected = models.reference_logits(model, tokens)[len(PROMPT) - 1 : -1].log_softmax(1).amax(1)
+    expected = greedy.reference(model, PROMPT, len(received))
     torch.testing.assert_close(torch.tensor(received), expected, atol=1e-3, rtol=0)
 
 
@@ -109,6 +99,6 @@ def test_with_no_restarts_a_cut_ends_the_stream_and_the_server(model, tmp_path):
         next(client := net.hosts[3].drive(use, url))
         cut_at = net.cut(net.hosts[1])
         error, failed_at = next(client)
-        assert "on host-1) died or can't be reached" in error
+        assert "on host-1) died or can't be reached; check its machine" in error
         assert failed_at - cut_at < NOTICED_SECONDS
         assert server.wait(100) == 1

@@ -16,7 +16,7 @@ import torch
 from chaos import family
 from chaos.job import Job, Workload
 from rankwise.comm import RankwiseError
-from testkit import models
+from testkit import greedy, models
 
 _PROMPTS = [models.random_tokens(40, seed) for seed in range(3)]
 _TOKENS = 60
@@ -32,14 +32,10 @@ def prepare() -> Workload:
         wind_down=2.0 + 5.0 + 4.0 + 4.0,  # to find the cause, for the engine, and for two groups
         roles=("frontend", "supervisor", "engine", "workers' supervisor", "worker"),
         survives=lambda role, job: "worker" in role and bool(job.noted("working")),
-        client=functools.partial(_use, [_reference(model, prompt) for prompt in _PROMPTS]),
+        client=functools.partial(
+            _use, [greedy.reference(model, each, _TOKENS) for each in _PROMPTS]
+        ),
     )
-
-
-def _reference(model: Path, prompt: list[int]) -> torch.Tensor:
-    """The logprobs of transformers' greedy tokens."""
-    tokens = prompt + models.reference_continuation(model, prompt, _TOKENS)
-    return models.reference_logits(model, tokens)[len(prompt) - 1 : -1].log_softmax(1).amax(1)
 
 
 def _serve(model: Path, job: Job) -> None:
@@ -72,18 +68,10 @@ def _use(references: list[torch.Tensor], job: Job, frontend: int) -> None:
 def _stream(job: Job, client: openai.OpenAI, prompt: list[int], expected: torch.Tensor) -> None:
     """If the server fails, the verdict goes by the error that it exits with."""
     logprobs: list[float] = []
-    for chunk in client.completions.create(
-        model="tiny",
-        prompt=prompt,
-        max_tokens=_TOKENS,
-        temperature=0,
-        logprobs=0,
-        stream=True,
-        extra_body={"ignore_eos": True},
-    ):
+    for logprob in greedy.streamed(client, "tiny", prompt, _TOKENS):
         if not logprobs:
             job.note("working")
-        logprobs += chunk.choices[0].logprobs.token_logprobs
+        logprobs.append(logprob)
         is_close = torch.tensor(logprobs).allclose(expected[: len(logprobs)], atol=1e-3)
         job.expect(is_close, f"the logprobs up to token {len(logprobs)}")
     job.expect(len(logprobs) == _TOKENS, f"a stream ended after {len(logprobs)} tokens")

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from torch import Tensor, distributed, nn
 
-from rankwise.comm._errors import ClosedError, CollectiveTimeoutError, PeerLostError
+from rankwise.comm._collectives.stores import ask
+from rankwise.comm._errors import ClosedError, PeerLostError
 from rankwise.comm._place import Place
-from rankwise.comm._serial import SerialThread
 from rankwise.comm._waiting import DEFAULT_TIMEOUT_SECONDS, Deadline
 from rankwise.comm._weights.conversation import Conversation
 from rankwise.comm._weights.holdings import holdings_of
@@ -58,13 +58,6 @@ def _seat(timeout: float) -> tuple[str, int, int]:
     name = secrets.token_hex(16)
     if not distributed.is_initialized():
         return name, 0, 1
-    store, asker = distributed.distributed_c10d._get_default_store(), SerialThread("rankwise-store")
-    try:
-        agreed = asker.submit(store.compare_set, "rankwise/push", "", name).result(timeout)
-    except TimeoutError:
-        raise CollectiveTimeoutError(
-            f"torch.distributed's store did not answer for {timeout:g} s; look for a frozen process"
-        ) from None
-    finally:
-        asker.stop()
+    store = distributed.distributed_c10d._get_default_store()
+    agreed = ask(timeout, store.compare_set, "rankwise/push", "", name)
     return agreed.decode(), distributed.get_rank(), distributed.get_world_size()

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 
 from rankwise.comm import PeerLostError, WorkerGroup
+from rankwise.comm._errors import WorkerDiedError
 from rankwise.comm._workers.results import Late, gather
 
 _ROLL_CALL_SECONDS = 1.0
@@ -42,4 +43,9 @@ class Watchdog:
         """A tensor group reports a loss by its own ranks. The launcher knows the worker."""
         self._hurry.set()
         self._has_failed.wait(_DIAGNOSIS_SECONDS)
+        if self.failure is None and isinstance(symptom, WorkerDiedError):
+            # Only the graph has felt it, as when a link is cut, and its remedy is for programmers.
+            name = self._group.workers[symptom.rank]._name
+            message = f"{name} died or can't be reached; check its machine and the network"
+            return WorkerDiedError(message, symptom.rank)
         return self.failure or symptom
