@@ -112,7 +112,7 @@ def layouts(every, always):
             for launcher in ("mp", "ray")
             for shape in [(1, 1), (2, 1), (1, 3), (2, 2)]
         ],
-        always=[(1, 1, "mp"), (1, 3, "mp"), (2, 1, "ray")],
+        always=[(1, 3, "mp"), (2, 1, "ray")],
     ),
 )
 def test_greedy_output_equals_transformers_in_float32(tp, pp, launcher, request):

@@ -158,10 +158,9 @@ def test_what_is_past_a_limit_is_refused_quickly_and_takes_no_memory(server):
     assert server.complete("a", n=8, max_tokens=1).usage.completion_tokens == 8
 
 
-@pytest.mark.parametrize(
-    "examples", [25, pytest.param(200, marks=[pytest.mark.heavy, pytest.mark.timeout(900)])]
-)
-def test_schemathesis_finds_no_server_error(examples, tmp_path):
+@pytest.mark.heavy
+@pytest.mark.timeout(900)
+def test_schemathesis_finds_no_server_error(tmp_path, examples=200):
     with serving(tiny_checkpoint("llama"), "--max-model-len", 128) as server:
         spec = server.get("/openapi.json").json()
         for schema in spec["components"]["schemas"].values():

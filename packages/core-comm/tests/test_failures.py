@@ -224,7 +224,8 @@ def test_ctrl_c_and_abort_end_a_wait(workers, backend, how, wait, tmp_path):
     def work(c):
         if c.rank == 1:
             eventually((tmp_path / "ended").exists)
-            return outcome(c.barrier)[0]
+            # Rank 0 did enter the first, which may so pass before its news crosses a socket.
+            return outcome(lambda: (c.barrier(), c.barrier()))[0]
         start = time.monotonic() + 0.2
         if how == "abort":
             threading.Timer(0.2, c.abort).start()

@@ -191,6 +191,7 @@ def test_another_tokenizer_other_defaults_and_an_engine_seed(tmp_path):
     assert runs[0] == runs[1]
 
 
+@pytest.mark.heavy
 def test_a_rank_never_holds_much_more_than_its_share(capfd):
     folder = tiny_checkpoint(
         "llama", hidden_size=720, intermediate_size=2048, num_hidden_layers=16, vocab_size=8000

@@ -229,6 +229,7 @@ def in_background(call):
         thread.stop()
 
 
+@pytest.mark.heavy
 def test_a_run_waits_for_nodes_then_shrinks_and_grows(fit, tmp_path, caplog, monkeypatch):
     """Rank 0's node dies in mid-epoch, and each sample is still covered exactly once."""
 

@@ -60,7 +60,8 @@ class EngineOptions:
             self._require(name, getattr(self, name) in choices, named)
         for name, least in _COUNTS.items():
             value = getattr(self, name)
-            holds = value is None or (isinstance(value, int) and value >= least)
+            is_left_out = value is None and getattr(EngineOptions, name) is None
+            holds = is_left_out or (isinstance(value, int) and value >= least)
             self._require(name, holds, f"a whole number of at least {least}")
         share = self.gpu_memory_utilization
         self._require("gpu_memory_utilization", share is None or 0 < share <= 1, "in (0, 1]")

@@ -1,5 +1,6 @@
-"""What a request must pass before any route sees it: its key, and a limit on its size."""
+"""What a request must pass before any route sees it: its key, and limits on its body."""
 
+import asyncio
 import secrets
 
 from starlette.datastructures import Headers
@@ -10,6 +11,7 @@ from rankwise.comm._weights.protocol import PATH as PUSH_PATH
 from rankwise.serve._api.errors import error_response
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
+BODY_SILENCE_SECONDS = 60.0
 _TOO_LARGE = f"the body is over the limit of {MAX_BODY_BYTES} bytes; send fewer or shorter prompts"
 
 
@@ -18,11 +20,18 @@ class Gate:
         self._app, self._api_key, self._weights_key = app, api_key, weights_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, received = Headers(scope=scope), 0
+        headers, received, expects_body = Headers(scope=scope), 0, True
 
         async def receive_within_limit() -> Message:
-            nonlocal received
-            message = await receive()
+            nonlocal received, expects_body
+            try:
+                # Once the body is here, this only waits for the client to hang up.
+                async with asyncio.timeout(BODY_SILENCE_SECONDS if expects_body else None):
+                    message = await receive()
+            except TimeoutError:
+                late = f"the body stalled for {BODY_SILENCE_SECONDS:g} s; send the request again"
+                raise HTTPException(408, late) from None
+            expects_body = message.get("more_body", False)
             received += len(message.get("body", b""))
             if received > MAX_BODY_BYTES:
                 raise HTTPException(413, _TOO_LARGE)
