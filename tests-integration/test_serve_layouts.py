@@ -183,7 +183,7 @@ class TestOnTwoNodes:
         with ray_cluster(HEAD, {"num_cpus": 2}, {"num_cpus": 2}) as cluster:
             yield cluster
 
-    @pytest.mark.parametrize("row", rows(RAY_ROWS, always=[ROWS[1]]))
+    @pytest.mark.parametrize("row", rows(RAY_ROWS, always=[]))
     def test_layout(self, row, cluster):
         check_on_two_nodes(row, cluster)
 

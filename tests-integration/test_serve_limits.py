@@ -160,7 +160,8 @@ def test_what_is_past_a_limit_is_refused_quickly_and_takes_no_memory(server):
 
 @pytest.mark.heavy
 @pytest.mark.timeout(900)
-def test_schemathesis_finds_no_server_error(tmp_path, examples=200):
+def test_schemathesis_finds_no_server_error(tmp_path):
+    examples = 200
     with serving(tiny_checkpoint("llama"), "--max-model-len", 128) as server:
         spec = server.get("/openapi.json").json()
         for schema in spec["components"]["schemas"].values():

@@ -52,7 +52,8 @@ async def crowd(server, expected, seconds):
 
 @pytest.mark.heavy
 @pytest.mark.timeout(600)
-def test_no_request_is_lost_and_memory_stays_flat(seconds=300, growth=0.02):
+def test_no_request_is_lost_and_memory_stays_flat():
+    seconds, growth = 300, 0.02
     cache = ("--kv-cache-memory-bytes", 5_000_000)  # the warm-up touches all of it
     with serving(tiny_checkpoint("llama"), "-pp", 2, *cache) as server:
         expected = [server.complete(**kind).choices[0].text for kind in KINDS]

@@ -134,3 +134,9 @@ def test_free_memory_heeds_cgroups(tmp_path, files, free):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert free_memory(tmp_path) == free
+
+
+def test_none_is_refused_for_a_count_that_must_have_a_value():
+    assert EngineOptions(max_model_len=None).max_model_len is None
+    with pytest.raises(SetupError, match=r"tensor_parallel_size .* not None"):
+        EngineOptions(tensor_parallel_size=None)
