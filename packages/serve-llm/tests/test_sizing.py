@@ -10,6 +10,7 @@ from rankwise.comm import RankwiseError
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.placement import gpu_share, nodes_by_rank
 from rankwise.serve._engine.sizing import cache_blocks, make_plan
+from rankwise.serve._errors import SetupError
 from rankwise.serve._models.families.llama import LLAMA
 from rankwise.serve._models.model import Model
 from rankwise.serve._models.sharding import MLP_BLOCK, shards
