@@ -72,7 +72,9 @@ def test_a_pages_code_runs(page, tmp_path):
             else:
                 succeeds(words, cwd=ROOT, env=environment)
         if "import ray" in source:
-            environment["RAY_ADDRESS"] = running.enter_context(ray_cluster({"num_cpus": 4})).address
+            cluster = running.enter_context(ray_cluster({"num_cpus": 4}))
+            # As it is inside the cluster, which keeps Ray on loopback and finds its token.
+            environment = os.environ | {"RAY_ADDRESS": cluster.address}
         assert "127.0.0.1:8000" not in source
         succeeds(processes.python(source), cwd=tmp_path, env=environment)
 
