@@ -86,8 +86,11 @@ class Agreement:
         return [peer for peer, link in self._links.items() if link.finished <= self._finished]
 
     def silent(self, peers: Iterable[int]) -> list[int]:
-        horizon = time.monotonic() - SILENCE_SECONDS
-        return [peer for peer in peers if self._links[peer].heard_at < horizon]
+        """Beside a peer that has been silent for long, one that is briefly so is merely busy."""
+        now = time.monotonic()
+        silences = {peer: now - self._links[peer].heard_at for peer in peers}
+        least = max(SILENCE_SECONDS, max(silences.values(), default=0.0) / 2)
+        return [peer for peer, seconds in silences.items() if seconds >= least]
 
     def diagnose(self, call: Call, needed: Collection[int]) -> None:
         """Raises the better error, if a peer's fate explains one that the backend has raised."""
