@@ -12,6 +12,7 @@ from rankwise.serve._kernels.reference import ReferenceOps
 from rankwise.serve._models.rotary import rotation_table
 from rankwise.serve._step import Chunk
 from testkit.gpus import PLACES, gpu_worker
+from testkit.layers import linear_layer, randn
 
 ROPE = {"rope_type": "default", "rope_theta": 100.0}
 
@@ -25,10 +26,6 @@ def run(request):
 def dtypes(device):
     """The interpreter can't multiply bfloat16."""
     return [torch.float32, torch.float16] + [torch.bfloat16] * (device.type == "cuda")
-
-
-def randn(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
 
 
 def cuda_ops(device, dtype, processors=2):
@@ -56,16 +53,7 @@ def compare_rows(device, build, width, rows=11):
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize("op", ["linear", "gelu_linear", "gated_linear"])
 def test_linear_layers(run, op, has_bias, inputs, outputs):
-    weights = [randn(outputs, inputs, seed=seed) / inputs**0.5 for seed in (1, 2)]
-    biases = (randn(outputs, seed=3), randn(outputs, seed=4)) if has_bias else None
-
-    def build(ops):
-        if op == "gated_linear":
-            matrix = ops.gated_matrix(*weights, biases)
-        else:
-            matrix = ops.matrix(weights[0], biases and biases[0])
-        return lambda x: getattr(ops, op)(x, matrix)
-
+    build = linear_layer(op, has_bias, inputs, outputs)
     run(compare_rows, build, inputs)
 
 

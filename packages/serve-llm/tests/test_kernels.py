@@ -11,13 +11,10 @@ from rankwise.serve._kernels.ops import Attention, Heads, Norm, Storage
 from rankwise.serve._kernels.reference import ReferenceOps
 from rankwise.serve._models.rotary import rotation_table
 from rankwise.serve._step import Chunk
+from testkit.layers import linear_layer, randn
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 WIDTHS = [(1, 1), (7, 33), (64, 32), (131, 97), (300, 5)]
-
-
-def randn(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
 
 
 def backends(dtype):
@@ -55,16 +52,7 @@ def test_the_portable_kernels_can_always_be_forced():
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize("op", ["linear", "gelu_linear", "gated_linear"])
 def test_linear_layers(op, has_bias, inputs, outputs, dtype):
-    weights = [randn(outputs, inputs, seed=seed) / inputs**0.5 for seed in (1, 2)]
-    biases = (randn(outputs, seed=3), randn(outputs, seed=4)) if has_bias else None
-
-    def build(ops):
-        if op == "gated_linear":
-            matrix = ops.gated_matrix(*weights, biases)
-        else:
-            matrix = ops.matrix(weights[0], biases and biases[0])
-        return lambda x: getattr(ops, op)(x, matrix)
-
+    build = linear_layer(op, has_bias, inputs, outputs)
     check(build, inputs, dtype)
 
 

@@ -29,6 +29,13 @@ class SerialThread:
             self._thread.join(wait_seconds)
 
 
+def start_call(name: str, function: Callable[..., T], *args: Any) -> Future[T]:
+    """One call on a thread of its own, which can be left behind if it never returns."""
+    future: Future[T] = Future()
+    threading.Thread(target=settle, args=(future, function, *args), name=name, daemon=True).start()
+    return future
+
+
 def _drain(calls: queue.SimpleQueue[Any]) -> None:
     while (call := calls.get()) is not None:
         settle(call[0], call[1], *call[2])

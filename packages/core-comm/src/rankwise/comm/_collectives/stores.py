@@ -3,16 +3,15 @@
 import datetime
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from rankwise.comm._errors import CollectiveTimeoutError, RankwiseError
-from rankwise.comm._serial import settle
+from rankwise.comm._serial import start_call
 from rankwise.comm._waiting import Deadline
 
 T = TypeVar("T")
@@ -27,10 +26,7 @@ def as_timedelta(seconds: float) -> datetime.timedelta:
 
 def ask(timeout: float, call: Callable[..., T], *args: Any) -> T:
     """A store's own timeout covers waits for keys, but not a host that is frozen or cut off."""
-    answer: Future[T] = Future()
-    threading.Thread(
-        target=settle, args=(answer, call, *args), name="rankwise-store", daemon=True
-    ).start()
+    answer = start_call("rankwise-store", call, *args)
     seconds = min(max(timeout, _SHORTEST_ANSWER_SECONDS), _LONGEST_TIMEOUT_SECONDS)
     if not wait([answer], seconds).done:
         raise CollectiveTimeoutError(

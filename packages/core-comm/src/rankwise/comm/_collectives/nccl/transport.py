@@ -27,7 +27,7 @@ from rankwise.comm._collectives.rendezvous import Rendezvous
 from rankwise.comm._collectives.watch import Verdict
 from rankwise.comm._errors import CollectiveMismatchError
 from rankwise.comm._gpus import Gpu
-from rankwise.comm._serial import SerialThread
+from rankwise.comm._serial import start_call
 from rankwise.comm._waiting import PAUSE_SECONDS
 
 _CHECK_VARIABLE = "RANKWISE_NCCL_CHECK_CALLS"
@@ -159,9 +159,7 @@ class NcclTransport:
 
     def _connect(self, pending: Pending, connect: Callable[[], Handle]) -> Handle:
         """On another thread, which is left behind if a peer never comes."""
-        thread = SerialThread("rankwise-nccl-connect")
-        future = thread.submit(connect)
-        thread.stop()
+        future = start_call("rankwise-nccl-connect", connect)
         with self.watchdog.watching(pending):
             while not wait([future], PAUSE_SECONDS).done:
                 self.watch.check_open()
