@@ -2,6 +2,9 @@
 
 from rankwise.comm import RankwiseError
 
+# In characters. A message may quote a user's whole input.
+_LONGEST_REASON = 1200
+
 
 class SetupError(RankwiseError, ValueError):
     """The model can't be served as asked."""
@@ -15,6 +18,14 @@ class RequestError(RankwiseError, ValueError):
         self.field = field
 
 
-def first_line(error: BaseException | str) -> str:
-    """Libraries explain at length; a user gets one line."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+def reason_of(error: BaseException | str) -> str:
+    """All that a library said, on one line. Its cause may come first or last, so both ends stay."""
+    reason = " ".join(str(error).split())
+    if isinstance(error, BaseException):
+        if not reason or isinstance(error, KeyError):  # whose message is only the key
+            reason = f"{type(error).__name__} {reason}".strip()
+        if error.__cause__ and (cause := " ".join(str(error.__cause__).split())) not in reason:
+            reason += f" Caused by: {cause}"
+    if len(reason) <= _LONGEST_REASON:
+        return reason
+    return f"{reason[: _LONGEST_REASON // 2]} ... {reason[-_LONGEST_REASON // 2 :]}"

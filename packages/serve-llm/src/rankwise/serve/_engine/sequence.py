@@ -7,7 +7,7 @@ from collections.abc import Callable
 from llguidance import LLMatcher
 
 from rankwise.serve._engine.protocol import FinishReason, Job, Update
-from rankwise.serve._errors import first_line
+from rankwise.serve._errors import reason_of
 from rankwise.serve._step import BLOCK_TOKENS, Chunk, Restraints, Sample, Scoring, blocks_for
 
 _NOT_FINITE = (
@@ -73,7 +73,7 @@ class Sequence:
     def advance(self, sample: Sample) -> Update:
         scores, self._scores = self._scores if self.scores_prompt else None, []
         if self._guide is not None and self._guide.is_error():
-            reason = first_line(self._guide.get_error())
+            reason = reason_of(self._guide.get_error().partition("<state>")[0])  # less the dump
             return self.failure(f"the output's grammar can't be followed ({reason}); simplify it")
         if sample.token is None or any(score.token is None for score in scores or ()):
             return self.failure(_NOT_FINITE)

@@ -10,7 +10,7 @@ from typing import Any
 import llguidance
 from llguidance import LLMatcher
 
-from rankwise.serve._errors import RequestError, first_line
+from rankwise.serve._errors import RequestError, reason_of
 from rankwise.serve._frontend import grammar_trial
 from rankwise.serve._params import StructuredOutputsParams
 
@@ -48,8 +48,7 @@ def grammar_of(form: StructuredOutputsParams, field: str) -> str:
     except RequestError:
         raise
     except (ValueError, TypeError, RecursionError, subprocess.TimeoutExpired) as error:
-        reason = " ".join(str(error).split())
-        raise RequestError(f"{field} can't be enforced: {reason:.300}", field) from None
+        raise RequestError(f"{field} can't be enforced: {reason_of(error)}", field) from None
     return grammar
 
 
@@ -64,7 +63,7 @@ def _problem_with(grammar: str) -> str | None:
             f"it is too deep, or takes over {grammar_trial.CPU_SECONDS} s to compile; simplify it"
         )
     trial.check_returncode()
-    return first_line(trial.stdout.decode()) if trial.stdout else None
+    return trial.stdout.decode().partition("<state>")[0] or None  # a dump of the parser follows
 
 
 def _translate(form: StructuredOutputsParams, field: str) -> str:

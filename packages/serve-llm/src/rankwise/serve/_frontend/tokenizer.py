@@ -9,7 +9,7 @@ from typing import Any
 
 from llguidance import LLTokenizer
 
-from rankwise.serve._errors import RequestError, SetupError, first_line
+from rankwise.serve._errors import RequestError, SetupError, reason_of
 
 
 class Tokenizer:
@@ -24,7 +24,7 @@ class Tokenizer:
             )
         except Exception as error:
             raise SetupError(
-                f"cannot load the tokenizer in {folder} ({first_line(error)}); mend its files, or "
+                f"cannot load the tokenizer in {folder} ({reason_of(error)}); mend its files, or "
                 "name another with --tokenizer"
             ) from error
         # Without its files, transformers makes one that knows only the special tokens.
@@ -69,7 +69,7 @@ class Tokenizer:
             )
         except Exception as error:
             raise RequestError(
-                f"the model's chat template can't render the messages: {first_line(error):.300}",
+                f"the model's chat template can't render the messages: {reason_of(error)}",
                 "messages",
             ) from error
 
@@ -131,7 +131,7 @@ def _read_template(given: str) -> str:
         render_jinja_template([], chat_template=template)  # compiles it, and renders nothing
     except Exception as error:
         raise SetupError(
-            f"cannot use the chat template {given!r:.200} ({first_line(error)}); "
+            f"cannot use the chat template {given!r:.200} ({reason_of(error)}); "
             "give --chat-template a Jinja file in UTF-8"
         ) from error
     return template

@@ -8,7 +8,7 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
-from rankwise.serve._errors import SetupError, first_line
+from rankwise.serve._errors import SetupError, reason_of
 from rankwise.serve._models.source import read_json
 
 Header = tuple[tuple[int, ...], str]  # a weight's shape and dtype
@@ -49,4 +49,4 @@ def _opened(path: Path) -> Iterator[Any]:
         with safetensors.safe_open(path, framework="pt") as file:
             yield file
     except (OSError, safetensors.SafetensorError) as error:
-        raise SetupError(f"cannot read {path} ({first_line(error)}); fetch it again") from error
+        raise SetupError(f"cannot read {path} ({reason_of(error)}); fetch it again") from error

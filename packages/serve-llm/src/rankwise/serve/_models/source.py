@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.comm._place import Place
-from rankwise.serve._errors import SetupError, first_line
+from rankwise.serve._errors import SetupError, reason_of
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "*.py"]
 
@@ -34,7 +34,7 @@ class ModelSource:
         except Exception as error:
             raise SetupError(
                 f"{self.name} is not a folder, and can't be had from the Hugging Face hub "
-                f"({first_line(error)}); check the name, and set HF_TOKEN if the model is gated"
+                f"({reason_of(error)}); check the name, and set HF_TOKEN if the model is gated"
             ) from error
         self.revision = path.parent.name  # the commit, so that all ranks load the same one
         return path
@@ -66,7 +66,7 @@ class ModelSource:
                 tqdm_class=OnTerminalsOnly,
             )
         except Exception as error:
-            raise SetupError(f"cannot download {self.name}: {first_line(error)}") from error
+            raise SetupError(f"cannot download {self.name}: {reason_of(error)}") from error
         return Path(folder)
 
 
