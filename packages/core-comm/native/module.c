@@ -31,6 +31,7 @@ static PyMethodDef methods[] = {
     METHOD(ring_spill), METHOD(ring_read_spilled),
     METHOD(ring_wake), METHOD(group_open), METHOD(group_wake), METHOD(group_calls),
     METHOD(collective), METHOD(reduce), METHOD(memory_at), METHOD(die_with_parent),
+    METHOD(now),
     {NULL, NULL, 0, NULL},
 };
 

@@ -17,6 +17,7 @@ FASTCALL(py_group_wake);
 FASTCALL(py_group_calls);
 FASTCALL(py_collective);
 FASTCALL(py_reduce);
+FASTCALL(py_now);
 
 static inline bool has_arity(Py_ssize_t given, Py_ssize_t wanted) {
     if (given != wanted) PyErr_Format(PyExc_TypeError, "expected %zd arguments", wanted);

@@ -120,7 +120,7 @@ def test_a_broken_communicator_leaves_no_thread_in_gloo(group):
         c.allreduce(torch.ones(1))
 
     def abort_once_frozen(c):
-        processes.eventually(lambda: is_stopped(victim) and c._transport._lanes.last, 60)
+        processes.eventually(lambda: is_stopped(victim) and c._transport._lanes.busy, 60)
         c.abort()
 
     def has_none():

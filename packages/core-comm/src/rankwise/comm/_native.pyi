@@ -57,3 +57,5 @@ def memory_at(address: int, size: int, /) -> memoryview:
     """A view that does not keep its memory alive."""
 
 def die_with_parent() -> None: ...
+def now() -> float:
+    """Monotonic seconds, less those for which this process was suspended."""

@@ -1,8 +1,10 @@
-"""Background threads. Calls on one lane keep their order; lanes don't wait for each other."""
+"""Background threads. Calls on one lane keep their order; lanes don't wait for each other.
 
-import threading
+There is no lock here, so that Ctrl-C can leave none held.
+"""
+
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from rankwise.comm._serial import SerialThread
@@ -13,31 +15,32 @@ T = TypeVar("T")
 class Lanes:
     def __init__(self) -> None:
         self._threads: dict[str, SerialThread] = {}
-        self._lock = threading.RLock()
-        self.last: dict[str, Future[Any]] = {}  # each busy lane's latest call
+        self.busy: dict[object, str] = {}  # the lane of each unfinished call
 
     def submit(self, lane: str, function: Callable[..., T], *args: Any) -> Future[T]:
-        with self._lock:
-            if lane not in self._threads:
-                self._threads[lane] = SerialThread(f"rankwise-{lane}")
-            future = self.last[lane] = self._threads[lane].submit(function, *args)
-        future.add_done_callback(lambda done: self._forget(lane, done))
-        return future
-
-    def _forget(self, lane: str, future: Future[Any]) -> None:
-        with self._lock:
-            if self.last.get(lane) is future:
-                del self.last[lane]
+        thread = self._threads.get(lane) or self._threads.setdefault(
+            lane, SerialThread(f"rankwise-{lane}")
+        )
+        ticket = object()
+        self.busy[ticket] = lane  # first, so that no call runs which `drain` doesn't know of
+        return thread.submit(_run, self.busy, ticket, function, args)
 
     def drain(self, lane: str | None = None) -> None:
         """Waits for the calls on `lane`, or on all lanes."""
-        if self.last:
-            with self._lock:
-                pending = [future for name, future in self.last.items() if lane in (None, name)]
-            wait(pending)
+        for name in set(self.busy.copy().values()):
+            if lane in (None, name) and (thread := self._threads.get(name)):
+                thread.flush()
 
     def stop(self, wait_seconds: float = 0.0) -> None:
-        with self._lock:
-            threads, self._threads = self._threads, {}
+        threads, self._threads = self._threads, {}
         for thread in threads.values():
             thread.stop(wait_seconds)
+
+
+def _run(
+    busy: dict[object, str], ticket: object, function: Callable[..., T], args: tuple[Any, ...]
+) -> T:
+    try:
+        return function(*args)
+    finally:
+        del busy[ticket]

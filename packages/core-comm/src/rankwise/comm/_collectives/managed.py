@@ -232,7 +232,7 @@ class ManagedCommunicator(Communicator):
         if async_op:
             self._watch.check_open()
             return Work(self._lanes.submit(lane, self._attempt, operation, args))
-        if self._lanes.last:
+        if self._lanes.busy:
             self._lanes.drain(lane)
         return self._attempt(operation, args)
 

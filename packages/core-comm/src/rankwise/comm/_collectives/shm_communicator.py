@@ -29,7 +29,7 @@ class ShmCommunicator(ManagedCommunicator):
         # as long as a small all-reduce itself. Whatever is unusual, or wrong, goes there.
         if not (
             recv_buf is None
-            and not (async_op or self._lanes.last or self._watch.ending)
+            and not (async_op or self._lanes.busy or self._watch.ending)
             and type(send_buf) is Tensor
             and type(op) is ReduceOp
             and (form := _FORMS.get((send_buf.dtype, op)))
