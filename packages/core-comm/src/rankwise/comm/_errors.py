@@ -1,6 +1,7 @@
 """The error family that every Rankwise package shares."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 
 class RankwiseError(Exception):
@@ -43,3 +44,25 @@ def is_echo(error: BaseException) -> bool:
 def name_ranks(ranks: Iterable[int]) -> str:
     numbers = [str(rank) for rank in ranks]
     return f"{'rank' if len(numbers) == 1 else 'ranks'} {', '.join(numbers)}"
+
+
+@contextlib.contextmanager
+def unless_interrupted() -> Iterator[None]:
+    """Suppresses whatever a user's code raises, SystemExit too, but lets Ctrl-C arrive."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise
+    except BaseException:
+        return
+
+
+def describe(error: BaseException) -> str:
+    """`str(error)` as text that can be encoded, whatever the error's own `__str__` does."""
+    with unless_interrupted():
+        return encodable(str(error))
+    return "<its message can't be printed>"
+
+
+def encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

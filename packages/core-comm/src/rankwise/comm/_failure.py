@@ -1,13 +1,17 @@
-"""An exception on its way to another process."""
+"""An exception on its way to another process.
+
+Any method of a user's exception may itself raise, so every step has a plainer one to fall back on.
+"""
 
 import pickle
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 
 from rankwise.comm._channels.codec import Message
-from rankwise.comm._errors import RankwiseError, is_echo
+from rankwise.comm._errors import RankwiseError, describe, encodable, is_echo, unless_interrupted
 
 
 class Failure(Message):
@@ -21,33 +25,41 @@ class Failure(Message):
 
     @classmethod
     def of(cls, error: BaseException, origin: str) -> "Failure":
-        return cls(
-            origin,
-            _encodable(traceback.format_exception_only(error)),
-            _encodable(traceback.format_exception(error)),
-            # A worker's SystemExit or KeyboardInterrupt is no request to stop whoever asked.
-            _pickle(error) if isinstance(error, Exception) else b"",
-            is_echo(error),
+        kind = type(error)
+        plain = f"{kind.__qualname__}: {describe(error)}"
+        summary = _formatted(lambda: traceback.format_exception_only(error)) or plain
+        trace = _formatted(lambda: traceback.format_exception(error)) or _formatted(
+            lambda: [*traceback.format_tb(error.__traceback__), summary]
         )
+        # A worker's SystemExit or KeyboardInterrupt is no request to stop whoever asked.
+        pickled = _pickle(error) if issubclass(kind, Exception) else b""
+        return cls(encodable(origin), encodable(summary), trace, pickled, is_echo(error))
 
     def error(self) -> Exception:
         """A new exception of the original type, with the remote traceback as a note."""
-        try:
-            error: Exception = pickle.loads(self.pickled)
-        except Exception:
-            error = RankwiseError(f"{self.origin} raised {self.summary}")
-        error.add_note(f"Raised on {self.origin}:\n{self.trace}")
+        note = f"Raised on {self.origin}:\n{self.trace}"
+        with unless_interrupted():
+            error = pickle.loads(self.pickled)
+            # Futures, and much other code, take a false exception for none at all.
+            if isinstance(error, Exception) and error:
+                # Not `add_note`, which a frozen dataclass refuses.
+                vars(error)["__notes__"] = [*vars(error).get("__notes__", ()), note]
+                return error
+        error = RankwiseError(f"{self.origin} raised {self.summary}")
+        error.add_note(note)
         return error
 
 
-def _encodable(lines: list[str]) -> str:
-    return "".join(lines).strip().encode(errors="backslashreplace").decode()
+def _formatted(format_lines: Callable[[], list[str]]) -> str:
+    with unless_interrupted():
+        return encodable("".join(format_lines()).strip())
+    return ""
 
 
 class _WithoutInit:
     """Pickles an exception whose constructor doesn't take its own `args`."""
 
-    def __init__(self, error: Exception, args: tuple[Any, ...], state: dict[str, Any]) -> None:
+    def __init__(self, error: BaseException, args: tuple[Any, ...], state: dict[str, Any]) -> None:
         self._parts = (type(error), args, state)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,19 +68,23 @@ class _WithoutInit:
 
 def _rebuild(kind: type[Exception], args: tuple[Any, ...], state: dict[str, Any]) -> Exception:
     error = kind.__new__(kind)
-    error.args = args
+    object.__setattr__(error, "args", args)
     error.__dict__.update(state)
     return error
 
 
-def _pickle(error: Exception) -> bytes:
+def _pickle(error: BaseException) -> bytes:
     """The most faithful form that survives the trip, or nothing."""
-    whole = _WithoutInit(error, error.args, error.__dict__)
-    for form in (error, whole, _WithoutInit(error, (str(error),), {})):
-        try:
-            pickled: bytes = cloudpickle.dumps(form)
-            if str(pickle.loads(pickled)) == str(error):
+    message = describe(error)
+    forms: list[Callable[[], object]] = [
+        lambda: error,
+        lambda: _WithoutInit(error, error.args, error.__dict__),
+        lambda: _WithoutInit(error, (message,), {}),
+    ]
+    for form in forms:
+        with unless_interrupted():
+            pickled: bytes = cloudpickle.dumps(form())
+            copy = pickle.loads(pickled)
+            if isinstance(copy, Exception) and describe(copy) == message:
                 return pickled
-        except Exception:
-            continue
     return b""
