@@ -1,6 +1,6 @@
 """Collectives, channels and worker groups for PyTorch. Every wait ends."""
 
-from rankwise.comm import devices
+from rankwise.comm import _environment, devices
 from rankwise.comm._collectives import torch_backend as _torch_backend
 from rankwise.comm._collectives.calls import ReduceOp
 from rankwise.comm._collectives.communicator import Communicator, Work
@@ -34,4 +34,5 @@ __all__ = [
     "spawn",
 ]
 
+_environment.prepare_process()
 _torch_backend.register()
