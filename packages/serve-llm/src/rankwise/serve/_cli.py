@@ -13,6 +13,7 @@ from rankwise.serve._errors import SetupError
 from rankwise.serve._flags import with_engine_flags
 from rankwise.serve._frontend.jobs import Request
 from rankwise.serve._frontend.service import Service
+from rankwise.serve._log import make_streams_best_effort
 from rankwise.serve._params import SamplingParams
 
 Model = Annotated[str, Argument(help="A folder, or a name on the Hugging Face hub.")]
@@ -101,6 +102,7 @@ def serve(
     """Serve MODEL through an OpenAI-compatible API."""
     from rankwise.serve._api import app, server  # FastAPI is slow to import, and only this needs it
 
+    make_streams_best_effort()
     if enable_auto_tool_choice != (tool_call_parser is not None):
         raise SetupError("--enable-auto-tool-choice and --tool-call-parser go together; give both")
     options = app.ApiOptions(

@@ -1,6 +1,7 @@
 """How one request wants its tokens picked, and when to stop."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -69,7 +70,9 @@ class SamplingParams:
             is_left_out = value is None and field not in ("n", "top_k", "min_tokens")
             holds = is_left_out or _is_whole(value, low, high)
             self._require(field, holds, f"a whole number from {low} to {high}")
-        self._require("temperature", 0 <= self.temperature < math.inf, "finite and at least 0")
+        self._require(
+            "temperature", 0 <= self.temperature <= sys.float_info.max, "finite and at least 0"
+        )
         self._require("top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
         self._require("min_p", 0 <= self.min_p <= 1, "from 0 to 1")
         for field in ("presence_penalty", "frequency_penalty"):

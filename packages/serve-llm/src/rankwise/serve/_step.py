@@ -68,8 +68,9 @@ Logprobs = list[tuple[int, float, int]]
 
 
 class Sample(msgspec.Struct, array_like=True):
-    token: int | None  # None if the logits were not finite
+    token: int | None  # None if the logits were not finite, or with an error
     logprobs: Logprobs | None = None
+    error: str | None = None  # that picking the token raised
 
 
 class StepResult(Message):

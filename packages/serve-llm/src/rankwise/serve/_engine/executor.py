@@ -21,7 +21,8 @@ from rankwise.serve._engine.launch import start_workers
 from rankwise.serve._engine.sizing import Plan, cache_blocks
 from rankwise.serve._engine.watchdog import Watchdog
 from rankwise.serve._errors import SetupError
-from rankwise.serve._step import Chunk, Sample, Step
+from rankwise.serve._log import best_effort, log
+from rankwise.serve._step import Chunk, Draw, Sample, Step
 from rankwise.serve._worker.cards import room_on_card
 from rankwise.serve._worker.memory import room_on_machine
 from rankwise.serve._worker.settings import Seat
@@ -82,7 +83,7 @@ class Executor:
         if settings.device == "cuda" and not self._is_sized:
             self._await_room(blocks)
         for line in self._describe():
-            print(line, file=sys.stderr, flush=True)
+            log(line)
         self._handles = handles = self.group.create(Stage)
         if not settings.dummy_weights:
             fetches = self.group.execute_async(settings.model.source.folder)
@@ -95,8 +96,9 @@ class Executor:
             calls += [handle.execute_async(Stage.load_layer) for _ in shard.layers]
             pieces.append([*calls, handle.execute_async(Stage.finish)])
         rounds = range(max(map(len, pieces)))
-        pause = 0.1 if sys.stderr and sys.stderr.isatty() else 5.0
-        for index in tqdm(rounds, "Loading weights", mininterval=pause, unit="part"):
+        stream = best_effort(sys.stderr)
+        pause = 0.1 if stream.isatty() else 5.0
+        for index in tqdm(rounds, "Loading weights", mininterval=pause, unit="part", file=stream):
             awaited = [calls[min(index, len(calls) - 1)] for calls in pieces]
             _gather(awaited, "load a layer", self._work_seconds)
         from_gpu = settings.device != "cpu" and not self._shares_cards
@@ -153,6 +155,13 @@ class Executor:
             ) from None
         self._step_deadline = None
         return samples
+
+    def try_step(self) -> None:
+        """Raises unless the workers can compute a plain step. It overwrites a block."""
+        self._step_deadline = None
+        step = self.submit([Chunk([0], 0, [0], Draw())])
+        while self.collect(step) is None:
+            pass
 
     def ask_intakes(
         self, task: str, method: Callable[..., T], *by_rank: Sequence[object]

@@ -3,18 +3,22 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from rankwise.comm import ClosedError, RankwiseError, WorkerGroup
 from rankwise.comm._channels import Peer
+from rankwise.comm._channels.codec import Frames, encode
 from rankwise.comm._channels.network import NetworkAddress, NetworkReader, NetworkWriter
 from rankwise.comm._errors import WorkerDiedError
 from rankwise.comm._failure import Failure
 from rankwise.comm._place import LOOPBACK
+from rankwise.comm._serial import SerialThread
+from rankwise.comm._waiting import PAUSE_SECONDS, wait_for_futures
 from rankwise.comm._workers.results import Late, gather
 from rankwise.serve._engine.engine import Engine, Reporter
-from rankwise.serve._engine.protocol import Order, Report, Stats
+from rankwise.serve._engine.protocol import Add, Order, PackedAdd, Report, Stats
 from rankwise.serve._engine.sizing import Plan
+from rankwise.serve._log import make_streams_best_effort
 
 _FRONTEND = Peer(-1, "the frontend")
 _CLOSE_SECONDS = 5.0
@@ -46,7 +50,6 @@ class EngineProcess:
 
     def __init__(self, process: WorkerGroup, plan: Plan, reporter: Reporter) -> None:
         self._reporter, self._timeout = reporter, plan.options.worker_timeout
-        self._sending = threading.Lock()
         with contextlib.ExitStack() as owned:
             self._group = owned.enter_context(process)
             worker = self._group.workers[0]
@@ -56,13 +59,19 @@ class EngineProcess:
             (self._host,) = self._group.create(_Host, plan, self._reports.address)
             self._orders = NetworkWriter(Peer(-1, self._name), self._host.execute(_Host.address))
             owned.callback(self._orders.close)
+            self._sender = SerialThread("rankwise-orders")
+            owned.callback(self._sender.stop)
             self._owned = owned.pop_all()
         threading.Thread(target=self._listen, name="rankwise-reports", daemon=True).start()
 
     def send(self, order: Order) -> None:
-        # If the engine is gone or frozen, `_listen` says so.
-        with self._sending, contextlib.suppress(RankwiseError, TimeoutError):
-            self._orders.send(order, self._timeout)
+        """Never waits. If the engine is gone or frozen, `_listen` says so."""
+        frames = encode(PackedAdd.of(order) if isinstance(order, Add) else order)
+        self._sender.submit(self._put, frames)
+
+    def _put(self, frames: Frames) -> None:
+        while not self._orders.put(frames, PAUSE_SECONDS):
+            pass
 
     def _listen(self) -> None:
         try:
@@ -91,13 +100,14 @@ class EngineProcess:
 
     def close(self) -> None:
         with self._owned, contextlib.suppress(ClosedError):
-            wait([self._host.execute_async(_Host.close)], _CLOSE_SECONDS)
+            wait_for_futures([self._host.execute_async(_Host.close)], _CLOSE_SECONDS)
 
 
 class _Host:
     """Lives in the engine's process."""
 
     def __init__(self, plan: Plan, reports: NetworkAddress) -> None:
+        make_streams_best_effort()
         self._reports = NetworkWriter(_FRONTEND, reports)
         self._orders = NetworkReader(_FRONTEND, LOOPBACK)
         self._engine = Engine(plan, self._report)
@@ -113,7 +123,8 @@ class _Host:
     def _pass_on_orders(self) -> None:
         with contextlib.suppress(RankwiseError):
             while True:
-                self._engine.send(self._orders.recv())
+                order = self._orders.recv()
+                self._engine.send(order.unpack() if isinstance(order, PackedAdd) else order)
 
     def close(self) -> None:
         self._engine.close()

@@ -3,6 +3,7 @@
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from rankwise.comm._channels.codec import Message
 from rankwise.comm._failure import Failure
@@ -25,11 +26,44 @@ class Job(msgspec.Struct, array_like=True):
     stop_tokens: frozenset[int] = frozenset()
     prompt_logprobs: int | None = None
     grammar: int | None = None  # an index into the order's
+    has_own_seed: bool = False  # or else `draw` has one that was made up
+
+    def for_choice(self, id: int, choice: int) -> "Job":
+        """It shares the prompt and the lists with this one."""
+        return replace(self, id=id, draw=replace(self.draw, choice=choice))
 
 
 class Add(Message):
+    """One request. A prompt's choices follow each other, from choice 0."""
+
     jobs: list[Job]
     grammars: list[str] = []  # noqa: RUF012 (msgspec copies it)
+
+
+class PackedAdd(Message):
+    """An `Add` between processes, which holds a prompt once for all its choices."""
+
+    firsts: list[Job]
+    ids: list[list[int]]  # for each of those, by choice
+    grammars: list[str]
+
+    @classmethod
+    def of(cls, order: Add) -> "PackedAdd":
+        packed = cls([], [], order.grammars)
+        for job in order.jobs:
+            if job.draw.choice == 0:
+                packed.firsts.append(job)
+                packed.ids.append([])
+            packed.ids[-1].append(job.id)
+        return packed
+
+    def unpack(self) -> Add:
+        jobs = [
+            first.for_choice(id, choice)
+            for first, ids in zip(self.firsts, self.ids, strict=True)
+            for choice, id in enumerate(ids)
+        ]
+        return Add(jobs, self.grammars)
 
 
 class Cancel(Message):

@@ -2,7 +2,7 @@
 
 from rankwise.comm import RankwiseError
 
-_WINDOW_SECONDS = 600.0  # restarts longer ago than this don't count
+WINDOW_SECONDS = 600.0  # restarts longer ago than this don't count
 
 
 class Restarts:
@@ -12,7 +12,7 @@ class Restarts:
 
     def count(self, cause: Exception, now: float) -> None:
         """Raises if this would be one too many."""
-        self._times = [then for then in self._times if now - then < _WINDOW_SECONDS]
+        self._times = [then for then in self._times if now - then < WINDOW_SECONDS]
         if len(self._times) < self._most:
             self._times.append(now)
         elif self._times:
@@ -20,3 +20,7 @@ class Restarts:
             raise RankwiseError(f"the workers failed {count} times; the last time, {cause}")
         else:
             raise cause
+
+    def forgive(self, then: float) -> None:
+        """Takes back the restart that was counted at `then`."""
+        self._times = [each for each in self._times if each != then]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from rankwise.serve._engine.blocks import BlockPool
 from rankwise.serve._engine.protocol import Stats, Update
-from rankwise.serve._engine.sequence import Sequence
+from rankwise.serve._engine.sequence import Sequence, caused_by_request
 from rankwise.serve._step import BLOCK_TOKENS, Chunk, Sample, blocks_for
 
 # Below this, cutting prompts finer to fill the pipeline costs more than it gains.
@@ -41,6 +41,7 @@ class Scheduler:
         self.pool = BlockPool(limits.blocks)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first, and all older than those waiting
+        self.raised: dict[Sequence, BaseException] = {}  # while being scheduled; remove these
         self._preemptions = self._prefix_queries = self._prefix_hits = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -49,6 +50,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         if not sequence.is_over:
             sequence.is_over = True
+            self.raised.pop(sequence, None)
             (self.running if sequence.blocks else self.waiting).remove(sequence)
             self._free(sequence)
 
@@ -80,6 +82,19 @@ class Scheduler:
                 break
             self._put(batch, sequence, count)
             budget, share = budget - count, share - count
+        return batch
+
+    def schedule_alone(self, sequence: Sequence) -> Batch:
+        """A step with nothing else in it. No other sequence may have one under way."""
+        batch: Batch = {}
+        if not sequence.blocks:
+            while self.running:
+                self._put_out_youngest()
+            self._admit(sequence)
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
+        if sequence.unscheduled:
+            self._put(batch, sequence, min(sequence.unscheduled, self._limits.step_tokens))
         return batch
 
     def _share(self, begun: list[Sequence]) -> int:
@@ -143,7 +158,11 @@ class Scheduler:
         return True
 
     def _put(self, batch: Batch, sequence: Sequence, count: int) -> None:
-        batch[sequence] = chunk = sequence.next_chunk(count)
+        try:
+            batch[sequence] = chunk = sequence.next_chunk(count)
+        except BaseException as error:  # a panic in llguidance is no Exception
+            self.raised[sequence] = error
+            return
         if self._limits.caches_prefixes:
             filled = range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS)
             digests = sequence.digests(chunk.end) if filled else []
@@ -162,7 +181,10 @@ class Scheduler:
             if chunk.draw:
                 sample, sequence.awaits_sample = next(unread), False
                 if not sequence.is_over:
-                    updates.append(sequence.advance(sample))
+                    try:
+                        updates.append(sequence.advance(sample))
+                    except BaseException as error:
+                        updates.append(sequence.failure(caused_by_request(error)))
                     if updates[-1].finish_reason:
                         self.remove(sequence)
         return updates

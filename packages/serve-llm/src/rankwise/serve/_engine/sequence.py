@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from llguidance import LLMatcher
 
-from rankwise.serve._engine.protocol import FinishReason, Job, Update
+from rankwise.comm._failure import Failure
+from rankwise.serve._engine.protocol import Add, FinishReason, Job, Update
 from rankwise.serve._errors import reason_of
 from rankwise.serve._step import BLOCK_TOKENS, Chunk, Restraints, Sample, Scoring, blocks_for
 
@@ -16,13 +17,30 @@ _NOT_FINITE = (
 )
 
 
+def failure_of(job: Job, message: str) -> Update:
+    encodable = message.encode(errors="backslashreplace").decode()
+    return Update(job.id, -1, finish_reason="error", error=encodable)
+
+
+def caused_by_request(error: BaseException) -> str:
+    summary = Failure.of(error, "the engine").summary
+    return f"this request can't be computed, though others can; the cause: {summary:.1000}"
+
+
 class Sequence:
-    def __init__(self, job: Job, start_guide: Callable[[], LLMatcher] | None = None) -> None:
-        self.job, self.tokens = job, list(job.prompt)
+    def __init__(
+        self,
+        job: Job,
+        start_guide: Callable[[], LLMatcher] | None = None,
+        prompt_digests: list[bytes] | None = None,
+    ) -> None:
+        """A prompt's choices share its tokens and `prompt_digests`, until each has its own."""
+        self.job, self.tokens = job, job.prompt
+        self.order = Add([job])  # the whole request
         self.blocks: list[int] = []
         self.scheduled = 0  # tokens whose keys and values are cached, or on their way
         self.awaits_sample = self.is_over = False
-        self._digests: list[bytes] = []
+        self._digests = [] if prompt_digests is None else prompt_digests
         self._scores: list[Sample] = []  # of the prompt, from position 1 on
         self._start_guide = start_guide
         self._guide: LLMatcher | None = None  # only once it runs: a guide takes time and memory
@@ -76,7 +94,10 @@ class Sequence:
             reason = reason_of(self._guide.get_error().partition("<state>")[0])  # less the dump
             return self.failure(f"the output's grammar can't be followed ({reason}); simplify it")
         if sample.token is None or any(score.token is None for score in scores or ()):
-            return self.failure(_NOT_FINITE)
+            error = next((each.error for each in (sample, *(scores or ())) if each.error), None)
+            return self.failure(f"picking a token failed: {error}" if error else _NOT_FINITE)
+        if self.tokens is self.job.prompt:
+            self.tokens, self._digests = list(self.tokens), list(self._digests)
         self.tokens.append(sample.token)
         if self._guide is not None:
             self._guide.consume_token(sample.token)
@@ -84,7 +105,7 @@ class Sequence:
         return Update(self.job.id, sample.token, sample.logprobs, prompt_logprobs, self._ending())
 
     def failure(self, message: str) -> Update:
-        return Update(self.job.id, -1, finish_reason="error", error=message)
+        return failure_of(self.job, message)
 
     def _ending(self) -> FinishReason | None:
         if self.tokens[-1] in self.job.stop_tokens:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from rankwise.comm import PeerLostError, WorkerGroup
 from rankwise.comm._errors import WorkerDiedError
+from rankwise.comm._waiting import wait_until
 from rankwise.comm._workers.results import Late, gather
 
 _ROLL_CALL_SECONDS = 1.0
@@ -42,7 +43,7 @@ class Watchdog:
     def diagnose(self, symptom: Exception) -> Exception:
         """A tensor group reports a loss by its own ranks. The launcher knows the worker."""
         self._hurry.set()
-        self._has_failed.wait(_DIAGNOSIS_SECONDS)
+        wait_until(self._has_failed.wait, _DIAGNOSIS_SECONDS)
         if self.failure is None and isinstance(symptom, WorkerDiedError):
             # Only the graph has felt it, as when a link is cut, and its remedy is for programmers.
             name = self._group.workers[symptom.rank]._name

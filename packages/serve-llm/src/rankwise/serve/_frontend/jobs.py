@@ -50,7 +50,7 @@ class JobMaker:
                 field if len(prompt) >= self.max_length else limit,
             )
 
-    def make(self, request: Request, grammar: int | None) -> Iterable[Job]:
+    def make(self, request: Request, grammar: int | None) -> list[Job]:
         prompt, params = request.prompt, request.params
         stop_tokens = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
@@ -58,27 +58,27 @@ class JobMaker:
         # With a seed from the start, a sequence that is computed again goes on the same way.
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
         most = self.max_length - len(prompt) if params.max_tokens is None else params.max_tokens
-        for choice in range(params.n):
-            yield Job(
-                next(self._ids),
-                prompt,
-                _draw(params, seed, choice),
-                max_length=len(prompt) + most,
-                min_length=len(prompt) + params.min_tokens,
-                stop_tokens=stop_tokens,
-                prompt_logprobs=params.prompt_logprobs,
-                grammar=grammar,
-            )
+        first = Job(
+            next(self._ids),
+            prompt,
+            _draw(params, seed),
+            max_length=len(prompt) + most,
+            min_length=len(prompt) + params.min_tokens,
+            stop_tokens=stop_tokens,
+            prompt_logprobs=params.prompt_logprobs,
+            grammar=grammar,
+            has_own_seed=params.seed is not None,
+        )
+        return [first, *(first.for_choice(next(self._ids), each) for each in range(1, params.n))]
 
 
-def _draw(params: SamplingParams, seed: int, choice: int) -> Draw:
+def _draw(params: SamplingParams, seed: int) -> Draw:
     return Draw(
         temperature=float(params.temperature),
         top_p=float(params.top_p),
         top_k=params.top_k,
         min_p=float(params.min_p),
         seed=seed,
-        choice=choice,
         logprobs=params.logprobs,
         presence_penalty=float(params.presence_penalty),
         frequency_penalty=float(params.frequency_penalty),

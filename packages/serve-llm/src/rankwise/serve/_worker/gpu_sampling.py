@@ -20,6 +20,7 @@ from rankwise.serve._worker.sampling import (
     Question,
     Score,
     costs_of_repeats,
+    failed,
     noise_source,
     usable_temperature,
 )
@@ -36,6 +37,15 @@ class GpuSampler:
 
     def start(self, logits: Tensor, questions: Sequence[Question]) -> Callable[[], list[Sample]]:
         """Call the result, once the stream has been waited for, to read the answers."""
+        try:
+            return self._start(logits, questions)
+        except Exception as error:  # it must not take the step's other rows with it
+            if len(questions) == 1:
+                return [failed(error)].copy
+        reads = [self.start(logits[row : row + 1], [each]) for row, each in enumerate(questions)]
+        return lambda: [sample for read in reads for sample in read()]
+
+    def _start(self, logits: Tensor, questions: Sequence[Question]) -> Callable[[], list[Sample]]:
         picks = {row: each for row, each in enumerate(questions) if isinstance(each, Pick)}
         known = {row: each.token for row, each in enumerate(questions) if isinstance(each, Score)}
         counts = {

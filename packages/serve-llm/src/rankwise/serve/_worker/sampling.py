@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rankwise.comm._failure import Failure
 from rankwise.serve._step import Draw, Logprobs, Restraints, Sample
 
 Floats = NDArray[np.float32]
@@ -35,7 +36,14 @@ Question = Pick | Score
 
 
 def answer(logits: Floats, question: Question) -> Sample:
-    return sample(logits, *question) if isinstance(question, Pick) else score(logits, *question)
+    try:
+        return sample(logits, *question) if isinstance(question, Pick) else score(logits, *question)
+    except Exception as error:  # it must not take the step's other rows with it
+        return failed(error)
+
+
+def failed(error: Exception) -> Sample:
+    return Sample(None, error=Failure.of(error, "the sampler").summary)
 
 
 def sample(logits: Floats, draw: Draw, restraints: Restraints | None, position: int) -> Sample:

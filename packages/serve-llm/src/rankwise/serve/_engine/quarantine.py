@@ -1,0 +1,63 @@
+"""Finding the request that makes steps fail, so that it alone fails.
+
+The sequences of a failed step are suspects. Each in turn runs alone, until it gets its next token
+or fails again. The engine first makes sure that the workers can compute a step at all.
+"""
+
+import hashlib
+
+import msgspec
+from msgspec.structs import replace
+
+from rankwise.serve._engine.protocol import Job
+from rankwise.serve._engine.restarts import WINDOW_SECONDS
+from rankwise.serve._engine.sequence import Sequence
+
+# A worker may be killed from outside at any moment, so one loss proves little.
+_LOSSES_ALONE = 2
+_MOST_REMEMBERED = 1024
+
+
+class Quarantine:
+    def __init__(self) -> None:
+        self.suspects: dict[Sequence, int] = {}  # in turn, each with its failures alone
+
+    def first(self) -> Sequence:
+        return next(iter(self.suspects))
+
+    def record_failure(self, computed: list[Sequence], is_loss: bool) -> Sequence | None:
+        """The culprit, once there is one. `is_loss`: a worker was lost, and raised nothing."""
+        if not self.suspects:
+            self.suspects = dict.fromkeys(computed, 0)
+        elif (suspect := self.first()) in computed:
+            self.suspects[suspect] += 1
+            if not is_loss or self.suspects[suspect] >= _LOSSES_ALONE:
+                return suspect
+        return None
+
+    def release(self, sequence: Sequence) -> None:
+        self.suspects.pop(sequence, None)
+
+
+class Culprits:
+    """Jobs that made steps fail. Sent again soon, they fail at once and delay no one."""
+
+    def __init__(self) -> None:
+        self._found: dict[bytes, tuple[float, str]] = {}  # when, and the error; oldest first
+
+    def add(self, job: Job, grammars: list[str], error: str, now: float) -> None:
+        self._found[_digest(job, grammars)] = (now, error)
+        if len(self._found) > _MOST_REMEMBERED:
+            del self._found[next(iter(self._found))]
+
+    def error_of(self, jobs: list[Job], grammars: list[str], now: float) -> str | None:
+        self._found = {key: x for key, x in self._found.items() if now - x[0] < WINDOW_SECONDS}
+        digests = (_digest(job, grammars) for job in jobs if self._found and not job.draw.choice)
+        return next((self._found[each][1] for each in digests if each in self._found), None)
+
+
+def _digest(job: Job, grammars: list[str]) -> bytes:
+    draw = replace(job.draw, choice=0, seed=job.draw.seed if job.has_own_seed else 0)
+    grammar = None if job.grammar is None else grammars[job.grammar]
+    asked = (replace(job, id=0, draw=draw, grammar=None), grammar)
+    return hashlib.sha256(msgspec.msgpack.encode(asked)).digest()
