@@ -1,6 +1,8 @@
 """The routes."""
 
+import functools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 
@@ -11,16 +13,21 @@ from starlette.routing import Route
 from rankwise.comm._weights.protocol import PATH as PUSH_PATH
 from rankwise.serve._api import schema
 from rankwise.serve._api.answer import Answer, Desk
+from rankwise.serve._api.bodies import JsonRoute
 from rankwise.serve._api.chat import Chat
 from rankwise.serve._api.completions import Completions
 from rankwise.serve._api.errors import UnknownModel, error_response, handle_errors, json_response
 from rankwise.serve._api.gate import Gate
 from rankwise.serve._api.metrics import Metrics
+from rankwise.serve._api.pools import Pools
 from rankwise.serve._api.pushes import Pushes
 from rankwise.serve._api.tool_parsers import PARSERS
 from rankwise.serve._api.translate import chat_prompt
+from rankwise.serve._api.trials import Trials
 from rankwise.serve._errors import RequestError, SetupError
 from rankwise.serve._frontend.service import Service
+
+MAX_DETOKENIZED = 2**18  # or the context, if that is longer; decoding holds the GIL
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +60,7 @@ class ApiOptions:
         return request.model or self.names[0]
 
 
-def make_app(service: Service, options: ApiOptions) -> FastAPI:
+def make_app(service: Service, options: ApiOptions, max_requests: int) -> FastAPI:
     app = FastAPI(
         title="Rankwise",
         version=version("rankwise-serve"),
@@ -61,27 +68,39 @@ def make_app(service: Service, options: ApiOptions) -> FastAPI:
         redoc_url=None,
         responses={"4XX": {"description": "An error in OpenAI's format."}},
     )
-    app.add_middleware(Gate, api_key=options.api_key, weights_key=options.weights_key)
+    app.add_middleware(
+        Gate, api_key=options.api_key, weights_key=options.weights_key, max_requests=max_requests
+    )
+    app.state.pools = pools = Pools()
     handle_errors(app)
     metrics = Metrics(service.switchboard, options.names[0])
     _add_status_routes(app, service, options, metrics)
     _add_token_routes(app, service, options)
     if options.weights_key is not None:
         app.routes.append(Route(PUSH_PATH, Pushes(service), methods=["POST"]))
-    desk = Desk(service, metrics, options.max_queued_seqs, options.weights_key is not None)
+    desk = Desk(
+        service, metrics, pools, Trials(), options.max_queued_seqs, options.weights_key is not None
+    )
     parser = PARSERS.get(options.tool_call_parser or "")
 
-    @app.post("/v1/completions")
-    async def completions(request: schema.CompletionRequest) -> Response:
+    @_post(app, "/v1/completions")
+    def completions(request: schema.CompletionRequest) -> Response:
         name, prompts = options.name_in(request), len(request.prompts())
         return Answer(desk, name, request, prompts, lambda: Completions(service, request))
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: schema.ChatRequest) -> Response:
+    @_post(app, "/v1/chat/completions")
+    def chat(request: schema.ChatRequest) -> Response:
         name = options.name_in(request)
         return Answer(desk, name, request, 1, lambda: Chat(service, request, parser))
 
     return app
+
+
+def _post(app: FastAPI, path: str) -> Callable[[Callable[..., Response]], None]:
+    """The function runs on a thread: a long text must not stall the streams."""
+    return functools.partial(
+        app.router.add_api_route, path, methods=["POST"], route_class_override=JsonRoute
+    )
 
 
 def _add_status_routes(
@@ -119,9 +138,7 @@ def _add_status_routes(
 
 
 def _add_token_routes(app: FastAPI, service: Service, options: ApiOptions) -> None:
-    """Plain functions, which FastAPI runs on threads: a long text must not stall the streams."""
-
-    @app.post("/tokenize")
+    @_post(app, "/tokenize")
     def tokenize(request: schema.TokenizeRequest) -> Response:
         options.name_in(request)
         special = request.add_special_tokens
@@ -138,8 +155,10 @@ def _add_token_routes(app: FastAPI, service: Service, options: ApiOptions) -> No
             {"count": len(tokens), "max_model_len": service.max_length, "tokens": tokens}
         )
 
-    @app.post("/detokenize")
+    @_post(app, "/detokenize")
     def detokenize(request: schema.DetokenizeRequest) -> Response:
         options.name_in(request)
+        if len(request.tokens) > (most := max(MAX_DETOKENIZED, service.max_length)):
+            raise RequestError(f"tokens must be at most {most}; decode them in parts", "tokens")
         service.jobs.check_tokens(request.tokens, "tokens")
         return json_response({"prompt": service.tokenizer.decode(request.tokens)})

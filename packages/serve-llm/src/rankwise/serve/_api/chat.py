@@ -1,6 +1,7 @@
 """The answers of /v1/chat/completions."""
 
-import uuid
+import random
+import string
 from collections.abc import Iterator
 
 from rankwise.serve._api.format import LOWEST_LOGPROB, Format, join_logprobs
@@ -47,7 +48,8 @@ class _Message:
 
 def _entry(index: int, call: Call) -> Json:
     function = {"name": call.name, "arguments": call.arguments}
-    name = f"call_{uuid.uuid4().hex[:24]}"
+    # Mistral's chat templates take back only ids of nine letters or digits.
+    name = "".join(random.SystemRandom().choices(string.ascii_letters + string.digits, k=9))
     return {"index": index, "id": name, "type": "function", "function": function}
 
 

@@ -4,8 +4,9 @@ import json
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from rankwise.comm import ClosedError, RankwiseError
 from rankwise.serve._errors import RequestError
@@ -24,6 +25,11 @@ class UnknownModel(RequestError):
     pass
 
 
+class Busy(HTTPException):
+    def __init__(self, limit: str) -> None:
+        super().__init__(429, f"{limit}; try again soon", {"Retry-After": "1"})
+
+
 def error_body(status: int, message: str, field: str | None = None) -> dict[str, Any]:
     kind = "server_error" if status >= 500 else "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": field, "code": status}}
@@ -37,19 +43,17 @@ def error_response(status: int, message: str, field: str | None = None) -> Respo
     return json_response(error_body(status, message, field), status)
 
 
-def describe(error: Exception) -> tuple[int, str]:
-    """The status and message for a request that failed on the server's side."""
+def describe(error: Exception) -> tuple[int, str, str | None]:
+    """The status, the message and the field at fault."""
+    if isinstance(error, RequestError):
+        return 404 if isinstance(error, UnknownModel) else 400, str(error), error.field
     if isinstance(error, RankwiseError):
-        return 503 if isinstance(error, ClosedError) else 500, str(error)
-    return 500, f"{type(error).__name__}: {error}"
+        return 503 if isinstance(error, ClosedError) else 500, str(error), None
+    return 500, f"{type(error).__name__}: {error}", None
 
 
 def handle_errors(app: FastAPI) -> None:
-    @app.exception_handler(RequestError)
-    async def refused(_: Request, error: RequestError) -> Response:
-        status = 404 if isinstance(error, UnknownModel) else 400
-        return error_response(status, str(error), error.field)
-
+    @app.exception_handler(ClientDisconnect)
     @app.exception_handler(RankwiseError)
     @app.exception_handler(Exception)
     async def failed(_: Request, error: Exception) -> Response:
@@ -61,19 +65,23 @@ def handle_errors(app: FastAPI) -> None:
         response.headers.update(error.headers or {})
         return response
 
-    @app.exception_handler(RequestValidationError)
-    async def malformed(_: Request, error: RequestValidationError) -> Response:
-        problem = error.errors()[0]
-        place = _place(problem["loc"][1:])
-        if not place or not isinstance(place[0], str):
-            hint = "send a JSON object, with Content-Type: application/json"
-            return error_response(400, f"the body can't be read ({problem['msg']}); {hint}")
-        field, path = f"{place[0]:.80}", f"{'.'.join(map(str, place)):.200}"
-        if problem["type"] == "extra_forbidden":
-            return error_response(400, f"{path} is not supported; leave it out", field)
-        if place[-1] in _SHAPES and problem["type"] != "missing":
-            return error_response(400, f"{path} must be {_SHAPES[place[-1]]}", field)
-        return error_response(400, f"{path}: {problem['msg']}", field)
+
+def unreadable_body(reason: str) -> RequestError:
+    hint = "send a JSON object, with Content-Type: application/json"
+    return RequestError(f"the body can't be read ({reason:.200}); {hint}")
+
+
+def invalid_field(error: ValidationError) -> RequestError:
+    problem = error.errors(include_url=False, include_input=False)[0]
+    place = _place(problem["loc"])
+    if not place or not isinstance(place[0], str):
+        return unreadable_body(problem["msg"])
+    field, path = f"{place[0]:.80}", f"{'.'.join(map(str, place)):.200}"
+    if problem["type"] == "extra_forbidden":
+        return RequestError(f"{path} is not supported; leave it out", field)
+    if place[-1] in _SHAPES and problem["type"] != "missing":
+        return RequestError(f"{path} must be {_SHAPES[place[-1]]}", field)
+    return RequestError(f"{path}: {problem['msg']}", field)
 
 
 def _place(location: tuple[str | int, ...]) -> tuple[str | int, ...]:

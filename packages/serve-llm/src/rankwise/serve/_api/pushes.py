@@ -1,6 +1,7 @@
 """The route that takes new weights. The ranks of a job meet here, and jobs take turns."""
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator
 
 import msgspec
@@ -11,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from rankwise.comm._errors import name_ranks
 from rankwise.comm._weights.protocol import Done, Failed, Offer, Reply, Routes, trainer_name
+from rankwise.serve._api.timers import Timer
 from rankwise.serve._api.waiting import on_this_loop, until_hang_up
 from rankwise.serve._engine.protocol import CallOff, Push, PushNews
 from rankwise.serve._errors import RequestError
@@ -38,7 +40,7 @@ class Pushes:
 
     def __init__(self, service: Service) -> None:
         self._service, self._switchboard = service, service.switchboard
-        self._timers: dict[_Party, asyncio.TimerHandle] = {}  # of all that are open
+        self._timers: dict[_Party, Timer] = {}  # of all that are open
         self._line: list[_Party] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,13 +70,13 @@ class Pushes:
         return next((p for p in self._timers if p.job == job and len(p.offers) < p.size), None)
 
     def _join(self, offer: Offer) -> tuple[_Party, asyncio.Queue[Reply]]:
-        loop, party = asyncio.get_running_loop(), self._gathering(offer.job)
+        party = self._gathering(offer.job)
         if party is not None and (offer.rank in party.offers or offer.world_size != party.size):
             self._end(party, Failed("broken", f"{trainer_name(offer.rank)} began another push"))
             party = None
         if party is None:
             party = _Party(offer)
-            self._timers[party] = loop.call_later(party.timeout, self._time_out, party)
+            self._timers[party] = Timer(party.timeout, functools.partial(self._time_out, party))
         self._switchboard.on_push = on_this_loop(self._hear)
         party.offers[offer.rank], party.replies[offer.rank] = offer, asyncio.Queue()
         if len(party.offers) == party.size:

@@ -1,14 +1,24 @@
 """The requests that the server accepts. A field that isn't here is refused, never ignored."""
 
+import functools
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from rankwise.serve._params import MAX_LISTED_TOKENS
 
 T = TypeVar("T")
 
 # Reporting every bad item of a long list would take far longer than reading it.
 Many = Annotated[list[T], Field(fail_fast=True)]
 Json = dict[str, Any]
+
+_SDK_COPY = "The openai package's own reading of the text beside it, with no effect."
+
+
+@functools.cache
+def _names(model: type[BaseModel]) -> set[str]:
+    return {field.alias or name for name, field in model.model_fields.items()}
 
 
 class _Strict(BaseModel):
@@ -20,8 +30,10 @@ class _Strict(BaseModel):
         """Clients send null for what they don't use, and send whole answers back as messages."""
         if not isinstance(given, dict):
             return given
-        known = cls.model_fields
-        return {name: x for name, x in given.items() if name in known or x not in (None, [])}
+        known = _names(cls)
+        unknown = (name for name, x in given.items() if name not in known and x not in (None, []))
+        first = next(unknown, None)  # only one is named, and each error takes time to make
+        return {name: x for name, x in given.items() if name in known or name == first}
 
 
 class StreamOptions(_Strict):
@@ -76,6 +88,14 @@ class GenerationRequest(ModelRequest):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
 
+    @field_validator("logit_bias", "stop_token_ids", mode="before")
+    @classmethod
+    def _is_short(cls, given: Any) -> Any:
+        """Before any time goes into its items."""
+        if isinstance(given, dict | list) and len(given) > MAX_LISTED_TOKENS:
+            raise ValueError(f"it must have up to {MAX_LISTED_TOKENS} token ids")
+        return given
+
 
 class CompletionRequest(GenerationRequest):
     prompt: str | Many[str] | Many[int] | Many[Many[int]]
@@ -94,11 +114,12 @@ class CompletionRequest(GenerationRequest):
 class CalledFunction(_Strict):
     name: str
     arguments: str
+    parsed_arguments: Any = Field(None, exclude=True, description=_SDK_COPY)
 
 
 class ToolCall(_Strict):
     id: str | None = None
-    index: int | None = None
+    index: int | None = Field(None, exclude=True, description="A stream's, with no effect.")
     type: Literal["function"] = "function"
     function: CalledFunction
 
@@ -109,6 +130,7 @@ class ChatMessage(_Strict):
     name: str | None = None
     tool_calls: Many[ToolCall] | None = None
     tool_call_id: str | None = None
+    parsed: Any = Field(None, exclude=True, description=_SDK_COPY)
 
 
 class FunctionName(_Strict):

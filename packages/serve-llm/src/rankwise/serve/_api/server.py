@@ -1,6 +1,5 @@
 """Listening, and running the app until a signal or the engine's failure."""
 
-import asyncio
 import errno
 import gc
 import socket
@@ -10,9 +9,14 @@ import uvicorn
 
 from rankwise.comm import ClosedError
 from rankwise.serve._api.app import ApiOptions, make_app
+from rankwise.serve._api.connections import Connections, connection_limit
+from rankwise.serve._api.timers import Timer
 from rankwise.serve._errors import SetupError
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._frontend.switchboard import Switchboard
+
+_TICKS_A_SECOND = 10  # uvicorn's
+_CONNECTIONS_BEYOND_THE_QUEUE = 4096
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -30,33 +34,46 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, switchboard: Switchboard, drain: float) -> None:
+    def __init__(
+        self,
+        config: uvicorn.Config,
+        switchboard: Switchboard,
+        connections: Connections,
+        drain: float,
+    ) -> None:
         super().__init__(config)
-        self._switchboard, self._drain = switchboard, drain
+        self._switchboard, self._connections, self._drain = switchboard, connections, drain
 
     async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_A_SECOND == 0:
+            self._connections.drop_overdue()
         return await super().on_tick(counter) or self._switchboard.failure is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests that outlast the drain end with an error, not with a cut connection."""
         error = ClosedError("the server is shutting down; send the request again")
-        asyncio.get_running_loop().call_later(self._drain, self._switchboard.interrupt, error)
+        Timer(self._drain, lambda: self._switchboard.interrupt(error))
+        Timer(self._drain + 1, self._connections.drop_all)  # which ends their requests too
         await super().shutdown(sockets)
 
 
 def serve(service: Service, listener: socket.socket, options: ApiOptions, drain: int) -> None:
     """After SIGTERM or Ctrl-C, open requests may go on for `drain` seconds."""
+    most = connection_limit(options.max_queued_seqs + _CONNECTIONS_BEYOND_THE_QUEUE)
+    connections = Connections(most)
     config = uvicorn.Config(
-        make_app(service, options),
+        # The rest are for /health, and for telling newcomers that there is no room.
+        make_app(service, options, max_requests=most - most // 8),
+        http=connections.protocol,  # type: ignore[arg-type]
         lifespan="off",
-        log_level="warning",
+        log_level="error",  # any client could fill the log with warnings
+        use_colors=False,
         ws="none",
-        timeout_graceful_shutdown=drain + 1,
     )
     gc.freeze()  # or each full collection would stall the streams to walk torch and transformers
     host, port = listener.getsockname()[:2]
     address = f"[{host}]" if ":" in host else host
     print(f"Serving {options.names[0]} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
-    _Server(config, service.switchboard, drain).run([listener])
+    _Server(config, service.switchboard, connections, drain).run([listener])
     if service.switchboard.failure is not None:
         raise service.switchboard.failure.error()

@@ -51,7 +51,9 @@ class ToolParser(ABC):
         arguments = value.get("arguments", value.get("parameters", {}))
         if not isinstance(arguments, dict):
             return None
-        return Call(name, json.dumps(arguments, ensure_ascii=False))
+        # Half a surrogate pair stays an escape, or no client could encode it to send it back.
+        text = json.dumps(arguments, ensure_ascii=False)
+        return Call(name, text.encode(errors="backslashreplace").decode())
 
 
 def _leading_json(text: str) -> tuple[Any, str]:

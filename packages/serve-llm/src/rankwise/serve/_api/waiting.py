@@ -21,13 +21,12 @@ def on_this_loop(hear: Callable[[T], None]) -> Callable[[T], None]:
     return listener
 
 
-async def until_hang_up(work: Awaitable[None], receive: Receive) -> None:
+async def until_hang_up(work: Awaitable[T], receive: Receive) -> T | None:
     """The request's body must have been read, so that a hang-up is all that is left to receive."""
     working, hanging_up = asyncio.ensure_future(work), asyncio.ensure_future(receive())
     try:
         await asyncio.wait([working, hanging_up], return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            working.result()
+        return working.result() if working.done() else None
     finally:
         working.cancel()
         hanging_up.cancel()

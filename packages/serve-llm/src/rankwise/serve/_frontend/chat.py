@@ -1,10 +1,12 @@
 """From messages as clients send them to messages as chat templates expect them."""
 
+import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rankwise.serve._errors import RequestError
+from rankwise.serve._frontend.grammars import check_depth
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -13,6 +15,33 @@ def for_template(messages: Conversation) -> list[dict[str, Any]]:
     if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
         raise RequestError("messages must be one or more objects with a role", "messages")
     return [_message(message) for message in messages]
+
+
+def plainer_forms(messages: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    """The same conversation, for a template that refuses tool calls as the model made them.
+
+    Some templates need arguments that are an object, and some take one call in a message.
+    """
+    if any("tool_calls" in message for message in messages):
+        wrapped = [_with_object_arguments(message) for message in messages]
+        yield wrapped
+        yield [part for message in wrapped for part in _one_call_each(message)]
+
+
+def _with_object_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    calls = [
+        call if isinstance(given, Mapping) else _with_arguments(call, {"arguments": given})
+        for call in message.get("tool_calls", ())
+        for given in [call["function"]["arguments"]]
+    ]
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def _one_call_each(message: dict[str, Any]) -> list[dict[str, Any]]:
+    return [
+        {**message, "content": "" if index else message["content"], "tool_calls": [call]}
+        for index, call in enumerate(message.get("tool_calls", ()))
+    ] or [message]
 
 
 def _message(message: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,10 +70,15 @@ def _text(content: Any) -> str:
 def _call(call: Mapping[str, Any]) -> dict[str, Any]:
     """Clients send the arguments as JSON text, and templates write them as JSON again."""
     arguments = call["function"].get("arguments") or {}
-    try:
-        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError) as error:
-        raise RequestError(
-            f"messages has a tool call whose arguments are not JSON ({error})", "messages"
-        ) from None
-    return {**call, "function": {**call["function"], "arguments": parsed}}
+    if isinstance(arguments, str):
+        # What was cut off, or can't be written again, stays the text that the model wrote.
+        with contextlib.suppress(ValueError, RecursionError):
+            parsed = json.loads(arguments)
+            check_depth(parsed, "messages")
+            json.dumps(parsed, ensure_ascii=False).encode()
+            arguments = parsed
+    return _with_arguments(call, arguments)
+
+
+def _with_arguments(call: Mapping[str, Any], arguments: Any) -> dict[str, Any]:
+    return {**call, "function": {**call["function"], "arguments": arguments}}

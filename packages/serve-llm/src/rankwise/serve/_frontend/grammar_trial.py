@@ -1,16 +1,18 @@
 """A script: compiles the grammar on standard input, and prints what is wrong with it.
 
+Its argument is the seconds of CPU that this may take.
+
 A small grammar can make llguidance overflow its stack or run for minutes. Here that costs only this
 process, whose limits are tighter than the engine's. It imports nothing of Rankwise, to start fast.
 """
 
 import resource
+import signal
 import sys
 import threading
 
 from llguidance import LLMatcher, LLTokenizer
 
-CPU_SECONDS = 2
 _STACK_BYTES = 1024 * 1024
 
 
@@ -21,7 +23,8 @@ def _try() -> None:
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process
+    signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=_try).start()

@@ -5,17 +5,23 @@ import functools
 import json
 import subprocess
 import sys
+from subprocess import PIPE
 from typing import Any
 
 import llguidance
 from llguidance import LLMatcher
 
+from rankwise.comm import RankwiseError
+from rankwise.comm._serial import start_call
+from rankwise.comm._waiting import wait_for_futures
 from rankwise.serve._errors import RequestError, reason_of
 from rankwise.serve._frontend import grammar_trial
 from rankwise.serve._params import StructuredOutputsParams
 
 MAX_DEPTH = 64
 MAX_GRAMMAR_BYTES = 256 * 1024
+CPU_SECONDS = 2.0
+TOO_COSTLY = f"it is too deep, or takes over {CPU_SECONDS:g} s to compile; simplify it"
 _TRIAL_SECONDS = 60.0
 
 # With free whitespace a model can pad for ever.
@@ -35,7 +41,7 @@ def check_depth(value: object, field: str) -> None:
 
 
 def grammar_of(form: StructuredOutputsParams, field: str) -> str:
-    """`field` is where the user asked for it."""
+    """`field` is where the user asked for it. No engine may see the grammar before a trial."""
     names = [each.name for each in dataclasses.fields(form)]
     if sum(getattr(form, name) not in (None, False) for name in names) != 1:
         raise RequestError(f"{field} needs exactly one of {', '.join(names)}", field)
@@ -43,27 +49,43 @@ def grammar_of(form: StructuredOutputsParams, field: str) -> str:
         grammar = _translate(form, field)
         if len(grammar) > MAX_GRAMMAR_BYTES:
             raise ValueError(f"it is over the limit of {MAX_GRAMMAR_BYTES} bytes")
-        if problem := _problem_with(grammar):
-            raise ValueError(problem)
+        grammar.encode()
     except RequestError:
         raise
-    except (ValueError, TypeError, RecursionError, subprocess.TimeoutExpired) as error:
-        raise RequestError(f"{field} can't be enforced: {reason_of(error)}", field) from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise unenforceable(error, field) from None
     return grammar
 
 
+def unenforceable(problem: Exception | str, field: str) -> RequestError:
+    return RequestError(f"{field} can't be enforced: {reason_of(problem)}", field)
+
+
 @functools.lru_cache(64)
-def _problem_with(grammar: str) -> str | None:
-    command = [sys.executable, "-P", grammar_trial.__file__]
-    trial = subprocess.run(
-        command, input=grammar.encode(), capture_output=True, timeout=_TRIAL_SECONDS
-    )
+def check_grammar(grammar: str, field: str) -> None:
+    if problem := problem_with(grammar, CPU_SECONDS):
+        raise unenforceable(problem, field)
+
+
+def problem_with(grammar: str, cpu_seconds: float) -> str | None:
+    """Tries it in a process of its own."""
+    command = [sys.executable, "-P", grammar_trial.__file__, str(cpu_seconds)]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as trial:
+        try:
+            output = start_call("rankwise-trial", trial.communicate, grammar.encode())
+            if not wait_for_futures([output], _TRIAL_SECONDS):
+                raise RankwiseError(
+                    f"compiling the output's grammar took over {_TRIAL_SECONDS:g} s; look for an "
+                    "overloaded machine"
+                )
+        finally:
+            trial.kill()
+    said, complaint = (each.decode(errors="replace") for each in output.result())
     if trial.returncode < 0:
-        return (
-            f"it is too deep, or takes over {grammar_trial.CPU_SECONDS} s to compile; simplify it"
-        )
-    trial.check_returncode()
-    return trial.stdout.decode().partition("<state>")[0] or None  # a dump of the parser follows
+        return TOO_COSTLY
+    if trial.returncode:
+        raise RankwiseError(f"the output's grammar could not be tried: {reason_of(complaint)}")
+    return said.partition("<state>")[0] or None  # a dump of the parser follows
 
 
 def _translate(form: StructuredOutputsParams, field: str) -> str:

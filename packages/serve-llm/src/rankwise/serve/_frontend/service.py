@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import queue
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
 from rankwise.serve._config import EngineOptions
@@ -11,10 +11,10 @@ from rankwise.serve._engine.process import starting_process
 from rankwise.serve._engine.protocol import Vocabulary
 from rankwise.serve._engine.sizing import Plan, make_plan
 from rankwise.serve._errors import RequestError
-from rankwise.serve._frontend.chat import Conversation, for_template
+from rankwise.serve._frontend.chat import Conversation, for_template, plainer_forms
 from rankwise.serve._frontend.defaults import end_tokens, sampling_defaults
 from rankwise.serve._frontend.generation import Delta, Generation, News
-from rankwise.serve._frontend.grammars import grammar_of
+from rankwise.serve._frontend.grammars import check_grammar, grammar_of
 from rankwise.serve._frontend.jobs import JobMaker, Request
 from rankwise.serve._frontend.switchboard import Listener, Switchboard
 from rankwise.serve._frontend.tokenizer import Tokenizer
@@ -75,11 +75,25 @@ class Service:
     ) -> list[int]:
         """`options` go to the template."""
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-        text = self.tokenizer.render(for_template(messages), options)
+        text = self._render(for_template(messages), options)
         return self.tokens_of(text, add_special_tokens, "messages")
 
-    def prepare(self, requests: Iterable[Request]) -> Generation:
-        """Checks all the requests. Nothing runs before `start`."""
+    def _render(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
+        try:
+            return self.tokenizer.render(messages, options)
+        except RequestError:
+            for form in plainer_forms(messages):
+                with contextlib.suppress(RequestError):
+                    return self.tokenizer.render(form, options)
+            raise
+
+    def prepare(
+        self, requests: Iterable[Request], try_grammar: Callable[[str, str], None] = check_grammar
+    ) -> Generation:
+        """Checks all the requests. Nothing runs before `start`.
+
+        `try_grammar` gets each grammar, and the field that asked for it.
+        """
         generation = Generation(self.tokenizer)
         grammars: dict[int, int] = {}  # by the form's identity: prompts often share one
         for request in requests:
@@ -88,6 +102,7 @@ class Service:
             if form is not None and id(form) not in grammars:
                 grammars[id(form)] = len(grammars)
                 generation.order.grammars.append(self._grammar(request))
+                try_grammar(generation.order.grammars[-1], request.form_field)
             for job in self.jobs.make(request, grammars.get(id(form))):
                 generation.add_choice(job, request.params)
         return generation

@@ -1,0 +1,190 @@
+"""Limits and deadlines on connections, so that no client can keep the others from theirs."""
+
+import contextlib
+import fcntl
+import json
+import os
+import resource
+import sys
+import termios
+from asyncio import Transport
+from collections import OrderedDict
+from typing import Any, NoReturn
+
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
+
+from rankwise.comm._clock import now
+from rankwise.serve._api.errors import error_body
+
+HEADER_SECONDS = 20.0  # from connecting, or from the last answer, to the end of the next headers
+UNREAD_SECONDS = 60.0
+MAX_HEADER_BYTES = 64 * 1024
+MAX_HEADERS = 256
+MAX_BODY_PIECES = 32_768
+MAX_PIPELINED = 64
+_CHUNK_FRAMING_BYTES = 16
+_SPARE_DESCRIPTORS = 64  # for grammar trials, new workers, and connections that are closing
+_FEWEST_CONNECTIONS = 8
+
+_LARGE_HEADERS = f"a request may have {MAX_HEADERS} headers, of {MAX_HEADER_BYTES} bytes in all"
+
+
+def connection_limit(wanted: int) -> int:
+    """Fewer than `wanted` if this process would run out of file descriptors first."""
+    free = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
+    return max(_FEWEST_CONNECTIONS, min(wanted, free - _SPARE_DESCRIPTORS))
+
+
+class Connections:
+    """All that are open. At the limit, a new one replaces the one that has been idle longest."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._open: set[Connection] = set()
+        # Those on which it is the client's turn, to send or to read. Longest silent first.
+        self._idle: OrderedDict[Connection, None] = OrderedDict()
+
+    def protocol(self, **arguments: Any) -> "Connection":
+        """What uvicorn calls for each new connection."""
+        return Connection(self, **arguments)
+
+    def add(self, connection: "Connection") -> None:
+        self._open.add(connection)
+        self.note_activity(connection)
+        if len(self._open) > self._most:
+            self._drop(next(iter(self._idle)))
+
+    def note_activity(self, connection: "Connection") -> None:
+        self._idle.pop(connection, None)
+        if connection in self._open and connection.waits_for_client():
+            self._idle[connection] = None
+
+    def remove(self, connection: "Connection") -> None:
+        self._open.discard(connection)
+        self._idle.pop(connection, None)
+
+    def drop_overdue(self) -> None:
+        """Call it about once a second."""
+        time = now()
+        for connection in [each for each in self._open if each.is_overdue(time)]:
+            self._drop(connection)
+
+    def drop_all(self) -> None:
+        for connection in list(self._open):
+            self._drop(connection)
+
+    def _drop(self, connection: "Connection") -> None:
+        self.remove(connection)
+        connection.transport.abort()
+
+
+class Connection(HttpToolsProtocol):
+    """uvicorn's, with the limits that it lacks. `Gate` has those on a body's size and time."""
+
+    def __init__(self, connections: Connections, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._connections = connections
+        self._unanswered: list[RequestResponseCycle] = []
+        self._header_bytes = self._pieces = self._unread_bytes = 0
+        self._since = now()  # of the last answer, or the client's last reading
+        self._refusal: tuple[int, str] | None = None
+
+    def waits_for_client(self) -> bool:
+        return not self._unanswered or self._unanswered[0].more_body or self.flow.write_paused
+
+    def is_overdue(self, time: float) -> bool:
+        if (unread := self._count_unread()) != self._unread_bytes:
+            self._unread_bytes, self._since = unread, time
+        if unread:
+            return time - self._since > UNREAD_SECONDS
+        return not self._unanswered and time - self._since > HEADER_SECONDS
+
+    def _count_unread(self) -> int:
+        """With the kernel's share, which is the first to show that a slow client reads."""
+        if unread := self.transport.get_write_buffer_size():
+            with contextlib.suppress(OSError):
+                socket = self.transport.get_extra_info("socket")
+                queued = fcntl.ioctl(socket.fileno(), termios.TIOCOUTQ, bytes(4))
+                unread += int.from_bytes(queued, sys.byteorder)
+        return unread
+
+    def connection_made(self, transport: Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connections.remove(self)
+        for cycle in self._unanswered:  # uvicorn tells only the last of pipelined requests
+            cycle.disconnected = True
+            cycle.message_event.set()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)  # less what turns out to be a body
+        super().data_received(data)
+        if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
+            self._hang_up(431, _LARGE_HEADERS)
+        self._connections.note_activity(self)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) >= MAX_HEADERS:
+            self._refuse(431, _LARGE_HEADERS)
+        super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        if len(self.url) + sum(len(name + x) for name, x in self.headers) > MAX_HEADER_BYTES:
+            self._refuse(431, _LARGE_HEADERS)
+        if len(self._unanswered) >= MAX_PIPELINED:
+            self._refuse(429, f"{MAX_PIPELINED} requests on this connection await their answers")
+        super().on_headers_complete()
+        self._unanswered.append(self.cycle)
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes -= len(body) + _CHUNK_FRAMING_BYTES
+        self._pieces += 1
+        if self._pieces > MAX_BODY_PIECES:
+            self._refuse(413, f"the body has over {MAX_BODY_PIECES} chunks; send larger ones")
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._header_bytes = self._pieces = 0
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        del self._unanswered[:1]
+        self._since = now()
+        super().on_response_complete()
+        self._connections.note_activity(self)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._connections.note_activity(self)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._connections.note_activity(self)
+
+    def timeout_keep_alive_handler(self) -> None:
+        """`is_overdue` takes its place, because uvicorn's timer counts a suspension."""
+
+    def _refuse(self, status: int, message: str) -> NoReturn:
+        """An exception stops the parser, and uvicorn then calls `send_400_response`."""
+        self._refusal = (status, message)
+        raise ValueError(message)
+
+    def send_400_response(self, msg: str) -> None:
+        self._hang_up(*self._refusal or (400, "the request is not valid HTTP/1.1"))
+
+    def _hang_up(self, status: int, message: str) -> None:
+        # Anywhere else, the client would take it for an earlier request's answer.
+        if all(cycle.more_body and not cycle.response_started for cycle in self._unanswered):
+            body = json.dumps(error_body(status, message)).encode()
+            head = b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
+            self.transport.write(STATUS_LINE[status] + head + b"connection: close\r\n\r\n" + body)
+        for cycle in self._unanswered:
+            cycle.disconnected = True
+        self.transport.close()
