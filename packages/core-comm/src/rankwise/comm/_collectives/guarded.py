@@ -67,6 +67,12 @@ class GuardedTransport:
         self._agreement.on_recv(call, peer)
         self._run(f"recv-{peer}", call, peer, self.mover.recv, call, tensor, peer)
 
+    def has_message(self, peer: int, seconds: float) -> bool:
+        """Whether `peer` has begun a send, after a wait of at most `seconds`."""
+        link = self.watch.links[peer]
+        link.listen(seconds, link.sends.__len__)
+        return bool(link.sends)
+
     def close(self) -> None:
         aborted = self.watch.broken
         if self._mover is not None:

@@ -28,6 +28,10 @@ class ShmTransport(Watch):
     def gather(self, kind: int, numbers: list[int]) -> list[list[int]]:
         return self.group.gather(kind, numbers)
 
+    def has_message(self, peer: int, seconds: float) -> bool:
+        """Whether `peer` has begun a send, after a wait of at most `seconds`."""
+        return self.group.has_message(peer, seconds)
+
     def close(self) -> None:
         # Dropped, not unmapped: another thread may be asleep in this memory.
         del self.collective, self.send, self.recv, self.group

@@ -141,6 +141,9 @@ class ShmGroup:
         while not is_ready(PAUSE_SECONDS):
             self._check(call, since, [peer], lambda: [] if is_ready(0.0) else [peer])
 
+    def has_message(self, peer: int, seconds: float) -> bool:
+        return _native.ring_has_message(self._ring(peer, self._rank), seconds)
+
     def _pieces(self, tensor: Tensor) -> list[memoryview]:
         """Several fit a ring, so that both ranks copy at once. An empty tensor is one piece."""
         memory, step = memory_of(tensor), self._sizes.ring // 4
