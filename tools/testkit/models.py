@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import string
 import tempfile
 from pathlib import Path
 
@@ -111,6 +112,18 @@ def _save(model, pieces=()):
         tokenizer_object=backend, eos_token="<|end|>", chat_template=CHAT_TEMPLATE
     ).save_pretrained(folder)
     return folder
+
+
+def byte_fallback_tokenizer():
+    """As Llama 2's: it adds a BOS and a space, and spells what it has no piece for in bytes."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "\ufffd"]
+    merges = [("▁", letter) for letter in string.ascii_lowercase[:8]]
+    pieces += [*string.ascii_lowercase, *map("".join, merges)]
+    return transformers.LlamaTokenizer(
+        vocab={piece: index for index, piece in enumerate(pieces)},
+        merges=merges,
+        add_bos_token=True,
+    )
 
 
 def _internlm2_twin():

@@ -1,6 +1,9 @@
 """The answers of /v1/completions."""
 
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rankwise.serve._api.format import LOWEST_LOGPROB, Format, join_logprobs
 from rankwise.serve._api.schema import CompletionRequest, Json
@@ -13,12 +16,27 @@ from rankwise.serve._step import Logprobs
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's; null means until the context is full
 
 
+class _Scored(NamedTuple):
+    token: int
+    logprobs: Logprobs | None
+    offset: int
+
+
+@dataclass
+class _Progress:
+    """One choice's."""
+
+    echoed: int = 0  # characters
+    sent: int = 0
+    unsent: deque[_Scored] = field(default_factory=deque)
+
+
 class Completions(Format):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, service: Service, request: CompletionRequest) -> None:
-        self._tokenizer, self._request, self._given = service.tokenizer, request, request.prompts()
-        self._offsets: dict[int, int] = {}  # by choice, once it has begun
+        self._tokenizer, self._request, given = service.tokenizer, request, request.prompts()
+        self._progress: dict[int, _Progress] = {}  # by choice, once it has begun
         form, form_field = output_form(request)
         settled: Json = {"logprobs": request.logprobs, "structured_outputs": form}
         if "max_tokens" in request.model_fields_set:
@@ -31,20 +49,25 @@ class Completions(Format):
         adds_special = request.add_special_tokens is not False
         self.requests = [
             Request(service.tokens_of(prompt, adds_special), params, form_field=form_field)
-            for prompt in self._given
+            for prompt in given
         ]
+        self._echoes = []
+        for prompt, each in zip(given, self.requests, strict=True) if request.echo else ():
+            service.jobs.check(each)  # before its tokens are decoded
+            self._echoes.append(self._echo(prompt, each.prompt, adds_special))
+
+    def _echo(self, given: object, tokens: list[int], adds_special: bool) -> tuple[str, list[int]]:
+        """A prompt's text and, if logprobs are wanted, its tokens' offsets in that."""
+        text = given if isinstance(given, str) else self._tokenizer.decode(tokens)
+        if self._request.logprobs is None:
+            return text, []
+        return text, self._tokenizer.offsets(tokens, text, adds_special if text is given else None)
 
     def pieces(self, delta: Delta) -> Iterator[Json]:
-        text, scored = delta.text, list[tuple[int, Logprobs | None]]()
-        if self._request.echo and delta.index not in self._offsets:
-            index = delta.index // self.requests[0].params.n
-            given, prompt = self._given[index], self.requests[index].prompt
-            text = (given if isinstance(given, str) else self._tokenizer.decode(prompt)) + text
-            scored += zip(prompt, [None, *(delta.prompt_logprobs or ())], strict=False)
-        self._offsets.setdefault(delta.index, 0)
-        if delta.token is not None:
-            scored.append((delta.token, delta.logprobs))
-        logprobs = None if self._request.logprobs is None else self._logprobs(delta.index, scored)
+        text = delta.text if delta.index in self._progress else self._begin(delta) + delta.text
+        logprobs = None
+        if self._request.logprobs is not None:
+            logprobs = self._logprobs(self._due(delta, text))
         if text or logprobs or delta.finish_reason:
             yield {
                 "index": delta.index,
@@ -53,16 +76,36 @@ class Completions(Format):
                 "finish_reason": delta.finish_reason,
             }
 
-    def _logprobs(self, choice: int, scored: list[tuple[int, Logprobs | None]]) -> Json:
-        texts, offsets = [self._tokenizer.token_text(token) for token, _ in scored], []
-        for text in texts:
-            offsets.append(self._offsets[choice])
-            self._offsets[choice] += len(text)
+    def _begin(self, delta: Delta) -> str:
+        """The echo, if any."""
+        progress = self._progress[delta.index] = _Progress()
+        if not self._echoes:
+            return ""
+        index = delta.index // self.requests[0].params.n
+        (text, offsets), scores = self._echoes[index], [None, *(delta.prompt_logprobs or ())]
+        progress.echoed = len(text)
+        progress.unsent += map(_Scored, self.requests[index].prompt, scores, offsets)
+        return text
+
+    def _due(self, delta: Delta, text: str) -> list[_Scored]:
+        """A token waits while its offset may lie in a stop string, and so past the text's end."""
+        progress, due = self._progress[delta.index], []
+        progress.sent += len(text)
+        unsent, may_stop = progress.unsent, self._request.stop and not delta.finish_reason
+        if delta.token is not None:
+            unsent.append(_Scored(delta.token, delta.logprobs, progress.echoed + delta.offset))
+        while unsent and not (may_stop and unsent[0].offset > progress.sent):
+            due.append(unsent.popleft())
+        if delta.finish_reason:
+            return [each._replace(offset=min(each.offset, progress.sent)) for each in due]
+        return due
+
+    def _logprobs(self, scored: list[_Scored]) -> Json:
         return {
-            "tokens": texts,
-            "token_logprobs": [max(x[0][1], LOWEST_LOGPROB) if x else None for _, x in scored],
-            "top_logprobs": [self._by_text(x) if x else None for _, x in scored],
-            "text_offset": offsets,
+            "tokens": [self._tokenizer.token_text(each.token) for each in scored],
+            "token_logprobs": [max(x[0][1], LOWEST_LOGPROB) if x else None for _, x, _ in scored],
+            "top_logprobs": [self._by_text(x) if x else None for _, x, _ in scored],
+            "text_offset": [each.offset for each in scored],
         }
 
     def _by_text(self, logprobs: Logprobs) -> dict[str, float]:

@@ -41,9 +41,10 @@ class Delivery:
 
     def _open_routes(self) -> list[Routes]:
         places, workers = self._push.places, self._executor.group.workers
+        offered = {part.name for held in self._push.held for part in held}
         parcels = route(
             self._push.held,
-            self._executor.ask_intakes("answer", Intake.wanted),
+            self._executor.ask_intakes("answer", functools.partial(Intake.wanted, offered=offered)),
             lambda sender, rank: places[sender].shares_memory_with(workers[rank]._place),
         )
         senders = [

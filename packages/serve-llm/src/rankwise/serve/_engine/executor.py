@@ -94,13 +94,15 @@ class Executor:
         for handle, seat, shard in zip(handles, self._seats(meeting), shards, strict=True):
             calls = [handle.execute_async(Stage.begin, settings, seat, blocks)]
             calls += [handle.execute_async(Stage.load_layer) for _ in shard.layers]
-            pieces.append([*calls, handle.execute_async(Stage.finish)])
+            expected = self._plan.checksums.get(len(pieces))
+            pieces.append([*calls, handle.execute_async(Stage.finish, expected)])
         rounds = range(max(map(len, pieces)))
         stream = best_effort(sys.stderr)
         pause = 0.1 if stream.isatty() else 5.0
         for index in tqdm(rounds, "Loading weights", mininterval=pause, unit="part", file=stream):
             awaited = [calls[min(index, len(calls) - 1)] for calls in pieces]
             _gather(awaited, "load a layer", self._work_seconds)
+        self._plan.checksums.update(enumerate(calls[-1].result() for calls in pieces))
         from_gpu = settings.device != "cpu" and not self._shares_cards
         self._graph = dag.compile(_pipeline(handles, len(self._plan.stages[0]), from_gpu))
 

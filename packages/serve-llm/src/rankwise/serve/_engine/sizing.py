@@ -3,10 +3,11 @@
 import os
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rankwise.serve._config import DTYPES, EngineOptions
 from rankwise.serve._errors import SetupError
+from rankwise.serve._models.checkpoint import Checksums
 from rankwise.serve._models.model import Model
 from rankwise.serve._models.sharding import Shard, shards
 from rankwise.serve._step import BLOCK_TOKENS, blocks_for
@@ -31,6 +32,8 @@ class Plan:
     options: EngineOptions
     settings: StageSettings
     stages: list[list[Shard]]
+    # By rank, of the weights that the first workers loaded. Those after a restart must match.
+    checksums: dict[int, Checksums] = field(default_factory=dict, compare=False)
 
     @property
     def shards(self) -> list[Shard]:

@@ -1,11 +1,10 @@
 """One request's choices, as text: between the engine's updates and whoever presents them."""
 
-import functools
 from dataclasses import dataclass
 
 from rankwise.comm import RankwiseError
 from rankwise.serve._engine.protocol import Add, Job, Update
-from rankwise.serve._frontend.text import Detokenizer, StopFilter
+from rankwise.serve._frontend.text import StopFilter
 from rankwise.serve._frontend.tokenizer import Tokenizer
 from rankwise.serve._params import SamplingParams
 from rankwise.serve._step import Logprobs
@@ -23,13 +22,14 @@ class Delta:
     logprobs: Logprobs | None
     prompt_logprobs: list[Logprobs] | None  # with the first token; from position 1 on
     finish_reason: str | None
+    offset: int = 0  # of the token, in the choice's text before any stop string is cut from it
 
 
 class _Choice:
     def __init__(self, index: int, job: Job, params: SamplingParams, tokenizer: Tokenizer) -> None:
         self._index, self._params, self._count = index, params, 0
-        decode = functools.partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
-        self._detokenizer = Detokenizer(decode, job.prompt)
+        self._detokenizer = tokenizer.detokenizer(job.prompt, params.skip_special_tokens)
+        self._exempt = 0  # characters that are held back, and came before min_tokens was reached
         self._stops = StopFilter(params._stop_strings())
 
     def absorb(self, update: Update) -> Delta:
@@ -37,15 +37,21 @@ class _Choice:
             return Delta(self._index, None, "", None, update.prompt_logprobs, "length")
         self._count += 1
         reason: str | None = update.finish_reason
-        text = "" if reason == "stop" else self._detokenizer.push(update.token)
-        if reason:
-            text += self._detokenizer.finish()
-        if self._count > self._params.min_tokens:
-            text = self._stops.push(text, is_last=bool(reason))
+        text = self._detokenizer.push(None if reason == "stop" else update.token)
+        text = self._until_stop(text, is_last=bool(reason))
         reason = "stop" if self._stops.has_stopped else reason
-        return Delta(
-            self._index, update.token, text, update.logprobs, update.prompt_logprobs, reason
-        )
+        logprobs, offset = (update.logprobs, update.prompt_logprobs), self._detokenizer.offset
+        return Delta(self._index, update.token, text, *logprobs, reason, offset)
+
+    def _until_stop(self, text: str, is_last: bool) -> str:
+        held, exempt = self._detokenizer.held, self._exempt
+        if self._count <= self._params.min_tokens:
+            self._exempt = len(held)
+            return text + self._detokenizer.finish() if is_last else text
+        if is_last or (held and self._stops.would_stop((text + held)[exempt:])):
+            text += self._detokenizer.finish()
+        self._exempt = max(exempt - len(text), 0)
+        return text[:exempt] + self._stops.push(text[exempt:], is_last)
 
 
 class Generation:

@@ -4,6 +4,7 @@ import contextlib
 import operator
 import queue
 from collections.abc import Callable, Generator, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from rankwise.serve._config import EngineOptions
@@ -37,7 +38,7 @@ class Service:
         """All that a user can get wrong is checked here, before any worker starts."""
         is_dummy = options.load_format == "dummy"
         source = ModelSource(name, options.revision, has_weights=not is_dummy)
-        model, config = read_model(source, options.trust_remote_code)
+        model, config = read_model(source, options.trust_remote_code, partial(make_plan, options))
         plan = make_plan(options, model)
         self.weights = Weights(model, is_dummy)
         self.weights.check()

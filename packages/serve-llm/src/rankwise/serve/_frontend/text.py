@@ -1,40 +1,110 @@
 """From a stream of tokens to a stream of text that never has to be taken back."""
 
-from collections.abc import Callable
+import codecs
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-_REPLACEMENT = "\ufffd"
-# A token's text depends on what precedes it, as with a leading space.
+REPLACEMENT = "\ufffd"
+# A token's text depends on what precedes it: a leading space, or the start of its character.
 _CONTEXT_TOKENS = 4
-# Past this many tokens, a replacement character is no half-finished one.
-_LONGEST_CHARACTER = 8
+# A run of byte tokens is held back for this many at most, so that a stream keeps moving.
+_LONGEST_RUN = 64
+
+
+class Spelling(NamedTuple):
+    """What a token adds to a text."""
+
+    data: bytes | None = None  # None if the tokenizer doesn't tell; empty if it skips the token
+    is_byte: bool = False  # one of SentencePiece's <0xNN>
 
 
 class Detokenizer:
-    def __init__(self, decode: Callable[[list[int]], str], prompt: list[int]) -> None:
-        self._decode = decode
-        self._context = prompt[-_CONTEXT_TOKENS:]
-        self._pending: list[int] = []
+    """Gives what decoding the prompt and the tokens adds to decoding the prompt alone.
 
-    def push(self, token: int) -> str:
-        """The new text. A character that spans tokens comes out with its last."""
-        self._pending.append(token)
-        text = self._pending_text()
-        if text.endswith(_REPLACEMENT) and len(self._pending) < _LONGEST_CHARACTER:
+    The exception is a character that the last token leaves unfinished, which is dropped.
+    """
+
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        prompt: Sequence[int],
+        spell: Callable[[int], Spelling] = lambda _: Spelling(),
+    ) -> None:
+        self._decode, self._spell = decode, spell
+        visible = (token for token in reversed(prompt) if spell(token).data != b"")
+        tail = list(itertools.islice(visible, _LONGEST_RUN + 2 * _CONTEXT_TOKENS))[::-1]
+        self._context = self._context_in(tail)
+        # A prompt given as ids may end inside a character. The second is for if it is completed.
+        self._known = [decode(self._context), self._whole_characters(self._context)]
+        self._pending: list[int] = []
+        self._released = 0
+        self.held = ""  # the whole characters of an open run of byte tokens
+        self.offset = 0  # where the last token begins, in all the text so far
+
+    def push(self, token: int | None) -> str:
+        """The new text. None stands for a token that is not to be shown."""
+        self.offset = self._released + len(self.held)
+        if token is None or (spelling := self._spell(token)).data == b"":
             return ""
-        if text:
-            self._context = self._pending
-        self._pending = []
-        return text
+        self._pending.append(token)
+        self.held = self._pending_text()
+        # One bad byte turns its whole run into replacement characters, so a run waits for its end.
+        if spelling.is_byte and len(self._pending) < _LONGEST_RUN:
+            return ""
+        if REPLACEMENT in self.held and spelling.data:  # earlier bytes may have just gone bad
+            own = spelling.data.decode(errors="replace")
+            if REPLACEMENT not in own and self.held.endswith(own):
+                self.offset = self._released + len(self.held) - len(own)
+        return self.finish()
 
     def finish(self) -> str:
-        """What was held back, less the character that the last token left unfinished."""
-        return self._pending_text().rstrip(_REPLACEMENT) if self._pending else ""
+        """What was held back."""
+        text, self.held = self.held, ""
+        if text:
+            self._released += len(text)
+            self._context, self._pending = self._context_in(self._context + self._pending), []
+            self._known = [self._whole_characters(self._context)]
+        return text
 
     def _pending_text(self) -> str:
-        # A prompt given as ids may end inside a character, which these tokens then complete.
-        known = self._decode(self._context)
-        text = self._decode(self._context + self._pending)
-        return text[len(known if text.startswith(known) else known.rstrip(_REPLACEMENT)) :]
+        text = self._whole_characters(self._context + self._pending)
+        for known in self._known:
+            if text.startswith(known):
+                return text[len(known) :]
+        # These bytes spoil a run that began in text that can't be taken back.
+        return self._whole_characters(self._pending)
+
+    def _context_in(self, tokens: list[int]) -> list[int]:
+        """The last few, and a run of byte tokens from its start or else from a character's."""
+        start = len(tokens)
+        while start and (spelling := self._spell(tokens[start - 1])).is_byte:
+            start -= 1
+            if len(tokens) - start >= _LONGEST_RUN and not _continues(spelling):
+                return tokens[start:]
+        return tokens[max(start - _CONTEXT_TOKENS, 0) :]
+
+    def _whole_characters(self, tokens: list[int]) -> str:
+        text = self._decode(tokens)
+        if not text.endswith(REPLACEMENT):
+            return text
+        last = [self._spell(token) for token in tokens[-_CONTEXT_TOKENS:]]
+        if last[-1].data is None:
+            return text[:-1]
+        if not (count := _unfinished_bytes(b"".join(each.data or b" " for each in last))):
+            return text
+        return self._decode(tokens[:-count]) if last[-1].is_byte else text[:-1]
+
+
+def _continues(byte: Spelling) -> bool:
+    return byte.data is not None and 0x80 <= byte.data[0] < 0xC0
+
+
+def _unfinished_bytes(data: bytes) -> int:
+    """How many at the end are the start of a character."""
+    tail = data[codecs.utf_8_decode(data, "replace", False)[1] :]
+    # Python also waits for the rest of a surrogate, which is no character.
+    return len(tail) if tail.decode(errors="replace") == REPLACEMENT else 0
 
 
 class StopFilter:
@@ -44,6 +114,9 @@ class StopFilter:
         self._stops = stops
         self._held = ""
         self.has_stopped = False
+
+    def would_stop(self, text: str) -> bool:
+        return any(stop in self._held + text for stop in self._stops)
 
     def push(self, text: str, is_last: bool) -> str:
         text, self._held = self._held + text, ""

@@ -1,7 +1,9 @@
 """A model's tokenizer and chat template."""
 
 import functools
+import itertools
 import os
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,32 +12,32 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from rankwise.serve._errors import RequestError, SetupError, reason_of
+from rankwise.serve._frontend.text import REPLACEMENT, Detokenizer, Spelling
+from rankwise.serve._frontend.tokenizer_files import load_tokenizer
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
 
 
 class Tokenizer:
     def __init__(
         self, folder: Path, config: Any, chat_template: str | None, trust_remote_code: bool
     ) -> None:
-        from transformers import AutoTokenizer
-
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=trust_remote_code
-            )
-        except Exception as error:
-            raise SetupError(
-                f"cannot load the tokenizer in {folder} ({reason_of(error)}); mend its files, or "
-                "name another with --tokenizer"
-            ) from error
-        # Without its files, transformers makes one that knows only the special tokens.
-        if len(self._tokenizer) <= len(self._tokenizer.added_tokens_decoder):
-            raise SetupError(f"{folder} has no tokenizer; name one with --tokenizer")
+        self._tokenizer = load_tokenizer(folder, config, trust_remote_code)
         self.end_token: int | None = self._tokenizer.eos_token_id
         if chat_template is not None:
             self._tokenizer.chat_template = _read_template(chat_template)
         # Encoding sets options on the one shared Rust object.
         self._encoding = threading.Lock()
         self._texts: dict[int, str] = {}
+        self._spell = {
+            skips: functools.cache(functools.partial(self._spelling, skips))
+            for skips in (False, True)
+        }
 
     def __len__(self) -> int:
         return len(self._tokenizer)
@@ -94,29 +96,62 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """Exact, even for a token that holds part of a character."""
-        text = self.token_text(token)
-        if "\ufffd" in text and self._byte_level is not None:
-            return self._byte_level.decode_bytes([token])
-        return text.encode()
+        data = self._spell[False](token).data
+        return self.token_text(token).encode() if data is None else data
+
+    def _spelling(self, skip_special_tokens: bool, token: int) -> Spelling:
+        anchor, known = self._anchor
+        text = self.decode([*anchor, token], skip_special_tokens).removeprefix(known)
+        piece = self._tokenizer.convert_ids_to_tokens(token) if text else ""
+        if not isinstance(piece, str):  # some tokenizers in Python have their pieces as bytes
+            return Spelling(piece)
+        if len(text) == 1 and (byte := _BYTE_PIECE.fullmatch(piece)):
+            return Spelling(bytes.fromhex(byte[1]), is_byte=True)
+        if REPLACEMENT not in text or REPLACEMENT in piece:
+            return Spelling(text.encode())
+        if all(character in _BYTE_OF for character in piece):
+            return Spelling(bytes(_BYTE_OF[character] for character in piece))
+        return Spelling()
+
+    def detokenizer(self, prompt: Sequence[int], skip_special_tokens: bool) -> Detokenizer:
+        decode = functools.partial(self.decode, skip_special_tokens=skip_special_tokens)
+        return Detokenizer(decode, prompt, self._spell[skip_special_tokens])
+
+    def offsets(self, tokens: list[int], text: str, add_special_tokens: bool | None) -> list[int]:
+        """Where each token begins in `text`. With None it was decoded from them, not encoded."""
+        texts = [self.token_text(token) for token in tokens]
+        if "".join(texts) == text and REPLACEMENT not in text:
+            return [0, *itertools.accumulate(map(len, texts[:-1]))]
+        if add_special_tokens is not None and self._tokenizer.is_fast:
+            with self._encoding:
+                spans = self._tokenizer(
+                    text,
+                    add_special_tokens=add_special_tokens,
+                    return_offsets_mapping=True,
+                    verbose=False,
+                )["offset_mapping"]
+            # A span may leave out its leading space, and an added token's is (0, 0).
+            ends = itertools.accumulate((end for _, end in spans), max, initial=0)
+            pairs = zip(spans, ends, strict=False)
+            return [min(start, before) if end else before for (start, end), before in pairs]
+        detokenizer, offsets = self.detokenizer([], add_special_tokens is not None), []
+        for token in tokens:
+            detokenizer.push(token)
+            offsets.append(min(detokenizer.offset, len(text)))
+        return offsets
 
     @functools.cached_property
     def as_json(self) -> str | None:
         """What tokenizer.json would hold. None unless llguidance can work with that."""
-        return None if self._byte_level is None else self._serialise()
-
-    @functools.cached_property
-    def _byte_level(self) -> LLTokenizer | None:
-        """None for a tokenizer that is written in Python, or whose tokens map to no bytes."""
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             return None
-        try:
-            return LLTokenizer(self._serialise(), eos_token=self.end_token or 0, slices=[])
-        except ValueError:
-            return None
-
-    def _serialise(self) -> str:
         with self._encoding:
-            return str(self._tokenizer.backend_tokenizer.to_str())
+            serialised = str(self._tokenizer.backend_tokenizer.to_str())
+        try:
+            LLTokenizer(serialised, eos_token=self.end_token or 0, slices=[])
+        except ValueError:  # its tokens map to no bytes
+            return None
+        return serialised
 
 
 def _read_template(given: str) -> str:

@@ -1,12 +1,16 @@
-"""From a config.json to a model that can be served, or to the reason why it can't."""
+"""A model that can be served: what its config says, settled against what its files hold."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rankwise.serve._errors import SetupError
-from rankwise.serve._models.families import FAMILIES, Family
-from rankwise.serve._models.source import ModelSource, read_json
+from rankwise.serve._models.checkpoint import Checkpoint, Checksums, sample_checksum
+from rankwise.serve._models.config import read_config
+from rankwise.serve._models.families import Family
+from rankwise.serve._models.source import ModelSource, weight_files
 from rankwise.serve._models.spec import ModelSpec
+
+_ROWS_AT_A_TIME = 1024
 
 
 @dataclass(frozen=True)
@@ -15,56 +19,34 @@ class Model:
     family: Family
     spec: ModelSpec
     dtype: str  # as the checkpoint declares it
+    files: Checksums = field(default_factory=dict)  # sampled, so that all ranks load the same
 
 
-def read_model(source: ModelSource, trust_remote_code: bool) -> tuple[Model, Any]:
-    """The model, and transformers' config. One that can't be served costs no download."""
-    path = source.config_path()
-    written = read_json(path)
-    family = _family_of(source.name, written)
-    if written.get("quantization_config"):
-        raise SetupError(
-            f"{source.name} is quantised, which is not supported; use unquantised weights"
-        )
-    if family.has_remote_config and not trust_remote_code:
-        raise SetupError(
-            f"{source.name} has config code of its own; if you trust it, pass --trust-remote-code"
-        )
-    try:
-        config = _config_class(source, family, written).from_dict(written)
-        spec = family.spec_of(config)
-        problem = spec.unsupported()
-    except Exception as error:
-        reason = " ".join(str(error).split())
-        raise SetupError(f"{path} is not a valid config: {reason}") from error
-    for setting, supported in family.requires.items():
-        if getattr(config, setting) not in supported:
-            problem = f"{setting} set to {getattr(config, setting)!r}"
-    if problem:
-        raise SetupError(f"{source.name} has {problem}, which is not supported")
-    dtype = str(config.dtype or "float32").removeprefix("torch.")
-    return Model(source, family, spec, dtype), config
+def read_model(
+    source: ModelSource, trust_remote_code: bool, check: Callable[[Model], object] | None = None
+) -> tuple[Model, Any]:
+    """The model, and transformers' config. One that `check` refuses costs no download."""
+    family, spec, config = read_config(source, trust_remote_code)
+    model = Model(source, family, spec, str(config.dtype or "float32").removeprefix("torch."))
+    if check is not None:
+        check(model)
+    if not source.has_weights:
+        return model, config
+    folder = source.folder()
+    files = {name: sample_checksum(folder / name) for name in weight_files(folder)}
+    if spec.tied_embeddings and _has_own_head(family, Checkpoint(folder, files)):
+        spec = replace(spec, tied_embeddings=False)
+    return replace(model, spec=spec, files=files), config
 
 
-def _family_of(name: str, written: dict[str, Any]) -> Family:
-    named = written.get("architectures") or written.get("model_type", "an unnamed architecture")
-    named = named[0] if isinstance(named, list) else named
-    for family in FAMILIES:
-        if named in (family.architecture, family.model_type):
-            return family
-    raise SetupError(
-        f"{name} is a {named}, which is not supported; the supported architectures are: "
-        + ", ".join(family.architecture for family in FAMILIES)
-    )
-
-
-def _config_class(source: ModelSource, family: Family, written: dict[str, Any]) -> Any:
-    import transformers
-    from transformers.dynamic_module_utils import get_class_from_dynamic_module
-
-    if not family.has_remote_config:
-        return transformers.CONFIG_MAPPING[family.model_type]
-    if "AutoConfig" not in written.get("auto_map", {}):
-        raise ValueError("its auto_map names no AutoConfig")
-    reference = written["auto_map"]["AutoConfig"]
-    return get_class_from_dynamic_module(reference, source.name, revision=source.revision)
+def _has_own_head(family: Family, checkpoint: Checkpoint) -> bool:
+    """transformers unties a saved head that differs from the embedding, whatever the config."""
+    keys = {family.short_name(key): key for key in checkpoint.headers}
+    names = [family.short_name(f"{family.modules[role]}.weight") for role in ("embedding", "head")]
+    if not all(name in keys for name in names):
+        return False
+    embedding, head = (checkpoint.view(keys[name]) for name in names)
+    if embedding.shape != head.shape or head.dim() != 2:
+        return True
+    pairs = zip(embedding.split(_ROWS_AT_A_TIME), head.split(_ROWS_AT_A_TIME), strict=True)
+    return not all(ours.float().equal(its.float()) for ours, its in pairs)

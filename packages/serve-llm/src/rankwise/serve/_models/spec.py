@@ -46,6 +46,8 @@ class ModelSpec:
         # Dynamic scaling only starts past max_positions.
         if self.rope["rope_type"] not in ("default", "dynamic", "linear", "llama3"):
             return f"rope scaling of type {self.rope['rope_type']}"
+        if self.rope.get("high_freq_factor", 1) < self.rope.get("low_freq_factor", 1):
+            return "a rope high_freq_factor below its low_freq_factor"
         if self.rope.get("partial_rotary_factor", 1) != 1:
             return "a partial rotary embedding"
         return f"the odd head size {self.head_size}" if self.head_size % 2 else None

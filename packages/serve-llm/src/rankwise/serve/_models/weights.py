@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rankwise.comm._weights.boxes import Part
 from rankwise.serve._errors import SetupError
-from rankwise.serve._models.checkpoint import Checkpoint, Header
+from rankwise.serve._models.checkpoint import Checkpoint, Checksums, Header
 from rankwise.serve._models.model import Model
 from rankwise.serve._models.spec import ModelSpec
 
@@ -39,7 +39,7 @@ def _roles(spec: ModelSpec) -> Mapping[str, tuple[Shape, bool]]:
 
 
 class Weights:
-    """What it returns are views of mapped files: only the part that is used gets read."""
+    """What it returns may be views of mapped files, so whoever keeps one must copy it."""
 
     def __init__(self, model: Model, is_dummy: bool = False) -> None:
         self._family, self._spec = model.family, model.spec
@@ -49,7 +49,14 @@ class Weights:
         self.pushed: Mapping[Part, Tensor] | None = None  # read in place of the checkpoint
         self._checkpoint = None
         if not is_dummy:
-            self._checkpoint = Checkpoint(model.source.folder(), model.family.optional_prefix)
+            self._checkpoint = Checkpoint(model.source.folder(), model.files)
+            self._keys = {self.short_name(key): key for key in self._checkpoint.headers}
+            # As in transformers, a tied matrix may be stored under either of its names.
+            if self._spec.tied_embeddings and (head := self._keys.get(self._short_name_of("head"))):
+                self._keys.setdefault(self._short_name_of("embedding"), head)
+
+    def _short_name_of(self, role: str) -> str:
+        return self.short_name(f"{self._family.modules[role]}.weight")
 
     def _stored_shapes(self) -> Iterator[tuple[str, Shape]]:
         for role, module in self._family.modules.items():
@@ -67,32 +74,54 @@ class Weights:
         return self._family.is_transposed and is_matrix and "{}" in self._family.modules[role]
 
     def check(self) -> None:
-        if self._checkpoint is not None and (problem := self.misfit(self._checkpoint.headers)):
+        if self._checkpoint is None:
+            return
+        headers, embedding = dict(self._checkpoint.headers), self._short_name_of("embedding")
+        if (key := self._keys.get(embedding)) and self.short_name(key) != embedding:
+            headers[embedding] = headers[key]
+        if problem := self.misfit(headers):
             raise SetupError(
                 f"{self._checkpoint.folder} {problem}; check that config.json belongs to these "
                 "weights"
             )
 
+    def verify(self, expected: Checksums | None) -> Checksums:
+        """After loading: raises if the files changed meanwhile, or since `expected` was made."""
+        return {} if self._checkpoint is None else self._checkpoint.verify(expected)
+
     def misfit(self, headers: Mapping[str, Header]) -> str | None:
-        """Says so if a weight is missing, misshapen or left over."""
-        found = {self.short_name(name): header for name, header in headers.items()}
-        for name, shape in self._shapes.items():
-            if (header := found.get(self.short_name(name))) is None:
-                return f"lacks the weight {name}"
-            if header[0] != shape or not header[1].startswith(_FLOATS):
-                return f"has {name} as {header[0]} of {header[1]}, not {shape} of floats"
-        layers = range(self._spec.layers)
+        """Says so if a weight is missing, misshapen, doubled or left over."""
+        keys, layers = {self.short_name(key): key for key in headers}, range(self._spec.layers)
         spare = {name.format(layer) for name in self._family.buffers for layer in layers}
-        spare.add(f"{self._family.modules['head']}.weight")  # a tied head may be saved anyway
-        known = {self.short_name(name) for name in (*self._shapes, *spare)}
-        for name in headers:
-            if self.short_name(name) not in known:
-                return f"has the weight {name}, which the model has no place for"
-        return None
+        shapes = dict(self._shapes)
+        if self._short_name_of("head") in keys:  # a tied head may be saved anyway
+            shapes[f"{self._family.modules['head']}.weight"] = self._roles["head"][0]
+        known = {self.short_name(name) for name in (*shapes, *spare)}
+        stranger = next((key for key in headers if self.short_name(key) not in known), None)
+        left_over = stranger and f"has the weight {stranger}, which the model has no place for"
+        for name, shape in shapes.items():
+            if (key := keys.get(self.short_name(name))) is None:
+                return f"lacks the weight {name}" + (f", and {left_over}" if left_over else "")
+            found, dtype = headers[key]
+            if found != shape or not dtype.startswith(_FLOATS):
+                return f"has {name} as {found} of {dtype}, not {shape} of floats"
+        for key in headers:
+            if (other := keys[self.short_name(key)]) != key:
+                return f"has one weight twice, as {key} and as {other}"
+        return left_over
+
+    def tied_parts(self, rows: int) -> dict[Part, Part]:
+        """The head's first rows in this rank's part of a tied embedding, each with that part."""
+        head, embedding = self._short_name_of("head"), self._short_name_of("embedding")
+        return {
+            Part(head, ((start, min(start + rows, stop)), columns)): part
+            for part in self.parts_read
+            if self._spec.tied_embeddings and part.name == embedding
+            for (start, stop), columns in [part.box]
+        }
 
     def short_name(self, name: str) -> str:
-        """The same however a checkpoint spells it."""
-        return name.removeprefix(self._family.optional_prefix)
+        return self._family.short_name(name)
 
     def weight(
         self, role: str, layer: int = 0, outputs: slice = ALL, inputs: slice = ALL
@@ -126,14 +155,11 @@ class Weights:
         if self.pushed is not None:
             return self.pushed[part]
         self.parts_read[part] = None
-        return self._whole(name)[cuts[: len(shape)]]
-
-    def _whole(self, name: str) -> Tensor:
         if self._checkpoint is not None:
-            return self._checkpoint.read(name)
+            return self._checkpoint.read(self._keys[part.name], cuts[: len(shape)])
         # Seeded by name, so that every layout makes up the same model.
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        return torch.empty(self._shapes[name]).uniform_(-0.03, 0.03, generator=generator)
+        return torch.empty(shape).uniform_(-0.03, 0.03, generator=generator)[cuts[: len(shape)]]
 
 
 def _runs(rows: Sequence[int]) -> Iterator[slice]:

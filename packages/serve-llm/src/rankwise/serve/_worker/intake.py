@@ -1,7 +1,7 @@
 """One worker's side of a push: new weights arrive beside the old ones, and then replace them."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ from rankwise.serve._models.decoder import Reload
 from rankwise.serve._models.weights import Weights
 from rankwise.serve._worker.memory import free_memory
 
+# A head that was trained apart from the embedding differs from it in every row.
+_TIED_ROWS_COMPARED = 64
+
 
 class Intake:
     """New weights wait in host memory. Each call is short, so the watchdog gets its turn."""
@@ -30,21 +33,26 @@ class Intake:
         self._receiver: Receiver | None = None
         self._staged: dict[Part, Tensor] = {}
         self._unswapped: deque[Reload] = deque()
+        self._tied: dict[Part, Part] = {}
 
-    def wanted(self) -> list[Part]:
-        return list(self._weights.parts_read)
+    def wanted(self, offered: Collection[str] = ()) -> list[Part]:
+        """If a tied model's head is among the `offered` names, also a little of it, to check."""
+        tied = self._weights.tied_parts(_TIED_ROWS_COMPARED)
+        self._tied = {head: own for head, own in tied.items() if head.name in offered}
+        return [*self._weights.parts_read, *self._tied]
 
     def open(
         self, senders: Mapping[int, tuple[Place, Sequence[Parcel]]], silence_seconds: float
     ) -> dict[int, Address]:
-        needed = sum(volume(part.box) for part in self.wanted()) * self._dtype.itemsize
+        parts = [*self._weights.parts_read, *self._tied]
+        needed = sum(volume(part.box) for part in parts) * self._dtype.itemsize
         if needed > (free := free_memory() // self._neighbours):
             raise RankwiseError(
                 f"a serving rank needs {needed:,} bytes to hold the new weights beside the old, "
                 f"and has {free:,}; free some host memory (on the CPU, by a smaller KV cache)"
             )
         arena = Arena()
-        self._staged = {part: arena.take(sizes(part.box), self._dtype) for part in self.wanted()}
+        self._staged = {part: arena.take(sizes(part.box), self._dtype) for part in parts}
         slabs = [(part.box, tensor) for part, tensor in self._staged.items()]
         self._receiver = Receiver(slabs, senders, silence_seconds)
         self._unswapped = deque(self._reloads)
@@ -52,7 +60,16 @@ class Intake:
 
     def has_arrived(self) -> bool:
         assert self._receiver is not None
-        return self._receiver.is_complete(PAUSE_SECONDS)
+        if not self._receiver.is_complete(PAUSE_SECONDS):
+            return False
+        for head, embedding in self._tied.items():
+            rows = self._staged[head]
+            if not rows.allclose(self._staged[embedding][: len(rows)], 0, 0, equal_nan=True):
+                raise RankwiseError(
+                    f"the pushed {head.name} differs from the embedding, and the served model ties "
+                    "the two; start the server from a checkpoint that has a head of its own"
+                )
+        return True
 
     def swap_some(self) -> bool:
         """Whether all are swapped now. No step may run from the first call to the last."""

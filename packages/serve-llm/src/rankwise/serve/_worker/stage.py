@@ -9,6 +9,7 @@ from torch import Tensor
 from rankwise.comm import Communicator
 from rankwise.comm._cores import share_of_cores, usable_cores
 from rankwise.serve._kernels.ops import Storage
+from rankwise.serve._models.checkpoint import Checksums
 from rankwise.serve._models.decoder import Decoder
 from rankwise.serve._models.weights import Weights
 from rankwise.serve._step import Chunk, Draw, Step, StepResult
@@ -29,7 +30,7 @@ class Stage:
             getattr(torch, settings.weight_dtype), getattr(torch, settings.cache_dtype), blocks
         )
         self._processor = self._open_processor(storage)
-        weights = Weights(settings.model, settings.dummy_weights)
+        self._weights = weights = Weights(settings.model, settings.dummy_weights)
         self._decoder = Decoder(
             self._processor.ops, settings.model.spec, self._shard, weights, settings.max_length
         )
@@ -55,7 +56,9 @@ class Stage:
     def load_layer(self) -> None:
         self._decoder.load_layer()
 
-    def finish(self) -> None:
+    def finish(self, expected: Checksums | None = None) -> Checksums:
+        """The checksums of what it read. A worker that replaces it is given them as `expected`."""
+        checksums = self._weights.verify(expected)
         width, rows = self._settings.model.spec.hidden_size, self._settings.max_step_tokens
         self._layers = self._processor.compile_layers(self._decoder.forward, width, rows)
         if self._shard.is_last:
@@ -63,6 +66,7 @@ class Stage:
             self._logits = self._processor.ops.compile(self._decoder.logits, width, logit_rows)
         if self._settings.device != "cpu":
             self._warm_up()
+        return checksums
 
     def _warm_up(self) -> None:
         """Has Triton compile every kernel now, and not for the first request."""

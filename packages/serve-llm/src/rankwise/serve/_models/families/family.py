@@ -23,5 +23,9 @@ class Family:
     buffers: Sequence[str] = ()  # what older checkpoints hold beside the weights
     qkv_rows: Callable[[ModelSpec], QkvRows] | None = None
     is_transposed: bool = False  # whether a layer's matrices are [inputs, outputs]
-    optional_prefix: str = ""
+    optional_prefix: str = "model."  # transformers adds or drops it to find a weight's place
     has_remote_config: bool = False
+
+    def short_name(self, name: str) -> str:
+        """A weight's name, the same however a checkpoint spells it."""
+        return name.removeprefix(self.optional_prefix).removeprefix(self.optional_prefix)

@@ -19,9 +19,24 @@ def llama_like(config: Any, **differences: Any) -> ModelSpec:
         "max_positions": config.max_position_embeddings,
         "norm_epsilon": config.rms_norm_eps,
         "tied_embeddings": config.tie_word_embeddings,
-        "rope": getattr(config, "rope_parameters", None),
+        "rope": _rope(config),
     }
     return ModelSpec(**common | differences)
+
+
+def _rope(config: Any) -> dict[str, Any]:
+    rope = dict(getattr(config, "rope_parameters", None) or {})
+    # transformers lets the top-level value win, but only once it builds the layers.
+    if rope.get("rope_type") == "llama3" and hasattr(config, "original_max_position_embeddings"):
+        rope["original_max_position_embeddings"] = config.original_max_position_embeddings
+    return rope
+
+
+def windows_by_layer(config: Any) -> tuple[int | None, ...]:
+    return tuple(
+        config.sliding_window if kind == "sliding_attention" else None
+        for kind in config.layer_types
+    )
 
 
 def _spec(config: Any) -> ModelSpec:
@@ -48,5 +63,5 @@ LLAMA = Family(
         "head": "lm_head",
     },
     requires={"hidden_act": ("silu", "swish")},
-    buffers=["model.layers.{}.self_attn.rotary_emb.inv_freq"],
+    buffers=["model.layers.{}.self_attn.rotary_emb.inv_freq", "model.rotary_emb.inv_freq"],
 )

@@ -3,25 +3,22 @@
 from dataclasses import replace
 from typing import Any
 
-from rankwise.serve._models.families.llama import LLAMA, llama_like
+from rankwise.serve._models.families.llama import LLAMA, llama_like, windows_by_layer
 from rankwise.serve._models.spec import ModelSpec
 
 
-def _windows(config: Any) -> tuple[int | None, ...]:
-    return tuple(
-        config.sliding_window if kind == "sliding_attention" else None
-        for kind in config.layer_types
-    )
-
-
 def _qwen2(config: Any) -> ModelSpec:
-    return llama_like(config, windows=_windows(config), qkv_bias=True)
+    return llama_like(config, windows=windows_by_layer(config), qkv_bias=True)
 
 
 def _qwen3(config: Any) -> ModelSpec:
     bias = config.attention_bias
     return llama_like(
-        config, windows=_windows(config), head_norms=True, qkv_bias=bias, attention_out_bias=bias
+        config,
+        windows=windows_by_layer(config),
+        head_norms=True,
+        qkv_bias=bias,
+        attention_out_bias=bias,
     )
 
 
