@@ -117,7 +117,7 @@ class _RayLink:
             except self._ray.exceptions.GetTimeoutError:
                 self._check_connected()
             except self._ray.exceptions.RayError as error:
-                raise LinkBroken(f"died (Ray reports {type(error).__name__})") from error
+                raise LinkBroken(f"died (Ray reports: {' '.join(str(error).split())})") from error
             if watch.is_frozen():
                 self.end(at_once=True)
                 raise LinkBroken(frozen(self._timeout))

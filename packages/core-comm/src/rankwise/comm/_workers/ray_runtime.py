@@ -22,7 +22,9 @@ def load() -> Any:
     try:
         import ray
     except ModuleNotFoundError as error:
-        raise RankwiseError("this needs Ray; install it with `pip install ray`") from error
+        raise RankwiseError(
+            f"this needs Ray ({error}); install it with `pip install ray`"
+        ) from error
     return ray
 
 

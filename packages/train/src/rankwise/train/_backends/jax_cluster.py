@@ -50,7 +50,9 @@ def _jax() -> Any:
     try:
         import jax
     except ModuleNotFoundError as error:
-        raise RankwiseError("this needs JAX on every worker; run `pip install jax`") from error
+        raise RankwiseError(
+            f"this needs JAX on every worker ({error}); run `pip install jax`"
+        ) from error
     return jax
 
 
