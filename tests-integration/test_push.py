@@ -244,6 +244,16 @@ def test_a_model_that_does_not_fit_changes_nothing(server, folder, edit, message
     assert ask(server) == before
 
 
+def test_a_tied_model_takes_a_head_only_if_it_is_the_embedding(server, folder):
+    weights = other_weights(folder, seed=11)
+    embedding = weights["model.embed_tokens.weight"]
+    version = push(server, weights | {"lm_head.weight": embedding.clone()})
+    before = ask(server)
+    with pytest.raises(comm.RankwiseError, match=r"lm_head\.weight differs from the embedding"):
+        push(server, weights | {"lm_head.weight": -embedding})
+    assert (before[0], ask(server)) == (version, before)
+
+
 def test_only_the_weights_key_may_push(server, folder):
     before = ask(server)
     for key in ("api key", "wrong"):

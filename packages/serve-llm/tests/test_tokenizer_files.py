@@ -1,0 +1,79 @@
+"""Tokenizers give the ids that their own libraries give, whichever class transformers picks."""
+
+import json
+import shutil
+
+import pytest
+import sentencepiece
+import tokenizers
+
+from rankwise.comm import RankwiseError
+from rankwise.serve._errors import reason_of
+from rankwise.serve._frontend.tokenizer import Tokenizer
+from rankwise.serve._models.config import read_config
+from rankwise.serve._models.source import ModelSource
+from testkit.models import byte_fallback_tokenizer, tiny_checkpoint
+
+TEXT = "a big  cab,\n é你😀 123"
+KINDS = ["llama", "mistral", "qwen2"]
+
+
+def load(folder, kind, template=None):
+    """With the class that DeepSeek's and Llama 2's files both name."""
+    (folder / "config.json").write_text(json.dumps({"model_type": kind}))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
+    return Tokenizer(folder, read_config(ModelSource(str(folder)), False)[2], template, False)
+
+
+def assert_reads_as(tokenizer, tokens):
+    assert tokenizer.encode(TEXT, False, "prompt") == tokens
+    assert tokenizer.decode(tokens) == TEXT
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("is_byte_level", [True, False])
+def test_tokenizer_json_decides_the_scheme(kind, is_byte_level, tmp_path):
+    if is_byte_level:
+        shutil.copy(tiny_checkpoint("llama") / "tokenizer.json", tmp_path)
+    else:
+        byte_fallback_tokenizer().save_pretrained(tmp_path)
+    own = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    assert_reads_as(load(tmp_path, kind), own.encode(TEXT, add_special_tokens=False).ids)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_tokenizer_model_alone_is_enough(kind, tmp_path):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["a big cab is in the bay, and the big bag is in a cab"]),
+        model_prefix=str(tmp_path / "tokenizer"),
+        model_type="bpe",
+        vocab_size=290,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    own = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
+    assert_reads_as(load(tmp_path, kind), own.encode(TEXT))
+
+
+def test_a_damaged_tokenizer_model_is_named(tmp_path):
+    (tmp_path / "tokenizer.model").write_text("version https://git-lfs\n")
+    with pytest.raises(RankwiseError, match=r"tokenizer\.model can't be read by SentencePiece"):
+        load(tmp_path, "llama")
+
+
+def test_a_template_s_complaint_arrives_whole(tmp_path):
+    byte_fallback_tokenizer().save_pretrained(tmp_path)
+    tokenizer = load(tmp_path, "llama", "{{ raise_exception('Bad:\\n roles must alternate') }}")
+    with pytest.raises(RankwiseError, match="Bad: roles must alternate"):
+        tokenizer.render([{"role": "user", "content": "Hi"}], {})
+
+
+def test_a_reason_keeps_its_ends_its_cause_and_if_need_be_its_type():
+    long = reason_of(ValueError("first\n" + "x" * 10**6 + "\nlast"))
+    assert (long[:6], long[-5:], len(long) < 2000) == ("first ", " last", True)
+    error = OSError("offline?")
+    error.__cause__ = ConnectionError("bad certificate")
+    assert reason_of(error) == "offline? Caused by: bad certificate"
+    assert (reason_of(KeyError("a")), reason_of(MemoryError())) == ("KeyError 'a'", "MemoryError")
