@@ -1,7 +1,7 @@
 """Collectives, channels and worker groups for PyTorch. Every wait ends."""
 
 from rankwise.comm import _environment, devices
-from rankwise.comm._collectives import torch_backend as _torch_backend
+from rankwise.comm._collectives import torch as _torch_backend
 from rankwise.comm._collectives.calls import ReduceOp
 from rankwise.comm._collectives.communicator import Communicator, Work
 from rankwise.comm._collectives.connect import init

@@ -1,0 +1,152 @@
+"""Runs a process group's collectives in order, on the caller's thread or behind it."""
+
+import threading
+from collections.abc import Callable
+from typing import cast
+
+import torch
+import torch.distributed as dist
+
+from rankwise.comm._clock import now
+from rankwise.comm._collectives.calls import CONNECT, Call
+from rankwise.comm._collectives.communicator import Communicator
+from rankwise.comm._collectives.connect import init
+from rankwise.comm._collectives.lanes import Lanes
+from rankwise.comm._collectives.managed import ManagedCommunicator
+from rankwise.comm._collectives.torch.callbacks import Turn, current_turn
+from rankwise.comm._collectives.torch.errors import for_torch
+from rankwise.comm._collectives.torch.outcome import SUCCESS, Outcome
+from rankwise.comm._errors import CollectiveTimeoutError
+from rankwise.comm._serial import start_call
+from rankwise.comm._waiting import PAUSE_SECONDS, wait_for_futures, wait_until
+
+Operation = Callable[[Communicator], object]
+
+
+class _Queue:
+    """One communicator, which runs one collective at a time."""
+
+    def __init__(self, name: str, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        comm = init("host", rank=rank, world_size=size, store=store, timeout=timeout)
+        self.name, self.comm = name, cast(ManagedCommunicator, comm)
+        self.watch = self.comm._watch
+        self.lanes = Lanes()
+        self.in_use = threading.Lock()  # an interrupt that leaves it held also breaks the group
+        self.thread: int | None = None
+
+
+class Executor:
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+        self._store, self.timeout = store, timeout
+        self._main = _Queue("torch", store, rank, size, timeout)
+        self._queues = [self._main]  # and, once they have made a collective, the callbacks'
+        self.comm = self._main.comm
+
+    def run(self, operation: Operation, is_async: bool, timeout: float | None) -> Outcome:
+        """Unless `is_async`, waits for the operation and raises its error."""
+        try:
+            queue = self._main if (turn := current_turn()) is None else self._await_turn(turn)
+            if not (is_async or queue.lanes.busy) or queue.thread == threading.get_ident():
+                self._run_now(queue, operation, timeout)
+                return SUCCESS
+            queue.watch.check_open()
+            outcome = Outcome()
+            job = on_this_stream(lambda: self._run_now(queue, operation, timeout))
+            queue.lanes.submit(queue.name, self._run_behind, queue, job, outcome)
+            if not is_async:
+                outcome.result()
+            return outcome
+        except BaseException as error:
+            raise self.fail(error) from error.__cause__
+
+    def _run_now(self, queue: _Queue, operation: Operation, timeout: float | None) -> None:
+        while not queue.in_use.acquire(True, PAUSE_SECONDS):
+            queue.watch.check_open()
+        try:
+            if timeout is not None:
+                queue.watch.timeout = timeout
+            operation(queue.comm)
+        finally:
+            queue.watch.timeout = self.timeout
+            queue.in_use.release()
+
+    def _run_behind(self, queue: _Queue, job: Callable[[], None], outcome: Outcome) -> None:
+        queue.thread = threading.get_ident()
+        try:
+            job()
+        except BaseException as error:
+            outcome.finish(self.fail(error))
+        else:
+            outcome.finish()
+        finally:
+            queue.thread = None
+
+    def fail(self, error: BaseException) -> BaseException:
+        """Breaks the group, which may be part of the way through a call. Gives what to raise."""
+        # These come from checks on arguments, before anything is sent.
+        if not isinstance(error, TypeError | ValueError):
+            for queue in self._queues:
+                queue.watch.break_with(error)
+        return for_torch(error)
+
+    def _await_turn(self, turn: Turn) -> _Queue:
+        def has_come(pause: float) -> bool:
+            self._main.watch.check_open()
+            return turn.has_come(pause)
+
+        if not wait_until(has_come, self.timeout):
+            raise CollectiveTimeoutError(
+                f"a future's callback on rank {self.comm.rank} waited {self.timeout:g} s to make "
+                "a collective, for a callback that was added before it; add the callbacks that "
+                "make collectives first",
+                [self.comm.rank],
+            )
+        if len(self._queues) == 1:
+            self._queues.append(self._connect_callbacks())
+            self._main.watch.check_open()
+        return self._queues[1]
+
+    def _connect_callbacks(self) -> _Queue:
+        """On another thread, because only the first communicator can tell that a rank has died."""
+        rank, size = self.comm.rank, self.comm.world_size
+        store, name = dist.PrefixStore("callbacks", self._store), "torch-callbacks"
+        made = start_call(f"rankwise-{name}", _Queue, name, store, rank, size, self.timeout)
+        peers = [peer for peer in range(size) if peer != rank]
+        while not wait_for_futures([made], PAUSE_SECONDS):
+            # The deadline is the rendezvous's, which knows who is missing.
+            self._main.watch.check(Call(CONNECT), now(), peers, lambda: peers)
+        return made.result()
+
+    def set_timeout(self, timeout: float) -> None:
+        self.timeout = timeout
+        for queue in self._queues:
+            queue.watch.timeout = timeout
+
+    def abort(self) -> None:
+        for queue in self._queues:
+            queue.comm.abort()
+
+    def drain(self) -> None:
+        for queue in self._queues:
+            queue.lanes.drain()
+
+    def stop(self, wait_seconds: float) -> None:
+        for queue in self._queues:
+            queue.lanes.stop(wait_seconds)
+
+    def destroy(self) -> None:
+        for queue in self._queues:
+            queue.comm.destroy()
+
+
+def on_this_stream(job: Callable[[], None]) -> Callable[[], None]:
+    """The job, for another thread: its copies must follow what the caller has queued on its GPU."""
+    if not torch.cuda.is_initialized():
+        return job
+    stream = torch.cuda.current_stream()
+
+    def run() -> None:
+        with torch.cuda.stream(stream):
+            job()
+
+    return run
