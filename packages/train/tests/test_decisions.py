@@ -75,13 +75,15 @@ def test_a_sharded_checkpoint_needs_every_shard(reports, previous_holders, probl
     st.sampled_from([("max", max), ("min", min)]),
 )
 def test_retention_spares_the_latest_and_the_best(scores, count, order):
-    ranking = retention.worst_to_best([{"a": {"b": each}} for each in scores], "a/b", order[0])
-    kept = set(range(len(scores))) - set(retention.expendable(ranking, count))
-    assert len(scores) - 1 in kept
+    ranking = retention.Ranking(order[0])
+    for index, score in enumerate(scores):
+        ranking.add(index, retention.score_of({"a": {"b": score}}, "a/b"))
+        ranking.take_surplus(count, lambda _: False)
+    kept = ranking.oldest_first
+    assert kept[-1] == len(scores) - 1
     assert min(count, len(scores)) <= len(kept) <= count + 1
     if numbers := [each for each in scores if each is not None and not math.isnan(each)]:
-        assert scores[ranking[-1]] == order[1](numbers)
-        assert ranking[-1] in kept
+        assert scores[ranking.best] == order[1](numbers)
 
 
 def test_preemptions_do_not_use_up_max_failures():

@@ -83,11 +83,14 @@ class FailureConfig:
     unwind_timeout_s: float = 10.0
     stall_warning_s: float = 60.0
     stall_timeout_s: float = 1800.0
+    warm_restart: bool = True  # False: every recovery replaces all workers
 
     def __post_init__(self) -> None:
         _check_at_least(self, -1, "max_failures", "max_preemption_failures", whole=True)
         _check_at_least(self, 0, "preemption_grace_s", "unwind_timeout_s")
         _check_at_least(self, 0.1, "stall_warning_s", "stall_timeout_s")
+        if not isinstance(self.warm_restart, bool):
+            raise ValueError(f"warm_restart must be True or False, not {self.warm_restart!r}")
 
 
 @dataclass

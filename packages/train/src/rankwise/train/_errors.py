@@ -1,7 +1,8 @@
 """Training's errors, and its log."""
 
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from rankwise.comm import RankwiseError
 
@@ -30,3 +31,28 @@ class InactiveWorkerGroupError(RankwiseError):
 
 class StorageError(RankwiseError):
     """A run folder or a checkpoint can't be used."""
+
+
+class StorageAccessError(StorageError, OSError):
+    """A read or a write failed. It is an OSError too, for programs that catch those."""
+
+
+@contextlib.contextmanager
+def storage_errors(action: str, remedy: str) -> Iterator[None]:
+    """Each file system has errors of its own, and few of them name a path."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except Exception as error:
+        explained = StorageAccessError(f"cannot {action} ({error!r}); {remedy}")
+        explained.errno = getattr(error, "errno", None)
+        raise explained from error
+
+
+@contextlib.contextmanager
+def only_warning(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        logger.warning("cannot %s (%r); going on", action, error)

@@ -1,18 +1,45 @@
 """Showing a run: a live table on a terminal, and plain lines elsewhere."""
 
+import contextlib
+import os
 import sys
 import time
-from typing import Any
+from typing import Any, TextIO
 
+from rankwise.train._metrics import loggable, scalars
 from rankwise.train._protocol import Printed
-from rankwise.train._storage.logs import scalars
 
 _LINE_SECONDS = 5.0
 _MOST_METRICS = 12
 
 
 def print_line(rank: int, printed: Printed) -> None:
-    print(f"[rank {rank}] {printed.line}", file=getattr(sys, printed.stream), flush=True)
+    _write(getattr(sys, printed.stream), f"[rank {rank}] {printed.line}\n")
+
+
+def _write(stream: TextIO | None, text: str) -> None:
+    """A stream that is closed, full or broken, or lacks a character, is no reason to stop."""
+    if stream is None:
+        return
+    with contextlib.suppress(OSError, ValueError):
+        try:
+            try:
+                stream.write(text)
+            except UnicodeEncodeError:
+                encoding = getattr(stream, "encoding", None) or "ascii"
+                stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            stream.flush()
+        except BrokenPipeError:
+            # The reader is gone for good, and Python would fail on the buffered text at exit.
+            with open(os.devnull, "wb") as null:
+                os.dup2(null.fileno(), stream.fileno())
+
+
+def _is_terminal(stream: TextIO | None) -> bool:
+    try:
+        return stream is not None and stream.isatty()
+    except (ValueError, AttributeError):  # it is closed, or only has `write`
+        return False
 
 
 class Progress:
@@ -23,24 +50,24 @@ class Progress:
         self._printed_at = -_LINE_SECONDS
         self._is_printed = True
         self._live = None
-        if sys.stderr.isatty():
+        if _is_terminal(sys.stderr):
             from rich.console import Console
             from rich.live import Live
 
             self._live = Live(
                 console=Console(stderr=True, soft_wrap=True),
                 get_renderable=self._table,
-                redirect_stdout=sys.stdout.isatty(),
+                redirect_stdout=_is_terminal(sys.stdout),
             )
             self._live.start()
 
     def note(self, text: str) -> None:
-        print(f"[{self._name}] {text}", file=sys.stderr, flush=True)
+        _write(sys.stderr, f"[{self._name}] {text}\n")
 
     def update(self, metrics: dict[str, Any] | None = None, **facts: object) -> None:
         self._facts = self._facts | facts
         if metrics is not None:
-            self._metrics, self._is_printed = metrics, False
+            self._metrics, self._is_printed = loggable(metrics), False
             if time.monotonic() - self._printed_at >= _LINE_SECONDS:
                 self._print()
 
@@ -68,4 +95,5 @@ class Progress:
     def close(self) -> None:
         self._print()
         if self._live is not None:
-            self._live.stop()
+            with contextlib.suppress(OSError, ValueError):  # the terminal may be gone
+                self._live.stop()

@@ -1,6 +1,7 @@
 """What the driver tells a worker to start an attempt, and the events that come back."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ class Task:
     run: Location
     checkpoint: Checkpoint | None = None
     first_round: int = 0
+    most_checkpoints_ahead: int | None = None  # of the driver, for each rank
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Shard(NamedTuple):
     folder: str
     files: dict[str, int]
     sharded: bool | None
+    modes: Mapping[str, int] = {}  # of its files and folders
+    has_failed: bool = False
 
 
 class Reported(NamedTuple):
@@ -52,6 +56,7 @@ class Reported(NamedTuple):
 class Returned(NamedTuple):
     value: Any
     knew_of_preemption: bool  # if so, it may have returned before the work was done
+    failure: Failure | None = None  # why the value could not be sent
 
 
 class Raised(NamedTuple):
@@ -67,11 +72,18 @@ class Preempted(NamedTuple):
     """The worker got SIGTERM."""
 
 
+class Proposed(NamedTuple):
+    """A value that all ranks are to share."""
+
+    key: Hashable
+    value: Any
+
+
 class Lost(NamedTuple):
     """The driver's own note that a worker's channel broke."""
 
 
-Event = Reported | Returned | Raised | Printed | Preempted | Lost
+Event = Reported | Returned | Raised | Printed | Preempted | Proposed | Lost
 
 
 class Status(NamedTuple):
@@ -79,3 +91,4 @@ class Status(NamedTuple):
     seconds_waited: float  # in a Rankwise collective
     stack: str
     cpu_seconds: float = 0.0
+    seconds_since_held: float = math.inf  # by a driver that was busy

@@ -4,10 +4,11 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from rankwise.train._metrics import loggable, scalars
 from rankwise.train._storage import catalogue, retention
 from rankwise.train._storage.checkpoint import Checkpoint, checkpoint_at
+from rankwise.train._storage.history import Entry, read_history
 from rankwise.train._storage.location import Location
-from rankwise.train._storage.logs import Entry, scalars
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,8 @@ class Result:
         """An earlier run's result, less its return values and `best_checkpoint`."""
         run = Location.of(path, storage_filesystem)
         catalogue.check_run(run)
-        return cls._of(run, catalogue.entries_in(run), catalogue.published_in(run), None, [])
+        published = catalogue.published_in(run)  # first, so that a live run's history covers them
+        return cls._of(run, read_history(run), published, None, [])
 
     @classmethod
     def _of(
@@ -68,7 +70,9 @@ class Result:
             raise ValueError(f"mode must be max or min, not {mode!r}")
         best = _best(self.best_checkpoints, metric, mode)
         if best is None:
-            names = {name for _, metrics in self.best_checkpoints for name, _ in scalars(metrics)}
+            names = {
+                name for _, each in self.best_checkpoints for name, _ in scalars(loggable(each))
+            }
             raise ValueError(f"no checkpoint has a number for {metric!r}; there is {sorted(names)}")
         return best
 
@@ -76,6 +80,7 @@ class Result:
 def _best(
     kept: list[tuple[Checkpoint, dict[str, Any]]], metric: str, mode: str
 ) -> Checkpoint | None:
-    scored = [each for each in kept if retention.score_of(each[1], metric) is not None]
-    ranking = retention.worst_to_best([metrics for _, metrics in scored], metric, mode)
-    return scored[ranking[-1]][0] if scored else None
+    ranking: retention.Ranking[Checkpoint] = retention.Ranking(mode)
+    for checkpoint, metrics in kept:
+        ranking.add(checkpoint, retention.score_of(loggable(metrics), metric))
+    return ranking.best

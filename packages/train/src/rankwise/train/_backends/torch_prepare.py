@@ -1,32 +1,17 @@
 """Making a model and a data loader data-parallel."""
 
-import contextlib
 import itertools
-import random
 from collections.abc import Iterator
 from typing import Any
 
-import numpy
 import torch
 from torch import nn
 from torch.utils import _pytree
-from torch.utils.data import (
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-)
+from torch.utils.data import DataLoader
 
 from rankwise.train._backends.torch_group import get_device
-from rankwise.train._data.sampler import ResumableSampler
-from rankwise.train._data.shards import DatasetShard
+from rankwise.train._data.loaders import is_shared_out, shared_out
 from rankwise.train._worker import session
-
-_LOADER_OPTIONS = (
-    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"),
-    *("multiprocessing_context", "prefetch_factor", "persistent_workers", "in_order"),
-)
 
 
 def prepare_model(
@@ -84,75 +69,11 @@ def prepare_data_loader(
 ) -> Any:
     """Gives this rank its part of each epoch, on its device; `auto_transfer` doesn't block."""
     seat, device = session.current().seat, get_device()
-    if add_dist_sampler and seat.max_world_size > 1 and not _is_shared_out(data_loader):
-        data_loader = _shared_out(data_loader, seat.ranks.world_rank, seat.world_size)
+    if add_dist_sampler and seat.max_world_size > 1 and not is_shared_out(data_loader):
+        data_loader = shared_out(data_loader, seat.ranks.world_rank, seat.world_size)
     if move_to_device and device.type != "cpu":
         return _OnDevice(data_loader, device, auto_transfer)
     return data_loader
-
-
-def _is_shared_out(loader: DataLoader[Any]) -> bool:
-    """An IterableDataset is left to share itself out, as in Ray Train."""
-    samplers = (
-        loader.sampler,
-        loader.batch_sampler,
-        getattr(loader.batch_sampler, "sampler", None),
-    )
-    return isinstance(loader.dataset, IterableDataset | DatasetShard) or any(
-        isinstance(sampler, DistributedSampler | ResumableSampler) for sampler in samplers
-    )
-
-
-def _shared_out(loader: DataLoader[Any], rank: int, world_size: int) -> DataLoader[Any]:
-    options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
-    if loader.batch_size is None and loader.batch_sampler is not None:
-        batches = _EveryNth(loader.batch_sampler, rank, world_size)
-        shared = DataLoader(loader.dataset, batch_sampler=batches, **options)
-        vars(shared.sampler)["set_epoch"] = batches.set_epoch  # where scripts look for it
-        return shared
-    given: Any = loader.sampler
-    shuffles = type(given) is RandomSampler and not (given.replacement or given._num_samples)
-    sampler: Any = _EveryNth(given, rank, world_size)
-    if shuffles or type(given) is SequentialSampler:
-        sampler = DistributedSampler(loader.dataset, world_size, rank, shuffle=shuffles)
-    return DataLoader(
-        loader.dataset, loader.batch_size, sampler=sampler, drop_last=loader.drop_last, **options
-    )
-
-
-class _EveryNth:
-    """A rank's part of a user's own sampler. As with DistributedSampler, a few items repeat so
-    that all ranks take equally many steps."""
-
-    def __init__(self, sampler: Any, rank: int, world_size: int) -> None:
-        self._sampler, self._rank, self._world_size = sampler, rank, world_size
-        self._epoch = 0
-
-    def __len__(self) -> int:
-        return -(-len(self._sampler) // self._world_size)
-
-    def __iter__(self) -> Iterator[Any]:
-        with _same_draws_on_every_rank(self._epoch):
-            items = itertools.cycle(list(self._sampler))
-        self._epoch += 1
-        return itertools.islice(items, self._rank, len(self) * self._world_size, self._world_size)
-
-    def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
-        if hasattr(self._sampler, "set_epoch"):
-            self._sampler.set_epoch(epoch)
-
-
-@contextlib.contextmanager
-def _same_draws_on_every_rank(seed: int) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        undo.callback(numpy.random.set_state, numpy.random.get_state())
-        undo.callback(random.setstate, random.getstate())
-        torch.default_generator.manual_seed(seed)
-        numpy.random.seed(seed)
-        random.seed(seed)
-        yield
 
 
 class _OnDevice:

@@ -1,7 +1,9 @@
 """What to do when an attempt is cut short. These only decide."""
 
+import re
 from dataclasses import dataclass
 
+from rankwise.comm._failure import Failure
 from rankwise.train._config import FailureConfig, ScalingConfig
 
 
@@ -18,6 +20,22 @@ class Setbacks:
         counts = {"max_failures": self.failures, "max_preemption_failures": self.preemptions}
         limits = (name for name, count in counts.items() if 0 <= getattr(config, name) < count)
         return next(limits, None)
+
+
+class Reuse:
+    """Tells the errors that may come of calling the function twice in one process, as a second
+    `set_start_method` does: those that no new process has raised."""
+
+    def __init__(self) -> None:
+        self._raised_when_new: set[tuple[str, ...]] = set()
+
+    def may_explain(self, failure: Failure, was_reused: bool) -> bool:
+        # Its type and its stack. The message may hold a step or a time.
+        kind = failure.summary.partition(":")[0]
+        signature = (kind, *re.findall(r'^ *File ".*", line \d+', failure.trace, re.MULTILINE))
+        if not was_reused:
+            self._raised_when_new.add(signature)
+        return signature not in self._raised_when_new and not failure.is_echo
 
 
 def should_grow(config: ScalingConfig, world_size: int, standing_by: int, seconds: float) -> bool:

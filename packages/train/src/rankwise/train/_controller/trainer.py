@@ -10,9 +10,10 @@ from typing import Any
 
 from rankwise.train._backends.backend import BackendConfig
 from rankwise.train._config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
-from rankwise.train._controller.controller import Controller, RunContext
+from rankwise.train._controller.controller import CLOSING_SECONDS, Controller, RunContext
+from rankwise.train._controller.interrupts import Interrupts
 from rankwise.train._data.shards import check_datasets, is_ray_dataset
-from rankwise.train._errors import logger
+from rankwise.train._errors import StorageAccessError, logger
 from rankwise.train._executor.roster import Roster
 from rankwise.train._progress import Progress
 from rankwise.train._result import Result
@@ -61,19 +62,30 @@ class DataParallelTrainer:
         """
         context, config = self._context, self._context.run_config
         name = config.name or f"run-{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(2)}"
-        storage = Location.of(config.storage_path or DEFAULT_STORAGE, config.storage_filesystem)
+        path = config.storage_path or DEFAULT_STORAGE
+        try:
+            storage = Location.of(path, config.storage_filesystem)
+        except FileNotFoundError as error:
+            raise StorageAccessError(
+                f"cannot find {path} ({error}); if the working directory was deleted, give "
+                "storage_path in full"
+            ) from error
         keeping = config.checkpoint_config or CheckpointConfig()
         failures = config.failure_config or FailureConfig()
-        with (
-            contextlib.closing(RunFolder(storage / name, keeping, self._resume_from)) as run,
-            contextlib.closing(Progress(name)) as progress,
-            contextlib.closing(
-                Roster(context.scaling_config, context.backend_config, failures)
-            ) as roster,
-        ):
+        with Interrupts() as interrupts, contextlib.ExitStack() as owned:
+
+            def close(part: RunFolder | Progress | Roster) -> None:
+                with interrupts.patience(CLOSING_SECONDS):
+                    part.close()
+
+            owned.callback(close, run := RunFolder(storage / name, keeping, self._resume_from))
+            owned.callback(close, progress := Progress(name))
+            interrupts.check()
+            roster = Roster(context.scaling_config, context.backend_config, failures)
+            owned.callback(close, roster)
             progress.note(f"saving to {run.location}")
             values = Controller(
-                self._function, self._datasets, context, roster, run, progress
+                self._function, self._datasets, context, roster, run, progress, interrupts
             ).run()
         metric = keeping.checkpoint_score_attribute
         score = (metric, keeping.checkpoint_score_order) if metric else None
@@ -86,7 +98,7 @@ def _with_config(function: Callable[..., Any], config: Any) -> Callable[[], Any]
         return functools.partial(function, {} if config is None else config)
     if not _accepts(signature, 0):
         raise ValueError(f"the training function must take no argument or one, not {signature}")
-    if config:
+    if config is not None and not (isinstance(config, Mapping) and len(config) == 0):
         logger.warning("train_loop_config goes unused, as the training function takes no argument")
     return function
 

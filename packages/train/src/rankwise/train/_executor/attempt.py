@@ -2,12 +2,12 @@
 
 import secrets
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import Any, NoReturn
 
-from rankwise.comm._errors import WorkerDiedError
+from rankwise.comm._errors import ClosedError, WorkerDiedError
 from rankwise.comm._failure import Failure
-from rankwise.comm._waiting import PAUSE_SECONDS, Deadline
+from rankwise.comm._waiting import PAUSE_SECONDS, Deadline, wait_for_futures
 from rankwise.comm._workers.results import gather
 from rankwise.comm.devices._layout import local_ranks
 from rankwise.train import _protocol as protocol
@@ -15,6 +15,7 @@ from rankwise.train._config import FailureConfig
 from rankwise.train._errors import TrainingFailedError, TrainingWorkerError
 from rankwise.train._executor import stalls
 from rankwise.train._executor.inbox import Inbox
+from rankwise.train._executor.relay import Relay
 from rankwise.train._executor.roster import Roster
 from rankwise.train._executor.rounds import Rounds
 from rankwise.train._worker import session
@@ -40,22 +41,35 @@ class Attempt:
         self.lost: set[int] = set()
         self.stuck: set[int] = set()
         self.was_cut_short = False
+        self.raised: tuple[int, Failure] | None = None  # the rank and the error that ended it
         self._failures: dict[int, Failure] = {}
+        self._unsent: dict[int, Failure] = {}
+        self._acknowledges = False
         self._stalls = stalls.StallWatch(self._workers, config)
-        self._inbox = Inbox(self._workers)
+        self._relay = Relay(self._workers)
+        self._inbox = Inbox(self._workers, self._relay)
 
     def begin(self, task: protocol.Task, shards: Sequence[dict[str, Any]]) -> None:
         roster, name, size = self._roster, secrets.token_hex(4), len(self._workers)
         self._shards = shards  # Ray ends a split dataset's coordinator once the driver lets go
         roster.backend.on_training_start(roster.group, roster.backend_config)
         ranks = local_ranks([worker.metadata for worker in self._workers])
-        starts = []
-        for rank, worker in enumerate(self._workers):
-            most, events = roster.scaling.max_workers, self._inbox.addresses[rank]
-            seat = protocol.Seat(
-                ranks[rank], size, most, worker.metadata, name, events, shards[rank]
-            )
-            starts.append(worker.execute_async(session.begin, task, seat))
+        self._acknowledges = task.most_checkpoints_ahead is not None
+        most, starts = roster.scaling.max_workers, []
+        with self._relay.lock:
+            for rank, worker in enumerate(self._workers):
+                events = self._inbox.addresses[rank]
+                seat = protocol.Seat(
+                    ranks[rank], size, most, worker.metadata, name, events, shards[rank]
+                )
+                try:
+                    starts.append(worker.execute_async(session.begin, task, seat))
+                except Exception as error:
+                    error.add_note(
+                        "The training function, its config and its datasets are pickled for the "
+                        "workers. Make what can't be pickled inside the function."
+                    )
+                    raise
         gather(starts)
 
     @property
@@ -83,15 +97,36 @@ class Attempt:
         while self._absorb(0.0) and not deadline.passed():
             pass
 
+    def drain_to_end(self) -> None:
+        """Once the workers have ended."""
+        while len(self.lost) < len(self._workers) and self._absorb(_DRAIN_SECONDS):
+            pass
+
+    def return_values(self) -> list[Any]:
+        """By rank, once all have returned."""
+        if not self._unsent:
+            return self.rounds.values_by_rank()
+        rank, failure = min(self._unsent.items(), key=lambda each: each[0])
+        cause = failure.error()
+        raise TrainingFailedError(
+            f"training finished, but what {self._workers[rank]._name} returned can't be sent to "
+            f"the driver ({failure.summary}); return plain data, or put it in a checkpoint",
+            {rank: cause},
+        ) from cause
+
     def _absorb(self, seconds: float) -> bool:
         match self._inbox.get(seconds):
             case None:
                 return False
             case rank, protocol.Reported() as report:
                 self.rounds.add(rank, report)
+                if report.shard and self._acknowledges:
+                    self._call(rank, session.on_session, _acknowledge)
             case rank, protocol.Printed() as printed:
                 self._show(rank, printed)
-            case rank, protocol.Returned(value, knew_of_preemption):
+            case rank, protocol.Returned(value, knew_of_preemption, failure):
+                if failure is not None:
+                    self._unsent[rank] = failure
                 self.rounds.return_values[rank] = value
                 self.was_cut_short |= knew_of_preemption
             case rank, protocol.Raised(failure):
@@ -115,12 +150,13 @@ class Attempt:
             if is_explained and all(a.done() or r in self.lost for r, a in enumerate(answers)):
                 break
         if casualties := sorted(self._casualties):
-            wait([answers[rank] for rank in casualties], PAUSE_SECONDS)
+            wait_for_futures([answers[rank] for rank in casualties], PAUSE_SECONDS)
             deaths = {rank: self._death(rank, answers[rank]) for rank in casualties}
             raise TrainingWorkerError("; ".join(map(str, deaths.values())), deaths)
 
         rank = min(self._failures, key=lambda each: self._failures[each].is_echo)
         failure, cause = self._failures[rank], self._failures[rank].error()
+        self.raised = rank, failure
         error = TrainingFailedError(f"{failure.origin} raised {failure.summary}", {rank: cause})
         if "time" in failure.summary.lower():  # every backend words a timeout in its own way
             for other in sorted(range(len(answers)) - self._failures.keys()):
@@ -138,7 +174,7 @@ class Attempt:
     def announce_preemption(self) -> int:
         """Returns the first round that can hold a checkpoint made because of it."""
         held = [worker.execute_async(session.on_session, _hold) for worker in self._workers]
-        wait(held, _NOTICE_SECONDS)
+        wait_for_futures(held, _NOTICE_SECONDS)
         counts = [each.result() for each in held if each.done() and not each.exception()]
         asked, reported = map(max, zip((0, 0), *counts, strict=True))
         for worker in self._workers:
@@ -147,15 +183,23 @@ class Attempt:
 
     def stop(self) -> None:
         """Each rank's function ends at its next Rankwise collective or report."""
-        for rank, worker in enumerate(self._workers):
-            if rank not in self.lost:
-                worker.execute_async(session.on_session, session.Session.stop)
+        for rank in set(range(len(self._workers))) - self.lost:
+            self._call(rank, session.on_session, session.Session.stop)
+
+    def _call(self, rank: int, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        """Also for a worker that has been dismissed."""
+        try:
+            return self._workers[rank].execute_async(function, *args)
+        except ClosedError as error:
+            refusal: Future[Any] = Future()
+            refusal.set_exception(error)
+            return refusal
 
     def await_end(self, seconds: float) -> set[int]:
         """Returns the ranks that are dead, or still in the training function."""
         gone = self.lost | self.preempted | self.stuck
-        alive = {rank: worker for rank, worker in enumerate(self._workers) if rank not in gone}
-        ends = {r: worker.execute_async(session.has_ended, seconds) for r, worker in alive.items()}
+        alive = set(range(len(self._workers))) - gone
+        ends = {rank: self._call(rank, session.has_ended, seconds) for rank in alive}
         deadline = Deadline(seconds + _DIAGNOSIS_SECONDS)
         while not deadline.passed() and not all(
             e.done() or r in self.lost for r, e in ends.items()
@@ -167,7 +211,12 @@ class Attempt:
         return set(range(len(self._workers))) - (ended - self.lost - self.preempted)
 
     def close(self) -> None:
+        self._relay.close()
         self._inbox.close()
+
+
+def _acknowledge(running: session.Session) -> None:
+    running.backlog.acknowledge()
 
 
 def _hold(running: session.Session) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from rankwise.train._errors import (
     TrainBackendError,
     TrainingFailedError,
     TrainingWorkerError,
+    storage_errors,
 )
 from rankwise.train._executor.attempt import Attempt
 from rankwise.train._executor.roster import Roster
@@ -61,7 +62,8 @@ class BackendExecutor:
         with contextlib.ExitStack() as owned:
             path = self._storage_path or owned.enter_context(tempfile.TemporaryDirectory())
             self._storage = Location.of(path)
-            mark_as_run(self._storage)
+            with storage_errors(f"write to {self._storage}", "choose another storage_path"):
+                mark_as_run(self._storage)
             roster = Roster(self._scaling, self._backend_config, FailureConfig())
             owned.callback(roster.close)
             with deaths_as_worker_errors():
@@ -109,10 +111,10 @@ class BackendExecutor:
         return [report and self._presented(report) for report in round_.reports]
 
     def _presented(self, report: Reported) -> Report:
-        if report.shard is None:
+        if report.shard is None or report.shard.has_failed:
             return Report(report.metrics, None)
         folder = self._storage / report.shard.folder
-        (folder / UNFINISHED).delete()
+        (folder / UNFINISHED).delete_file()
         return Report(report.metrics, checkpoint_at(folder))
 
     def pause_reporting(self) -> None:
@@ -127,7 +129,7 @@ class BackendExecutor:
                 if attempt.rounds.take() is None:
                     self._listen(attempt)
         self._forget_attempt()
-        return attempt.rounds.values_by_rank()
+        return attempt.return_values()
 
     def shutdown(self) -> None:
         """Can be repeated."""

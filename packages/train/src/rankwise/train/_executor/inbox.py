@@ -3,7 +3,7 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rankwise.comm import RankwiseError
 from rankwise.comm._channels import Peer, Reader, open_reader
@@ -12,7 +12,7 @@ from rankwise.comm._failure import Failure
 from rankwise.comm._place import Place
 from rankwise.comm._waiting import PAUSE_SECONDS
 from rankwise.comm._workers.worker import Worker
-from rankwise.train._protocol import Event, Lost, Raised
+from rankwise.train._protocol import Event, Lost, Proposed, Returned
 
 # Ranks that get this far ahead of the driver wait for it, so that a failure is never far behind.
 _MOST_EVENTS = 1024
@@ -20,7 +20,9 @@ _RING_BYTES = 64 * 1024
 
 
 class Inbox:
-    def __init__(self, workers: Sequence[Worker]) -> None:
+    def __init__(self, workers: Sequence[Worker], relay: Callable[[int, Event], None]) -> None:
+        """`relay` sees each event on arrival, on another thread, however busy the driver is."""
+        self._relay = relay
         here = Place.here()
         self._events: queue.Queue[tuple[int, Event]] = queue.Queue(_MOST_EVENTS)
         self._is_closed = False
@@ -38,7 +40,9 @@ class Inbox:
         try:
             while not self._is_closed:
                 if (frames := reader.take(PAUSE_SECONDS)) is not None:
-                    self._put(rank, _event(frames))
+                    self._relay(rank, event := _event(frames))
+                    if not isinstance(event, Proposed):
+                        self._put(rank, event)
         except RankwiseError:
             self._put(rank, Lost())
         finally:
@@ -63,6 +67,6 @@ class Inbox:
 def _event(frames: list[bytearray]) -> Event:
     try:
         event: Event = decode(frames)
-    except Exception as error:  # a user's value that this process can't unpickle
-        return Raised(Failure.of(error, "the driver"))
+    except BaseException as error:  # only a return value can fail to unpickle
+        return Returned(None, False, Failure.of(error, "the driver"))
     return event

@@ -2,14 +2,13 @@
 
 import contextlib
 import dataclasses
-import time
 from collections.abc import Callable, Collection
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from typing import Any
 
-from rankwise.comm import WorkerGroup
+from rankwise.comm import WorkerGroup, _clock
 from rankwise.comm._errors import WorkerDiedError
-from rankwise.comm._waiting import Deadline
+from rankwise.comm._waiting import Deadline, wait_for_any, wait_for_futures
 from rankwise.comm._workers.pool import Pool
 from rankwise.comm._workers.results import gather
 from rankwise.comm._workers.worker import Worker
@@ -86,7 +85,7 @@ class Roster:
         return [worker for worker in self.pool.workers if worker not in members]
 
     def _await_newcomers(self) -> list[Worker]:
-        scaling, start = self.scaling, time.monotonic()
+        scaling, start = self.scaling, _clock.now()
         deadline, warning = Deadline(scaling.start_deadline_s), Deadline(self._patience)
         stragglers: Deadline | None = None
         failed_starts = 0
@@ -111,11 +110,11 @@ class Roster:
                 logger.warning("%s; still trying", self._shortage(count, start))
                 warning = Deadline(max(self._patience, 1.0))
             starting = [w._started for w in self._outsiders() if not w._started.done()]
-            wait(starting or [Future()], deadline.pause() or 0.1, FIRST_COMPLETED)
+            wait_for_any(starting, deadline.pause() or 0.1)
 
     def _shortage(self, count: int, start: float) -> str:
         return (
-            f"after {time.monotonic() - start:.0f} s, {count} of {self.scaling.min_workers} "
+            f"after {_clock.now() - start:.0f} s, {count} of {self.scaling.min_workers} "
             f"workers run: {self.pool.launch.shortage() or 'the others are starting'}"
         )
 
@@ -160,7 +159,8 @@ class Roster:
         for rank in (
             ranks if self.backend.supports_warm_restart or not ranks else list(self.members)
         ):
-            self.members.pop(rank)._end(at_once=True)
+            if worker := self.members.pop(rank, None):  # a recovery may have dismissed it
+                worker._end(at_once=True)
 
     def restart_backend(self) -> None:
         """Stops it, for `assemble` to start. Ranks that are still stopping it are replaced."""
@@ -186,7 +186,7 @@ class Roster:
 def _silent(workers: list[Worker]) -> list[Worker]:
     """Those that are dead, or don't answer a roll call in time."""
     answers = {worker: worker.execute_async(int) for worker in workers}
-    wait(answers.values(), _ROLL_CALL_SECONDS)
+    wait_for_futures(answers.values(), _ROLL_CALL_SECONDS)
     return [worker for worker, a in answers.items() if not a.done() or a.exception()]
 
 

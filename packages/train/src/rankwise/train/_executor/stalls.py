@@ -1,10 +1,11 @@
 """Finding the ranks that hold the others up."""
 
-import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import NamedTuple
 
+from rankwise.comm import _clock
+from rankwise.comm._waiting import wait_for_futures
 from rankwise.comm._workers.worker import Worker
 from rankwise.train._config import FailureConfig
 from rankwise.train._errors import TrainingWorkerError, logger
@@ -32,7 +33,9 @@ def find_stall(
     waits = {rank: each.seconds_waited for rank, each in statuses.items() if each.seconds_waited}
     busy = [rank for rank, each in statuses.items() if each.is_running and rank not in waits]
     if waits and (absent := busy or [rank for rank in statuses if rank not in waits]):
-        return Stall(absent, max(waits.values()), "a collective", True)
+        # No rank is to blame for a time in which it waited for the driver.
+        since_held = min(each.seconds_since_held for each in statuses.values())
+        return Stall(absent, min(max(waits.values()), since_held), "a collective", True)
     return Stall(awaited, wait, "a round of reports", False) if awaited else None
 
 
@@ -53,20 +56,20 @@ class StallWatch:
         self._workers, self._config = workers, config
         soonest = min(config.stall_warning_s, config.stall_timeout_s)
         self._interval = min(_LONGEST_INTERVAL_SECONDS, soonest / 2)
-        self._looked_at = self._warned_at = time.monotonic()
+        self._looked_at = self._warned_at = _clock.now()
         self._questions: dict[int, tuple[Future[Status], float]] = {}
         self._round = (-1, 0.0)  # the one that is awaited, and since when
         self._still: tuple[object, float, float] = (None, 0.0, 0.0)
 
     def look(self, round_number: int, awaited: list[int]) -> None:
         """Warns of a stall, and raises TrainingWorkerError once it has lasted too long."""
-        now = time.monotonic()
+        now = _clock.now()
         if self._round[0] != round_number or not awaited:
             self._round = (round_number if awaited else -1, now)
         if now - self._looked_at < self._interval:
             return
         statuses, silences = self._ask()
-        self._looked_at = time.monotonic()
+        self._looked_at = _clock.now()
         standstill = self._standstill(statuses, round_number, now)
         stall = find_stall(statuses, silences, awaited, now - self._round[1]) or standstill
         if stall is None:
@@ -97,12 +100,12 @@ class StallWatch:
         return Stall(sorted(running), now - since, "training", False) if running else None
 
     def _ask(self) -> tuple[dict[int, Status], dict[int, float]]:
-        now, fresh = time.monotonic(), []
+        now, fresh = _clock.now(), []
         for rank, worker in enumerate(self._workers):
             if rank not in self._questions:
                 fresh.append(worker.execute_async(session.status))
                 self._questions[rank] = (fresh[-1], now)
-        wait(fresh, _ANSWER_SECONDS)
+        wait_for_futures(fresh, _ANSWER_SECONDS)
         statuses = {}
         for rank, (question, _) in list(self._questions.items()):
             if question.done():

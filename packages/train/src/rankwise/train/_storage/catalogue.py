@@ -4,7 +4,6 @@ import json
 from typing import NamedTuple
 
 from rankwise.train._errors import StorageError, logger
-from rankwise.train._storage import logs
 from rankwise.train._storage.location import Location
 from rankwise.train._storage.manifest import (
     MANIFEST,
@@ -16,6 +15,7 @@ from rankwise.train._storage.manifest import (
 )
 
 RUN = "rankwise-run.json"
+_MOST_LISTINGS = 100
 
 
 class Published(NamedTuple):
@@ -36,23 +36,36 @@ def mark_as_run(run: Location) -> None:
     if (run / RUN).exists():
         check_run(run)
     else:
+        run.make_folder()
         (run / RUN).write(json.dumps({"version": VERSION}).encode())
 
 
 def published_in(run: Location) -> list[Published]:
     """The complete checkpoints, oldest first. A damaged one is left as it is."""
-    found = []
-    for folder in run.folders():
-        if (folder / MANIFEST).exists():
-            try:
-                found.append(Published(folder, read_manifest(folder)))
-            except Damaged as damage:
-                logger.warning(
-                    "the checkpoint %s is damaged, and not used: %s", folder.name, damage
-                )
+    earlier: list[Location] | None = None
+    found: list[Published] = []
+    # A live run may replace all that were listed before any is read.
+    for _ in range(_MOST_LISTINGS):
+        folders = run.folders()
+        outcomes = [(folder, _read(folder)) for folder in folders]
+        found = [Published(folder, each) for folder, each in outcomes if isinstance(each, Manifest)]
+        if found or folders == earlier:
+            break
+        earlier = folders
+    for folder, damage in outcomes:
+        if isinstance(damage, Exception):
+            logger.warning("the checkpoint %s is damaged, and not used: %s", folder.name, damage)
     return sorted(found, key=lambda each: (each.manifest.round, each.manifest.time))
 
 
-def entries_in(run: Location) -> list[logs.Entry]:
-    file = run / logs.METRICS
-    return logs.parse_entries(file.read(), file) if file.exists() else []
+def _read(folder: Location) -> Manifest | Exception | None:
+    """None for a folder that is no checkpoint, or stopped being one while it was read."""
+    try:
+        try:
+            return read_manifest(folder) if (folder / MANIFEST).exists() else None
+        except Exception:
+            if (folder / MANIFEST).exists():
+                raise
+            return None
+    except (Damaged, PermissionError) as damage:
+        return damage

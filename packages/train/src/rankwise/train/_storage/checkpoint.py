@@ -8,7 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
+from fsspec.implementations.local import LocalFileSystem
+
+from rankwise.train._errors import storage_errors
+from rankwise.train._storage import transfer
 from rankwise.train._storage.location import Location
+from rankwise.train._storage.manifest import is_withdrawn
 
 METADATA = ".metadata.json"
 
@@ -21,7 +26,7 @@ class Checkpoint:
 
     @classmethod
     def from_directory(cls, path: str | os.PathLike[str]) -> Self:
-        return cls(os.path.abspath(os.path.expanduser(path)), Location.of("/").filesystem)
+        return cls(os.path.abspath(os.path.expanduser(path)), LocalFileSystem())
 
     @property
     def path(self) -> str:
@@ -34,10 +39,20 @@ class Checkpoint:
     def to_directory(self, path: str | os.PathLike[str] | None = None) -> str:
         """Copies the files to a local folder, by default a new one, and returns its path."""
         self._check_exists()
-        folder = Path(tempfile.mkdtemp(prefix="checkpoint-") if path is None else path)
-        folder.mkdir(parents=True, exist_ok=True)
-        self._location.download(folder)
-        return str(folder)
+        folder = temporary_folder() if path is None else str(Path(path))
+        target = Location.of(os.path.abspath(folder), LocalFileSystem())
+        remedy = "make room there, or choose another folder (TMPDIR sets the default)"
+        try:
+            with storage_errors(f"copy {self._location} to {folder}", remedy):
+                target.make_folder()
+                transfer.download(self._location, target)
+        except BaseException:
+            if path is None:
+                target.delete_folder()
+            raise
+        finally:
+            self._check_exists()  # a live run may have deleted some of it meanwhile
+        return folder
 
     @contextlib.contextmanager
     def as_directory(self) -> Iterator[str]:
@@ -46,21 +61,30 @@ class Checkpoint:
         if self._location.is_local:
             yield self.path
         else:
-            with tempfile.TemporaryDirectory(prefix="checkpoint-") as folder:
-                yield self.to_directory(folder)
+            with self._local_copy() as folder:
+                yield folder
+
+    @contextlib.contextmanager
+    def _local_copy(self) -> Iterator[str]:
+        folder = self.to_directory()
+        try:
+            yield folder
+        finally:
+            Location.of(folder, LocalFileSystem()).delete_folder()
 
     def get_metadata(self) -> dict[str, Any]:
         file = self._location / METADATA
         return dict(json.loads(file.read())) if file.exists() else {}
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:
+        self._location.make_folder()
         (self._location / METADATA).write(json.dumps(metadata).encode())
 
     def update_metadata(self, metadata: dict[str, Any]) -> None:
         self.set_metadata(self.get_metadata() | metadata)
 
     def _check_exists(self) -> None:
-        if not self._location.exists():
+        if is_withdrawn(self._location) or not self._location.exists():
             raise FileNotFoundError(
                 f"there is no checkpoint at {self._location}; was it deleted by num_to_keep?"
             )
@@ -73,6 +97,11 @@ class Checkpoint:
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self._location)!r})"
+
+
+def temporary_folder() -> str:
+    with storage_errors("make a temporary folder", "set TMPDIR to a folder that has room"):
+        return tempfile.mkdtemp(prefix="checkpoint-")
 
 
 def checkpoint_at(location: Location) -> Checkpoint:

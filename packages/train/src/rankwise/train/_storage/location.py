@@ -1,18 +1,44 @@
-"""A path in any fsspec file system."""
+"""A path in any fsspec file system.
+
+Names are literal, so nothing here calls fsspec's `rm`, `copy`, `get` or `put`, which read `*`, `?`
+and `[` as patterns. Nor its `exists`, `isdir` or `find`, which take any error for a missing file.
+"""
 
 import contextlib
 import os
 import posixpath
 import secrets
 import shutil
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import fsspec
 from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.local import LocalFileSystem
+
+from rankwise.train._storage import filesystems
+
+_BLOCK_BYTES = 4 * 2**20
+
+
+class Child(NamedTuple):
+    name: str
+    is_folder: bool
+    size: int
+
+
+def portable(name: str) -> str:
+    """The same text in any locale. In an ASCII one, Python escapes each byte of a UTF-8 name."""
+    return name.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
+def _native(name: str) -> str:
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:
+        return os.fsdecode(name.encode(errors="surrogateescape"))
+    return name
 
 
 @dataclass(frozen=True)
@@ -22,14 +48,11 @@ class Location:
 
     @classmethod
     def of(cls, url: str | os.PathLike[str], filesystem: Any = None) -> "Location":
-        """`filesystem` is fsspec's or pyarrow's. Without one, `url` is a URL or a local path."""
-        if filesystem is None:
-            return cls(*fsspec.url_to_fs(os.fspath(url)))
-        if not isinstance(filesystem, fsspec.AbstractFileSystem):
-            filesystem = ArrowFSWrapper(filesystem)
-        return cls(filesystem, filesystem._strip_protocol(os.fspath(url)))
+        filesystem, path = filesystems.resolve(url, filesystem)
+        return cls(filesystem, _native(path) if isinstance(filesystem, LocalFileSystem) else path)
 
     def __truediv__(self, name: str) -> "Location":
+        name = _native(name) if self.is_local else portable(name)
         return Location(self.filesystem, posixpath.join(self.path, name))
 
     def __str__(self) -> str:
@@ -49,58 +72,88 @@ class Location:
         self.filesystem.invalidate_cache()
         return self.filesystem
 
+    def describe(self) -> Child | None:
+        """None if nothing is here. A link counts as its target."""
+        try:
+            if self.is_local:
+                status = os.stat(self.path)
+                return Child(self.name, stat.S_ISDIR(status.st_mode), status.st_size)
+            return _child(self._fresh.info(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
     def exists(self) -> bool:
-        return bool(self._fresh.exists(self.path))
+        return self.describe() is not None
+
+    def children(self) -> list[Child]:
+        """By name. A folder that is gone has none."""
+        try:
+            if self.is_local:
+                return sorted(filter(None, ((self / n).describe() for n in os.listdir(self.path))))
+            entries = self._fresh.ls(self.path, detail=True)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        # An object store may list the empty object that stands for the folder itself.
+        return sorted(_child(e) for e in entries if e["name"].strip("/") != self.path.strip("/"))
 
     def folders(self) -> list["Location"]:
-        entries = self._fresh.ls(self.path, detail=True)
-        names = [entry["name"].rstrip("/") for entry in entries if entry["type"] == "directory"]
-        return [self / posixpath.basename(name) for name in sorted(names)]
+        return [self / child.name for child in self.children() if child.is_folder]
+
+    def walk(self) -> Iterator[Child]:
+        """All below, named by relative paths, with each folder before its content."""
+        for child in self.children():
+            yield child._replace(name=portable(child.name))
+            for inner in (self / child.name).walk() if child.is_folder else ():
+                yield inner._replace(name=f"{portable(child.name)}/{inner.name}")
 
     def files(self) -> dict[str, int]:
         """The size of each file below, by its relative path."""
-        if self.is_local:  # fsspec would give the size of a link, and not of its target
-            found = (
-                Path(folder, name)
-                for folder, _, names in os.walk(self.path, followlinks=True)
-                for name in names
-            )
-            return {str(path.relative_to(self.path)): path.stat().st_size for path in found}
-        listing = self._fresh.find(self.path, detail=True)
-        return {posixpath.relpath(name, self.path): info["size"] for name, info in listing.items()}
+        return {each.name: each.size for each in self.walk() if not each.is_folder}
 
     def read(self) -> bytes:
         return bytes(self._fresh.cat_file(self.path))
 
     def write(self, content: bytes) -> None:
         """Whole or not at all."""
-        with self._replacement() as temporary, self.filesystem.open(temporary, "wb") as file:
-            file.write(content)
+        with self._replacement() as path:
+            self.filesystem.pipe_file(path, content)
 
-    def upload(self, source: Path) -> None:
-        """Whole or not at all."""
-        with self._replacement() as temporary:
-            self.filesystem.put_file(str(source), temporary)
+    def upload(self, source: str) -> None:
+        with self._replacement() as path:
+            if isinstance(self.filesystem, ArrowFSWrapper):  # its `put_file` makes every parent
+                with open(source, "rb") as file, self.filesystem.open(path, "wb") as stream:
+                    shutil.copyfileobj(file, stream, _BLOCK_BYTES)
+            else:
+                self.filesystem.put_file(source, path)
 
     @contextlib.contextmanager
     def _replacement(self) -> Iterator[str]:
-        self._parent._make_folder()
-        temporary = (self._parent / f".rankwise-{secrets.token_hex(8)}").path
-        yield temporary
-        if self.is_local:
-            with open(temporary, "rb") as file:
-                os.fsync(file.fileno())
-            os.replace(temporary, self.path)
-        else:
-            self._fresh.mv(temporary, self.path)
+        """The path to write to, so that readers see the old content or all of the new."""
+        if not filesystems.can_rename(self.filesystem):
+            yield self.path
+            return
+        temporary = self._parent / f".rankwise-{secrets.token_hex(8)}"
+        try:
+            yield temporary.path
+            if self.is_local:
+                with open(temporary.path, "rb") as file:
+                    os.fsync(file.fileno())
+                os.replace(temporary.path, self.path)
+            else:
+                self._fresh.mv(temporary.path, self.path)
+        except BaseException:
+            with contextlib.suppress(Exception):  # a full disk needs the room back
+                self.filesystem.rm_file(temporary.path)
+            raise
 
     @property
     def _parent(self) -> "Location":
         return Location(self.filesystem, posixpath.dirname(self.path))
 
-    def _make_folder(self) -> None:
+    def make_folder(self) -> None:
         """Ranks race to make each level, and some file systems then fail despite `exist_ok`."""
-        for levels_left in reversed(range(self.path.count("/") + 1)):
+        can_race = not self.is_local and filesystems.can_rename(self.filesystem)
+        for levels_left in reversed(range(self.path.count("/") + 1 if can_race else 1)):
             try:
                 self._fresh.makedirs(self.path, exist_ok=True)
                 return
@@ -108,20 +161,39 @@ class Location:
                 if not levels_left:
                     raise
 
-    def download(self, folder: Path) -> None:
+    def set_mode(self, mode: int) -> None:
+        """Where the storage has modes: FAT and many network mounts refuse."""
         if self.is_local:
-            shutil.copytree(self.path, folder, dirs_exist_ok=True)
-            return
-        for name in self.files():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            self.filesystem.get_file((self / name).path, str(folder / name))
+            with contextlib.suppress(OSError):
+                os.chmod(self.path, mode)
 
-    def delete(self) -> None:
-        if not self.exists():
-            return
-        if self.is_local and os.path.isdir(self.path):  # fsspec reads [ and * as a pattern
-            shutil.rmtree(self.path)
-        elif self.filesystem.isdir(self.path):
-            self.filesystem.rm(self.path, recursive=True)
-        else:
+    def delete_file(self) -> None:
+        if self.exists():
             self.filesystem.rm_file(self.path)
+
+    def delete_folder(self, last: str = "") -> None:
+        """With all that is in it. The file named `last` goes last. Links aren't followed."""
+        if self.is_local and os.path.islink(self.path):
+            os.unlink(self.path)
+            return
+        if self.is_local and not os.access(self.path, os.R_OK | os.W_OK | os.X_OK):
+            self.set_mode(stat.S_IRWXU)
+        for child in sorted(self._deletable(), key=lambda each: each.name == last):
+            if child.is_folder:
+                (self / child.name).delete_folder()
+            else:
+                self.filesystem.rm_file((self / child.name).path)
+        # In an object store, a folder goes with its last file.
+        with contextlib.suppress(OSError if not self.is_local else FileNotFoundError):
+            self._fresh.rmdir(self.path)
+
+    def _deletable(self) -> list[Child]:
+        if not (self.is_local and self.exists()):
+            return self.children()
+        with os.scandir(self.path) as entries:
+            return [Child(e.name, e.is_dir(follow_symlinks=False), 0) for e in entries]
+
+
+def _child(info: dict[str, Any]) -> Child:
+    name = posixpath.basename(info["name"].rstrip("/"))
+    return Child(name, info["type"] == "directory", info.get("size") or 0)

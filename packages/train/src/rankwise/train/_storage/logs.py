@@ -1,71 +1,68 @@
-"""A run's metrics, as JSON Lines and for TensorBoard."""
+"""A run's metrics, as JSON Lines and for TensorBoard. A log that fails only warns."""
 
 import json
-import os
 import time
-from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from rankwise.train._errors import logger
-
-METRICS = "metrics.jsonl"
-TENSORBOARD = "tensorboard"
-
-Entry = dict[str, Any]  # its keys are round, time and metrics
-
-
-def parse_entries(content: bytes, source: object) -> list[Entry]:
-    entries = []
-    for number, line in enumerate(content.splitlines(), start=1):
-        try:
-            entry = json.loads(line)
-            entries.append({**entry, "round": int(entry["round"]), "metrics": {**entry["metrics"]}})
-        except (ValueError, KeyError, TypeError, RecursionError):
-            if line.strip():  # as a kill in mid-write leaves it
-                logger.warning("line %d of %s is no report, and is left out", number, source)
-    return entries
+from rankwise.train._metrics import loggable, scalars
+from rankwise.train._storage import tensorboard
+from rankwise.train._storage.history import METRICS, PARTS, Entry, read_history
+from rankwise.train._storage.location import Location
+from rankwise.train._storage.log_files import (
+    AppendedFile,
+    LogFile,
+    UploadedEvents,
+    UploadedHistory,
+    new_part_name,
+)
 
 
 class Logs:
-    """In a local folder. Each round is there once: those that are run again replace the old."""
+    """Each round is there once: those that are run again replace the old."""
 
-    def __init__(self, folder: Path, entries: list[Entry], next_round: int) -> None:
-        from tensorboardX import SummaryWriter  # slow to import, and workers never need it
+    def __init__(self, run: Location) -> None:
+        self._run = run
+        self.entries: list[Entry] = []
+        self._files: list[LogFile] = []
+        self._history = run / METRICS
+        try:
+            self.entries = read_history(run)
+        except Exception as error:
+            logger.warning("cannot read the log %s (%r); it is left as it is", self._history, error)
+            self._history = run / PARTS / new_part_name()
 
-        self.entries = [entry for entry in entries if entry["round"] < next_round]
-        draft = folder / f".{METRICS}"
-        self._file = draft.open("w", encoding="utf-8")
-        self._file.writelines(map(_line, self.entries))
-        self._file.flush()
-        os.replace(draft, folder / METRICS)
-        self._board = SummaryWriter(
-            str(folder / TENSORBOARD),
-            purge_step=next_round,
-            flush_secs=10,
-            # Its own names change only each second, and a recovery can be quicker.
-            filename_suffix=f".{time.time_ns()}",
-        )
+    def rewind(self, next_round: int) -> None:
+        if self._run.is_local:
+            self.close()
+        else:
+            for file in self._files[1:]:  # the history is about to be written anew
+                file.flush()
+        self.entries = [entry for entry in self.entries if entry["round"] < next_round]
+        lines = b"".join(_line(entry, loggable(entry["metrics"])) for entry in self.entries)
+        board = self._run / tensorboard.FOLDER / tensorboard.new_file_name()
+        events = tensorboard.header() + tensorboard.restart(next_round)
+        if self._run.is_local:
+            self._files = [AppendedFile(self._history, lines), AppendedFile(board, events)]
+            self.flush()
+        else:
+            self._files = [UploadedHistory(self._history, lines), UploadedEvents(board, events)]
 
     def add(self, round_: int, metrics: dict[str, Any]) -> None:
-        self.entries.append({"round": round_, "time": time.time(), "metrics": metrics})
-        self._file.write(_line(self.entries[-1]))
-        self._file.flush()
-        for name, value in scalars(metrics):
-            self._board.add_scalar(name, value, round_)
+        history, board = self._files
+        entry, plain = {"round": round_, "time": time.time(), "metrics": metrics}, loggable(metrics)
+        self.entries.append(entry)
+        history.append(_line(entry, plain))
+        board.append(tensorboard.scalars(round_, scalars(plain)))
+
+    def flush(self) -> None:
+        for file in self._files:
+            file.flush()
 
     def close(self) -> None:
-        self._file.close()
-        self._board.close()
+        while self._files:
+            self._files.pop(0).flush(is_last=True)
 
 
-def _line(entry: Entry) -> str:
-    return json.dumps(entry, default=repr) + "\n"
-
-
-def scalars(metrics: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    for name, value in metrics.items():
-        if isinstance(value, Mapping):
-            yield from scalars(value, f"{prefix}{name}/")
-        elif isinstance(value, int | float):
-            yield f"{prefix}{name}", value
+def _line(entry: Entry, metrics: dict[str, Any]) -> bytes:
+    return json.dumps({**entry, "metrics": metrics}).encode() + b"\n"

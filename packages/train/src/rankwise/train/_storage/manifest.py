@@ -1,17 +1,20 @@
 """The file that publishes a checkpoint. `docs/train-storage.md` describes the format."""
 
 import json
-from dataclasses import asdict, dataclass
+import os
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from rankwise.train._errors import StorageError
-from rankwise.train._storage.location import Location
+from rankwise.train._metrics import loggable
+from rankwise.train._storage.location import Location, portable
 
 VERSION = 1
 MANIFEST = "rankwise-manifest.json"
 # In a folder that is being written or deleted. Rankwise clears away no folder that lacks it.
+# It is empty in the first case, and not in the second.
 UNFINISHED = "rankwise-unfinished"
 
 
@@ -27,24 +30,43 @@ class Manifest:
     metrics: dict[str, Any]
     files: dict[str, int]  # sizes, by relative path
     shard_ranks: list[int]  # those that gave a file which no other did
+    modes: dict[str, int] = field(default_factory=dict)  # of files and folders; may be left out
 
 
 def write_manifest(folder: Location, manifest: Manifest) -> None:
-    text = json.dumps({"version": VERSION, **asdict(manifest)}, indent=1, default=repr)
-    (folder / MANIFEST).write(text.encode())
-    (folder / UNFINISHED).delete()
+    content = {"version": VERSION, **vars(manifest), "metrics": loggable(manifest.metrics)}
+    (folder / MANIFEST).write(json.dumps(content, indent=1).encode())
+
+
+def withdraw(folder: Location) -> None:
+    """Makes a folder no checkpoint, and marks it as being deleted."""
+    if folder.is_local and (folder / MANIFEST).exists():  # this works on a full disk too
+        os.replace((folder / MANIFEST).path, (folder / UNFINISHED).path)
+    elif (folder / MANIFEST).exists():
+        (folder / UNFINISHED).write(b"deleted")
+        (folder / MANIFEST).delete_file()
+
+
+def is_withdrawn(folder: Location) -> bool:
+    marker = (folder / UNFINISHED).describe()
+    return marker is not None and marker.size > 0
+
+
+def parse_manifest(folder: Location) -> Manifest:
+    text = (folder / MANIFEST).read()
+    try:
+        content = json.loads(text)
+        check_version(folder, content["version"])
+        return msgspec.convert(content, Manifest)
+    except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
+        raise Damaged(f"{folder / MANIFEST} can't be read ({error})") from error
 
 
 def read_manifest(folder: Location) -> Manifest:
     """Raises Damaged unless each file is there, with its size."""
-    try:
-        content = json.loads((folder / MANIFEST).read())
-        check_version(folder, content["version"])
-        manifest = msgspec.convert(content, Manifest)
-    except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
-        raise Damaged(f"{folder / MANIFEST} can't be read ({error})") from error
-    found = folder.files()
-    for name, size in manifest.files.items():
+    manifest, found = parse_manifest(folder), folder.files()
+    for stored_name, size in manifest.files.items():
+        name = portable(stored_name)
         if found.get(name) != size:
             state = f"has {found[name]} bytes, not {size}" if name in found else "is missing"
             raise Damaged(f"{folder / name} {state}")

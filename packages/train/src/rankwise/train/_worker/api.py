@@ -1,21 +1,16 @@
 """What a training function calls."""
 
-import copy
 import enum
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy
-import torch
-
 from rankwise.train._config import check_folder_name
+from rankwise.train._errors import only_warning
+from rankwise.train._metrics import snapshot
 from rankwise.train._protocol import Task
 from rankwise.train._storage.checkpoint import Checkpoint
 from rankwise.train._worker import session
-
-_ATOMS = frozenset({int, float, str, bool, type(None)})
 
 
 class CheckpointUploadMode(enum.Enum):
@@ -42,40 +37,26 @@ def report(
     if not isinstance(metrics, Mapping):
         raise TypeError(f"metrics must be a dict, not {type(metrics).__name__}")
     if checkpoint is None:
-        running.reporter.report_metrics(_plain(metrics))
+        running.reporter.report_metrics(snapshot(metrics))
         return
     if not isinstance(checkpoint, Checkpoint):
         raise TypeError(f"expected Checkpoint.from_directory(...), not {checkpoint!r}")
     name = "checkpoint" if checkpoint_dir_name is None else checkpoint_dir_name
     check_folder_name("checkpoint_dir_name", name)
     in_background = CheckpointUploadMode(checkpoint_upload_mode) is CheckpointUploadMode.ASYNC
-    running.reporter.report_checkpoint(_plain(metrics), checkpoint, name, sharded, in_background)
+    running.reporter.report_checkpoint(snapshot(metrics), checkpoint, name, sharded, in_background)
     if delete_local_checkpoint_after_upload and _is_scratch(checkpoint, running.task):
-        checkpoint._location.delete()
+        with only_warning(f"delete {checkpoint.path}"):
+            checkpoint._location.delete_folder()
 
 
 def _is_scratch(checkpoint: Checkpoint, task: Task) -> bool:
     """Whether it is local, and neither holds nor lies in the run or what it resumed from."""
-    path = Path(checkpoint.path).resolve()
-    kept = [Path(each.path).resolve() for each in (task.run, task.checkpoint) if each]
+    path = Path("/", checkpoint.path).resolve()
+    kept = [Path("/", each.path).resolve() for each in (task.run, task.checkpoint) if each]
     return checkpoint._location.is_local and not any(
         path.is_relative_to(each) or each.is_relative_to(path) for each in kept
     )
-
-
-def _plain(value: Any) -> Any:
-    """A copy that JSON can hold, bar objects that will be logged by their repr."""
-    if type(value) in _ATOMS:
-        return value
-    if isinstance(value, Mapping):
-        if any(type(key) is not str for key in value):
-            json.dumps(dict.fromkeys(value))  # raises if a key can't be logged
-        return {key: _plain(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    if isinstance(value, torch.Tensor | numpy.ndarray | numpy.generic):
-        return value.tolist()
-    return copy.deepcopy(value)
 
 
 def get_checkpoint() -> Checkpoint | None:

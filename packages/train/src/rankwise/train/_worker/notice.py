@@ -6,6 +6,8 @@ question that gets a yes: one that no rank has asked yet.
 
 import threading
 
+from rankwise.comm._waiting import wait_until
+
 # A rank goes on without the driver's word after this long.
 _HOLD_SECONDS = 10.0
 
@@ -20,10 +22,14 @@ class Notice:
 
     def ask(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: not self._is_held, _HOLD_SECONDS)
+            if self._is_held:
+                wait_until(self._is_released_within, _HOLD_SECONDS)
             self._asked += 1
             self.was_given |= self._first_yes is not None and self._asked >= self._first_yes
             return self.was_given
+
+    def _is_released_within(self, seconds: float) -> bool:
+        return self._changed.wait_for(lambda: not self._is_held, seconds)
 
     def hold(self) -> int:
         with self._changed:

@@ -2,41 +2,42 @@
 
 import collections
 import contextlib
-import tempfile
+import pickle
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 from rankwise.comm._serial import SerialThread
 from rankwise.train._errors import StorageError
 from rankwise.train._protocol import Reported, Seat, Shard, Task
+from rankwise.train._storage import transfer
 from rankwise.train._storage.catalogue import RUN
 from rankwise.train._storage.checkpoint import Checkpoint
-from rankwise.train._storage.manifest import MANIFEST, UNFINISHED
+from rankwise.train._worker.backlog import Backlog
 
 # Each takes a copy's room on the local disk.
 _MOST_BACKGROUND_UPLOADS = 2
 
 
 class Reporter:
-    def __init__(self, task: Task, seat: Seat, post: Callable[[Reported], None]) -> None:
-        self._run, self._attempt, self._post = task.run, seat.attempt, post
+    def __init__(
+        self, task: Task, seat: Seat, post: Callable[[Reported], None], backlog: Backlog
+    ) -> None:
+        self._run, self._attempt, self._post, self._backlog = task.run, seat.attempt, post, backlog
         self.round = task.first_round
         self._lock = threading.Lock()
         self._background: SerialThread | None = None
         self._under_way: collections.deque[Future[None]] = collections.deque()
         self._room = threading.Semaphore(_MOST_BACKGROUND_UPLOADS)
+        self._sees_run = False
+        self._unsaved: tuple[Checkpoint, Reported] | None = None
 
     def report_metrics(self, metrics: dict[str, Any]) -> None:
         with self._lock:
             self._settle(wait=False)
-            if self._under_way:
-                self._in_background(self._post, Reported(metrics, None))
-            else:
-                self._post(Reported(metrics, None))
-            self.round += 1
+            self._give_up_unsaved()
+            self._post_in_turn(Reported(metrics, None))
 
     def report_checkpoint(
         self,
@@ -46,44 +47,80 @@ class Reporter:
         sharded: bool | None,
         in_background: bool,
     ) -> None:
-        with self._lock, contextlib.ExitStack() as held:
+        with self._lock:
             self._settle(wait=not in_background)
-            if in_background:
-                held.enter_context(self._room)
-                copy = held.enter_context(tempfile.TemporaryDirectory(prefix="rankwise-upload-"))
-                source = checkpoint.to_directory(copy)
+            if self._is_retry(metrics, checkpoint):
+                self._unsaved = None
             else:
-                source = held.enter_context(checkpoint.as_directory())
-            files = _files_of(source)
-            shard = Shard(f"{name}_{self.round:06d}_{self._attempt}", files, sharded)
-            arguments = (Path(source), Reported(metrics, shard), held.pop_all())
-            if in_background:
-                self._in_background(self._upload, *arguments)
-            else:
-                self._upload(*arguments)
+                self._give_up_unsaved()
+                self._backlog.add_checkpoint()
+            shard = Shard(f"{name}_{self.round:06d}_{self._attempt}", {}, sharded)
+            try:
+                self._save(metrics, checkpoint, shard, in_background)
+            except Exception:
+                self._unsaved = checkpoint, Reported(metrics, shard._replace(has_failed=True))
+                raise
             self.round += 1
 
-    def _upload(self, source: Path, report: Reported, held: contextlib.ExitStack) -> None:
+    def _is_retry(self, metrics: dict[str, Any], checkpoint: Checkpoint) -> bool:
+        if self._unsaved is None or not metrics:
+            return False
+        source, report = self._unsaved
+        return source == checkpoint and pickle.dumps(report.metrics) == pickle.dumps(metrics)
+
+    def _give_up_unsaved(self) -> None:
+        """The function caught a failed save and went on. That call still counts as a round, or this
+        rank's later files would be published beside the other ranks' earlier ones."""
+        if self._unsaved is not None:
+            (_, report), self._unsaved = self._unsaved, None
+            self._post_in_turn(report)
+
+    def _post_in_turn(self, report: Reported) -> None:
+        if self._under_way:
+            self._in_background(self._post, report)
+        else:
+            self._post(report)
+        self.round += 1
+
+    def _save(
+        self, metrics: dict[str, Any], checkpoint: Checkpoint, shard: Shard, in_background: bool
+    ) -> None:
+        with contextlib.ExitStack() as held:
+            source = Checkpoint.from_directory(held.enter_context(checkpoint.as_directory()))
+            contents = transfer.contents_of(source.path)
+            if in_background:
+                held.enter_context(self._room)
+                source = Checkpoint.from_directory(held.enter_context(source._local_copy()))
+                contents = transfer.contents_of(source.path)
+            report = Reported(metrics, shard._replace(files=contents.files, modes=contents.modes))
+            if in_background:
+                self._in_background(self._upload, source, contents, report, held=held.pop_all())
+            else:
+                self._upload(source, contents, report)
+
+    def _upload(self, source: Checkpoint, contents: transfer.Contents, report: Reported) -> None:
         assert report.shard is not None
         folder = self._run / report.shard.folder
-        with held:
-            if not (self._run / RUN).exists():
+        with transfer.saving_to(folder):
+            if not (self._sees_run or (self._run / RUN).exists()):
                 raise StorageError(
                     f"this worker can't see {self._run}; on several machines, storage_path must "
                     "be a shared folder or a URL"
                 )
-            (folder / UNFINISHED).write(b"")
-            for name in report.shard.files:
-                (folder / name).upload(source / name)
+            self._sees_run = True
+            transfer.upload(source._location, contents, folder)
         self._post(report)
 
-    def _in_background(self, function: Callable[..., None], *args: Any) -> None:
+    def _in_background(
+        self, function: Callable[..., None], *args: Any, held: contextlib.ExitStack | None = None
+    ) -> None:
         earlier = self._under_way[-1] if self._under_way else None
 
         def run() -> None:
-            if earlier is not None:
-                earlier.result()  # after a lost report, the driver would count the rounds wrong
-            function(*args)
+            with held or contextlib.nullcontext():
+                if earlier is not None:
+                    earlier.result()  # after a lost report, the driver would count the rounds wrong
+                function(*args)
 
         self._background = self._background or SerialThread("rankwise-upload")
         self._under_way.append(self._background.submit(run))
@@ -96,15 +133,8 @@ class Reporter:
 
     def finish(self) -> None:
         try:
+            self._give_up_unsaved()
             self._settle(wait=True)
         finally:
             if self._background is not None:
                 self._background.stop()
-
-
-def _files_of(source: str) -> dict[str, int]:
-    if not Path(source).is_dir():
-        raise NotADirectoryError(f"a checkpoint is a folder, and {source} is a file")
-    # The folder may be an earlier checkpoint, whose manifest must not publish this one.
-    files = Checkpoint.from_directory(source)._location.files()
-    return {name: size for name, size in files.items() if name not in (MANIFEST, UNFINISHED)}

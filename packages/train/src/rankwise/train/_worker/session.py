@@ -20,9 +20,12 @@ from rankwise.comm._channels import Peer, open_writer
 from rankwise.comm._channels.codec import encode
 from rankwise.comm._collectives.watch import open_watches
 from rankwise.comm._failure import Failure
-from rankwise.comm._waiting import PAUSE_SECONDS
+from rankwise.comm._waiting import PAUSE_SECONDS, wait_until
+from rankwise.train._data import randomness  # noqa: F401  it notes the seeds that no user set
 from rankwise.train._protocol import Event, Preempted, Raised, Returned, Seat, Status, Task
 from rankwise.train._worker import output
+from rankwise.train._worker.agreements import Agreements
+from rankwise.train._worker.backlog import Backlog
 from rankwise.train._worker.notice import Notice
 from rankwise.train._worker.reporter import Reporter
 
@@ -35,8 +38,10 @@ class Session:
     def __init__(self, task: Task, seat: Seat) -> None:
         self.task, self.seat = task, seat
         self.notice = Notice()
-        self.reporter = Reporter(task, seat, self.post)
-        self.is_stopped = False
+        self.agreements = Agreements(seat.ranks.world_rank, self.post)
+        self.backlog = Backlog(task.most_checkpoints_ahead)
+        self.reporter = Reporter(task, seat, self.post, self.backlog)
+        self.is_stopped = self._has_dropped = False
         self._name = f"rank {seat.ranks.world_rank} (pid {os.getpid()} on {seat.metadata.hostname})"
         self._events = open_writer(Peer(-1, "the driver"), seat.events)
         self._posting = threading.RLock()
@@ -46,8 +51,10 @@ class Session:
         frames = encode(event)
         # If the driver has stopped listening, it has ended this attempt or is about to.
         with self._posting, contextlib.suppress(ClosedError, PeerLostError):
-            while not self._events.put(frames, PAUSE_SECONDS) and not self.is_stopped:
-                pass
+            # After one is dropped so are the rest, or the driver would count the rounds wrong.
+            while not self._has_dropped and not self._events.put(frames, PAUSE_SECONDS):
+                self._has_dropped = self.is_stopped
+                self.backlog.note_held()
 
     def check_wanted(self) -> None:
         if self.is_stopped:
@@ -61,9 +68,15 @@ class Session:
                         value = self.task.function()
                 finally:
                     self.reporter.finish()
-            self.post(Returned(value, self.notice.was_given))
+            self._post_return(value)
         except BaseException as error:
             self._post_failure(error)
+
+    def _post_return(self, value: object) -> None:
+        try:
+            self.post(Returned(value, self.notice.was_given))
+        except BaseException as error:  # the other ranks still get to finish
+            self.post(Returned(None, self.notice.was_given, Failure.of(error, self._name)))
 
     def _post_failure(self, error: BaseException) -> None:
         try:
@@ -75,8 +88,14 @@ class Session:
     def stop(self) -> None:
         self.is_stopped = True
         self.notice.release(None)
+        self.agreements.stop()
+        self.backlog.stop()
         for watch in open_watches():
             watch.abort()
+
+    def ends_within(self, seconds: float) -> bool:
+        self.thread.join(seconds)
+        return not self.thread.is_alive()
 
     def close(self) -> None:
         with self._posting:
@@ -126,14 +145,13 @@ def status() -> Status:
     users = next((i for i, each in enumerate(frames) if each.filename == __file__), -1) + 1
     waited = max((watch.seconds_waited() for watch in open_watches()), default=0.0)
     stack = "".join(traceback.format_list(frames[users:])).rstrip()
-    return Status(True, waited, stack, time.process_time())
+    return Status(True, waited, stack, time.process_time(), current().backlog.seconds_since_held())
 
 
 def has_ended(seconds: float) -> bool:
     """Waits for the training function, and frees what it held."""
     if _session is not None:
-        _session.thread.join(seconds)
-        if _session.thread.is_alive():
+        if not wait_until(_session.ends_within, seconds):
             return False
         gc.collect()  # a model in a reference cycle would keep its device memory
     return True

@@ -1,0 +1,122 @@
+"""The random number generators that a sampler may draw from, behind one interface."""
+
+import contextlib
+import hashlib
+import pickle
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch.utils.data import Sampler
+
+
+class Source(NamedTuple):
+    get_state: Callable[[], Any]  # in a form that can be compared and sent
+    set_state: Callable[[Any], object]
+    seed: Callable[[int], object] | None = None
+    initial_seed: Callable[[], int] | None = None
+
+
+def _of_torch(generator: torch.Generator) -> Source:
+    return Source(
+        lambda: generator.get_state().numpy().tobytes(),
+        lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+        generator.manual_seed,
+        generator.initial_seed,
+    )
+
+
+def _of_numpy(generator: Any) -> Source:
+    """A RandomState, or the module that stands for the global one."""
+    return Source(
+        lambda: pickle.dumps(generator.get_state(legacy=False)),
+        lambda state: generator.set_state(pickle.loads(state)),
+        lambda seed: generator.seed(seed % 2**32),
+    )
+
+
+def _of_numpy_bits(bits: numpy.random.BitGenerator) -> Source:
+    return Source(
+        lambda: pickle.dumps(bits.state), lambda state: setattr(bits, "state", pickle.loads(state))
+    )
+
+
+def _of_python(generator: Any) -> Source:
+    return Source(generator.getstate, generator.setstate, generator.seed)
+
+
+def global_sources() -> list[Source]:
+    return [_of_torch(torch.default_generator), _of_numpy(numpy.random), _of_python(random)]
+
+
+def samplers_in(sampler: object) -> list[Any]:
+    """It, and those that it wraps."""
+    found = [sampler]
+    for each in found:
+        for name, value in getattr(each, "__dict__", {}).items():
+            is_sampler = name == "sampler" or isinstance(value, Sampler)
+            if is_sampler and not any(value is other for other in found):
+                found.append(value)
+    return found
+
+
+def own_sources(sampler: object) -> list[Source]:
+    """The generators that it keeps as attributes."""
+    values = (v for each in samplers_in(sampler) for v in getattr(each, "__dict__", {}).values())
+    sources = []
+    for value in {id(each): each for each in values}.values():
+        if isinstance(value, torch.Generator) and value is not torch.default_generator:
+            sources.append(_of_torch(value))
+        elif isinstance(value, numpy.random.RandomState):
+            sources.append(_of_numpy(value))
+        elif isinstance(value, numpy.random.Generator):
+            sources.append(_of_numpy_bits(value.bit_generator))
+        elif type(value) is random.Random:
+            sources.append(_of_python(value))
+    return sources
+
+
+def _mix(*values: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=7).digest())
+
+
+def _seed_of(source: Source) -> int:
+    return source.initial_seed() if source.initial_seed else _mix(source.get_state())
+
+
+# A worker imports this before any of the user's code runs.
+_UNSEEDED = frozenset(map(_seed_of, global_sources()))
+
+
+def users_seed(source: Source) -> int:
+    """0 if the user gave none, so that an epoch's order is the same after a restart."""
+    return 0 if (seed := _seed_of(source)) in _UNSEEDED else seed
+
+
+def state_for(source: Source, seed: int, epoch: int) -> Any:
+    assert source.seed is not None
+    own = source.get_state()
+    source.seed(_mix(seed, epoch))
+    state = source.get_state()
+    source.set_state(own)
+    return state
+
+
+class SharedDraws:
+    """States that all ranks' samplers draw from, whatever else each rank draws in between."""
+
+    def __init__(self, sources: Sequence[Source], states: Sequence[Any]) -> None:
+        self._sources, self._states = sources, states
+
+    @contextlib.contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """A generator that is in the shared state already just moves on, as in plain PyTorch."""
+        with contextlib.ExitStack() as undo:
+            for source, shared in zip(self._sources, self._states, strict=True):
+                if (own := source.get_state()) != shared:
+                    undo.callback(source.set_state, own)
+                    source.set_state(shared)
+            yield
+            self._states = [source.get_state() for source in self._sources]

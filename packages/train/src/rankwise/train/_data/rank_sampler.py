@@ -1,0 +1,127 @@
+"""One rank's part of whatever a user's sampler gives."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from rankwise.train._data import randomness
+from rankwise.train._worker import session
+
+T = TypeVar("T")
+
+_FIXED = frozenset({SequentialSampler, BatchSampler, list, tuple, range})
+_TORCHS = _FIXED | {RandomSampler, SubsetRandomSampler, WeightedRandomSampler}
+# Torch's own samplers keep no position, so reading far ahead in them changes nothing.
+_READ_AHEAD = 1024
+
+
+def every_nth(items: Iterable[T], rank: int, world_size: int) -> Iterator[T]:
+    """The first few items repeat at the end, so that all ranks get equally many."""
+    rest = iter(items)
+    first = turn = list(itertools.islice(rest, world_size))
+    while turn:
+        yield turn[rank] if rank < len(turn) else first[(rank - len(turn)) % len(first)]
+        turn = list(itertools.islice(rest, world_size))
+
+
+class RankSampler(DistributedSampler[Any]):
+    """Every rank runs the sampler on rank 0's random state, and keeps its own turns.
+
+    After `set_epoch`, the order depends only on rank 0's seed and the epoch, so a resumed run
+    finds it again. It is a DistributedSampler because scripts check that before they call it.
+    """
+
+    def __init__(
+        self,
+        sampler: Any,
+        rank: int,
+        world_size: int,
+        items_per_step: int,
+        dataset_size: int | None,
+    ) -> None:
+        samplers = randomness.samplers_in(sampler)
+        kinds = {type(each) for each in samplers}
+        self.rank, self.num_replicas, self.epoch = rank, world_size, 0
+        self._is_random, self._has_epoch = not kinds <= _FIXED, False
+        self._chunk = world_size * (_READ_AHEAD if kinds <= _TORCHS else items_per_step)
+        self._is_torchs = kinds <= _TORCHS
+        # Tells loaders apart, in case some rank has one that the others lack.
+        self._topic = (dataset_size, *(type(each).__name__ for each in samplers))
+        self._agreed_in: session.Session | None = None
+        self._sampler = sampler
+        self._seeds = [randomness.users_seed(source) for source in self._reseeded()]
+
+    def __len__(self) -> int:
+        return -(-len(self._sampler) // self.num_replicas)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from every_nth(self._all_items(), self.rank, self.num_replicas)
+        self.epoch += 1
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch, self._has_epoch = epoch, True
+        samplers = randomness.samplers_in(self._sampler)
+        if outermost := [each for each in samplers if hasattr(each, "set_epoch")][:1]:
+            outermost[0].set_epoch(epoch)
+
+    def __getattr__(self, name: str) -> Any:
+        """Such as a weighted sampler's `weights`, or a stateful one's `state_dict`."""
+        if name == "_sampler" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._sampler, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_own = name.startswith("_") or name in ("rank", "num_replicas", "epoch")
+        if is_own or not hasattr(self._sampler, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._sampler, name, value)
+
+    def _all_items(self) -> Iterator[Any]:
+        draws = self._draws()
+        with draws.swapped_in():
+            # A batch sampler may use one list over and over.
+            items = (each[:] if type(each) is list else each for each in self._sampler)
+        while True:
+            with draws.swapped_in():
+                chunk = list(itertools.islice(items, self._chunk))
+            yield from chunk
+            if len(chunk) < self._chunk:
+                return
+
+    def _reseeded(self) -> list[randomness.Source]:
+        """Under `set_epoch`. A user's own kind of sampler is left to seed its own generators."""
+        if self._is_torchs:
+            return [randomness.global_sources()[0], *randomness.own_sources(self._sampler)]
+        return randomness.global_sources()
+
+    def _draws(self) -> randomness.SharedDraws:
+        if not self._is_random:
+            return randomness.SharedDraws([], [])
+        sources = self._reseeded()
+        if self._has_epoch:
+            if self._agreed_in is not session.current():
+                self._seeds, self._agreed_in = self._agree("seeds", self._seeds), session.current()
+            pairs = zip(sources, self._seeds, strict=False)
+            states = [randomness.state_for(each, seed, int(self.epoch)) for each, seed in pairs]
+            return randomness.SharedDraws(sources[: len(states)], states)
+        if not self._is_torchs:
+            sources += randomness.own_sources(self._sampler)
+        states = self._agree("states", [source.get_state() for source in sources])
+        return randomness.SharedDraws(sources, states)
+
+    def _agree(self, kind: str, own: list[Any]) -> list[Any]:
+        running = session.current()
+        if self.num_replicas > 1:
+            own = running.agreements.agree((self._topic, kind, len(own)), own)
+            running.check_wanted()
+        return own
