@@ -34,3 +34,41 @@ def first_time(path):
     except FileExistsError:
         return False
     return True
+
+
+# A folder with all that tends to get lost: by path, the mode and the content, or None for a folder.
+AWKWARD_TREE = {
+    "empty": (0o750, None),
+    "read-only": (0o555, None),
+    "read-only/inner": (0o700, None),
+    "read-only/w[0].bin": (0o444, b"zero"),
+    "run.sh": (0o755, b"#!/bin/sh"),
+    "secret": (0o600, b""),
+    "w*": (0o644, b"star"),
+    "w? #1 é.gz": (0o644, b"not zipped"),
+}
+
+
+def make_tree(folder, tree):
+    for name, (_, content) in tree.items():
+        Path(folder, name).mkdir() if content is None else Path(folder, name).write_bytes(content)
+    for name, (mode, _) in tree.items():
+        Path(folder, name).chmod(mode)
+
+
+def tree_of(folder):
+    """In `make_tree`'s form, less the manifest."""
+    return {
+        str(path.relative_to(folder)): (
+            path.stat().st_mode & 0o777,
+            None if path.is_dir() else path.read_bytes(),
+        )
+        for path in Path(folder).rglob("*")
+        if path.name != "rankwise-manifest.json"
+    }
+
+
+def save_tree(metrics, tree, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        make_tree(folder, tree)
+        train.report(metrics, train.Checkpoint.from_directory(folder), **options)

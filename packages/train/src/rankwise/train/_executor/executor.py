@@ -115,7 +115,7 @@ class BackendExecutor:
             return Report(report.metrics, None)
         folder = self._storage / report.shard.folder
         (folder / UNFINISHED).delete_file()
-        return Report(report.metrics, checkpoint_at(folder))
+        return Report(report.metrics, checkpoint_at(folder, was_published=False))
 
     def pause_reporting(self) -> None:
         """Drops this training's further reports."""

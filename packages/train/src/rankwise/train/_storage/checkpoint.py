@@ -13,13 +13,15 @@ from fsspec.implementations.local import LocalFileSystem
 from rankwise.train._errors import storage_errors
 from rankwise.train._storage import transfer
 from rankwise.train._storage.location import Location
-from rankwise.train._storage.manifest import is_withdrawn
+from rankwise.train._storage.manifest import MANIFEST, is_withdrawn
 
 METADATA = ".metadata.json"
 
 
 class Checkpoint:
     """A folder of files, at a local path, at a URL, or at `path` in an fsspec `filesystem`."""
+
+    _was_published = False
 
     def __init__(self, path: str | os.PathLike[str], filesystem: Any = None) -> None:
         self._location = Location.of(path, filesystem)
@@ -84,7 +86,8 @@ class Checkpoint:
         self.set_metadata(self.get_metadata() | metadata)
 
     def _check_exists(self) -> None:
-        if is_withdrawn(self._location) or not self._location.exists():
+        proof = self._location / MANIFEST if self._was_published else self._location
+        if is_withdrawn(self._location) or not proof.exists():
             raise FileNotFoundError(
                 f"there is no checkpoint at {self._location}; was it deleted by num_to_keep?"
             )
@@ -104,5 +107,7 @@ def temporary_folder() -> str:
         return tempfile.mkdtemp(prefix="checkpoint-")
 
 
-def checkpoint_at(location: Location) -> Checkpoint:
-    return Checkpoint(location.path, location.filesystem)
+def checkpoint_at(location: Location, was_published: bool = True) -> Checkpoint:
+    checkpoint = Checkpoint(location.path, location.filesystem)
+    checkpoint._was_published = was_published
+    return checkpoint
