@@ -15,8 +15,8 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _libc = ctypes.CDLL(None)
 
 
-def die_with_parent() -> None:
-    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+def die_with_parent(number: int = signal.SIGKILL) -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
 
 
 def adopt_orphans() -> None:
@@ -32,6 +32,9 @@ def fork(function: Callable[[], None], log: Path) -> int:
     try:
         die_with_parent()
         os.setsid()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        # A shell starts background jobs with Ctrl-C ignored, and every child would inherit that.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         for stream in (1, 2):
             os.dup2(output, stream)
@@ -63,12 +66,30 @@ def _listed(folder: str) -> list[str]:
         return []
 
 
+def _status(folder: str) -> list[str]:
+    """The fields of proc_pid_stat(5) from the state on."""
+    return _read(f"{folder}/stat").rpartition(")")[2].split()
+
+
 def _state(folder: str) -> str:
-    return _read(f"{folder}/stat").rpartition(")")[2][1:2] or "X"
+    return (_status(folder) or "X")[0]
 
 
 def runs(pid: int) -> bool:
     return _state(f"/proc/{pid}") not in "ZX"
+
+
+def is_stopped(pid: int) -> bool:
+    return _state(f"/proc/{pid}") == "T"
+
+
+def command(pid: int) -> str:
+    return _read(f"/proc/{pid}/cmdline")
+
+
+def cpu_seconds(pids: list[int]) -> float:
+    ticks = sum(int(field) for pid in pids for field in _status(f"/proc/{pid}")[11:13])
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def children(pid: int) -> list[int]:
@@ -100,18 +121,22 @@ def shared_memory(pid: int) -> set[str]:
     for descriptor in _listed(f"/proc/{pid}/fd"):
         with contextlib.suppress(OSError):
             paths.add(os.readlink(descriptor))
-    return {path for path in paths if path.startswith(("/memfd:rankwise", "/dev/shm/"))}
+    shared = {path for path in paths if path.startswith(("/memfd:rankwise", "/dev/shm/"))}
+    return {path for path in shared if not path.startswith("/dev/shm/plasma")}  # Ray's own store
 
 
-def send(pid: int, number: int) -> None:
-    if pid in descendants():  # and not a stranger who has been given its number since
+def send(number: int, *pids: int) -> list[int]:
+    """Returns those that got the signal."""
+    own, reached = set(descendants()), []  # and no stranger who has been given a number since
+    for pid in filter(own.__contains__, pids):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
+            reached.append(pid)
+    return reached
 
 
 def end_all() -> None:
     with contextlib.suppress(ChildProcessError):
         while True:
-            for pid in descendants():
-                send(pid, signal.SIGKILL)
+            send(signal.SIGKILL, *descendants())
             os.wait()

@@ -1,163 +1,160 @@
-"""One fault in one run of a workload."""
+"""One run of a workload, under a plan's faults."""
 
-import atexit
+import contextlib
 import functools
-import gc
 import os
 import signal
 import tempfile
 import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from chaos import family
-from chaos.faults import SIGNALS, Fault
+from chaos import cluster, disk, driver, family
+from chaos.faults import FILLS, INTERRUPTS, Plan
 from chaos.job import Job, Workload
-from chaos.verdict import Outcome, Victim, allowance
+from chaos.striker import Striker
+from chaos.verdict import Outcome, allowance, complaints
 
 _TICK_SECONDS = 0.1
+_MILESTONE_TICK_SECONDS = 0.005
 _EXIT_SECONDS = 5.0
-_RELEASE_TICKS = 30
-# For a hang that spins. No run takes nearly as long, even on a loaded machine.
-_LONGEST_SECONDS = 300.0
+_CLUSTER_START_SECONDS = 60.0
+# For a hang that spins. No run takes nearly as much, even on a loaded machine.
+_MOST_CPU_SECONDS, _LONGEST_SECONDS = 120.0, 600.0
 
 
-def run(workload: Workload, fault: Fault) -> tuple[Outcome, str]:
+def run(workload: Workload, plan: Plan) -> tuple[Outcome, str]:
     """Also returns what was printed. The calling process must have no children of its own."""
     family.adopt_orphans()
     while True:
-        with tempfile.TemporaryDirectory(prefix="rankwise-chaos-") as folder:
-            job = Job(Path(folder), fault.seed, fault.timeout)
-            try:
-                if outcome := _Trial(workload, fault, job).run():
-                    return outcome, job.log.read_text(errors="replace")
-            finally:
-                family.end_all()
-        fault = fault.sooner()
+        with contextlib.ExitStack() as owned:
+            # A short name, because the paths of Ray's sockets must fit in 107 bytes.
+            job = Job(Path(owned.enter_context(tempfile.TemporaryDirectory(prefix="chaos"))), plan)
+            small = owned.enter_context(disk.mounted(job.storage)) if plan.count(*FILLS) else None
+            owned.callback(family.end_all)
+            outcome = _Trial(workload, job, small).run()
+            if outcome.strikes or complaints(outcome) or not (sooner := plan.sooner()):
+                return outcome, job.log.read_text(errors="replace")
+        plan = sooner
 
 
 class _Trial:
-    def __init__(self, workload: Workload, fault: Fault, job: Job) -> None:
-        self._workload, self._fault, self._job = workload, fault, job
+    def __init__(self, workload: Workload, job: Job, small: disk.Disk | None) -> None:
+        self._workload, self._job, self._disk = workload, job, small
+        self._outcome = Outcome(job.plan, str(job.storage), workload.catches_interrupts)
         self._known_files = set(os.listdir("/dev/shm"))
         self._own_files: set[str] = set()
+        self._cluster: int | None = None
+        self._client: int | None = None
 
-    def run(self) -> Outcome | None:
-        """None if the workload was over before the fault came."""
-        fault, job = self._fault, self._job
+    def run(self) -> Outcome:
+        job, outcome = self._job, self._outcome
+        if job.plan.launcher == "ray":
+            self._start_cluster()
         self._start()
-        if (victim := self._strike()) is None:
-            return None
-        job.note("struck")
-        outcome = Outcome(fault, victim)
-        if fault.action == "delay":
-            time.sleep(fault.pause)
-            family.send(victim.pid, signal.SIGCONT)
-        elif fault.action == "freeze" and victim.is_root:
-            time.sleep(fault.timeout + 1)  # nothing can end a frozen driver but its user
-            family.send(victim.pid, signal.SIGKILL)
-        self._follow(outcome)
-        if (
-            self._workload.resumes
-            and victim.is_root
-            and not (job.noted("finished") or outcome.has_hung)
-        ):
-            self._start()
-            self._follow(outcome)
+        self._strike()
+        self._follow()
+        outcome.errors, outcome.interrupts = job.noted("error"), len(job.noted("interrupted"))
+        if job.noted("interrupted too late"):
+            outcome.strikes = [each for each in outcome.strikes if each.action not in INTERRUPTS]
+        if self._workload.resumes and not (job.noted("finished") or outcome.has_hung):
+            self._resume()
         outcome.is_finished = bool(job.noted("finished"))
-        outcome.errors, outcome.wrong = job.noted("error"), job.noted("wrong")
+        outcome.wrong, outcome.lost = job.noted("wrong"), job.noted("lost")
+        outcome.refusals = job.noted("refusal")
         outcome.leaks += job.noted("leak") + sorted(filter(os.path.exists, self._own_files))
         return outcome
 
+    def _start_cluster(self) -> None:
+        job = self._job
+        self._cluster = keeper = family.fork(functools.partial(cluster.keep, job), job.log)
+        self._wait(lambda: job.noted("cluster") or not family.runs(keeper), _CLUSTER_START_SECONDS)
+        if not job.noted("cluster"):
+            raise RuntimeError(f"Ray's cluster did not start:\n{job.log.read_text()}")
+
     def _start(self) -> None:
         workload, job = self._workload, self._job
-        self._driver = family.fork(functools.partial(_drive, workload, job), job.log)
-        self._awaited = [self._driver]
+        self._driver = family.fork(functools.partial(driver.drive, workload, job), job.log)
         if workload.client:
             client = functools.partial(workload.client, job, self._driver)
-            self._awaited.append(family.fork(client, job.log))
+            self._client = family.fork(client, job.log)
 
-    def _strike(self) -> Victim | None:
-        fault, workload = self._fault, self._workload
-        give_up = time.monotonic() + _LONGEST_SECONDS
-        while not self._has_reached(fault.milestone):
-            if not family.runs(self._driver) or time.monotonic() > give_up:
-                if self._job.noted("finished"):
-                    return None
-                raise RuntimeError(f"{fault}: failed with no fault:\n{self._job.log.read_text()}")
-            time.sleep(0.004)
-        self._note_files()
-        time.sleep(fault.after)
-        if not (processes := list(family.tree(self._driver))):
-            return None
-        pid, depth = processes[int(fault.victim * len(processes))]
-        try:
-            os.kill(pid, SIGNALS[fault.action])
-        except ProcessLookupError:
-            return None
-        role = workload.roles[depth]
-        rank = [each for each, level in processes if level == depth].index(pid)
-        return Victim(pid, role, rank, depth == 0, workload.survives(role, self._job))
+    def _strike(self) -> None:
+        outcome = self._outcome
+        striker = Striker(self._workload, self._job, self._disk, self._driver, self._client)
+        for fault in self._job.plan.faults:
+            if not self._await_milestone(striker.milestone(fault)):
+                return
+            self._note_files()
+            time.sleep(fault.after)
+            if strike := striker.strike(fault):
+                outcome.strikes.append(strike)
+                if strike.loses_driver:
+                    return
 
-    def _has_reached(self, milestone: str) -> bool:
-        if milestone == "forked":  # the first worker is there, and the others follow at once
-            deepest = len(self._workload.roles) - 1
-            return any(depth == deepest for _, depth in family.tree(self._driver))
-        return milestone == "launched" or bool(self._job.noted(milestone))
+    def _await_milestone(self, is_reached: Callable[[], bool]) -> bool:
+        self._outcome.has_hung = not self._wait(
+            lambda: is_reached() or not family.runs(self._driver),
+            allowance(self._outcome, self._workload.wind_down),
+            _MILESTONE_TICK_SECONDS,
+        )
+        return not self._outcome.has_hung
 
-    def _follow(self, outcome: Outcome) -> None:
-        seconds = allowance(self._fault, self._workload.wind_down)
-        if not self._wait(lambda: not any(map(family.runs, self._awaited)), seconds):
+    def _follow(self) -> None:
+        outcome = self._outcome
+        awaited = [pid for pid in (self._driver, self._client) if pid]
+        seconds = allowance(outcome, self._workload.wind_down)
+        if outcome.has_hung or not self._wait(lambda: not any(map(family.runs, awaited)), seconds):
             outcome.has_hung = True
             self._print_stacks()
-        elif not self._wait(lambda: not family.descendants(), _EXIT_SECONDS):
-            outcome.leaks += [f"process {pid}" for pid in family.descendants()]
+        elif not self._wait(lambda: not self._processes(), _EXIT_SECONDS):
+            outcome.leaks += [f"process {pid}" for pid in self._processes()]
             self._print_stacks()
 
-    def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
+    def _resume(self) -> None:
+        """As its user would: makes room, and runs it again."""
+        if self._disk:
+            self._disk.free()
+        self._start()
+        self._follow()
+        self._outcome.rerun_errors = self._job.noted("error")[len(self._outcome.errors) :]
+
+    def _processes(self, counts: Callable[[int], bool] = cluster.is_actor) -> list[int]:
+        """The workload's. Of the cluster's, only those that `counts`."""
+        rays = dict(family.tree(self._cluster)) if self._cluster else {}
+        return [pid for pid in family.descendants() if pid not in rays or counts(pid)]
+
+    def _wait(
+        self, condition: Callable[[], object], seconds: float, tick: float = _TICK_SECONDS
+    ) -> bool:
         """Only time in which the workload is idle counts, so a slow machine makes no hang."""
         give_up = time.monotonic() + _LONGEST_SECONDS
-        while not condition():
-            if seconds <= 0 or time.monotonic() > give_up:
-                return False
+        while seconds > 0 and time.monotonic() < give_up:
+            for _ in range(round(_TICK_SECONDS / tick)):
+                if condition():
+                    return True
+                time.sleep(tick)
             self._note_files()
-            time.sleep(_TICK_SECONDS)
-            seconds -= 0 if family.is_busy(family.descendants()) else _TICK_SECONDS
-        return True
+            # Ray's own servers are never quite idle, so they count only while they start.
+            is_up = self._cluster and self._job.noted("cluster")
+            pids = self._processes(cluster.is_worker) if is_up else family.descendants()
+            if family.cpu_seconds(pids) > _MOST_CPU_SECONDS:
+                break
+            seconds -= 0 if family.is_busy(pids) else _TICK_SECONDS
+        return bool(condition())
 
     def _note_files(self) -> None:
         """Other programs use /dev/shm too, so a file there counts if the workload holds it."""
         if set(os.listdir("/dev/shm")) - self._known_files:
-            for pid in family.descendants():
+            for pid in self._processes():
                 self._own_files |= family.shared_memory(pid)
 
     def _print_stacks(self) -> None:
-        pids = family.descendants()
-        for pid in pids:  # first, so that none reacts to the end of another
-            family.send(pid, signal.SIGSTOP)
+        pids = self._processes()
+        family.send(signal.SIGSTOP, *pids)  # first, so that none reacts to the end of another
         for pid in reversed(pids):
             with self._job.log.open("a") as log:
                 print(f"\nThe stacks of process {pid}:", file=log)
-            family.send(pid, signal.SIGABRT)
-            family.send(pid, signal.SIGCONT)
+            family.send(signal.SIGABRT, pid)
+            family.send(signal.SIGCONT, pid)
             self._wait(lambda pid=pid: not family.runs(pid), 1.0)
-
-
-def _drive(workload: Workload, job: Job) -> None:
-    atexit._clear()  # those of the tool
-    inherited = family.shared_memory(os.getpid())
-    try:
-        workload.drive(job)
-    except Exception as error:
-        traceback.print_exc()
-        job.note_error(error)
-    # A program that goes on, such as a notebook, must be rid of it all as well.
-    for _ in range(_RELEASE_TICKS):
-        gc.collect()
-        if not (held := [*family.descendants(), *family.shared_memory(os.getpid()) - inherited]):
-            break
-        time.sleep(_TICK_SECONDS)
-    for each in held:
-        job.note("leak", f"the driver still has {each}")
-    atexit._run_exitfuncs()

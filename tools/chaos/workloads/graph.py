@@ -29,10 +29,11 @@ def prepare() -> Workload:
 
 
 def _drive(job: Job) -> None:
-    with comm.WorkerGroup(_ACTORS, launcher="mp", timeout=job.timeout) as group:
-        if job.seed // 12 % 2:  # sockets and Gloo, in place of shared memory
-            os.environ["RANKWISE_NODE_ID"] = "driver"
-            group.execute(lambda: os.environ.update(RANKWISE_NODE_ID=str(os.getpid())))
+    with comm.WorkerGroup(_ACTORS, launcher=job.plan.launcher, timeout=job.plan.timeout) as group:
+        for rank, worker in enumerate(group.workers):
+            job.note_worker(rank, worker.metadata.pid)
+        if job.plan.variant % 2:
+            use_sockets(group)
         a, b, c = actors = [dag.actor(handle) for handle in group.create(Actor)]
         with dag.InputNode() as x:
             sums = dag.allreduce.bind([each.scale.bind(x, n + 1) for n, each in enumerate(actors)])
@@ -46,6 +47,12 @@ def _drive(job: Job) -> None:
                 job.expect(under_way.popleft().get().equal(expected), f"execution {step}")
                 job.pace(step, _STEPS)
     job.note("finished")
+
+
+def use_sockets(group: comm.WorkerGroup) -> None:
+    """And Gloo, in place of shared memory."""
+    os.environ["RANKWISE_NODE_ID"] = "driver"
+    group.execute(lambda: os.environ.update(RANKWISE_NODE_ID=str(os.getpid())))
 
 
 def _input(step: int) -> torch.Tensor:

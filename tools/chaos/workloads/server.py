@@ -14,12 +14,13 @@ import openai
 import torch
 
 from chaos import family
+from chaos.faults import INTERRUPTS
 from chaos.job import Job, Workload
 from rankwise.comm import RankwiseError
 from testkit import greedy, models
 
 _PROMPTS = [models.random_tokens(40, seed) for seed in range(3)]
-_TOKENS = 60
+_TOKENS, _TOKENS_PER_NOTE = 40, 20
 
 
 def prepare() -> Workload:
@@ -41,11 +42,13 @@ def prepare() -> Workload:
 def _serve(model: Path, job: Job) -> None:
     from rankwise._cli import main
 
-    flags = f"--port 0 -tp 2 -pp 2 --served-model-name tiny --worker-timeout {job.timeout}"
+    flags = f"--port 0 -tp 2 -pp 2 --served-model-name tiny --worker-timeout {job.plan.timeout}"
     sys.argv = ["rankwise", "serve", str(model), *flags.split()]
     try:
         main()
     except SystemExit as ending:
+        if ending.code == 128 + signal.SIGINT:
+            raise KeyboardInterrupt from None
         if ending.code:
             raise RankwiseError(ending.code) from None
 
@@ -59,17 +62,23 @@ def _use(references: list[torch.Tensor], job: Job, frontend: int) -> None:
         openai.OpenAI(base_url=found[1], api_key="none", max_retries=0) as client,
         ThreadPoolExecutor() as pool,
     ):
-        list(pool.map(functools.partial(_stream, job, client), _PROMPTS, references))
+        due = sum(fault.milestone != "stopping" for fault in job.plan.faults)
+        while True:
+            is_last = len(job.noted("striking")) >= due
+            list(pool.map(functools.partial(_stream, job, client), _PROMPTS, references))
+            if is_last:
+                break
     job.note("finished")
     job.note("stopping")
-    os.kill(frontend, signal.SIGTERM)
+    if not set(job.noted("striking")) & set(INTERRUPTS):  # or that alone must stop it
+        os.kill(frontend, signal.SIGTERM)
 
 
 def _stream(job: Job, client: openai.OpenAI, prompt: list[int], expected: torch.Tensor) -> None:
     """If the server fails, the verdict goes by the error that it exits with."""
     logprobs: list[float] = []
     for logprob in greedy.streamed(client, "tiny", prompt, _TOKENS):
-        if not logprobs:
+        if len(logprobs) % _TOKENS_PER_NOTE == 0:
             job.note("working")
         logprobs.append(logprob)
         is_close = torch.tensor(logprobs).allclose(expected[: len(logprobs)], atol=1e-3)

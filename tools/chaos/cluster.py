@@ -1,0 +1,55 @@
+"""A private Ray cluster for one trial. It is no child of the driver's, and so outlasts it."""
+
+import contextlib
+import importlib
+import logging
+import os
+import signal
+import tempfile
+from collections.abc import Iterator
+
+from chaos import family
+from chaos.job import Job
+
+
+def prepare() -> None:
+    for module in ("ray.cluster_utils", "testkit.clusters"):  # once, and not in each trial
+        importlib.import_module(module)
+
+
+def keep(job: Job) -> None:
+    """Runs the cluster until this process is killed."""
+    from testkit.clusters import ray_cluster
+
+    tempfile.tempdir = str(job.folder)
+    with ray_cluster({"num_cpus": 4, "include_log_monitor": False, "no_monitor": True}) as cluster:
+        job.note("cluster", [cluster.address, os.environ["RAY_TMPDIR"]])
+        while True:
+            signal.pause()
+
+
+@contextlib.contextmanager
+def joined(job: Job) -> Iterator[None]:
+    import ray
+
+    from rankwise.comm._workers.ray_runtime import private_cluster
+
+    ((address, os.environ["RAY_TMPDIR"]),) = job.noted("cluster")
+    with private_cluster():
+        ray.init(address=address, logging_level=logging.ERROR)
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def is_worker(pid: int) -> bool:
+    """Any of Ray's, also one that is starting or idle."""
+    command = family.command(pid)
+    return command.startswith("ray::") or (
+        "default_worker.py" in command and "--python_worker_command" not in command
+    )
+
+
+def is_actor(pid: int) -> bool:
+    return family.command(pid).startswith("ray::Rankwise")
