@@ -56,6 +56,20 @@ def started(command, **options):
                     process.kill()
 
 
+@contextlib.contextmanager
+def suspended(pids):
+    """All of these processes stand still during the block, as under `scontrol suspend`."""
+    stopped = list(map(psutil.Process, pids))
+    try:
+        for process in stopped:
+            process.suspend()
+        yield
+    finally:
+        for process in stopped:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
 def listening_addresses(pids):
     return {
         connection.laddr.ip.removeprefix("::ffff:")

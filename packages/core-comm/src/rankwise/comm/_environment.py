@@ -39,14 +39,18 @@ def explain_shortage(error: BaseException) -> BaseException:
     return shortage
 
 
+def raise_if_shortage(error: BaseException) -> None:
+    if (explained := explain_shortage(error)) is not error:
+        raise explained from error
+
+
 @contextlib.contextmanager
 def explaining_shortages() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if (explained := explain_shortage(error)) is error:
-            raise
-        raise explained from error
+        raise_if_shortage(error)
+        raise
 
 
 def describe_shortage(number: int) -> str:

@@ -30,7 +30,7 @@ class SerialThread:
     def flush(self) -> None:
         """Waits for the calls submitted so far, unless it is called from one of them."""
         if not self._is_current():
-            either = [self.submit(int), self._ended]
+            either: list[Future[Any]] = [self.submit(int), self._ended]
             while not wait_for_any(either, PAUSE_SECONDS):
                 pass
 
@@ -58,11 +58,11 @@ def start_call(name: str, function: Callable[..., T], *args: Any) -> Future[T]:
     """One call on a thread of its own, which can be left behind if it never returns."""
     future: Future[T] = SafeFuture()
     # `Thread.start` waits on a Condition, so it is called where no interrupt can reach it.
-    _thread.start_new_thread(_start, (name, future, function, *args))
+    _thread.start_new_thread(_start, (name, (future, function, *args)))
     return future
 
 
-def _start(name: str, *call: Any) -> None:
+def _start(name: str, call: tuple[Any, ...]) -> None:
     try:
         threading.Thread(target=settle, args=call, name=name, daemon=True).start()
     except RuntimeError:  # there is no room for another thread

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterable
 
+from rankwise.comm._clock import now
 from rankwise.comm._collectives import calls
 from rankwise.comm._collectives.calls import Call
 from rankwise.comm._collectives.mesh import Announcement, Mesh, Presence
@@ -30,12 +31,12 @@ class Agreement:
         for peer in self._links:
             mesh.announce(call, numbers, peer)
 
-        since = time.monotonic()
+        since = now()
         for link in self._links.values():
             while not link.collectives:
                 # Notes of presence may keep coming, so time passing must lead to a check too.
                 link.listen(PAUSE_SECONDS, link.collectives.__len__)
-                if not link.collectives and time.monotonic() - since >= PAUSE_SECONDS:
+                if not link.collectives and now() - since >= PAUSE_SECONDS:
                     # A rank that is late reads nothing, and its channel must not fill up.
                     self.show_presence(self._announced())
                     mesh.check(call, since, self._links, self._late)
@@ -60,7 +61,7 @@ class Agreement:
         return sent.numbers
 
     def _next(self, heard: deque[Announcement], call: Call, peer: int) -> Announcement:
-        since = time.monotonic()
+        since = now()
         while not heard:
             self._links[peer].listen(PAUSE_SECONDS, heard.__len__)
             if not heard:
@@ -68,9 +69,9 @@ class Agreement:
         return heard.popleft()
 
     def show_presence(self, peers: Iterable[int], force: bool = False) -> None:
-        now = time.monotonic()
-        if force or now - self._shown_at >= PAUSE_SECONDS:
-            self._shown_at = now
+        moment = now()
+        if force or moment - self._shown_at >= PAUSE_SECONDS:
+            self._shown_at = moment
             for peer in peers:
                 self._links[peer].post(Presence(self._finished), 0.0)
 
@@ -87,8 +88,8 @@ class Agreement:
 
     def silent(self, peers: Iterable[int]) -> list[int]:
         """Beside a peer that has been silent for long, one that is briefly so is merely busy."""
-        now = time.monotonic()
-        silences = {peer: now - self._links[peer].heard_at for peer in peers}
+        moment = now()
+        silences = {peer: moment - self._links[peer].heard_at for peer in peers}
         least = max(SILENCE_SECONDS, max(silences.values(), default=0.0) / 2)
         return [peer for peer, seconds in silences.items() if seconds >= least]
 
@@ -100,7 +101,7 @@ class Agreement:
 
         deadline = Deadline(_DIAGNOSIS_SECONDS)
         while not deadline.passed():
-            self._mesh.check(call, time.monotonic(), needed, gone)
+            self._mesh.check(call, now(), needed, gone)
             time.sleep(0.01)
 
     def _announced(self) -> list[int]:

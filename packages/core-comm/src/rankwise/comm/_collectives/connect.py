@@ -16,12 +16,13 @@ from rankwise.comm._collectives.hierarchical import HierarchicalGroup
 from rankwise.comm._collectives.managed import ManagedCommunicator, Subgroup
 from rankwise.comm._collectives.nccl.communicator import NcclCommunicator
 from rankwise.comm._collectives.nccl.transport import NcclTransport
-from rankwise.comm._collectives.rendezvous import Member, Rendezvous
+from rankwise.comm._collectives.rendezvous import Gone, Member, Rendezvous
 from rankwise.comm._collectives.shm import ShmTransport
 from rankwise.comm._collectives.shm_communicator import ShmCommunicator
 from rankwise.comm._collectives.shm_group import share_memory
 from rankwise.comm._collectives.stores import store_from_environment, store_host
 from rankwise.comm._collectives.transport import Transport
+from rankwise.comm._environment import explain_shortage, explaining_shortages, prepare_process
 from rankwise.comm._gpus import Gpu
 from rankwise.comm._place import Place
 from rankwise.comm._process import Process
@@ -54,11 +55,12 @@ def init(
     world_size = _from_environment("world_size") if world_size is None else world_size
     check_world_size(world_size)
     rank = check_rank("rank", _from_environment("rank") if rank is None else rank, world_size)
-    if store is None:
-        store = store_from_environment(rank, timeout)
+    prepare_process()
 
     gpu = Gpu.current() if backend == "nccl" else Gpu.in_use() if backend == "auto" else None
-    return _connect(backend, rank, world_size, store, timeout, gpu)
+    with explaining_shortages():
+        store = store_from_environment(rank, timeout) if store is None else store
+        return _connect(backend, rank, world_size, store, timeout, gpu)
 
 
 def check_backend(backend: Backend) -> None:
@@ -83,21 +85,28 @@ def _from_environment(argument: str) -> int:
 
 
 def _connect(
-    backend: Backend, rank: int, world_size: int, store: dist.Store, timeout: float, gpu: Gpu | None
+    backend: Backend,
+    rank: int,
+    world_size: int,
+    store: dist.Store,
+    timeout: float,
+    gpu: Gpu | None,
+    gone: Gone = tuple,
 ) -> Communicator:
     asked = backend if isinstance(backend, str) else Communicator.backend
     place, card = Place.here(store_host(store)), None if gpu is None else gpu.card
     me = Member(place, Process.current(), asked, world_size, card)
-    rendezvous = Rendezvous(store, rank, me, timeout)
+    rendezvous = Rendezvous(store, rank, me, timeout, gone)
 
-    def subgroup(prefix: str, rank: int, world_size: int) -> Communicator:
+    def subgroup(prefix: str, rank: int, world_size: int, gone: Gone) -> Communicator:
         store = dist.PrefixStore(prefix, rendezvous.store)
-        return _connect(backend, rank, world_size, store, timeout, gpu)
+        with explaining_shortages():
+            return _connect(backend, rank, world_size, store, timeout, gpu, gone)
 
     try:
         return _make(backend, rendezvous, subgroup, gpu)
     except BaseException as error:
-        rendezvous.give_up(error)
+        rendezvous.give_up(explain_shortage(error))
         raise
 
 

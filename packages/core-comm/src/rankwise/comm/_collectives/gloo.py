@@ -23,6 +23,8 @@ PIECE_BYTES = 4 * 1024 * 1024
 # Below this, one exchange of whole tensors beats two exchanges of parts.
 _SMALL_BYTES = 32 * 1024
 _COLLECTIVE_TAG, _POINT_TO_POINT_TAG, _UNUSED_TAG = range(3)
+# Gloo's timeouts know nothing of progress, and count a suspension. The guard has the deadline.
+_NO_TIMEOUT = as_timedelta(math.inf)
 
 
 def pieces(count: int, element_bytes: int) -> Iterator[slice]:
@@ -37,8 +39,7 @@ class GlooGroup:
         # By address, because the hostname may not resolve.
         options._devices = [gloo.create_device(hostname=ip)]
         options._threads = 1
-        # Ours comes first. Gloo's own only ends the thread of an abandoned operation, and it
-        # knows nothing of progress on other lanes.
+        # For connecting. Ours comes first, and this only ends the thread that is left behind.
         options._timeout = as_timedelta(2 * timeout + 10)
         self._gloo = gloo(store, rank, size, options)
         self.rank, self.size = rank, size
@@ -96,9 +97,10 @@ class GlooGroup:
         _copy(parts[self.rank], send)
 
     def broadcast(self, buffer: Tensor, root: int) -> None:
-        data = flat_bytes(buffer)
+        data, options = flat_bytes(buffer), dist.BroadcastOptions()
+        options.rootRank, options.timeout = root, _NO_TIMEOUT
         for piece in pieces(len(data), 1):
-            self._gloo.broadcast(data[piece], root).wait()
+            self._gloo.broadcast([data[piece]], options).wait()
             self.progress += 1
 
     def alltoall(self, send: Tensor, recv: Tensor, shares: Mapping[int, Share]) -> None:
@@ -136,7 +138,7 @@ class GlooGroup:
                 for start, peer, data in transfers
                 if offset < len(data)
             ]:
-                work.wait()
+                work.wait(_NO_TIMEOUT)
             self.progress += 1
 
     def close(self, aborted: bool) -> None:

@@ -6,22 +6,22 @@ watches, and it is closed on another thread too.
 """
 
 import threading
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
 from typing import Any, TypeVar
 
 from torch import Tensor
 
+from rankwise.comm._clock import now
 from rankwise.comm._collectives import calls
 from rankwise.comm._collectives.agreement import SILENCE_SECONDS, Agreement
 from rankwise.comm._collectives.calls import Call, Share
 from rankwise.comm._collectives.lanes import Lanes
 from rankwise.comm._collectives.mesh import Mesh
 from rankwise.comm._collectives.rendezvous import Rendezvous
+from rankwise.comm._collectives.streams import gpus_of, on_current_streams
 from rankwise.comm._collectives.transport import Mover
 from rankwise.comm._collectives.watch import Absence, Verdict, Watch
-from rankwise.comm._waiting import PAUSE_SECONDS
+from rankwise.comm._waiting import PAUSE_SECONDS, wait_for_any
 
 T = TypeVar("T")
 
@@ -98,8 +98,10 @@ class GuardedTransport:
         """Runs the backend's part of a call with `peer`, or of a collective."""
         agreement, links = self._agreement, self.watch.links
         needed = list(links) if peer is None else [peer]
-        future = self._lanes.submit(lane, function, *args)
-        since, progress = time.monotonic(), self._progress()
+        # A user's backend gets tensors on their GPU.
+        gpus = gpus_of([arg for arg in args if isinstance(arg, Tensor)])
+        future = self._lanes.submit(lane, on_current_streams(function, gpus), *args)
+        since, progress = now(), self._progress()
 
         def missing() -> list[int]:
             if future.done():
@@ -109,13 +111,13 @@ class GuardedTransport:
             # A peer that has left may have done its part; if not, the backend fails by itself.
             return [] if links[peer].fate is Absence.LEFT else [peer]
 
-        while not wait([future], PAUSE_SECONDS).done:
+        while not wait_for_any([future], PAUSE_SECONDS):
             if progress != (progress := self._progress()):
-                since = time.monotonic()
+                since = now()
             if peer is None:
                 agreement.show_work()
             self.watch.check(call, since, needed, missing)
-            if time.monotonic() - since >= self.watch.timeout + SILENCE_SECONDS:
+            if now() - since >= self.watch.timeout + SILENCE_SECONDS:
                 raise self.watch.timed_out(call, missing())
 
         error = future.exception()

@@ -1,13 +1,14 @@
 """The communicator that `init` returns: checks, staging, async operations and broken state."""
 
 import contextlib
+import functools
 import operator
 import os
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -16,16 +17,40 @@ from rankwise.comm._collectives import calls, checks
 from rankwise.comm._collectives.calls import ALLREDUCE, Call, ReduceOp, Share
 from rankwise.comm._collectives.communicator import Allocator, Communicator, Work
 from rankwise.comm._collectives.lanes import Lanes
+from rankwise.comm._collectives.rendezvous import Gone
+from rankwise.comm._collectives.streams import after_queued_work, gpus_of
 from rankwise.comm._collectives.transport import Transport
+from rankwise.comm._collectives.watch import CUT_SHORT
+from rankwise.comm._gpus import Gpu
 from rankwise.comm._tensors import to_plain_memory
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _NOTHING = torch.empty(0, device="cpu")
 _COLLECTIVES = "collectives"
 
-# Connects the subgroup with this name: (name, rank, world size).
-Subgroup = Callable[[str, int, int], Communicator]
+# Connects the subgroup with this name: (name, rank, world size, which of its ranks are gone).
+Subgroup = Callable[[str, int, int, Gone], Communicator]
+
+
+def _broken_by_interrupts(method: Method) -> Method:
+    """The caller can't know whether an interrupted call took place. If it guessed wrong, its next
+    one would be paired with another of its peers', and give a wrong result.
+    """
+
+    @functools.wraps(method)
+    def guarded(self: "ManagedCommunicator", /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except Exception:
+            raise
+        except BaseException as interrupt:
+            self._watch.ending = self._watch.ending or CUT_SHORT
+            self._watch.break_with(interrupt)
+            raise
+
+    return cast(Method, guarded)
 
 
 class ManagedCommunicator(Communicator):
@@ -44,8 +69,10 @@ class ManagedCommunicator(Communicator):
         self._lanes = Lanes()
         # A user's backend gets tensors on their own device.
         self._through_host = backend != Communicator.backend
-        self._release = weakref.finalize(self, _release, transport, self._lanes, os.getpid())
+        self._pid = os.getpid()
+        self._release = weakref.finalize(self, _release, transport, self._lanes, self._pid)
 
+    @_broken_by_interrupts
     def allreduce(
         self,
         send_buf: Tensor,
@@ -62,6 +89,7 @@ class ManagedCommunicator(Communicator):
             checks.check_pair(send_buf, recv_buf, count)
         return self._start(Call(ALLREDUCE, count, dtype, op), send_buf, recv_buf, async_op)
 
+    @_broken_by_interrupts
     def reducescatter(
         self,
         send_buf: Tensor,
@@ -76,6 +104,7 @@ class ManagedCommunicator(Communicator):
         call = Call(calls.REDUCESCATTER, count, dtype, op)
         return self._start(call, send_buf, recv_buf, async_op)
 
+    @_broken_by_interrupts
     def reduce(
         self, buf: Tensor, root: int, op: ReduceOp = ReduceOp.SUM, *, async_op: bool = False
     ) -> Work | None:
@@ -83,6 +112,7 @@ class ManagedCommunicator(Communicator):
         root = checks.check_rank("root", root, self.world_size)
         return self._start(Call(calls.REDUCE, buf.numel(), dtype, op, root), buf, buf, async_op)
 
+    @_broken_by_interrupts
     def allgather(
         self, send_buf: Tensor, recv_buf: Tensor, *, async_op: bool = False
     ) -> Work | None:
@@ -91,11 +121,13 @@ class ManagedCommunicator(Communicator):
         call = Call(calls.ALLGATHER, send_buf.numel(), dtype)
         return self._start(call, send_buf, recv_buf, async_op)
 
+    @_broken_by_interrupts
     def broadcast(self, buf: Tensor, root: int, *, async_op: bool = False) -> Work | None:
         dtype = checks.dtype_code(buf)
         root = checks.check_rank("root", root, self.world_size)
         return self._start(Call(calls.BROADCAST, buf.numel(), dtype, 0, root), buf, buf, async_op)
 
+    @_broken_by_interrupts
     def alltoall(
         self,
         send_buf: Tensor,
@@ -118,19 +150,27 @@ class ManagedCommunicator(Communicator):
             shares = checks.shares(sent, expected, send_buf.element_size())
             self._collective(call, send_buf, recv_buf, shares)
 
-        return self._run(_COLLECTIVES, async_op, exchange)  # type: ignore[no-any-return]
+        return self._run(  # type: ignore[no-any-return]
+            _COLLECTIVES, async_op, (send_buf, recv_buf), exchange
+        )
 
+    @_broken_by_interrupts
     def barrier(self, *, async_op: bool = False) -> Work | None:
         return self._start(Call(calls.BARRIER), _NOTHING, _NOTHING, async_op)
 
+    @_broken_by_interrupts
     def send(self, value: Tensor, peer_rank: int, *, async_op: bool = False) -> Work | None:
         dtype = checks.dtype_code(value)
         call, peer = Call(calls.SEND, value.numel(), dtype), self._check_peer(peer_rank)
         self._admit(value)
         return self._run(  # type: ignore[no-any-return]
-            f"send-{peer}", async_op, lambda: self._transport.send(call, self._stage(value), peer)
+            f"send-{peer}",
+            async_op,
+            (value,),
+            lambda: self._transport.send(call, self._stage(value), peer),
         )
 
+    @_broken_by_interrupts
     def recv(
         self,
         shape: Sequence[int],
@@ -160,8 +200,9 @@ class ManagedCommunicator(Communicator):
             self._unstage(staged, tensor)
             return tensor
 
-        return self._run(f"recv-{peer}", async_op, receive)  # type: ignore[no-any-return]
+        return self._run(f"recv-{peer}", async_op, (tensor,), receive)  # type: ignore[no-any-return]
 
+    @_broken_by_interrupts
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
         choice = [int(color is not None), operator.index(color or 0), operator.index(key)]
         choices = self._gather(calls.SPLIT, choice)
@@ -170,7 +211,13 @@ class ManagedCommunicator(Communicator):
             return None
         members = sorted((c[2], rank) for rank, c in enumerate(choices) if c[:2] == choice[:2])
         rank = members.index((choice[2], self.rank))
-        return self._subgroup(f"split-{self._splits}-{choice[1]}", rank, len(members))
+        watch = self._watch
+
+        def gone() -> list[int]:
+            lost = watch.gone()
+            return [index for index, (_, peer) in enumerate(members) if peer in lost]
+
+        return self._subgroup(f"split-{self._splits}-{choice[1]}", rank, len(members), gone)
 
     def abort(self) -> None:
         self._watch.abort()
@@ -179,6 +226,8 @@ class ManagedCommunicator(Communicator):
         try:
             self._lanes.drain()
         finally:
+            if os.getpid() == self._pid:
+                self._leave()  # `_release` runs only once, even if it is interrupted
             self._release()
 
     def _leave(self) -> None:
@@ -202,7 +251,8 @@ class ManagedCommunicator(Communicator):
 
     def _aside(self, job: Callable[[], T]) -> Callable[[], T]:
         """The job, fit to run on another thread while this one computes."""
-        return job
+        gpu = Gpu.in_use() if torch.cuda.is_initialized() else None
+        return after_queued_work(job, [gpu] if gpu else [])
 
     def _admit(self, *tensors: Tensor) -> None:
         """Raises for a tensor on a device that the backend doesn't serve."""
@@ -210,7 +260,7 @@ class ManagedCommunicator(Communicator):
     def _gather(self, kind: int, numbers: list[int]) -> list[list[int]]:
         """Every rank's `numbers`, whatever operations a user's backend lacks."""
         return self._run(  # type: ignore[no-any-return]
-            _COLLECTIVES, False, self._transport.gather, kind, numbers
+            _COLLECTIVES, False, (), self._transport.gather, kind, numbers
         )
 
     def _check_peer(self, peer_rank: int) -> int:
@@ -225,12 +275,20 @@ class ManagedCommunicator(Communicator):
         if call.kind != calls.BARRIER:
             self._admit(send, recv)
         return self._run(  # type: ignore[no-any-return]
-            _COLLECTIVES, async_op, self._collective, call, send, recv, None
+            _COLLECTIVES, async_op, (send, recv), self._collective, call, send, recv, None
         )
 
-    def _run(self, lane: str, async_op: bool, operation: Callable[..., Any], *args: Any) -> Any:
+    def _run(
+        self,
+        lane: str,
+        async_op: bool,
+        tensors: Sequence[Tensor],
+        operation: Callable[..., Any],
+        *args: Any,
+    ) -> Any:
         if async_op:
             self._watch.check_open()
+            operation = after_queued_work(operation, gpus_of(tensors))
             return Work(self._lanes.submit(lane, self._attempt, operation, args))
         if self._lanes.busy:
             self._lanes.drain(lane)
@@ -240,14 +298,12 @@ class ManagedCommunicator(Communicator):
         self._watch.check_open()
         try:
             return operation(*args)
+        except NotImplementedError:
+            raise  # a user's backend lacks it on every rank alike, so the ranks stay in step
         except BaseException as error:
-            self._break(error)
-            raise
-
-    def _break(self, error: BaseException) -> None:
-        # A user's backend lacks an operation on every rank alike, so the ranks stay in step.
-        if not isinstance(error, NotImplementedError):
+            self._watch.ending = self._watch.ending or CUT_SHORT
             self._watch.break_with(error)
+            raise
 
     def _collective(
         self, call: Call, send: Tensor, recv: Tensor, shares: Sequence[Share] | None

@@ -3,17 +3,17 @@
 import collections
 import contextlib
 import threading
-import time
 from collections.abc import Callable
 
 import msgspec
 
 from rankwise.comm._channels import Address, Peer, Reader, Writer, open_reader, open_writer
+from rankwise.comm._clock import now
 from rankwise.comm._collectives.calls import RECV, SEND, Call
 from rankwise.comm._collectives.rendezvous import Rendezvous
 from rankwise.comm._collectives.watch import Absence, News, Verdict, Watch
 from rankwise.comm._errors import ClosedError, PeerLostError
-from rankwise.comm._waiting import PAUSE_SECONDS
+from rankwise.comm._waiting import PAUSE_SECONDS, Notifier
 
 _RING_BYTES = 32 * 1024
 
@@ -39,14 +39,15 @@ class Link:
 
     def __init__(self, reader: Reader, writer: Writer) -> None:
         self._reader, self._writer = reader, writer
-        self._changed = threading.Condition()
-        self._being_read = False
-        self._writing = threading.Lock()
+        self._changed = Notifier()
+        # Nobody waits for this one, so an interrupt that leaves it held blocks no thread.
+        self._reading = threading.Lock()
+        self._writing = threading.RLock()  # a signal handler may call `abort`
         self.collectives: collections.deque[Announcement] = collections.deque()
         self.sends: collections.deque[Announcement] = collections.deque()
         self.receives: collections.deque[Announcement] = collections.deque()
         self.finished = 0
-        self.heard_at = time.monotonic()
+        self.heard_at = now()
         self.fate: Verdict | Absence | None = None
 
     def post(self, note: Note, seconds: float) -> bool:
@@ -59,19 +60,17 @@ class Link:
 
     def listen(self, seconds: float, satisfied: Callable[[], object] = bool) -> bool:
         """Waits for one note, unless `satisfied()` already. Returns whether one was filed."""
-        with self._changed:
-            if satisfied():
-                return False
-            if self._being_read or self.fate is not None:
-                self._changed.wait(seconds)
-                return False
-            self._being_read = True
+        if self.fate is not None:
+            self._changed.wait(seconds, satisfied)
+            return False
+        if not self._reading.acquire(blocking=False):
+            self._changed.wait(seconds, lambda: satisfied() or not self._reading.locked())
+            return False
         try:
-            return self._read(seconds)
+            return not satisfied() and self.fate is None and self._read(seconds)
         finally:
-            with self._changed:
-                self._being_read = False
-                self._changed.notify_all()
+            self._reading.release()
+            self._changed.notify_all()
 
     def _read(self, seconds: float) -> bool:
         try:
@@ -81,7 +80,7 @@ class Link:
             return False
         if frames is None:
             return False
-        note, self.heard_at = _decode(frames[0]), time.monotonic()
+        note, self.heard_at = _decode(frames[0]), now()
         if isinstance(note, Verdict):
             self.fate = note
         elif isinstance(note, Presence):
@@ -129,7 +128,7 @@ class Mesh(Watch):
             undo.pop_all()
 
     def announce(self, call: Call, numbers: list[int], peer: int) -> None:
-        note, since = Announcement(call, numbers), time.monotonic()
+        note, since = Announcement(call, numbers), now()
         while not self.links[peer].post(note, PAUSE_SECONDS):
             self.check(call, since, [peer], lambda: [peer])
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import msgspec
@@ -26,6 +26,9 @@ T = TypeVar("T")
 _FIRST_POLL_SECONDS = 0.0005
 _VERDICT = "verdict"
 
+# The ranks that will never come, as the communicator that they are splitting knows.
+Gone = Callable[[], Collection[int]]
+
 
 class Member(msgspec.Struct, frozen=True, array_like=True):
     place: Place
@@ -38,18 +41,23 @@ class Member(msgspec.Struct, frozen=True, array_like=True):
 class Rendezvous:
     """Values in the store are msgpack, never pickles: a TCPStore lets anyone write."""
 
-    def __init__(self, store: dist.Store, rank: int, me: Member, timeout: float) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, me: Member, timeout: float, gone: Gone = tuple
+    ) -> None:
+        self._gone = gone
         self.rank, self.world_size, self.timeout = rank, me.world_size, timeout
         self.members: list[Member] = []
         # Groups can follow each other on one store, because each rank counts its own.
         counter = f"rankwise/groups/{rank}"
-        self.store = dist.PrefixStore(f"rankwise/{ask(timeout, store.add, counter, 1)}", store)
+        earlier = ask(timeout, store.add, counter, 0)
+        self.store = dist.PrefixStore(f"rankwise/{earlier + 1}", store)
         try:
+            ask(timeout, store.add, counter, 1)
             self.members = self.gather("member", me, Member)
         except BaseException:
             # Withdraw, so that the next attempt meets the ranks that never came to this one.
             _on_the_way_out(
-                lambda: (self.store.delete_key(f"member/{rank}"), store.add(counter, -1))
+                lambda: (self.store.delete_key(f"member/{rank}"), store.set(counter, str(earlier)))
             )
             raise
         for peer, member in enumerate(self.members):
@@ -83,7 +91,7 @@ class Rendezvous:
         deadline, pause = Deadline(self.timeout), _FIRST_POLL_SECONDS
         missing = list(range(self.world_size))
         while True:
-            dead = [rank for rank in missing if self._is_dead(rank)]
+            dead = [*filter(self._is_dead, missing), *self._gone()]
             missing, verdict = ask(self.timeout, self._look, keys, missing)
             if not missing:
                 return
@@ -91,7 +99,8 @@ class Rendezvous:
                 raise msgspec.msgpack.decode(verdict, type=Verdict).error()
             if lost := [rank for rank in dead if rank in missing]:
                 raise PeerLostError(
-                    f"rank {lost[0]} died while the group formed; look for the cause in its output",
+                    f"rank {lost[0]} died or gave up while the group formed; "
+                    "look for the cause in its output",
                     lost[0],
                 )
             if deadline.passed():

@@ -9,6 +9,7 @@ from rankwise.comm._collectives.checks import REDUCTIONS
 from rankwise.comm._collectives.communicator import Work
 from rankwise.comm._collectives.managed import ManagedCommunicator
 from rankwise.comm._collectives.shm import ShmTransport
+from rankwise.comm._collectives.watch import CUT_SHORT
 
 _STRIDED = torch.strided
 _FORMS = {key: (code, key[0].itemsize) for key, code in REDUCTIONS.items()}
@@ -27,20 +28,21 @@ class ShmCommunicator(ManagedCommunicator):
     ) -> Work | None:
         # The same checks and the same native call as the general path, whose layers would take
         # as long as a small all-reduce itself. Whatever is unusual, or wrong, goes there.
-        if not (
-            recv_buf is None
-            and not (async_op or self._lanes.busy or self._watch.ending)
-            and type(send_buf) is Tensor
-            and type(op) is ReduceOp
-            and (form := _FORMS.get((send_buf.dtype, op)))
-            and send_buf.is_cpu
-            and send_buf.layout is _STRIDED
-            and send_buf.is_contiguous()
-            and not send_buf.is_neg()
-        ):
-            return super().allreduce(send_buf, recv_buf, op, async_op=async_op)
-        group, address, (code, size) = self._transport.group, send_buf.data_ptr(), form
+        form = None
         try:
+            if not (
+                recv_buf is None
+                and not (async_op or self._lanes.busy or self._watch.ending)
+                and type(send_buf) is Tensor
+                and type(op) is ReduceOp
+                and send_buf.is_cpu
+                and send_buf.layout is _STRIDED
+                and send_buf.is_contiguous()
+                and not send_buf.is_neg()
+                and (form := _FORMS.get((send_buf.dtype, op)))
+            ):
+                return super().allreduce(send_buf, recv_buf, op, async_op=async_op)
+            group, address, (code, size) = self._transport.group, send_buf.data_ptr(), form
             if not _native.collective(
                 group.native,
                 group.on_wait,
@@ -56,6 +58,8 @@ class ShmCommunicator(ManagedCommunicator):
             ):
                 raise group.mismatch()
         except BaseException as error:
-            self._break(error)
+            if form or not isinstance(error, Exception):  # the general path sees to its own errors
+                self._watch.ending = self._watch.ending or CUT_SHORT
+                self._watch.break_with(error)
             raise
         return None

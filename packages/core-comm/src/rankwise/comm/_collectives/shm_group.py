@@ -4,9 +4,9 @@ The memory holds the native group's slots, then a ring for each ordered pair of 
 notice for each rank. Its size depends on the number of ranks alone.
 """
 
+import contextlib
 import functools
 import struct
-import time
 from array import array
 from collections.abc import Callable, Collection, Sequence
 
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rankwise.comm import _native
+from rankwise.comm._clock import now
 from rankwise.comm._collectives.calls import Call, Share, check_received, mismatch
 from rankwise.comm._collectives.rendezvous import Rendezvous
 from rankwise.comm._errors import PeerLostError, RankwiseError
@@ -59,11 +60,13 @@ def share_memory(rendezvous: Rendezvous, ranks: list[int]) -> memoryview:
     try:
         offer = [segment.address] if segment else []
         (address,) = rendezvous.gather("memory", offer, list[SegmentAddress])[ranks[0]]
-        segment = segment or Segment.attach(address)
+        # If its creator has given up or died, the gather says why.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            segment = segment or Segment.attach(address)
         rendezvous.gather("attached", True, bool)
+        if segment is None:
+            raise PeerLostError(f"rank {ranks[0]} left while the group formed", ranks[0])
         return memoryview(segment.map())
-    except (FileNotFoundError, ProcessLookupError):
-        raise PeerLostError(f"rank {ranks[0]} left while the group formed", ranks[0]) from None
     finally:
         if segment:
             segment.close()
@@ -110,7 +113,7 @@ class ShmGroup:
 
     def on_wait(self, round_: int) -> None:
         if self._waiting[0] != round_:
-            self._waiting = (round_, time.monotonic())
+            self._waiting = (round_, now())
         self._check(self._calls()[self._rank], self._waiting[1], range(self._size), self._missing)
 
     def _calls(self) -> dict[int, Call]:
@@ -137,7 +140,7 @@ class ShmGroup:
             check_received(peer, _decode_call(frames[0]), self._rank, call)
 
     def _wait(self, call: Call, peer: int, is_ready: Callable[[float], bool]) -> None:
-        since = time.monotonic()
+        since = now()
         while not is_ready(PAUSE_SECONDS):
             self._check(call, since, [peer], lambda: [] if is_ready(0.0) else [peer])
 

@@ -5,14 +5,14 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from concurrent.futures import wait
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from rankwise.comm._environment import raise_if_shortage
 from rankwise.comm._errors import CollectiveTimeoutError, RankwiseError
 from rankwise.comm._serial import start_call
-from rankwise.comm._waiting import Deadline
+from rankwise.comm._waiting import Deadline, wait_for_futures
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ def ask(timeout: float, call: Callable[..., T], *args: Any) -> T:
     """A store's own timeout covers waits for keys, but not a host that is frozen or cut off."""
     answer = start_call("rankwise-store", call, *args)
     seconds = min(max(timeout, _SHORTEST_ANSWER_SECONDS), _LONGEST_TIMEOUT_SECONDS)
-    if not wait([answer], seconds).done:
+    if not wait_for_futures([answer], seconds):
         raise CollectiveTimeoutError(
             f"the store did not answer for {seconds:g} s; its host, which is the driver, torchrun "
             "or rank 0, is frozen or can't be reached"
@@ -41,6 +41,7 @@ def host_store(ip: str, timeout: float, port: int = 0) -> dist.TCPStore:
     try:
         listener = socket.create_server((ip, port), backlog=socket.SOMAXCONN)
     except OSError as error:
+        raise_if_shortage(error)
         raise RankwiseError(
             f"cannot listen on {ip}:{port} ({error}); choose another MASTER_ADDR or MASTER_PORT"
         ) from error
@@ -62,6 +63,7 @@ def join_store(host: str, port: int, timeout: float) -> dist.TCPStore:
             socket.create_connection((host, port), timeout=min(timeout, 5)).close()
             break
         except OSError as error:
+            raise_if_shortage(error)
             if deadline.passed():
                 raise CollectiveTimeoutError(
                     f"no store answered at {host}:{port} for {timeout:g} s ({error}); "

@@ -5,7 +5,6 @@ that only left because of the real culprit.
 """
 
 import enum
-import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
@@ -13,6 +12,7 @@ from typing import Literal
 
 import msgspec
 
+from rankwise.comm._clock import now
 from rankwise.comm._collectives.calls import Call
 from rankwise.comm._errors import (
     ClosedError,
@@ -20,11 +20,15 @@ from rankwise.comm._errors import (
     CollectiveTimeoutError,
     PeerLostError,
     RankwiseError,
+    describe,
     name_ranks,
 )
 from rankwise.comm._waiting import PAUSE_SECONDS
 
 MAX_VERDICT_CHARACTERS = 1000
+# An `except` clause stores this as `Watch.ending` before it calls anything, since a second Ctrl-C
+# can land in any call and would leave a half-done operation unmarked.
+CUT_SHORT = "was interrupted"
 
 
 class Verdict(msgspec.Struct, frozen=True, array_like=True, tag=True):
@@ -36,7 +40,7 @@ class Verdict(msgspec.Struct, frozen=True, array_like=True, tag=True):
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Verdict":
-        message = str(error)[:MAX_VERDICT_CHARACTERS]
+        message = describe(error)[:MAX_VERDICT_CHARACTERS]
         if isinstance(error, PeerLostError):
             return cls("lost", message, [error.rank])
         if isinstance(error, CollectiveTimeoutError):
@@ -90,6 +94,8 @@ class Watch(ABC):
         self.timeout = timeout
         self.ending: str | None = None  # why this rank's communicator can't be used
         self.broken = False
+        self._outcome: tuple[str, Verdict | None] | None = None  # as `end` was first given it
+        self._has_told = False
         self.unreported: Exception | None = None  # found in the background, for the next caller
         self._wait = (0.0, 0.0)  # when the latest wait began, and when it was last seen to go on
         _watches.add(self)
@@ -102,12 +108,17 @@ class Watch(ABC):
         """Tells the peers why this rank stops (None: it is done), and wakes all who wait."""
 
     def end(self, reason: str, verdict: Verdict | None) -> None:
-        if self.ending is None:
-            self.ending, self.broken = reason, verdict is not None
+        """The first call decides. A later one finishes what an interrupt cut short."""
+        self._outcome = self._outcome or (reason, verdict)
+        reason, verdict = self._outcome
+        self.broken, self.ending = verdict is not None, reason
+        if not self._has_told:
             self._tell(verdict)
+            self._has_told = True
 
     def break_with(self, error: BaseException) -> None:
-        self.end(f"was broken by {type(error).__name__} ({error})", Verdict.of(error, self.rank))
+        reason = f"was broken by {type(error).__name__} ({describe(error)})"
+        self.end(reason, Verdict.of(error, self.rank))
 
     def fail(self, error: Exception) -> None:
         """As `break_with`, for a thread that has no caller to tell."""
@@ -117,6 +128,8 @@ class Watch(ABC):
 
     def check_open(self) -> None:
         if self.ending is not None:
+            if not self._has_told:
+                self.break_with(KeyboardInterrupt())
             error, self.unreported = self.unreported, None
             if error is not None:
                 raise error
@@ -133,8 +146,8 @@ class Watch(ABC):
         if error := judge(self.rank, call, news, needed, absent):
             raise error
         if absent:
-            self._wait = (since, time.monotonic())
-            if time.monotonic() - since >= self.timeout:
+            self._wait = (since, now())
+            if now() - since >= self.timeout:
                 raise self.timed_out(call, absent)
 
     def abort(self) -> None:
@@ -142,10 +155,14 @@ class Watch(ABC):
         self.unreported = None
         self.end("was aborted", Verdict("lost", message, [self.rank]))
 
+    def gone(self) -> Collection[int]:
+        """The peers that died, left or gave up."""
+        return self._news().keys()
+
     def seconds_waited(self) -> float:
         """Zero unless a wait is under way."""
         since, seen = self._wait
-        return seen - since if time.monotonic() - seen < 10 * PAUSE_SECONDS else 0.0
+        return seen - since if now() - seen < 10 * PAUSE_SECONDS else 0.0
 
     def timed_out(self, call: Call, missing: list[int]) -> CollectiveTimeoutError:
         awaited = name_ranks(missing) if missing else "the backend, though every rank is there"

@@ -7,7 +7,7 @@ then waits for it, and the host doesn't. With it, only `Work.wait()` does.
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -83,22 +83,29 @@ class NcclCommunicator(ManagedCommunicator):
                     f"given a tensor on {tensor.device}; move it with .to('cuda:{self._gpu.index}')"
                 )
 
-    def _run(self, lane: str, async_op: bool, operation: Callable[..., Any], *args: Any) -> Any:
+    def _run(
+        self,
+        lane: str,
+        async_op: bool,
+        tensors: Sequence[Tensor],
+        operation: Callable[..., Any],
+        *args: Any,
+    ) -> Any:
         # One lane for all peers, so that a stream takes its calls in the order that they were made.
         lane = lane.partition("-")[0]
         stream = self._own_streams.get(lane)
         if async_op:
             _refuse_capture("async_op=True")
             job = self._after_now(stream or self._side_stream, lambda: operation(*args))
-            return super()._run(lane, True, job)
+            return super()._run(lane, True, (), job)
         if stream is None:
-            return super()._run(lane, False, operation, *args)
+            return super()._run(lane, False, (), operation, *args)
         self._lanes.drain(lane)  # first, or the earlier calls would queue behind this wait
         current = self._gpu.stream()
         stream.wait_stream(current)
         try:
             with torch.cuda.stream(stream):
-                return super()._run(lane, False, operation, *args)
+                return super()._run(lane, False, (), operation, *args)
         finally:
             current.wait_stream(stream)
 

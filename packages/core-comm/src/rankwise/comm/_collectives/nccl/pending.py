@@ -2,13 +2,13 @@
 
 import collections
 import threading
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from rankwise.comm._clock import now
 from rankwise.comm._collectives import calls
 from rankwise.comm._collectives.calls import Call
 from rankwise.comm._gpus import Gpu
@@ -19,7 +19,7 @@ class Pending:
     call: Call
     peers: Sequence[int]
     tensors: Sequence[Tensor] = ()  # held, so that their memory isn't reused
-    since: float = field(default_factory=time.monotonic)
+    since: float = field(default_factory=now)
     end: torch.cuda.Event | None = None  # None while the call is being queued
     is_done: bool = False
 
@@ -49,7 +49,7 @@ class Backlog:
     def poll(self, pending: Pending) -> bool:
         if not pending.is_done and pending.end is not None and self._gpu.has_reached(pending.end):
             pending.is_done, pending.tensors = True, ()
-            self._progress_at[pending.lane] = time.monotonic()
+            self._progress_at[pending.lane] = now()
         return pending.is_done
 
     def poll_all(self) -> None:

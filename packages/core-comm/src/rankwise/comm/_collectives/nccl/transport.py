@@ -8,7 +8,6 @@ since a kernel that waits would hold up whatever synchronises the device.
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ from rankwise.comm._collectives.watch import Verdict
 from rankwise.comm._errors import CollectiveMismatchError
 from rankwise.comm._gpus import Gpu
 from rankwise.comm._serial import start_call
-from rankwise.comm._waiting import PAUSE_SECONDS
+from rankwise.comm._waiting import PAUSE_SECONDS, wait_for_any
 
 _CHECK_VARIABLE = "RANKWISE_NCCL_CHECK_CALLS"
 _SENDER, _RECEIVER = 0, 1
@@ -161,7 +160,7 @@ class NcclTransport:
         """On another thread, which is left behind if a peer never comes."""
         future = start_call("rankwise-nccl-connect", connect)
         with self.watchdog.watching(pending):
-            while not wait([future], PAUSE_SECONDS).done:
+            while not wait_for_any([future], PAUSE_SECONDS):
                 self.watch.check_open()
             return future.result()
 

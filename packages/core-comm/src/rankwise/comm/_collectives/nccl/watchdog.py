@@ -8,10 +8,10 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import wait
 
 import torch
 
+from rankwise.comm._clock import now
 from rankwise.comm._collectives import calls
 from rankwise.comm._collectives.agreement import SILENCE_SECONDS, Agreement
 from rankwise.comm._collectives.calls import Call
@@ -22,7 +22,7 @@ from rankwise.comm._collectives.watch import Absence
 from rankwise.comm._errors import RankwiseError
 from rankwise.comm._gpus import Gpu
 from rankwise.comm._serial import SerialThread
-from rankwise.comm._waiting import PAUSE_SECONDS, Deadline
+from rankwise.comm._waiting import PAUSE_SECONDS, Deadline, wait_for_any
 
 _CLOSE_SECONDS = 2.0
 _HEAD_START_SECONDS = 0.2  # of the news of an abort, over the abort
@@ -76,11 +76,11 @@ class Watchdog:
                 self._check_news()
 
     def await_one(self, pending: Pending) -> None:
-        start = time.monotonic()
+        start = now()
         while not self._backlog.poll(pending):
             self._mesh.check_open()
             # A small share of the wait so far: never late by much, and never busy for long.
-            time.sleep(min((time.monotonic() - start) / 64, PAUSE_SECONDS / 10))
+            time.sleep(min((now() - start) / 64, PAUSE_SECONDS / 10))
         self._check_news()
 
     def stop(self) -> None:
@@ -111,7 +111,7 @@ class Watchdog:
         if self._polled.done():
             self._polled.result()
             self._polled = self._poller.submit(self._poll)
-        wait([self._polled], PAUSE_SECONDS)
+        wait_for_any([self._polled], PAUSE_SECONDS)
         return self._backlog.unfinished()
 
     def _poll(self) -> None:
@@ -152,7 +152,7 @@ class Watchdog:
             ]
 
         mesh.check(call, since, pending.peers, missing)
-        if time.monotonic() - since >= mesh.timeout + SILENCE_SECONDS and not pending.is_done:
+        if now() - since >= mesh.timeout + SILENCE_SECONDS and not pending.is_done:
             late = pending.peers if call.kind in (calls.SEND, calls.RECV) else silent(pending.peers)
             raise mesh.timed_out(call, list(late))
 

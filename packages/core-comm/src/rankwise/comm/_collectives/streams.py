@@ -1,0 +1,69 @@
+"""Handing a job with GPU tensors to another thread, whose current streams are not the caller's."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from rankwise.comm._gpus import Gpu
+
+T = TypeVar("T")
+
+_this_thread = threading.local()
+
+
+def gpus_of(tensors: Sequence[Tensor]) -> list[Gpu]:
+    if not (tensors and torch.cuda.is_initialized()):
+        return []
+    gpus = map(Gpu, range(torch.cuda.device_count()))
+    return [gpu for gpu in gpus if any(map(gpu.holds, tensors))]
+
+
+def on_current_streams(job: Callable[..., T], gpus: list[Gpu]) -> Callable[..., T]:
+    """For a caller that waits meanwhile: the job queues its work as if the caller had run it."""
+    if not gpus:
+        return job
+    streams = [gpu.stream() for gpu in gpus]
+
+    def run(*args: object) -> T:
+        with _using(streams):
+            return job(*args)
+
+    return run
+
+
+def after_queued_work(job: Callable[..., T], gpus: list[Gpu]) -> Callable[..., T]:
+    """For a caller that goes on: the job starts after what is queued now, and runs to its end."""
+    if not gpus:
+        return job
+    events = [gpu.stream().record_event() for gpu in gpus]
+
+    def run(*args: object) -> T:
+        streams = list(map(_side_stream, gpus))
+        for stream, event in zip(streams, events, strict=True):
+            stream.wait_event(event)
+        with _using(streams):
+            result = job(*args)
+        for stream in streams:
+            stream.synchronize()
+        return result
+
+    return run
+
+
+def _using(streams: list[torch.cuda.Stream]) -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    for stream in streams:
+        stack.enter_context(torch.cuda.stream(stream))
+    return stack
+
+
+def _side_stream(gpu: Gpu) -> torch.cuda.Stream:
+    """On the default stream, a copy would wait for all that the caller queues later, too."""
+    streams: dict[Gpu, torch.cuda.Stream] = vars(_this_thread).setdefault("streams", {})
+    if gpu not in streams:
+        streams[gpu] = torch.cuda.Stream(gpu.index)
+    return streams[gpu]
