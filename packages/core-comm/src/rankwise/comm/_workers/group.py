@@ -1,22 +1,24 @@
 """A group of worker processes, on this machine or on a Ray cluster."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
-from rankwise.comm._errors import RankwiseError
-from rankwise.comm._waiting import DEFAULT_TIMEOUT_SECONDS
+from rankwise.comm._errors import RankwiseError, name_ranks
+from rankwise.comm._waiting import DEFAULT_TIMEOUT_SECONDS, wait_for_futures
 from rankwise.comm._workers import resident
 from rankwise.comm._workers.pool import Pool
 from rankwise.comm._workers.request import Request
 from rankwise.comm._workers.results import Late, gather
-from rankwise.comm._workers.worker import ObjectHandle, Worker
+from rankwise.comm._workers.worker import ObjectHandle, Worker, call_each
 from rankwise.comm.devices._layout import rank_order
 
 T = TypeVar("T")
 
 _PLACEMENT_SECONDS = 60.0
 _START_SECONDS = 180.0
+_QUIET_SECONDS = 5.0
 
 
 class WorkerGroup:
@@ -26,6 +28,8 @@ class WorkerGroup:
     The workers end on `shutdown`, at the end of a `with` block, or with this process.
     A call may take any time, but a worker that is frozen for `timeout` seconds is killed.
     """
+
+    _interrupted: Sequence[Future[Any]] = ()  # the last `execute`'s calls, if Ctrl-C ended it
 
     def __init__(
         self,
@@ -66,12 +70,24 @@ class WorkerGroup:
 
     def execute(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         """Runs the call on every worker. Returns results by rank, or raises the first error."""
-        return gather(self.execute_async(function, *args, **kwargs))
+        futures = self.execute_async(function, *args, **kwargs)
+        earlier, self._interrupted = self._interrupted, ()
+        try:
+            if earlier and not wait_for_futures(earlier, _QUIET_SECONDS):
+                logging.getLogger("rankwise.comm").warning(
+                    "this call waits for %s to finish the one that Ctrl-C left running; shut the "
+                    "group down to end that",
+                    name_ranks(rank for rank, future in enumerate(earlier) if not future.done()),
+                )
+            return gather(futures)
+        except KeyboardInterrupt:
+            self._interrupted = futures
+            raise
 
     def execute_async(
         self, function: Callable[..., T], /, *args: Any, **kwargs: Any
     ) -> list[Future[T]]:
-        return [worker.execute_async(function, *args, **kwargs) for worker in self.workers]
+        return call_each(self.workers, function, args, kwargs)
 
     def create(
         self, cls: Callable[..., object], /, *args: Any, **kwargs: Any

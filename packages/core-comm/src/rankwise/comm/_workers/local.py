@@ -24,7 +24,11 @@ class LocalLaunch:
     def __init__(self, request: Request) -> None:
         self._busy_slots, self._timeout = request.count - request.idle, request.timeout
         self._gpus = GpuLease(request.count, request.gpus)
-        self._supervisor = Supervisor(self._timeout)
+        try:
+            self._supervisor = Supervisor(self._timeout)
+        except BaseException:
+            self._gpus.release()
+            raise
         self._numbers = itertools.count()
 
     def start(self, slot: int) -> "_LocalLink":

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from rankwise.comm._channels.codec import encode, snapshot
 from rankwise.comm._errors import WorkerDiedError
 from rankwise.comm._serial import settle
+from rankwise.comm._waiting import SafeFuture
 from rankwise.comm._workers import ray_runtime, resident
 
 T = TypeVar("T")
@@ -24,9 +25,9 @@ def call_ray_actor(handle: Any, function: Callable[..., T], *args: Any) -> Futur
     def outcome(reply: Future[list[bytearray]]) -> Any:
         if (error := reply.exception()) is not None:
             raise WorkerDiedError(f"{handle} can't be called: {error}") from error
-        return resident.outcome(snapshot(reply.result()))
+        return resident.outcome(snapshot(reply.result()), str(handle))
 
-    future: Future[T] = Future()
+    future: Future[T] = SafeFuture()
     reply = handle.__ray_call__.remote(_answer, snapshot(encode((function, args, {})))).future()
     reply.add_done_callback(lambda done: settle(future, outcome, done))
     return future

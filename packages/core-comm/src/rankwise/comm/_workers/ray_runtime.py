@@ -111,15 +111,24 @@ def private_cluster() -> Iterator[None]:
 
     Ray has no public switch for either. It takes its address from the default route unless it
     believes that it can't form a cluster, and its API server asks cloud metadata services which
-    provider this is, even with the dashboard and usage statistics off.
+    provider this is, even with the dashboard and usage statistics off. A Ray that has renamed what
+    is patched here is refused, since the patch would do nothing.
     """
     from unittest import mock
 
-    load()
-    environment = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with (
-        mock.patch.dict(os.environ, environment),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False, create=True),
-        mock.patch("ray._private.node.Node.start_api_server", create=True),
-    ):
+    ray = load()
+    with contextlib.ExitStack() as patches:
+        try:
+            constants = "ray._private.ray_constants"
+            patches.enter_context(mock.patch(f"{constants}.ENABLE_RAY_CLUSTER", False))
+            patches.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+            # The constant's source, for the processes that Ray starts.
+            variable = sys.modules[constants].ENABLE_RAY_CLUSTERS_ENV_VAR
+        except (AttributeError, ImportError) as error:
+            raise RankwiseError(
+                f"cannot keep a new cluster of Ray {ray.__version__} to this machine ({error}); "
+                "install Ray 2.61, or start a cluster yourself with `ray start --head`"
+            ) from error
+        environment = {variable: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+        patches.enter_context(mock.patch.dict(os.environ, environment))
         yield

@@ -24,9 +24,15 @@ def answer(request: list[bytearray], *leading: object) -> list[bytearray]:
         return snapshot(encode((None, Failure.of(error, _name or f"process {os.getpid()}"))))
 
 
-def outcome(reply: list[bytearray]) -> Any:
-    """What the driver makes of an answer."""
-    result, failure = decode(reply)
+def outcome(reply: list[bytearray], origin: str) -> Any:
+    """What the driver makes of an answer. It runs on no main thread, and so meets no Ctrl-C."""
+    try:
+        result, failure = decode(reply)
+    except BaseException as error:
+        # Through a Failure, so that a SystemExit from the value's own code ends nothing.
+        unreadable = Failure.of(error, "the driver").error()
+        vars(unreadable)["__notes__"].append(f"The result from {origin} can't be unpickled here.")
+        raise unreadable from None
     if failure is not None:
         raise failure.error()
     return result

@@ -1,11 +1,11 @@
 """Waiting for several workers, and telling the cause of a failure from its echoes."""
 
 from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from typing import TypeVar
 
 from rankwise.comm._errors import is_echo
-from rankwise.comm._waiting import Deadline
+from rankwise.comm._waiting import Deadline, wait_for_any
 
 T = TypeVar("T")
 
@@ -20,10 +20,13 @@ class Late(Exception):
 
 def gather(futures: Sequence[Future[T]], timeout: float | None = None) -> list[T]:
     """All results, or the first real error as soon as there is one, or else `Late`."""
-    pending, echo, deadline = set(futures), None, Deadline(timeout)
+    pending, echo, deadline = list(futures), None, Deadline(timeout)
     while pending and not deadline.passed():
-        done, pending = wait(pending, deadline.pause(), FIRST_COMPLETED)
-        for error in filter(None, (future.exception() for future in futures if future in done)):
+        wait_for_any(pending, deadline.pause())
+        for future in [future for future in pending if future.done()]:
+            pending.remove(future)
+            if (error := future.exception()) is None:
+                continue
             if not is_echo(error):
                 raise error
             if echo is None:

@@ -14,8 +14,8 @@ import subprocess
 import sys
 import threading
 
+from rankwise.comm._errors import RankwiseError
 from rankwise.comm._workers import supervisor
-from rankwise.comm._workers.link import frozen
 from rankwise.comm._workers.wire import socket_pair
 
 _BOOTSTRAP = (
@@ -23,16 +23,17 @@ _BOOTSTRAP = (
     f"from {supervisor.__name__} import main; main(*arguments)"
 )
 _REPORT_MS = 1000
+_MAX_REPORT_BYTES = 1024
 
 
 class Supervisor:
     def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+        _check_working_directory()
         self._control, theirs = socket_pair(socket.SOCK_SEQPACKET)
         with theirs:
             settings = [list(map(str, sys.path)), [os.getpid(), theirs.fileno(), float(timeout)]]
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, json.dumps(settings)],
+                [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(settings)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 # The terminal's Ctrl-C is for the driver, which ends the workers in good order.
@@ -67,8 +68,8 @@ class Supervisor:
         self.wake()
         with self._reading_reports, contextlib.suppress(OSError, ValueError):
             while number not in self._endings and self._shows(select.POLLIN, _REPORT_MS):
-                worker, code, was_frozen = map(int, self._control.recv(64).split())
-                self._endings[worker] = frozen(self._timeout) if was_frozen else _ending(code)
+                worker, ending = self._control.recv(_MAX_REPORT_BYTES).decode().split(" ", 1)
+                self._endings[int(worker)] = ending
         return self._endings.pop(number, "died with its supervisor process")
 
     def close(self) -> None:
@@ -84,7 +85,11 @@ class Supervisor:
         self._control.close()
 
 
-def _ending(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+def _check_working_directory() -> None:
+    """Without one, torch's libraries end the process that loads them."""
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise RankwiseError(
+            "workers can't start in a working directory that was deleted; change to one that exists"
+        ) from None

@@ -7,6 +7,7 @@ worker leads a process group, so its own children go with it.
 
 import atexit
 import contextlib
+import errno
 import os
 import select
 import signal
@@ -21,6 +22,7 @@ import numpy
 import torch
 
 from rankwise.comm import _gpus, _native
+from rankwise.comm._environment import describe_shortage
 from rankwise.comm._process import kill_when_this_process_ends
 from rankwise.comm._waiting import Deadline
 from rankwise.comm._workers import resident
@@ -44,7 +46,7 @@ class _Freezes:
     """How long each worker has been stopped by a signal. A debugger's stop doesn't count."""
 
     def __init__(self, timeout: float) -> None:
-        self._timeout, self._looked_at = timeout, time.monotonic()
+        self.timeout, self._looked_at = timeout, time.monotonic()
         self._seconds: dict[int, float] = {}
         self.killed: set[int] = set()
 
@@ -56,11 +58,11 @@ class _Freezes:
             pid: self._seconds.get(pid, 0) + passed for pid in pids if _is_stopped(pid)
         }
         for pid, seconds in self._seconds.items():
-            if seconds > self._timeout + FROZEN_GRACE_SECONDS:
+            if seconds > self.timeout + FROZEN_GRACE_SECONDS:
                 _kill(pid)
                 self.killed.add(pid)
                 with contextlib.suppress(OSError):
-                    os.write(2, f"worker process {pid} {frozen(self._timeout)}\n".encode())
+                    os.write(2, f"worker process {pid} {frozen(self.timeout)}\n".encode())
 
 
 def _is_stopped(pid: int) -> bool:
@@ -96,7 +98,12 @@ def _supervise(driver: int, control: socket.socket, freezes: _Freezes) -> None:
             match _receive(control):
                 case [b"start", number, threads, *gpus], [stream]:
                     share = _Share(int(threads), [gpu.decode() for gpu in gpus])
-                    workers[int(number)] = _fork(stream, share, [control, alarm, bell])
+                    try:
+                        workers[int(number)] = _fork(stream, share, [control, alarm, bell])
+                    except OSError as error:
+                        shortage = describe_shortage(error.errno or errno.ENOMEM)
+                        _report(control, int(number), f"never ran, as its supervisor {shortage}")
+                    os.close(stream)
                 case [b"kill", number], _:
                     _kill(workers.get(int(number)))
                 case _:
@@ -128,7 +135,6 @@ def _fork(stream: int, share: _Share, own_sockets: list[socket.socket]) -> int:
         _work(supervisor, stream, share)
     with contextlib.suppress(ProcessLookupError):
         os.setpgid(pid, pid)
-    os.close(stream)
     return pid
 
 
@@ -140,11 +146,21 @@ def _reap(workers: dict[int, int], control: socket.socket, freezes: _Freezes) ->
             _kill(pid)
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             del workers[index]
-            report = f"{index} {code} {pid in freezes.killed:d}"
+            ending = frozen(freezes.timeout) if pid in freezes.killed else _ending(code)
+            _report(control, index, ending)
             freezes.killed.discard(pid)
-            with contextlib.suppress(OSError):
-                control.send(report.encode(), socket.MSG_DONTWAIT)
     return bool(workers)
+
+
+def _ending(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+def _report(control: socket.socket, number: int, ending: str) -> None:
+    with contextlib.suppress(OSError):
+        control.send(f"{number} {ending}".encode(), socket.MSG_DONTWAIT)
 
 
 def _kill(pid: int | None) -> None:
@@ -167,7 +183,8 @@ def _work(supervisor: int, descriptor: int, share: _Share) -> NoReturn:
             _serve(descriptor)
             resident.forget_objects()
             atexit._run_exitfuncs()
-            sys.stdout.flush()
+            with contextlib.suppress(AttributeError, OSError, ValueError):  # it may be closed
+                sys.stdout.flush()
             status = 0
     except BaseException:
         traceback.print_exc()

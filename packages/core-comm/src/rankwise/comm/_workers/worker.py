@@ -1,15 +1,14 @@
 """The driver's handles on one worker, and on an object that lives in it."""
 
 import sys
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from rankwise.comm._channels.codec import encode, snapshot
 from rankwise.comm._errors import ClosedError, WorkerDiedError
 from rankwise.comm._place import Place
-from rankwise.comm._serial import SerialThread
+from rankwise.comm._serial import SerialThread, submit_to_each
 from rankwise.comm._workers import resident
 from rankwise.comm._workers.link import Link, LinkBroken
 from rankwise.comm.devices._layout import WorkerMetadata
@@ -25,7 +24,6 @@ class Worker:
         self._link = link
         self._rank, self._name = slot, f"worker {slot}"
         self._thread = SerialThread(f"rankwise-worker-{slot}")
-        self._submitting = threading.Lock()
         self._in_call = False
         self._closed = False
         # Once this is done, the worker runs and has its metadata.
@@ -39,10 +37,7 @@ class Worker:
         return self.execute_async(function, *args, **kwargs).result()
 
     def execute_async(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        request = snapshot(encode((function, args, kwargs)))
-        with self._submitting:
-            self._check_open()
-            return self._thread.submit(self._call, request)
+        return call_each([self], function, args, kwargs)[0]
 
     def _call(self, request: list[bytearray]) -> Any:
         self._in_call = True
@@ -58,7 +53,7 @@ class Worker:
             ) from None
         finally:
             self._in_call = False
-        return resident.outcome(reply)
+        return resident.outcome(reply, self._name)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -70,8 +65,7 @@ class Worker:
         return self.execute_async(resident.take_name, self._name)
 
     def _end(self, at_once: bool) -> None:
-        with self._submitting:
-            self._closed = True
+        self._closed = True
         self._link.end(at_once or self._in_call)
         self._thread.stop()
 
@@ -80,6 +74,23 @@ class Worker:
 
     def __repr__(self) -> str:
         return f"<worker: {self._name}>"
+
+
+def call_each(
+    workers: Sequence[Worker],
+    function: Callable[..., T],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> list[Future[T]]:
+    """An interrupt leaves the call with all of the workers or none, so their collectives agree."""
+    request = snapshot(encode((function, args, kwargs)))
+    threads, calls = [each._thread for each in workers], [each._call for each in workers]
+    for worker in workers:
+        worker._check_open()
+    futures = submit_to_each(threads, calls, request)
+    for worker in workers:
+        worker._check_open()  # again: a thread that was stopped meanwhile never takes the call
+    return futures
 
 
 class ObjectHandle:
