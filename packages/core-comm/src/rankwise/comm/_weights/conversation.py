@@ -2,14 +2,21 @@
 
 import contextlib
 import http.client
-import time
-from collections.abc import Iterator
+import socket
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
 
+from rankwise.comm._clock import now
+from rankwise.comm._environment import raise_if_shortage
 from rankwise.comm._errors import CollectiveTimeoutError, PeerLostError, RankwiseError
+from rankwise.comm._serial import start_call
+from rankwise.comm._waiting import wait_for_futures
 from rankwise.comm._weights.protocol import PATH, Done, Failed, Offer, Reply, Routes
+
+T = TypeVar("T")
 
 # The server ends a late push itself, since it knows what was late. This is its time to say so.
 _GRACE_SECONDS = 5.0
@@ -40,28 +47,34 @@ class Conversation:
         self._path = parts.path.rstrip("/").removesuffix("/v1") + PATH
         self._authorization = f"Bearer {key}".encode()
         self._seconds = timeout + _GRACE_SECONDS
-        self._ends_at = time.monotonic() + self._seconds
+        self._ends_at = now() + self._seconds
         kind, port = _CONNECTIONS[parts.scheme]
         self._connection = kind(self.host, parts.port or port, timeout=self._seconds)
+        self._socket: socket.socket | None = None
         self._opened = contextlib.ExitStack()
         self._opened.callback(self._connection.close)
 
     def offer(self, offer: Offer) -> None:
-        with self._explaining():
-            headers = {"Authorization": self._authorization, "Content-Type": b"application/json"}
+        headers = {"Authorization": self._authorization, "Content-Type": b"application/json"}
+
+        def post() -> http.client.HTTPResponse:
             self._connection.request("POST", self._path, msgspec.json.encode(offer), headers)
+            return self._connection.getresponse()
+
+        with self._explaining():
+            self._connection.connect()
             self._socket = self._connection.sock
-            self._response = self._opened.enter_context(self._connection.getresponse())
+            self._socket.settimeout(None)
+            self._response = self._opened.enter_context(self._in_time(post))
             if (status := self._response.status) != 200:
-                said = self._response.read(1000).decode(errors="replace")
+                said = self._in_time(lambda: self._response.read(1000)).decode(errors="replace")
                 raise RefusedError(
                     f"{self._server} answered {status}; {_REMEDIES.get(status, said)}"
                 )
 
     def reply(self) -> Routes | Done:
         with self._explaining():
-            self._socket.settimeout(max(self._ends_at - time.monotonic(), 0.001))
-            if not (line := self._response.readline()):
+            if not (line := self._in_time(self._response.readline)):
                 raise ConnectionError("it hung up")
         try:
             reply: Reply = msgspec.json.decode(line, type=Reply)
@@ -78,12 +91,19 @@ class Conversation:
 
     def raise_cause(self) -> None:
         """After a channel has broken: the server usually knows why, and soon says so."""
-        self._ends_at = min(self._ends_at, time.monotonic() + _GRACE_SECONDS)
+        self._ends_at = min(self._ends_at, now() + _GRACE_SECONDS)
         try:
             self.reply()
         except CollectiveTimeoutError:
-            if time.monotonic() < self._ends_at:  # the server's word, and not its silence
+            if now() < self._ends_at:  # the server's word, and not its silence
                 raise
+
+    def _in_time(self, call: Callable[[], T]) -> T:
+        """On another thread, since a socket's own timeout would count a suspension."""
+        answer = start_call("rankwise-push", call)
+        if not wait_for_futures([answer], self._ends_at - now()):
+            raise TimeoutError
+        return answer.result()
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -95,9 +115,13 @@ class Conversation:
                 "frozen process. Its responses say which weights it has"
             ) from None
         except (OSError, http.client.HTTPException) as error:
+            raise_if_shortage(error)
             raise PeerLostError(
                 f"{self._server} died or can't be reached ({error}); check that it runs"
             ) from None
 
     def close(self) -> None:
+        if self._socket is not None:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)  # which ends a call that was left behind
         self._opened.close()
