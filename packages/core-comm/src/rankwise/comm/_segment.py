@@ -3,14 +3,17 @@
 import ctypes
 import mmap
 import os
+import re
 import secrets
 
 import msgspec
 
+from rankwise.comm._environment import explaining_shortages, prepare_process
 from rankwise.comm._errors import RankwiseError
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
+_NAME = re.compile(r"rankwise-[0-9a-f]{16}")
 
 
 class SegmentAddress(msgspec.Struct, frozen=True, array_like=True):
@@ -27,7 +30,9 @@ class Segment:
         self.address = SegmentAddress(os.getpid(), descriptor, name)
 
     @classmethod
+    @explaining_shortages()
     def create(cls, size: int) -> "Segment":
+        prepare_process()
         name = f"rankwise-{secrets.token_hex(8)}"
         segment = cls(_memfd_create(name), name)
         try:
@@ -38,14 +43,21 @@ class Segment:
         return segment
 
     @classmethod
+    @explaining_shortages()
     def attach(cls, address: SegmentAddress) -> "Segment":
-        """Raises FileNotFoundError if the creator has gone or has closed the segment."""
+        """Raises FileNotFoundError unless the address is that of a segment which is still open."""
         path = f"/proc/{address.pid}/fd/{address.descriptor}"
         try:
-            # The number may have been reused for something that must not be opened.
-            if address.name not in os.readlink(path):
-                raise FileNotFoundError(path)
-            return cls(os.open(path, os.O_RDWR | os.O_CLOEXEC), address.name)
+            # A peer chose the address, and the number may since have been reused. O_PATH pins the
+            # file without opening it, so the one that is checked is the one that is then opened.
+            pinned = os.open(path, os.O_PATH)
+            try:
+                own_path = f"/proc/self/fd/{pinned}"
+                if not _is_segment(os.readlink(own_path), address.name):
+                    raise FileNotFoundError(f"{path} is not Rankwise's segment {address.name!r}")
+                return cls(os.open(own_path, os.O_RDWR), address.name)
+            finally:
+                os.close(pinned)
         except PermissionError as error:
             raise RankwiseError(
                 f"process {address.pid} may not share memory with this one; run both as one user, "
@@ -62,6 +74,7 @@ class Segment:
                 "raise the container's memory limit or `ulimit -f` by that much"
             ) from error
 
+    @explaining_shortages()
     def map(self, offset: int = 0, size: int = 0) -> mmap.mmap:
         """The mapping outlives `close`, and ends with its last reference."""
         flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
@@ -69,6 +82,10 @@ class Segment:
 
     def close(self) -> None:
         self._file.close()
+
+
+def _is_segment(link: str, name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and link == f"/memfd:{name} (deleted)"
 
 
 def _memfd_create(name: str) -> int:

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import math
 import os
+import re
 import threading
 import weakref
 from collections.abc import Iterator
@@ -19,7 +20,9 @@ from zmq.utils.monitor import recv_monitor_message
 
 from rankwise.comm._channels.codec import Frames
 from rankwise.comm._channels.ends import End, Peer, Reader, Writer
+from rankwise.comm._environment import explaining_shortages, prepare_process
 from rankwise.comm._errors import PeerLostError
+from rankwise.comm._waiting import wait_until
 
 # The kernel's own probes find a cut link, and a frozen process's kernel still answers them.
 SILENT_LINK_SECONDS = 4
@@ -27,6 +30,9 @@ _CONNECT_SECONDS = 30
 _QUEUED_MESSAGES = 16
 _LINGER_MS = 2000
 _GOODBYE = [b""]  # no message starts with an empty frame
+# A last frame that voids its message, which an interrupt cut short. ZeroMQ can't take one back.
+_VOID = bytes.fromhex("9d3f6c0e5b7a41c2a8e4d1f07b2c6e95")
+_ENDPOINT = re.compile(r"tcp://[0-9.]+:[0-9]+")
 
 _open_ends: "weakref.WeakSet[_NetworkEnd]" = weakref.WeakSet()
 
@@ -54,8 +60,10 @@ def _flush(context: zmq.Context[zmq.Socket[bytes]], pid: int) -> None:
 
 
 class _NetworkEnd(End):
+    @explaining_shortages()
     def __init__(self, peer: Peer, socket_type: int) -> None:
         super().__init__(peer)
+        prepare_process()
         self._socket = socket = _context(os.getpid()).socket(socket_type)
         self._public_key, socket.curve_secretkey = zmq.curve_keypair()
         socket.curve_publickey = self._public_key
@@ -86,12 +94,20 @@ class _NetworkEnd(End):
         pass
 
     def _new_events(self) -> Iterator[tuple[int, int]]:
+        _skip_rest(self._events)
         while self._events.poll(0):
             event = recv_monitor_message(self._events)
             yield event["event"], event["value"]
 
 
+def _skip_rest(socket: zmq.Socket[bytes]) -> None:
+    """Drops what an interrupt left of a message, so that it doesn't pass for a whole one."""
+    while socket.get(zmq.RCVMORE):
+        socket.recv(copy=False)
+
+
 class NetworkReader(_NetworkEnd, Reader):
+    @explaining_shortages()
     def __init__(self, writer: Peer, ip: str) -> None:
         super().__init__(writer, zmq.PULL)
         self._socket.curve_server = True
@@ -108,6 +124,7 @@ class NetworkReader(_NetworkEnd, Reader):
         with self._busy:
             if self._socket.closed:
                 raise self._closed()
+            _skip_rest(self._socket)
             if not (self._gone or self._writer_left):
                 ready = dict(self._poller.poll(math.ceil(seconds * 1000)))
                 if self._events in ready:
@@ -117,6 +134,8 @@ class NetworkReader(_NetworkEnd, Reader):
             except zmq.Again:
                 pass
             else:
+                if frames[-1].buffer == _VOID:
+                    return None
                 if len(frames[0]):
                     return [bytearray(frame.buffer) for frame in frames]
                 self._writer_left = True
@@ -142,7 +161,15 @@ class NetworkReader(_NetworkEnd, Reader):
 
 class NetworkWriter(_NetworkEnd, Writer):
     def __init__(self, reader: Peer, address: NetworkAddress) -> None:
+        # A peer chose it, and ZeroMQ would also connect to any file's socket.
+        if not _ENDPOINT.fullmatch(address.endpoint):
+            raise PeerLostError(
+                f"{reader.name} gave {address.endpoint!r}, which is no channel's address; run the "
+                "same version of Rankwise on both ends",
+                reader.rank,
+            )
         super().__init__(reader, zmq.PUSH)
+        self._is_in_message = False
         self._socket.curve_serverkey = address.key
         self._socket.reconnect_ivl = -1  # a new connection could not replay what the old one lost
         self._socket.connect(address.endpoint)
@@ -155,7 +182,7 @@ class NetworkWriter(_NetworkEnd, Writer):
 
     def _await_handshake(self, endpoint: str) -> None:
         """Until then the reader could not tell this process's death from its silence."""
-        self._events.poll(_CONNECT_SECONDS * 1000)
+        wait_until(lambda pause: self._events.poll(math.ceil(pause * 1000)), _CONNECT_SECONDS)
         if any(event == zmq.EVENT_HANDSHAKE_SUCCEEDED for event, _ in self._new_events()):
             return
         raise PeerLostError(
@@ -170,14 +197,25 @@ class NetworkWriter(_NetworkEnd, Writer):
                 raise self._closed()
             if not self._gone and self._socket.poll(math.ceil(seconds * 1000), zmq.POLLOUT):
                 with contextlib.suppress(zmq.Again):
-                    self._socket.send_multipart(frames, zmq.NOBLOCK)
+                    self._send(frames)
                     return True
             self._gone = self._gone or any(self._new_events())
             if self._gone:
                 raise self._lost()
             return False
 
+    def _send(self, frames: Frames) -> None:
+        if self._is_in_message:
+            self._socket.send(_VOID, zmq.NOBLOCK)
+        self._is_in_message = True
+        try:
+            self._socket.send_multipart(frames, zmq.NOBLOCK)
+        except zmq.Again:  # only a first frame can find no room
+            self._is_in_message = False
+            raise
+        self._is_in_message = False
+
     def _say_goodbye(self) -> None:
         self._socket.sndhwm = 0  # the goodbye must not wait for room
         with contextlib.suppress(zmq.Again):
-            self._socket.send_multipart(_GOODBYE, zmq.NOBLOCK)
+            self._send(_GOODBYE)
