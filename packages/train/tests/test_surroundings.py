@@ -97,6 +97,26 @@ def test_ctrl_c_publishes_the_checkpoints_that_all_ranks_had_reported(fit, tmp_p
 
 
 @pytest.mark.heavy
+def test_workers_exit_in_good_order_and_a_closed_stderr_ends_nothing(tmp_path):
+    source = """
+        import atexit
+        from testkit.training import first_time
+
+        def once():
+            assert not first_time(HERE / "raised")
+            atexit.register((HERE / f"exited{rank()}").touch)
+            work()
+
+        sys.stdout.close()
+        sys.stderr.close()
+        keeping = train.CheckpointConfig(1)
+        fit(once, failure_config=train.FailureConfig(1), checkpoint_config=keeping)
+    """
+    assert_finished(processes.run(program(source, tmp_path)), tmp_path)
+    assert len(list(tmp_path.glob("exited*"))) == 2
+
+
+@pytest.mark.heavy
 @pytest.mark.timeout(900)
 def test_ctrl_c_at_any_moment_arrives_and_leaves_nothing(tmp_path):
     """The moments are counted in calls and returns of the driver's main thread."""

@@ -3,10 +3,18 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from rankwise.comm import RankwiseError
 
-logger = logging.getLogger("rankwise.train")
+
+class _Logger(logging.LoggerAdapter[logging.Logger]):
+    def log(self, *args: Any, **options: Any) -> None:
+        with contextlib.suppress(ValueError):  # which `logging` lets out if sys.stderr is closed
+            super().log(*args, **options)
+
+
+logger = _Logger(logging.getLogger("rankwise.train"))
 
 
 class TrainingFailedError(RankwiseError):

@@ -86,7 +86,7 @@ def _unpickled(pickled: bytes, text: str, is_key: bool) -> Any:
         value = pickle.loads(pickled)
         if is_key:
             hash(value)
-    except _MISBEHAVIOUR:
+    except BaseException:  # Ctrl-C never reaches the thread that does this
         return text
     return value
 

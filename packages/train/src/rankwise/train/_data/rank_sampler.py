@@ -63,6 +63,14 @@ class RankSampler(DistributedSampler[Any]):
     def __len__(self) -> int:
         return -(-len(self._sampler) // self.num_replicas)
 
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        return len(self)
+
+    @property
+    def total_size(self) -> int:  # type: ignore[override]
+        return len(self) * self.num_replicas
+
     def __iter__(self) -> Iterator[Any]:
         yield from every_nth(self._all_items(), self.rank, self.num_replicas)
         self.epoch += 1

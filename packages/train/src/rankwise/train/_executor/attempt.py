@@ -104,6 +104,9 @@ class Attempt:
 
     def return_values(self) -> list[Any]:
         """By rank, once all have returned."""
+        # A worker that is still answering a call would be killed, and not left to exit.
+        alive = set(range(len(self._workers))) - self.lost
+        wait_for_futures([self._call(rank, int) for rank in alive], _DIAGNOSIS_SECONDS)
         if not self._unsent:
             return self.rounds.values_by_rank()
         rank, failure = min(self._unsent.items(), key=lambda each: each[0])

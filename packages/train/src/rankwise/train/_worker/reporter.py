@@ -30,7 +30,6 @@ class Reporter:
         self._background: SerialThread | None = None
         self._under_way: collections.deque[Future[None]] = collections.deque()
         self._room = threading.Semaphore(_MOST_BACKGROUND_UPLOADS)
-        self._sees_run = False
         self._unsaved: tuple[Checkpoint, Reported] | None = None
 
     def report_metrics(self, metrics: dict[str, Any]) -> None:
@@ -102,12 +101,11 @@ class Reporter:
         assert report.shard is not None
         folder = self._run / report.shard.folder
         with transfer.saving_to(folder):
-            if not (self._sees_run or (self._run / RUN).exists()):
+            if not (self._run / RUN).exists():
                 raise StorageError(
                     f"this worker can't see {self._run}; on several machines, storage_path must "
                     "be a shared folder or a URL"
                 )
-            self._sees_run = True
             transfer.upload(source._location, contents, folder)
         self._post(report)
 
