@@ -39,6 +39,7 @@ _DISK_ACTIONS = {"fill": 3, "fill-briefly": 2}
 _WINDOWS = {"launched": 3.0, "forked": 1.0, "working": 0.4, "stopping": 0.1}
 _FOLLOWING_WINDOW = 0.15
 _NOTEBOOK_WINDOW = 0.05
+_SUSPENDED_WORK_SECONDS = 4.0
 
 _SHORT_TIMEOUT, _LONG_TIMEOUT = 5.0, 300.0
 # A suspension outlasts the short timeout, and may outlast the 5 s that a frozen worker gets more.
@@ -88,7 +89,9 @@ class Plan:
 
     @property
     def work_seconds(self) -> float:
-        """Long enough for all of the faults."""
+        """Long enough for all of the faults, and for a suspension to find ranks deep in a wait."""
+        if self.count("suspend"):
+            return _SUSPENDED_WORK_SECONDS
         return _WINDOWS["working"] + 2 * _FOLLOWING_WINDOW * (len(self.faults) - 1)
 
     @property

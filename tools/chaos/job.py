@@ -10,7 +10,7 @@ from typing import Any
 
 from chaos.faults import Plan
 
-_NAP_SECONDS = 0.005
+_WORK_LEFT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,11 @@ class Job:
         self.note("working")
         if step == steps - 1:
             self.note("stopping")
-        # In many naps, because one long sleep would run out during a suspension.
-        for _ in range(round(self.plan.work_seconds / steps / _NAP_SECONDS)):
-            time.sleep(_NAP_SECONDS)
+        start = time.monotonic()
+        time.sleep(self.plan.work_seconds / steps)
+        # A sleep runs out during a suspension. Real work wouldn't, and the others would wait on.
+        if time.monotonic() - start > self.plan.timeout:
+            time.sleep(_WORK_LEFT_SECONDS)
 
     def note_error(self, error: BaseException, kind: str = "error") -> None:
         kinds = [each.__name__ for each in type(error).__mro__]
