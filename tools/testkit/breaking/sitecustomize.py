@@ -1,0 +1,70 @@
+"""With this folder on PYTHONPATH, a request's seed can break the engine or a worker.
+
+No real request is known to, and these stand for the bugs that nobody has found yet.
+"""
+
+import importlib.abc
+import importlib.machinery
+import os
+import sys
+
+SAMPLER, STEP, DEATH, CHUNK, ADVANCE, ADMISSION, SUBMISSION = range(9001, 9008)
+BROKEN_IF_EXISTS = "RANKWISE_TEST_BROKEN_IF_EXISTS"  # a path; from then on every step raises
+
+
+class Panic(BaseException):
+    """As Rust libraries raise."""
+
+
+def _before(owner, name, check):
+    original = getattr(owner, name)
+
+    def checked(*arguments):
+        check(*arguments)
+        return original(*arguments)
+
+    setattr(owner, name, checked)
+
+
+def _raise_for(seed, draws, kind=RuntimeError):
+    if any(draw and draw.seed == seed for draw in draws):
+        raise kind(f"planted {seed} {chr(0xD800)}")
+
+
+def _check_step(_, step, rows):
+    draws = [chunk.draw for chunk in step.chunks if chunk.draw]
+    if os.path.exists(os.environ.get(BROKEN_IF_EXISTS, "")):
+        raise RuntimeError("planted for all")
+    if any(draw.seed == DEATH for draw in draws):
+        os._exit(3)
+    _raise_for(STEP, draws)
+
+
+_PLANTS = {
+    "_worker.sampling": lambda m: _before(m, "sample", lambda _, d, *__: _raise_for(SAMPLER, [d])),
+    "_worker.stage": lambda m: _before(m.Stage, "_sample", _check_step),
+    "_engine.sequence": lambda m: (
+        _before(m.Sequence, "_restraints", lambda s: _raise_for(CHUNK, [s.job.draw], Panic)),
+        _before(m.Sequence, "advance", lambda s, _: _raise_for(ADVANCE, [s.job.draw], Panic)),
+    ),
+    "_engine.scheduler": lambda m: _before(
+        m.Scheduler, "_admit", lambda _, s: _raise_for(ADMISSION, [s.job.draw])
+    ),
+    "_engine.executor": lambda m: _before(
+        m.Executor, "submit", lambda _, chunks: _raise_for(SUBMISSION, [c.draw for c in chunks])
+    ),
+}
+
+
+class _Planter(importlib.abc.MetaPathFinder):
+    def find_spec(self, name, path, target=None):
+        if (plant := _PLANTS.get(name.removeprefix("rankwise.serve."))) is None:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (execute(module), plant(module))
+        return spec
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _Planter())
