@@ -105,6 +105,11 @@ BAD = [
     (CHAT, {"structured_outputs": {"regex": "a?" * 100_000}}, "structured_outputs"),
     ("/tokenize", {"prompt": "a", "add_generation_prompt": True}, "add_generation_prompt"),
     ("/detokenize", {"tokens": [301]}, "tokens"),
+    ("/detokenize", {"tokens": [1] * 300_000}, "tokens"),
+    (COMPLETIONS, {"logit_bias": dict.fromkeys(range(100_000), "bad")}, "logit_bias"),
+    (COMPLETIONS, {"stop": ["a"] * 100_000}, "stop"),
+    (COMPLETIONS, dict.fromkeys(map(str, range(100_000)), 1), "0"),
+    (COMPLETIONS, {"prompt": [1] * 30_000, "n": 8, "echo": True, "logprobs": 20}, "echo"),
 ]
 
 
@@ -126,6 +131,70 @@ def test_a_bad_request_gets_400_with_its_field_and_others_go_on(server):
 def test_a_body_that_is_no_json_object_gets_400(server, body):
     answer = server.post(COMPLETIONS, data=body)
     assert (answer.status_code, answer.json()["error"]["code"]) == (400, 400)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(("item", "count"), [("[]", 300_000), ('"\\""', 300_000), ("1", 2_100_000)])
+def test_a_body_with_too_many_parts_is_refused_unparsed(server, item, count, encoding):
+    body = '{"prompt": [' + f"{item}," * count  # and no end, which a parser would complain of
+    answer = server.post(COMPLETIONS, data=body.encode(encoding))
+    assert answer.status_code in (400, 413)
+    assert " over " in answer.json()["error"]["message"]
+
+
+def test_a_text_may_be_full_of_what_json_is_made_of(server):
+    assert server.post(COMPLETIONS, {"prompt": "a", "user": '[{",\\' * 300_000}).ok
+
+
+ODD = [
+    10**400,
+    -(2**63) - 1,
+    2**64,
+    float("nan"),
+    -float("inf"),
+    5e-324,
+    1e308,
+    chr(0xD800),
+    chr(0),
+]
+
+
+def with_one_odd_value(value):
+    yield from ODD
+    if isinstance(value, dict):
+        yield from (value | {name: 1} for name in ODD[-2:])
+        for name, x in value.items():
+            yield from (value | {name: odd} for odd in with_one_odd_value(x))
+    elif isinstance(value, list):
+        yield from ([odd] for odd in with_one_odd_value(value[0]))
+
+
+@pytest.mark.heavy
+def test_no_odd_value_anywhere_is_a_server_error(server):
+    numbers = "n temperature top_p top_k min_p seed repetition_penalty logprobs"
+    completion = {"prompt": [[1]], "echo": True, "logit_bias": {"1": 1}, "stop": ["a"]}
+    completion |= dict.fromkeys([*numbers.split(), "presence_penalty", "frequency_penalty"], 1)
+    completion |= {"stop_token_ids": [1], "min_tokens": 1, "model": server.name, "user": "a"}
+    function = {"name": "f", "description": "d", "parameters": {"properties": {"a": {"const": 1}}}}
+    calls = [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]
+    parts = [{"type": "text", "text": "a"}]
+    chat = {
+        "messages": [{"role": "assistant", "content": parts, "name": "a", "tool_calls": calls}],
+        "tools": [{"type": "function", "function": function}],
+        "tool_choice": "required",
+        "chat_template_kwargs": {"a": 1},
+    }
+    forms = [{"regex": "a"}, {"choice": ["a"]}, {"json": {"type": "number", "minimum": 1}}]
+    bodies = [(COMPLETIONS, completion), (CHAT, chat)]
+    bodies += [(COMPLETIONS, {"prompt": "a", "structured_outputs": form}) for form in forms]
+    bodies = [(path, body | {"max_tokens": 2}) for path, body in bodies]
+    bodies += [("/tokenize", {"prompt": "a"}), ("/detokenize", {"tokens": [1]})]
+    for path, plain in bodies:
+        assert server.post(path, plain).ok
+        for body in with_one_odd_value(plain):
+            answer = server.post(path, data=json.dumps(body))
+            assert answer.status_code in (200, 400, 404), (body, answer.text)
+    assert "error" not in server.log
 
 
 def test_what_is_past_a_limit_is_refused_quickly_and_takes_no_memory(server):

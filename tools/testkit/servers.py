@@ -51,11 +51,14 @@ def _heed_ctrl_c():
 
 
 @contextlib.contextmanager
-def rankwise(*arguments, kind=Command, **options):
+def rankwise(*arguments, kind=Command, prefix=(), **options):
     with (
         tempfile.NamedTemporaryFile("a") as log,
         started(
-            [RANKWISE, *map(str, arguments)], stderr=log, preexec_fn=_heed_ctrl_c, **options
+            [*prefix, RANKWISE, *map(str, arguments)],
+            stderr=log,
+            preexec_fn=_heed_ctrl_c,
+            **options,
         ) as program,
     ):
         yield kind(program, Path(log.name))

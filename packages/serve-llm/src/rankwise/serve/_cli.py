@@ -13,7 +13,7 @@ from rankwise.serve._errors import SetupError
 from rankwise.serve._flags import with_engine_flags
 from rankwise.serve._frontend.jobs import Request
 from rankwise.serve._frontend.service import Service
-from rankwise.serve._log import make_streams_best_effort
+from rankwise.serve._log import best_effort, make_streams_best_effort
 from rankwise.serve._params import SamplingParams
 
 Model = Annotated[str, Argument(help="A folder, or a name on the Hugging Face hub.")]
@@ -49,6 +49,7 @@ def generate(
         "seed": engine.seed,
     }
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+    sys.stderr = best_effort(sys.stderr)
     SamplingParams(**given)  # a bad value is reported before the model loads
     with _running(Service(model, engine), 128 + signal.SIGTERM) as service:
         messages = [{"role": "user", "content": prompt}]

@@ -3,7 +3,6 @@
 import errno
 import gc
 import socket
-import sys
 
 import uvicorn
 
@@ -14,6 +13,7 @@ from rankwise.serve._api.timers import Timer
 from rankwise.serve._errors import SetupError
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._frontend.switchboard import Switchboard
+from rankwise.serve._log import log
 
 _TICKS_A_SECOND = 10  # uvicorn's
 _CONNECTIONS_BEYOND_THE_QUEUE = 4096
@@ -73,7 +73,7 @@ def serve(service: Service, listener: socket.socket, options: ApiOptions, drain:
     gc.freeze()  # or each full collection would stall the streams to walk torch and transformers
     host, port = listener.getsockname()[:2]
     address = f"[{host}]" if ":" in host else host
-    print(f"Serving {options.names[0]} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
+    log(f"Serving {options.names[0]} at http://{address}:{port}/v1")
     _Server(config, service.switchboard, connections, drain).run([listener])
     if service.switchboard.failure is not None:
         raise service.switchboard.failure.error()

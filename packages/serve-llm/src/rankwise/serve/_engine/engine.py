@@ -8,14 +8,14 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from rankwise import dag
-from rankwise.comm import ClosedError, RankwiseError
+from rankwise.comm import ClosedError, CollectiveTimeoutError, PeerLostError
 from rankwise.comm._clock import now
 from rankwise.comm._failure import Failure
 from rankwise.comm._serial import SerialThread
 from rankwise.comm._weights.protocol import Done, Failed
 from rankwise.serve._engine.arrivals import Arrivals
 from rankwise.serve._engine.delivery import Delivery
-from rankwise.serve._engine.executor import Executor
+from rankwise.serve._engine.executor import Executor, StepOverdue
 from rankwise.serve._engine.launch import settle_device
 from rankwise.serve._engine.protocol import (
     Add,
@@ -38,6 +38,9 @@ logger = logging.getLogger("rankwise.serve")
 
 # Called on a background thread, so it must only pass the news on.
 Reporter = Callable[[Report], None]
+
+# A worker is gone or stuck. Any other exception leaves them all running.
+_LOSSES = (PeerLostError, ClosedError, CollectiveTimeoutError, StepOverdue)
 
 
 class Engine:
@@ -262,7 +265,7 @@ class Engine:
                 self._start(sequence)
                 self._abandoned.add(sequence)
         self._scheduler.start_over()
-        is_loss = isinstance(symptom, RankwiseError)
+        is_loss = isinstance(symptom, _LOSSES) or symptom is self.executor.watchdog.failure
         is_intact = bool(computed) and not is_loss and self._can_step(steps)
         cause = symptom if is_intact else self.executor.watchdog.diagnose(symptom)
         is_loss = is_loss or cause is not symptom
@@ -272,10 +275,11 @@ class Engine:
         if not was_alone:
             self._counted_at = None
         if not is_intact:
-            # An exception in a step, or a suspect's failure, ends with the request that caused it.
-            if not was_alone and (is_loss or not computed):
+            if not was_alone:  # or it counted when the suspects first failed
                 self._counted_at = now()
-                self._restarts.count(cause, self._counted_at)
+                # An exception in a step is likely a request's, whose restart is taken back.
+                is_on_credit = bool(computed) and not is_loss
+                self._restarts.count(cause, self._counted_at, spare=is_on_credit)
             self._restart(cause, bool(computed))
 
     def _can_step(self, under_way: list[dag.ResultRef]) -> bool:

@@ -36,6 +36,10 @@ _DOWNLOAD_SECONDS = 3600.0
 _ROOM_SECONDS = 30.0
 
 
+class StepOverdue(RankwiseError):
+    pass
+
+
 class Executor:
     """Rank r is member r % tp of stage r // tp, so that a tensor group is on neighbouring ranks.
 
@@ -151,7 +155,7 @@ class Executor:
                 raise
             if not self._step_deadline.passed():
                 return None
-            raise RankwiseError(
+            raise StepOverdue(
                 f"a step took over {self._work_seconds:g} s, though every worker answers; "
                 "lower --max-num-batched-tokens, or raise --worker-timeout"
             ) from None

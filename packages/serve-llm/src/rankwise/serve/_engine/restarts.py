@@ -10,10 +10,10 @@ class Restarts:
         self._most = most
         self._times: list[float] = []
 
-    def count(self, cause: Exception, now: float) -> None:
-        """Raises if this would be one too many."""
+    def count(self, cause: Exception, now: float, spare: int = 0) -> None:
+        """Raises if this would be one too many, with `spare` more allowed."""
         self._times = [then for then in self._times if now - then < WINDOW_SECONDS]
-        if len(self._times) < self._most:
+        if len(self._times) < self._most + spare:
             self._times.append(now)
         elif self._times:
             count = len(self._times) + 1

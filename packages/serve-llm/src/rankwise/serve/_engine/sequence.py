@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from llguidance import LLMatcher
 
-from rankwise.comm._failure import Failure
+from rankwise.comm._errors import describe, encodable
 from rankwise.serve._engine.protocol import Add, FinishReason, Job, Update
 from rankwise.serve._errors import reason_of
 from rankwise.serve._step import BLOCK_TOKENS, Chunk, Restraints, Sample, Scoring, blocks_for
@@ -18,13 +18,12 @@ _NOT_FINITE = (
 
 
 def failure_of(job: Job, message: str) -> Update:
-    encodable = message.encode(errors="backslashreplace").decode()
-    return Update(job.id, -1, finish_reason="error", error=encodable)
+    return Update(job.id, -1, finish_reason="error", error=encodable(message))
 
 
 def caused_by_request(error: BaseException) -> str:
-    summary = Failure.of(error, "the engine").summary
-    return f"this request can't be computed, though others can; the cause: {summary:.1000}"
+    cause = f"{type(error).__name__}: {describe(error):.1000}"
+    return f"this request can't be computed, though others can; the cause: {cause}"
 
 
 class Sequence:

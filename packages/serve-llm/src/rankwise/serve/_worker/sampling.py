@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwise.comm._failure import Failure
+from rankwise.comm._errors import describe
 from rankwise.serve._step import Draw, Logprobs, Restraints, Sample
 
 Floats = NDArray[np.float32]
@@ -43,7 +43,7 @@ def answer(logits: Floats, question: Question) -> Sample:
 
 
 def failed(error: Exception) -> Sample:
-    return Sample(None, error=Failure.of(error, "the sampler").summary)
+    return Sample(None, error=f"{type(error).__name__}: {describe(error):.1000}")
 
 
 def sample(logits: Floats, draw: Draw, restraints: Restraints | None, position: int) -> Sample:

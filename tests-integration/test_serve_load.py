@@ -1,0 +1,112 @@
+"""One greedy client, and the others whom the server must go on serving."""
+
+import contextlib
+import json
+import resource
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+
+from testkit.models import tiny_checkpoint
+from testkit.processes import eventually
+from testkit.servers import serving
+
+pytestmark = pytest.mark.heavy
+COMPLETIONS = "/v1/completions"
+CONTEXT, SEATS, DESCRIPTORS = 32768, 128, 512
+
+
+@pytest.fixture(scope="module")
+def server():
+    model = tiny_checkpoint("mistral", max_position_embeddings=CONTEXT)
+    limit = ["prlimit", f"--nofile={DESCRIPTORS}:{DESCRIPTORS}"]
+    with serving(model, "--max-queued-seqs", SEATS, prefix=limit) as server:
+        yield server
+
+
+def connect(server, data=b""):
+    client = socket.socket()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    client.connect(("127.0.0.1", urlsplit(server.url).port))
+    client.sendall(data)
+    return client
+
+
+def request(body, length=None):
+    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: h\r\nContent-Type: application/json\r\n"
+    return f"{head}Content-Length: {length or len(body)}\r\n\r\n{body}".encode()
+
+
+def with_schema(server, schema):
+    body = {"prompt": "a", "max_tokens": 1, "structured_outputs": {"json": schema}}
+    return server.post(COMPLETIONS, body)
+
+
+@pytest.mark.parametrize("said", [b"", b"GET /health HTTP/1.1\r\nHo", request("{", 99)])
+def test_more_connections_than_descriptors_keep_no_one_out(server, said):
+    assert server.program.rlimit(resource.RLIMIT_NOFILE) == (DESCRIPTORS, DESCRIPTORS)
+    with contextlib.ExitStack() as clients:
+        for _ in range(1100):
+            clients.enter_context(connect(server, said))
+        assert server.get("/health").status_code == 200
+        assert with_schema(server, {"const": len(said)}).status_code == 200
+
+
+def test_an_unread_stream_gives_its_seats_back_as_it_is_computed(server):
+    body = {"prompt": "a", "n": SEATS, "max_tokens": 200, "ignore_eos": True, "logprobs": 20}
+    with connect(server, request(json.dumps(body | {"stream": True}))) as client:
+        client.recv(1)
+        eventually(lambda: server.post(COMPLETIONS, {"prompt": "a", "n": SEATS}).ok, 150)
+        with client.makefile("rb") as stream:
+            events = iter(stream.readline, b"data: [DONE]\n")
+            assert sum(line.startswith(b"data: {") for line in events) == SEATS * 200
+
+
+def test_slow_schemas_hold_up_neither_plain_requests_nor_ordinary_schemas(server):
+    def slow(number):
+        either = [{"type": "object", "properties": {f"p{j}": {"const": number}}} for j in range(3)]
+        options = [json.loads(json.dumps(either).replace('"p', f'"p{i}_')) for i in range(14)]
+        return with_schema(server, {"allOf": [{"anyOf": each} for each in options]})
+
+    def trials():
+        with contextlib.suppress(psutil.Error):
+            return [each for each in server.program.children() if each.cmdline()[-1:] == ["2.0"]]
+
+    with ThreadPoolExecutor(8) as pool:
+        answers = [pool.submit(slow, number) for number in range(8)]
+        eventually(trials)
+        assert server.complete("a", n=SEATS, max_tokens=1).choices
+        assert with_schema(server, {"type": "boolean"}).ok
+        assert not all(answer.done() for answer in answers)
+    assert {answer.result().status_code for answer in answers} == {400}
+
+
+def test_choices_share_their_prompt(server):
+    prompt = [257 + index % 40 for index in range(CONTEXT - 2)]  # numbers that Python can't share
+    engine = server.workers()[0].parent().parent()
+    before = engine.memory_info().rss
+    with server.complete(prompt, n=SEATS, max_tokens=1, stream=True):
+        eventually(lambda: server.metric("num_requests_waiting") > SEATS / 2)
+        assert engine.memory_info().rss - before < 8 * SEATS * CONTEXT
+    eventually(server.is_idle)
+
+
+def test_a_long_answer_with_logprobs_equals_its_stream(server):
+    options = {"echo": True, "logprobs": 20, "max_tokens": 20, "n": 4, "seed": 1}
+    body = {"prompt": [index % 128 for index in range(700)], **options}
+    whole = server.post(COMPLETIONS, body).json()["choices"]
+    events = server.post(COMPLETIONS, body | {"stream": True}).text.split("data: ")[1:-1]
+    pieces = [json.loads(event)["choices"][0] for event in events]
+    for choice in whole:
+        own = [piece["logprobs"] for piece in pieces if piece["index"] == choice["index"]]
+        assert choice["logprobs"] == {name: [x for p in own for x in p[name]] for name in own[0]}
+        assert len(choice["logprobs"]["top_logprobs"]) > 700
+
+
+def test_a_long_conversation_is_still_taken(server):
+    message = {"role": "user", "content": "", "name": None, "refusal": None, "tool_calls": []}
+    answer = server.post("/tokenize", {"messages": [message] * 20_000})
+    assert answer.json()["count"] == len("user: \n") * 20_000 - 1
