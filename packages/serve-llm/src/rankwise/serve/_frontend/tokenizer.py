@@ -4,7 +4,6 @@ import functools
 import itertools
 import os
 import re
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,8 +30,8 @@ class Tokenizer:
         self.end_token: int | None = self._tokenizer.eos_token_id
         if chat_template is not None:
             self._tokenizer.chat_template = _read_template(chat_template)
-        # Encoding sets options on the one shared Rust object.
-        self._encoding = threading.Lock()
+        # The first encoding sets options on the one Rust object, which threads can then share.
+        self.encode("", False, "prompt")
         self._texts: dict[int, str] = {}
         self._spell = {
             skips: functools.cache(functools.partial(self._spelling, skips))
@@ -47,10 +46,9 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"{field} is not valid Unicode: {error.reason}", field) from None
-        with self._encoding:
-            return list(
-                self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-            )
+        return list(
+            self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        )
 
     def template(self, tools: object = None) -> str:
         if not self._tokenizer.chat_template:
@@ -123,13 +121,12 @@ class Tokenizer:
         if "".join(texts) == text and REPLACEMENT not in text:
             return [0, *itertools.accumulate(map(len, texts[:-1]))]
         if add_special_tokens is not None and self._tokenizer.is_fast:
-            with self._encoding:
-                spans = self._tokenizer(
-                    text,
-                    add_special_tokens=add_special_tokens,
-                    return_offsets_mapping=True,
-                    verbose=False,
-                )["offset_mapping"]
+            spans = self._tokenizer(
+                text,
+                add_special_tokens=add_special_tokens,
+                return_offsets_mapping=True,
+                verbose=False,
+            )["offset_mapping"]
             # A span may leave out its leading space, and an added token's is (0, 0).
             ends = itertools.accumulate((end for _, end in spans), max, initial=0)
             pairs = zip(spans, ends, strict=False)
@@ -145,8 +142,7 @@ class Tokenizer:
         """What tokenizer.json would hold. None unless llguidance can work with that."""
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             return None
-        with self._encoding:
-            serialised = str(self._tokenizer.backend_tokenizer.to_str())
+        serialised = str(self._tokenizer.backend_tokenizer.to_str())
         try:
             LLTokenizer(serialised, eos_token=self.end_token or 0, slices=[])
         except ValueError:  # its tokens map to no bytes
