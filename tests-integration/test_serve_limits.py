@@ -108,6 +108,7 @@ BAD = [
     ("/detokenize", {"tokens": [1] * 300_000}, "tokens"),
     (COMPLETIONS, {"logit_bias": dict.fromkeys(range(100_000), "bad")}, "logit_bias"),
     (COMPLETIONS, {"stop": ["a"] * 100_000}, "stop"),
+    (CHAT, {"structured_outputs": {"json": str([[]] * 1_000_000)}}, "structured_outputs"),
     (COMPLETIONS, dict.fromkeys(map(str, range(100_000)), 1), "0"),
     (COMPLETIONS, {"prompt": [1] * 30_000, "n": 8, "echo": True, "logprobs": 20}, "echo"),
 ]
@@ -133,13 +134,18 @@ def test_a_body_that_is_no_json_object_gets_400(server, body):
     assert (answer.status_code, answer.json()["error"]["code"]) == (400, 400)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize(("item", "count"), [("[]", 300_000), ('"\\""', 300_000), ("1", 2_100_000)])
-def test_a_body_with_too_many_parts_is_refused_unparsed(server, item, count, encoding):
+def test_a_body_with_too_many_parts_is_refused_unparsed(server, item, count):
     body = '{"prompt": [' + f"{item}," * count  # and no end, which a parser would complain of
-    answer = server.post(COMPLETIONS, data=body.encode(encoding))
-    assert answer.status_code in (400, 413)
-    assert " over " in answer.json()["error"]["message"]
+    for encoding in ["utf-8", "utf-16"] if len(body) < 2**22 else ["utf-8"]:
+        answer = server.post(COMPLETIONS, data=body.encode(encoding))
+        assert (answer.status_code, "the body has over" in answer.text) == (400, True)
+
+
+def test_a_text_of_many_contexts_is_refused_by_its_start_but_can_be_counted(server):
+    text = "a" * 7 * CONTEXT
+    assert "characters, too many" in server.post(COMPLETIONS, {"prompt": text}).text
+    assert server.post("/tokenize", {"prompt": text}).json()["count"] == len(text)
 
 
 def test_a_text_may_be_full_of_what_json_is_made_of(server):

@@ -67,9 +67,7 @@ def test_an_unread_stream_gives_its_seats_back_as_it_is_computed(server):
 
 def test_slow_schemas_hold_up_neither_plain_requests_nor_ordinary_schemas(server):
     def slow(number):
-        either = [{"type": "object", "properties": {f"p{j}": {"const": number}}} for j in range(3)]
-        options = [json.loads(json.dumps(either).replace('"p', f'"p{i}_')) for i in range(14)]
-        return with_schema(server, {"allOf": [{"anyOf": each} for each in options]})
+        return with_schema(server, {"type": "string", "pattern": "a?" * (60_000 + number)})
 
     def trials():
         with contextlib.suppress(psutil.Error):
@@ -110,3 +108,17 @@ def test_a_long_conversation_is_still_taken(server):
     message = {"role": "user", "content": "", "name": None, "refusal": None, "tool_calls": []}
     answer = server.post("/tokenize", {"messages": [message] * 20_000})
     assert answer.json()["count"] == len("user: \n") * 20_000 - 1
+
+
+def test_a_stream_whose_client_falls_far_behind_ends_with_an_error(server):
+    body = {"prompt": "a", "n": SEATS, "max_tokens": 30_000, "ignore_eos": True, "logprobs": 20}
+    with connect(server, request(json.dumps(body | {"stream": True}))) as client:
+
+        def read_a_little():  # enough to show that the client is alive
+            return client.recv(4096) and server.is_idle()
+
+        eventually(lambda: not server.is_idle())
+        eventually(read_a_little, 200)
+        with client.makefile("rb") as stream:
+            *_, error = (x for x in iter(stream.readline, b"data: [DONE]\n") if b"data: " in x)
+    assert b"behind the stream" in error

@@ -143,12 +143,12 @@ def _add_token_routes(app: FastAPI, service: Service, options: ApiOptions) -> No
         options.name_in(request)
         special = request.add_special_tokens
         if request.messages is not None and request.prompt is None:
-            tokens = chat_prompt(service, request.messages, request, bool(special))
+            tokens = chat_prompt(service, request.messages, request, bool(special), must_fit=False)
         elif request.prompt is not None and request.messages is None:
             given = request.model_dump(include={*schema.ChatFields.model_fields}, exclude_none=True)
             if field := next(iter(given), None):
                 raise RequestError(f"{field} goes with messages, not with prompt", field)
-            tokens = service.tokens_of(request.prompt, special is not False)
+            tokens = service.tokens_of(request.prompt, special is not False, must_fit=False)
         else:
             raise RequestError("give either prompt or messages", "prompt")
         return json_response(

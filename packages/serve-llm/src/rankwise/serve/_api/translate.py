@@ -47,7 +47,11 @@ def output_form(request: GenerationRequest) -> tuple[StructuredOutputsParams | N
 
 
 def chat_prompt(
-    service: Service, messages: list[ChatMessage], fields: ChatFields, add_special_tokens: bool
+    service: Service,
+    messages: list[ChatMessage],
+    fields: ChatFields,
+    add_special_tokens: bool,
+    must_fit: bool = True,
 ) -> list[int]:
     extra = fields.chat_template_kwargs or {}
     check_depth(extra, "chat_template_kwargs")
@@ -64,4 +68,4 @@ def chat_prompt(
     )
     options["tools"] = options.get("tools") or None
     conversation = [message.model_dump(exclude_none=True) for message in messages]
-    return service.chat_tokens(conversation, add_special_tokens, extra | options)
+    return service.chat_tokens(conversation, add_special_tokens, extra | options, must_fit)

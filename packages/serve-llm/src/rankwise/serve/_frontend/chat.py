@@ -10,6 +10,9 @@ from rankwise.serve._frontend.grammars import check_depth
 
 Conversation = Sequence[Mapping[str, Any]]
 
+# In one call's arguments. Parsing more would stall every thread, so they stay text.
+_MOST_PARTS = 2**17
+
 
 def for_template(messages: Conversation) -> list[dict[str, Any]]:
     if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
@@ -70,7 +73,7 @@ def _text(content: Any) -> str:
 def _call(call: Mapping[str, Any]) -> dict[str, Any]:
     """Clients send the arguments as JSON text, and templates write them as JSON again."""
     arguments = call["function"].get("arguments") or {}
-    if isinstance(arguments, str):
+    if isinstance(arguments, str) and sum(map(arguments.count, "[{,")) <= _MOST_PARTS:
         # What was cut off, or can't be written again, stays the text that the model wrote.
         with contextlib.suppress(ValueError, RecursionError):
             parsed = json.loads(arguments)

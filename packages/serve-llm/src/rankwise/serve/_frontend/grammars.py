@@ -20,6 +20,8 @@ from rankwise.serve._params import StructuredOutputsParams
 
 MAX_DEPTH = 64
 MAX_GRAMMAR_BYTES = 256 * 1024
+_LONGEST_SCHEMA_TEXT = 2 * MAX_GRAMMAR_BYTES  # that is worth parsing, which stalls every thread
+_TOO_LARGE = f"it is over the limit of {MAX_GRAMMAR_BYTES} bytes"
 CPU_SECONDS = 2.0
 TOO_COSTLY = f"it is too deep, or takes over {CPU_SECONDS:g} s to compile; simplify it"
 _TRIAL_SECONDS = 60.0
@@ -48,7 +50,7 @@ def grammar_of(form: StructuredOutputsParams, field: str) -> str:
     try:
         grammar = _translate(form, field)
         if len(grammar) > MAX_GRAMMAR_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_GRAMMAR_BYTES} bytes")
+            raise ValueError(_TOO_LARGE)
         grammar.encode()
     except RequestError:
         raise
@@ -96,6 +98,9 @@ def _translate(form: StructuredOutputsParams, field: str) -> str:
             raise ValueError("choice must be a list of one or more strings")
         return llguidance.grammar_from("choice", json.dumps(list(form.choice)))
     schema = {"type": "object"} if form.json_object else form.json
-    schema = json.loads(schema) if isinstance(schema, str) else schema
+    if isinstance(schema, str):
+        if len(schema) - schema.count(" ") > _LONGEST_SCHEMA_TEXT:
+            raise ValueError(_TOO_LARGE)
+        schema = json.loads(schema)
     check_depth(schema, field)
     return LLMatcher.grammar_from_json_schema(json.dumps(schema, allow_nan=False), _LAYOUT)

@@ -25,6 +25,8 @@ from rankwise.serve._models.weights import Weights
 
 # Text averages far fewer, so a longer one can be refused without the time to tokenize it.
 _MOST_CHARACTERS_PER_TOKEN = 32
+_USUAL_CHARACTERS_PER_TOKEN = 6  # or fewer
+_QUICK_CHARACTERS = 2**16  # to tokenize
 
 
 class Service:
@@ -59,11 +61,16 @@ class Service:
         return plan
 
     def tokens_of(
-        self, prompt: str | Iterable[int], add_special_tokens: bool = True, field: str = "prompt"
+        self,
+        prompt: str | Iterable[int],
+        add_special_tokens: bool = True,
+        field: str = "prompt",
+        must_fit: bool = True,
     ) -> list[int]:
         if not isinstance(prompt, str):
             return [operator.index(token) for token in prompt]
-        if len(prompt) > self.max_length * _MOST_CHARACTERS_PER_TOKEN:
+        is_hopeless = len(prompt) > self.max_length * _MOST_CHARACTERS_PER_TOKEN
+        if is_hopeless or (must_fit and self._start_overflows(prompt, field)):
             raise RequestError(
                 f"{field} has {len(prompt)} characters, too many for a context of "
                 f"{self.max_length} tokens; shorten it",
@@ -71,13 +78,25 @@ class Service:
             )
         return self.tokenizer.encode(prompt, add_special_tokens, field)
 
+    def _start_overflows(self, text: str, field: str) -> bool:
+        """Spares most of the time and memory that a text of several contexts would take."""
+        length = max(self.max_length * _USUAL_CHARACTERS_PER_TOKEN, _QUICK_CHARACTERS)
+        if len(text) <= length:
+            return False
+        # The margin is for the word that is cut in two.
+        return len(self.tokenizer.encode(text[:length], False, field)) > self.max_length + 256
+
     def chat_tokens(
-        self, messages: Conversation, add_special_tokens: bool, options: Mapping[str, Any]
+        self,
+        messages: Conversation,
+        add_special_tokens: bool,
+        options: Mapping[str, Any],
+        must_fit: bool = True,
     ) -> list[int]:
         """`options` go to the template."""
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         text = self._render(for_template(messages), options)
-        return self.tokens_of(text, add_special_tokens, "messages")
+        return self.tokens_of(text, add_special_tokens, "messages", must_fit)
 
     def _render(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
         try:
