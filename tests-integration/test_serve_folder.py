@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(folder, "-pp", 2, "--kv-cache-memory-bytes", 10**7) as server:
+    with serving(folder, "--kv-cache-memory-bytes", 10**7) as server:
         yield server
 
 

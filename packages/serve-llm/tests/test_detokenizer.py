@@ -110,6 +110,11 @@ def test_a_prompt_or_an_answer_may_end_inside_a_character(pair, text, data):
         assert found == reader.decode(spelt[start:end])
 
 
+def test_an_offset_counts_the_broken_character_before_it(pair):
+    deltas = pair.deltas(pair.tokens("a"), pair.tokens([0xE4, "a"]))
+    assert deltas[-1].offset == 1
+
+
 def test_a_long_run_of_bytes_streams_before_it_ends(pair):
     deltas = pair.deltas(pair.tokens("a"), pair.tokens(("😀" * 100).encode()))
     assert sum(len(delta.text) for delta in deltas[:100]) > 10

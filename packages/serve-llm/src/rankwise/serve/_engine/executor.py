@@ -94,9 +94,9 @@ class Executor:
             _gather(fetches, "fetch the model", _DOWNLOAD_SECONDS)
         meeting = Meeting([worker._place for worker in self.group.workers])
         # A worker takes its calls in order, so all are sent now. Each round is then awaited.
-        pieces = []
+        pieces: list[list[Future[Any]]] = []
         for handle, seat, shard in zip(handles, self._seats(meeting), shards, strict=True):
-            calls = [handle.execute_async(Stage.begin, settings, seat, blocks)]
+            calls: list[Future[Any]] = [handle.execute_async(Stage.begin, settings, seat, blocks)]
             calls += [handle.execute_async(Stage.load_layer) for _ in shard.layers]
             expected = self._plan.checksums.get(len(pieces))
             pieces.append([*calls, handle.execute_async(Stage.finish, expected)])

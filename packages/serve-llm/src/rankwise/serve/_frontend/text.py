@@ -17,6 +17,7 @@ class Spelling(NamedTuple):
 
     data: bytes | None = None  # None if the tokenizer doesn't tell; empty if it skips the token
     is_byte: bool = False  # one of SentencePiece's <0xNN>
+    is_whole: bool = False  # its text is the same whatever bytes are around it
 
 
 class Detokenizer:
@@ -48,14 +49,17 @@ class Detokenizer:
         if token is None or (spelling := self._spell(token)).data == b"":
             return ""
         self._pending.append(token)
+        if spelling.is_whole:
+            text, self.held = self._pending_text(), ""
+            self._released += len(text)
+            if REPLACEMENT in text and spelling.data:  # earlier bytes may have just gone bad
+                self.offset = max(self.offset, self._released - len(spelling.data.decode()))
+            self._context, self._pending, self._known = [token], [], [self._decode([token])]
+            return text
         self.held = self._pending_text()
         # One bad byte turns its whole run into replacement characters, so a run waits for its end.
         if spelling.is_byte and len(self._pending) < _LONGEST_RUN:
             return ""
-        if REPLACEMENT in self.held and spelling.data:  # earlier bytes may have just gone bad
-            own = spelling.data.decode(errors="replace")
-            if REPLACEMENT not in own and self.held.endswith(own):
-                self.offset = self._released + len(self.held) - len(own)
         return self.finish()
 
     def finish(self) -> str:

@@ -106,7 +106,7 @@ class Tokenizer:
         if len(text) == 1 and (byte := _BYTE_PIECE.fullmatch(piece)):
             return Spelling(bytes.fromhex(byte[1]), is_byte=True)
         if REPLACEMENT not in text or REPLACEMENT in piece:
-            return Spelling(text.encode())
+            return Spelling(text.encode(), is_whole=True)
         if all(character in _BYTE_OF for character in piece):
             return Spelling(bytes(_BYTE_OF[character] for character in piece))
         return Spelling()

@@ -21,12 +21,13 @@ def read_config(source: ModelSource, trust_remote_code: bool) -> tuple[Family, M
             f"{source.name} is quantised, which is not supported; use unquantised weights"
         )
     _check_remote_code(source.name, family, written, trust_remote_code)
+    if problem := _unsupported_layers(written):
+        raise SetupError(f"{source.name} has {problem}, which is not supported")
     try:
         config = _config_class(source, family, written).from_dict(written)
         config.name_or_path = source.name  # transformers knows some tokenizers' faults by it
-        if not (problem := _unsupported_setting(family, written, config)):
-            spec = family.spec_of(config)
-            problem = spec.unsupported()
+        spec = family.spec_of(config)
+        problem = _unsupported_setting(family, config) or spec.unsupported()
     except Exception as error:
         raise SetupError(f"{path} is not a valid config: {reason_of(error)}") from error
     if problem:
@@ -92,17 +93,22 @@ def _config_class(source: ModelSource, family: Family, written: dict[str, Any]) 
     return get_class_from_dynamic_module(reference, source.name, revision=source.revision)
 
 
-def _unsupported_setting(family: Family, written: dict[str, Any], config: Any) -> str | None:
+def _unsupported_layers(written: dict[str, Any]) -> str | None:
     for setting in _OVERRIDES:
         if written.get(setting):
             return f"{setting} in its config"
     if not written.get("is_causal", True):
         return "attention that is not causal (is_causal)"
+    rope = written.get("rope_scaling") or written.get("rope_parameters")
+    if isinstance(rope, dict) and any(isinstance(value, dict) for value in rope.values()):
+        return "rope_parameters for each type of layer"
+    return None
+
+
+def _unsupported_setting(family: Family, config: Any) -> str | None:
     for kind in getattr(config, "layer_types", None) or ():
         if kind not in ("full_attention", "sliding_attention"):
             return f"{kind!r} among its layer_types"
-    if any(isinstance(x, dict) for x in (getattr(config, "rope_parameters", None) or {}).values()):
-        return "rope_parameters for each type of layer"
     for setting, supported in family.requires.items():
         if getattr(config, setting) not in supported:
             return f"{setting} set to {getattr(config, setting)!r}"
