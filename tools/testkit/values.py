@@ -51,3 +51,76 @@ def assert_identical(actual, expected):
             assert_identical(*pair)
     else:
         assert actual == expected
+
+
+class Quit(BaseException):
+    pass
+
+
+def throw(kind, *_):
+    raise kind("on purpose")
+
+
+class Unpicklable:
+    """Pickling it raises `kind`."""
+
+    def __init__(self, kind):
+        self.kind = kind
+
+    def __reduce__(self):
+        throw(self.kind)
+
+
+class Unloadable(Unpicklable):
+    """Unpickling it raises `kind`."""
+
+    def __reduce__(self):
+        return throw, (self.kind,)
+
+
+class _TouchyClass(type):
+    __hash__ = type.__hash__
+
+    def __eq__(cls, other):
+        throw(SystemExit)
+
+
+class Touchy(metaclass=_TouchyClass):
+    """It can be pickled, and nothing else."""
+
+    def _throw(self, *_):
+        throw(SystemExit)
+
+    __eq__ = __bool__ = __len__ = __iter__ = __str__ = __repr__ = _throw
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def nested(depth):
+    value = []
+    for _ in range(depth):
+        value = [value]
+    return value
+
+
+def freed(tensor):
+    """As FSDP leaves the parameters that it has sharded."""
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+def odd_tensors():
+    """Each can be sent, though its bytes in memory are not simply its values."""
+    return [
+        torch.tensor([1 + 2j, 3 - 4j]).conj().imag,
+        torch.nn.Parameter(torch.tensor([1 + 2j]).conj()),
+        torch.ones(1).expand(3, 2),
+        torch.arange(10)[3:9:2],
+        torch.empty(2, 0).T,
+        torch.ones(2, device="meta"),
+        torch.eye(2).to_sparse_csr(),
+        torch.quantize_per_tensor(torch.ones(2), 0.5, 1, torch.qint8),
+        torch.ones(2).as_subclass(Tagged),
+    ]

@@ -3,12 +3,13 @@
 import asyncio
 import contextvars
 import sys
+import warnings
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from rankwise import dag
+from rankwise import comm, dag
 from testkit.actors import Box, ray_actors
 from testkit.clusters import ray_cluster
 
@@ -139,3 +140,36 @@ def test_compiled_methods_see_the_state_that_ordinary_calls_do(ray, cls):
     with dag.compile(actor.state.bind(dag.InputNode())) as running:
         assert running.execute(0).get() == ordinary
     assert ordinary[:4] == (False, "meta", torch.float64, 3)
+
+
+def test_calls_that_rays_graph_does_not_reach_are_named(ray):
+    (a,) = [actor._handle for actor in ray_actors(1)]
+    with ray.dag.InputNode() as inp:
+        a.nap.bind(0)
+        graph = a.echo.bind(inp)
+        a.nap.bind(0)
+        held = a.record.bind(1)
+    with pytest.warns(UserWarning, match="3 bound call") as caught:
+        dag.plan(graph)
+    for text in ("record on", "bound before echo on", "bound after echo on"):
+        assert text in str(caught[0].message)
+    del held
+
+    first, second = ray.dag.InputNode(), ray.dag.InputNode()
+    for _ in range(2):
+        first, second = a.add.bind(first, a.echo.bind(1)), a.echo.bind(second)
+    with warnings.catch_warnings(action="error"):
+        dag.plan(first)
+        dag.plan(second)
+
+
+def test_an_async_methods_system_exit_spares_the_actors_event_loop(ray):
+    class Quitter(Box):
+        async def quit(self, code):
+            return sys.exit(code) if code else "alive"
+
+    (actor,) = ray_actors(1, Quitter)
+    with dag.compile(actor.quit.bind(dag.InputNode())) as running:
+        with pytest.raises(comm.RankwiseError, match="SystemExit: 3"):
+            running.execute(3).get(30)
+        assert running.execute(0).get(30) == "alive"

@@ -32,6 +32,21 @@ def is_plain_memory(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
+def check_storage(tensor: torch.Tensor) -> None:
+    """Reading a strided tensor whose storage was shrunk, as FSDP does, could crash the process."""
+    size = tensor.nbytes
+    if size and not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        size = (1 + sum([(count - 1) * stride for count, stride in steps])) * tensor.itemsize
+    if size and (offset := tensor.storage_offset()):
+        size += int(offset) * tensor.itemsize
+    if size > (held := tensor.untyped_storage().nbytes()):
+        raise ValueError(
+            f"a tensor of shape {tuple(tensor.shape)} needs {size:,} bytes, but its storage has "
+            f"{held:,}; it was freed or resized, so send a clone made before that"
+        )
+
+
 def to_plain_memory(tensor: torch.Tensor) -> torch.Tensor:
     if is_plain_memory(tensor):
         return tensor

@@ -1,5 +1,6 @@
 """What the driver and an actor's loop tell each other, besides values."""
 
+import struct
 from dataclasses import dataclass
 
 from rankwise.comm._channels import Address, Peer
@@ -11,6 +12,9 @@ from rankwise.dag._planning.steps import Step
 
 # The control and status channels carry a message or two in their lives.
 SMALL_RING_BYTES = 8192
+
+# The last frame of each value on a channel is the number of its execution.
+EXECUTION = struct.Struct("<Q")
 
 # Its name, then its start and its length in nanoseconds, then the execution.
 Span = tuple[str, int, int, int]
@@ -28,6 +32,7 @@ class Assignment:
     status: Address
     timeout: float
     is_traced: bool
+    descriptors: int  # that its channels will take
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,21 @@
 """Generating from Python."""
 
-import contextlib
-from collections.abc import Mapping, Sequence
+import queue
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike, fspath
 from typing import Any, Self
 
 from tqdm.auto import tqdm
 
+from rankwise.comm import ClosedError
+from rankwise.comm._serial import start_call
+from rankwise.comm._waiting import wait_for_futures
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.chat import Conversation
-from rankwise.serve._frontend.generation import Delta
+from rankwise.serve._frontend.generation import Delta, News
 from rankwise.serve._frontend.jobs import Request
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._params import SamplingParams
@@ -19,6 +23,9 @@ from rankwise.serve._step import Logprobs
 
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+# For how long an interrupt is held up, so that its requests are aborted when it arrives.
+_ABORT_SECONDS = 1.0
 
 
 @dataclass
@@ -58,7 +65,10 @@ class LLM:
     """
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
-        self._service = Service(fspath(model), EngineOptions(**options))
+        name, engine_options = fspath(model), EngineOptions(**options)
+        # An import that is interrupted can leave its package broken for good.
+        start_call("rankwise-llm-imports", _import_transformers).result()
+        self._service = Service(name, engine_options)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's own, which apply when none are given."""
@@ -73,13 +83,12 @@ class LLM:
     ) -> list[RequestOutput]:
         """A prompt is a string or `{"prompt_token_ids": [...]}`. Results keep their order."""
         batch = [prompts] if isinstance(prompts, str | Mapping) else prompts
-        results = [
-            RequestOutput(
-                given if isinstance(given, str) else None, self._service.tokens_of(given), []
-            )
-            for given in map(_content, batch)
-        ]
-        return self._fill(results, sampling_params, use_tqdm)
+
+        def begin(given: Any) -> RequestOutput:
+            text = given if isinstance(given, str) else None
+            return RequestOutput(text, self._service.tokens_of(given), [])
+
+        return self._run(begin, [_content(each) for each in batch], sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -95,13 +104,44 @@ class LLM:
             [messages] if not messages or isinstance(messages[0], Mapping) else messages
         )
         options = {"tools": tools, **(chat_template_kwargs or {})}
-        prompts = [self._service.chat_tokens(each, False, options) for each in batch]
-        results = [RequestOutput(None, prompt, []) for prompt in prompts]
-        return self._fill(results, sampling_params, use_tqdm)
+
+        def begin(conversation: Conversation) -> RequestOutput:
+            return RequestOutput(None, self._service.chat_tokens(conversation, False, options), [])
+
+        return self._run(begin, list(batch), sampling_params, use_tqdm)
+
+    def _run(
+        self,
+        begin: Callable[[Any], RequestOutput],
+        batch: list[Any],
+        params: Params,
+        use_tqdm: bool,
+    ) -> list[RequestOutput]:
+        """On another thread, where no interrupt can be swallowed or leave a lock held."""
+        news: queue.SimpleQueue[News] = queue.SimpleQueue()
+        abort, answer = ClosedError("the call was interrupted"), None
+        try:
+            answer = start_call("rankwise-llm", self._fill, begin, batch, params, use_tqdm, news)
+            return answer.result()
+        except BaseException:
+            news.put(abort)
+            if answer is not None:
+                wait_for_futures([answer], _ABORT_SECONDS)
+            raise
 
     def _fill(
-        self, results: list[RequestOutput], params: Params, use_tqdm: bool
+        self,
+        begin: Callable[[Any], RequestOutput],
+        batch: list[Any],
+        params: Params,
+        use_tqdm: bool,
+        news: queue.SimpleQueue[News],
     ) -> list[RequestOutput]:
+        results = []
+        for given in batch:
+            if not news.empty():  # aborted already
+                return []
+            results.append(begin(given))
         if params is None or isinstance(params, SamplingParams):
             params = [params or self.get_default_sampling_params()] * len(results)
         if len(params) != len(results):
@@ -111,14 +151,19 @@ class LLM:
             result.outputs = [CompletionOutput(index) for index in range(own.n)]
             requests.append(Request(result.prompt_token_ids, own))
         choices = [(result, output) for result in results for output in result.outputs]
-        with (
-            contextlib.closing(self._service.stream(requests)) as deltas,
-            tqdm(total=len(choices), desc="Generating", unit="output", disable=not use_tqdm) as bar,
-        ):
-            for delta in deltas:
-                self._extend(*choices[delta.index], delta)
-                if delta.finish_reason:
-                    bar.update()
+        service, generation = self._service, self._service.prepare(requests)
+        with tqdm(
+            total=len(choices), desc="Generating", unit="output", disable=not use_tqdm
+        ) as bar:
+            try:
+                service.start(generation, news.put)
+                while generation.open:
+                    if delta := service.absorb(generation, news.get()):
+                        self._extend(*choices[delta.index], delta)
+                        if delta.finish_reason:
+                            bar.update()
+            finally:
+                service.cancel(generation)
         return results
 
     def _extend(self, result: RequestOutput, output: CompletionOutput, delta: Delta) -> None:
@@ -139,13 +184,18 @@ class LLM:
 
     def shutdown(self) -> None:
         """Ends the workers. Can be repeated."""
-        self._service.close()
+        if not sys.is_finalizing():  # by when they have ended, and no thread would start
+            start_call("rankwise-llm-shutdown", self._service.close).result()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
+
+
+def _import_transformers() -> None:
+    from transformers import AutoConfig, AutoTokenizer  # noqa: F401
 
 
 def _content(prompt: Prompt) -> Any:

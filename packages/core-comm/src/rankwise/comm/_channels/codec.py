@@ -17,7 +17,7 @@ import msgspec
 import torch
 
 from rankwise.comm._gpus import own_device
-from rankwise.comm._tensors import DTYPE_CODES, DTYPES, memory_of, to_plain_memory
+from rankwise.comm._tensors import DTYPE_CODES, DTYPES, check_storage, memory_of, to_plain_memory
 
 Frames = list[Any]
 
@@ -119,6 +119,7 @@ def is_dense(value: object) -> TypeGuard[torch.Tensor]:
 
 
 def _take_apart(tensor: torch.Tensor, frames: _BorrowedFrames) -> tuple[Layout, memoryview]:
+    check_storage(tensor)
     plain = to_plain_memory(tensor)
     frames.tensors.append(plain)
     return Layout.of(tensor), memory_of(plain)

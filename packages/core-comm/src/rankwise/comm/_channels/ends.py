@@ -36,12 +36,26 @@ class End(ABC):
 
 
 class Reader(End):
+    _peeked: list[bytearray] | None = None
+
     @abstractmethod
     def take(self, seconds: float) -> list[bytearray] | None:
         """The next message, or None after at most `seconds`.
 
         Once all is read, raises ClosedError if the writer closed and PeerLostError if it died.
         """
+
+    def peek(self, seconds: float) -> list[bytearray] | None:
+        """As `take`, but the message stays the next one until `advance`. Don't mix the two.
+
+        On a ring, an interrupt at any point loses nothing.
+        """
+        if self._peeked is None:
+            self._peeked = self.take(seconds)
+        return self._peeked
+
+    def advance(self) -> None:
+        self._peeked = None
 
     def recv(self, timeout: float | None = None) -> Any:
         deadline = Deadline(timeout)
@@ -58,6 +72,10 @@ class Writer(End):
 
         Only earlier messages can be in the way, whatever the size of this one.
         """
+
+    def position(self) -> int:
+        """On a ring it moves with each message, and so shows whether an interrupted `put` wrote."""
+        return 0
 
     def send(self, value: object, timeout: float | None = None) -> None:
         frames, deadline = encode(value), Deadline(timeout)

@@ -6,12 +6,15 @@ marker takes its place. That spill ring is kept for the next large message.
 
 import mmap
 import struct
+from itertools import starmap
+from typing import Any, NamedTuple
 
 import msgspec
 
 from rankwise.comm import _native
 from rankwise.comm._channels.codec import Frames
 from rankwise.comm._channels.ends import End, Peer, Reader, Writer
+from rankwise.comm._environment import explaining_shortages
 from rankwise.comm._process import Process
 from rankwise.comm._segment import Segment, SegmentAddress, whole_pages
 
@@ -28,24 +31,49 @@ class RingAddress(msgspec.Struct, frozen=True, array_like=True, tag=True):
     reader: Process
 
 
+class _Spill(NamedTuple):
+    offset: int
+    size: int
+    memory: mmap.mmap | None
+
+
 class _RingEnd(End):
     _own_flag: int
 
     def _map(self, segment: Segment, size: int) -> None:
         self._segment = segment
-        self._states = memoryview(segment.map(0, size))
+        try:
+            self._states = memoryview(segment.map(0, size))
+        except BaseException:
+            segment.close()
+            raise
         self._ring: memoryview | None = self._states[_RING_OFFSET:]
-        self._spill: mmap.mmap | None = None
-        self._spill_extent = (0, size)
+        self._written = self._ring[:8].cast("Q")  # the ring's first counter
+        self._spill = _Spill(0, size, None)
 
     def close(self) -> None:
-        ring, self._ring = self._ring, None
+        ring = self._ring
         if ring is not None:
             self._states[self._own_flag] = 1
+            self._ring = None
             _native.ring_wake(ring)
             self._segment.close()
             # Dropped, not unmapped: another thread may be asleep in this memory.
-            self._states, self._spill = memoryview(bytes(_RING_OFFSET)), None
+            self._states, self._spill = memoryview(bytearray(_RING_OFFSET)), _Spill(0, 0, None)
+            self._written = self._states.cast("Q")
+
+    def _map_spill(self, offset: int, size: int, is_new: bool) -> mmap.mmap:
+        try:
+            with explaining_shortages():
+                if is_new:
+                    self._segment.reserve(offset, size)
+                memory = self._segment.map(offset, size)
+        except ValueError:
+            if self._ring is None:  # another thread closed the segment
+                raise self._closed() from None
+            raise
+        self._spill = _Spill(offset, size, memory)
+        return memory
 
 
 class RingReader(_RingEnd, Reader):
@@ -56,54 +84,69 @@ class RingReader(_RingEnd, Reader):
         size = whole_pages(size)
         self._map(Segment.create(size), size)
         self.address = RingAddress(self._segment.address, size, Process.current())
-        # A spilled message that is partly read: its frames, its position and its frame count.
-        self._arriving: tuple[list[bytearray], int, int] | None = None
+        # What has left the ring and is not yet the caller's: a message, or a marker.
+        self._held: list[Any] = []
 
     def take(self, seconds: float) -> list[bytearray] | None:
         ring = self._ring
+        if ring is not None and not (self._held or self._states[_WRITER_CLOSED]):
+            frames = _native.ring_read(ring, seconds, None)
+            if frames is None:
+                seconds = 0.0
+            elif frames[0]:  # no message starts with an empty frame, and a marker does
+                return frames
+            else:
+                self._held.append(frames)
+        if (frames := self.peek(seconds)) is not None:
+            self._held.clear()
+        return frames
+
+    def peek(self, seconds: float) -> list[bytearray] | None:
+        ring, held = self._ring, self._held
         if ring is None:
             raise self._closed()
-        if self._arriving is None:
-            frames = _native.ring_read(ring, 0.0 if self._states[_WRITER_CLOSED] else seconds, None)
-            if frames is None:
-                ending = self._writer_ending()
-                if ending is None:
+        if not held:
+            wait = 0.0 if self._states[_WRITER_CLOSED] else seconds
+            # Read and kept by one call into C, within which no signal handler can run.
+            held += filter(None, starmap(_native.ring_read, ((ring, wait, None),)))
+            if not held:
+                if (ending := self._writer_ending()) is None:
                     return None
-                # It may have written once more before it went.
-                if (frames := _native.ring_read(ring, 0.0, None)) is None:
+                if not _native.ring_has_message(ring, 0.0):  # it may have written before it went
                     raise ending
-            if frames[0]:  # no message starts with an empty frame, and a marker does
-                return frames
-            self._expect(*_MARKER.unpack(frames[1]))
-        return self._take_spilled(seconds)
+                return self.peek(0.0)
+        frames: list[bytearray] = held[0]
+        return frames if frames[0] else self._read_spilled(frames, seconds)
+
+    def advance(self) -> None:
+        self._held.clear()
 
     def _writer_ending(self) -> Exception | None:
         states = self._states
-        dead = (
-            states[_WRITER_KNOWN]
-            and not Process(*_PAIR.unpack_from(states, _WRITER_PROCESS)).is_alive()
+        dead = states[_WRITER_KNOWN] and not _is_alive(
+            Process(*_PAIR.unpack_from(states, _WRITER_PROCESS))
         )
         return self._left() if states[_WRITER_CLOSED] else self._lost() if dead else None
 
-    def _expect(self, offset: int, size: int, position: int, count: int) -> None:
-        if self._spill is None or (offset, size) != self._spill_extent:
-            if self._spill is not None:
-                self._spill.madvise(mmap.MADV_REMOVE)  # outgrown: give its pages back
-            self._spill, self._spill_extent = self._segment.map(offset, size), (offset, size)
-        self._arriving = ([], position, count)
-
-    def _take_spilled(self, seconds: float) -> list[bytearray] | None:
-        spill, arriving = self._spill, self._arriving
-        if spill is None or arriving is None:
-            raise self._closed()
-        if not _native.ring_read_spilled(spill, *arriving, seconds):
+    def _read_spilled(self, marker: list[Any], seconds: float) -> list[bytearray] | None:
+        """Goes on where an earlier call stopped: the frames read so far are kept in `marker`."""
+        offset, size, position, count = _MARKER.unpack(marker[1])
+        if len(marker) == 2:
+            marker.append([])
+        spill = self._spill
+        if (memory := spill.memory) is None or spill.offset != offset:
+            if memory is not None:
+                memory.madvise(mmap.MADV_REMOVE)  # outgrown: give its pages back
+            memory = self._map_spill(offset, size, is_new=False)
+        frames: list[bytearray] = marker[2]
+        if not _native.ring_read_spilled(memory, frames, position, count, seconds):
             ending = self._writer_ending()
-            if not _native.ring_read_spilled(spill, *arriving, 0.0):
+            if not _native.ring_read_spilled(memory, frames, position, count, 0.0):
                 if ending is not None:
                     raise ending
                 return None
-        self._arriving = None
-        return arriving[0]
+        self._held[0] = frames
+        return frames
 
 
 class RingWriter(_RingEnd, Writer):
@@ -129,15 +172,26 @@ class RingWriter(_RingEnd, Writer):
         outcome = _native.ring_write(ring, frames, seconds)
         if outcome is True or (outcome and self._put_spilled(ring, frames, outcome, seconds)):
             return True
-        if not self._reader.is_alive():
+        if not _is_alive(self._reader):
             raise self._lost()
         return False
 
+    def position(self) -> int:
+        return self._written[0]
+
     def _put_spilled(self, ring: memoryview, frames: Frames, size: int, seconds: float) -> bool:
         needed = size + _native.RING_HEADER_BYTES
-        if self._spill is None or len(self._spill) < needed:
+        offset, size, memory = self._spill
+        if memory is None or size < needed:
             # Some slack, so that slowly growing messages don't each need a new ring.
-            extent = (sum(self._spill_extent), whole_pages(needed + needed // 8))
-            self._segment.reserve(*extent)
-            self._spill, self._spill_extent = self._segment.map(*extent), extent
-        return _native.ring_spill(ring, self._spill, frames, *self._spill_extent, seconds)
+            offset, size = offset + size, whole_pages(needed + needed // 8)
+            memory = self._map_spill(offset, size, is_new=True)
+        return _native.ring_spill(ring, memory, frames, offset, size, seconds)
+
+
+def _is_alive(process: Process) -> bool:
+    try:
+        return process.is_alive()
+    except OSError:
+        with explaining_shortages():
+            raise

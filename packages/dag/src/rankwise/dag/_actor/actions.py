@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from rankwise.comm import ClosedError, PeerLostError, RankwiseError
 from rankwise.comm._channels import Reader, Writer
 from rankwise.comm._channels.codec import Frames, Layout, decode, encode
 from rankwise.comm._collectives.managed import ManagedCommunicator
@@ -19,15 +20,14 @@ from rankwise.comm._waiting import PAUSE_SECONDS
 from rankwise.dag._actor import tensor_edges
 from rankwise.dag._actor.collectives import CollectiveRunner
 from rankwise.dag._actor.context import ActorContext
+from rankwise.dag._actor.failures import failure_of
 from rankwise.dag._graph.nodes import rebuild
 from rankwise.dag._planning import steps
 
-Slots = list[Any]
+Slots = list[Any]  # the last holds the execution's number, as a frame
 Action = Callable[[Slots], None]
 # Takes what it needs from the slots, and returns the part that may run on another thread.
 Preparation = Callable[[Slots], Callable[[], list[Any]]]
-
-_DONE = encode(None)
 
 
 class Actions:
@@ -69,13 +69,10 @@ class Actions:
         if self._background is not None:
             self._background.stop(wait_seconds=2.0)
 
-    def _take(self, reader: Reader) -> Any:
+    def _take(self, reader: Reader) -> list[bytearray]:
         while (frames := reader.take(PAUSE_SECONDS)) is None:
             self._check_wanted()
-        try:
-            return decode(frames)
-        except Exception as error:
-            return Failure.of(error, self._name)
+        return frames
 
     def _put(self, writer: Writer, frames: Frames) -> None:
         while not writer.put(frames, PAUSE_SECONDS):
@@ -85,7 +82,15 @@ class Actions:
         reader, slot, take = self._readers[step.port], step.slot, self._take
 
         def read(slots: Slots) -> None:
-            slots[slot] = take(reader)
+            frames = take(reader)
+            if frames.pop() != slots[-1]:
+                raise RankwiseError(
+                    f"{reader.peer.name} sent a value of another execution; compile again"
+                )
+            try:
+                slots[slot] = decode(frames)
+            except BaseException as error:
+                slots[slot] = failure_of(error, self._name)
 
         return read
 
@@ -97,12 +102,18 @@ class Actions:
         def write(slots: Slots) -> None:
             value = slots[slot]
             try:
-                frames = encode(value) if carries_value or type(value) is Failure else _DONE
-            except Exception as error:
-                frames = encode(Failure.of(error, self._name))
+                frames = encode(value if carries_value or type(value) is Failure else None)
+            except BaseException as error:
+                frames = encode(failure_of(error, self._name))
+            frames.append(slots[-1])
             for writer, _ in writers:
-                if not writer.put(frames, PAUSE_SECONDS):
-                    put(writer, frames)
+                try:
+                    if not writer.put(frames, PAUSE_SECONDS):
+                        put(writer, frames)
+                except (ClosedError, PeerLostError):
+                    raise
+                except (RankwiseError, MemoryError) as error:  # there is no room for this value
+                    put(writer, [*encode(failure_of(error, self._name)), slots[-1]])
 
         return write
 
@@ -116,13 +127,13 @@ class Actions:
             for slot in inputs:
                 if type(slots[slot]) is Failure:
                     return slots[slot]
-            positional = map(slots.__getitem__, flat) if flat else [_fill(a, slots) for a in args]
-            named = {name: _fill(argument, slots) for name, argument in kwargs} if kwargs else {}
             try:
+                given = map(slots.__getitem__, flat) if flat else [_fill(a, slots) for a in args]
+                named = {name: _fill(each, slots) for name, each in kwargs} if kwargs else {}
                 with lock:
-                    return method(*positional, **named)
+                    return method(*given, **named)
             except BaseException as error:
-                return Failure.of(error, origin)
+                return failure_of(error, origin)
 
         def compute_one(slots: Slots) -> None:
             slots[outputs[0]] = call(slots)
@@ -167,11 +178,12 @@ class Actions:
                 pickled, tensors = tensor_edges.strip(slots[step.slot])
                 for sender in senders:
                     sender.check(tensors)
-            except Exception as error:
-                pickled, tensors = tensor_edges.strip(Failure.of(error, self._name))
-            layouts = [Layout.of(tensor) for tensor in tensors]
-            if needs_copies:
-                tensors = [tensor.detach().clone() for tensor in tensors]
+                layouts = [Layout.of(tensor) for tensor in tensors]
+                if needs_copies:
+                    tensors = [tensor.detach().clone() for tensor in tensors]
+            except BaseException as error:
+                pickled, tensors = tensor_edges.strip(failure_of(error, self._name))
+                layouts = []
 
             def send() -> list[Any]:
                 for sender in senders:
@@ -186,12 +198,12 @@ class Actions:
         communicator = self._communicators[step.group]
 
         def receive() -> list[Any]:
-            skeleton = self._take(self._readers[step.port])
+            skeleton = decode(self._take(self._readers[step.port]))
             tensors = self._context.adopt(tensor_edges.receive(skeleton, communicator, step.rank))
             try:
                 return [tensor_edges.refill(skeleton, tensors)]
-            except Exception as error:
-                return [Failure.of(error, self._name)]
+            except BaseException as error:
+                return [failure_of(error, self._name)]
 
         return lambda _: receive
 
@@ -208,10 +220,14 @@ def _store(slots: Slots, outputs: tuple[int, ...], values: list[Any]) -> None:
 
 
 def _unpack(result: Any, count: int, origin: str) -> list[Any]:
-    if isinstance(result, tuple | list) and len(result) == count:
-        return list(result)
-    if type(result) is not Failure:
-        got = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
-        error = ValueError(f"num_returns is {count}, but the method returned {got}")
-        result = Failure.of(error, origin)
-    return [result] * count
+    if type(result) is Failure:
+        return [result] * count
+    try:
+        values = list(result) if isinstance(result, tuple | list) else None
+    except BaseException as error:  # from a subclass's own methods
+        return [failure_of(error, origin)] * count
+    if values is not None and len(values) == count:
+        return values
+    got = type(result).__name__ if values is None else f"{len(values)} values"
+    wrong = ValueError(f"num_returns is {count}, but the method returned {got}")
+    return [Failure.of(wrong, origin)] * count

@@ -20,7 +20,8 @@ from rankwise.comm._collectives.calls import GRAPH_NODE
 from rankwise.comm._collectives.checks import dtype_code
 from rankwise.comm._collectives.managed import ManagedCommunicator
 from rankwise.comm._failure import Failure
-from rankwise.comm._tensors import DTYPES
+from rankwise.comm._tensors import DTYPES, check_storage
+from rankwise.dag._actor.failures import failure_of
 from rankwise.dag._planning.steps import Collective
 
 # Up to this size, a copy costs less than leaving the communicator's in-place short cut.
@@ -58,25 +59,31 @@ class CollectiveRunner:
     def prepare(self, slots: list[Any]) -> Callable[[], list[Any]]:
         """On the loop's thread. A background job gets copies, as methods may change its inputs."""
         values = [slots[slot] for slot in self._step.inputs]
+        try:
+            tensors = self._accept(values)
+            if self._step.in_background:
+                tensors = [tensor.clone() for tensor in tensors]
+        except BaseException as error:
+            refusal = _Sealed.of(Offer(failure_of(error, self._name), []))
+            return functools.partial(self._run_to_end, refusal, [])
+        return functools.partial(self._run_to_end, self._usual, tensors)
+
+    def _accept(self, values: list[Any]) -> list[Tensor]:
+        """The tensors that this rank brings, which `_usual` then describes."""
         forms: list[object] = [
             (value.dtype, value.shape, value.device, value.layout)
             for value in values
-            if type(value) is Tensor and not value.requires_grad
+            if type(value) is Tensor and not (value.requires_grad or value.is_nested)
         ]
         if len(forms) != len(values) or forms != self._usual_forms:
             failure = next((value for value in values if type(value) is Failure), None)
-            try:
-                values = (
-                    _checked(self._step.kind, values) if self._is_source and not failure else []
-                )
-                self._communicator._admit(*values)
-            except (TypeError, ValueError) as error:
-                failure, values = Failure.of(error, self._name), []
+            values = _checked(self._step.kind, values) if self._is_source and not failure else []
+            self._communicator._admit(*values)
             self._usual = _Sealed.of(Offer(failure, [Layout.of(tensor) for tensor in values]))
             self._usual_forms = forms if len(forms) == len(values) else []
-        if self._step.in_background:
-            values = [tensor.clone() for tensor in values]
-        return functools.partial(self._run_to_end, self._usual, values)
+        for tensor in values:
+            check_storage(tensor)
+        return values
 
     def _run_to_end(self, own: _Sealed, tensors: list[Tensor]) -> list[Any]:
         results = self._run(own, tensors)
@@ -108,11 +115,18 @@ def _checked(kind: str, values: list[Any]) -> list[Tensor]:
     for value in values:
         if not isinstance(value, Tensor):
             raise TypeError(f"{kind} needs tensors, and was given {type(value).__name__}")
+        if value.is_nested or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise TypeError(
+                f"{kind} needs tensors that hold their own dense data, and was given a "
+                f"{'nested tensor' if value.is_nested else type(value).__name__}"
+            )
         dtype_code(value)
     if len({value.dtype for value in values}) > 1:
         dtypes = ", ".join(str(value.dtype) for value in values)
         raise ValueError(f"tensors fused in one {kind} must have one dtype, not {dtypes}")
-    return [value.detach() for value in values]
+    # A subclass's own code might raise on one rank, while the others wait for it.
+    with torch._C.DisableTorchFunctionSubclass():
+        return [Tensor.detach(value) for value in values]
 
 
 def _exchange(communicator: ManagedCommunicator, own: _Sealed) -> list[Offer] | None:

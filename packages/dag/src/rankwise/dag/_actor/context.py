@@ -62,14 +62,30 @@ class ActorContext:
         method: Callable[..., Any] | None = getattr(self._instance, name, None)
         if not callable(method):
             raise AttributeError(f"{type(self._instance).__name__} has no method {name!r}")
-        if inspect.iscoroutinefunction(method):
+        # A plain decorator around an async method returns a coroutine too.
+        if any(map(inspect.iscoroutinefunction, (method, inspect.unwrap(method)))):
             return lambda *args, **kwargs: self._await(method(*args, **kwargs))
         return method
 
-    def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    def _await(self, result: Any) -> Any:
         """On the actor's event loop if it has one, since its asyncio objects belong to that."""
+        if not inspect.iscoroutine(result):
+            return result
         if self._event_loop is not None:
-            return asyncio.run_coroutine_threadsafe(coroutine, self._event_loop).result()
-        if id(self._instance) not in _own_loops:
-            _own_loops[id(self._instance)] = asyncio.new_event_loop()
-        return _own_loops[id(self._instance)].run_until_complete(coroutine)
+            outcome = asyncio.run_coroutine_threadsafe(_outcome(result), self._event_loop).result()
+        else:
+            if id(self._instance) not in _own_loops:
+                _own_loops[id(self._instance)] = asyncio.new_event_loop()
+            outcome = _own_loops[id(self._instance)].run_until_complete(_outcome(result))
+        value, error = outcome
+        if error is not None:
+            raise error
+        return value
+
+
+async def _outcome(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException | None]:
+    """A SystemExit or KeyboardInterrupt that left a task would stop the event loop."""
+    try:
+        return await coroutine, None
+    except BaseException as error:
+        return None, error

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import inspect
 import itertools
 import os
 import socket
@@ -12,21 +13,38 @@ from typing import NoReturn, cast
 from rankwise.comm import RankwiseError
 from rankwise.comm._channels import Address, open_reader, open_writer
 from rankwise.comm._collectives.managed import ManagedCommunicator
-from rankwise.comm._failure import Failure
+from rankwise.comm._environment import explain_shortage, explaining_shortages
 from rankwise.comm._gpus import accelerator_ids, card_in_use
 from rankwise.comm._place import Place
+from rankwise.dag import _descriptors
 from rankwise.dag._actor.actions import Action, Actions
 from rankwise.dag._actor.context import ActorContext
+from rankwise.dag._actor.failures import failure_of
 from rankwise.dag._planning import steps
 from rankwise.dag._planning.model import Site
-from rankwise.dag._protocol import SMALL_RING_BYTES, Assignment, Ready, Span, Start, Stopped
+from rankwise.dag._protocol import (
+    EXECUTION,
+    SMALL_RING_BYTES,
+    Assignment,
+    Ready,
+    Span,
+    Start,
+    Stopped,
+)
 
 MAX_SPANS = 100_000
 
 
-def locate(instance: object) -> Site:
+def locate(instance: object, methods: list[str]) -> tuple[Site, list[str]]:
+    """Also says which of `methods` are generators."""
     name = f"{type(instance).__name__} (pid {os.getpid()} on {socket.gethostname()})"
-    return Site(name, Place.here(), tuple(accelerator_ids().get("GPU", ())), card_in_use())
+    site = Site(name, Place.here(), tuple(accelerator_ids().get("GPU", ())), card_in_use())
+    return site, [name for name in methods if _yields(getattr(instance, name, None))]
+
+
+def _yields(method: object) -> bool:
+    method = inspect.unwrap(method) if callable(method) else method
+    return inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method)
 
 
 def accept(instance: object, assignment: Assignment) -> list[Address]:
@@ -35,7 +53,9 @@ def accept(instance: object, assignment: Assignment) -> list[Address]:
     for step in assignment.steps:
         if isinstance(step, steps.Compute):
             context.method(step.method)
-    loop = Loop(assignment, context)
+    _descriptors.check_room(assignment.descriptors, assignment.name)
+    with explaining_shortages():
+        loop = Loop(assignment, context)
     threading.Thread(
         target=context.variables.run, args=(loop.run,), name="rankwise-dag", daemon=True
     ).start()
@@ -65,7 +85,7 @@ class Loop:
                 with contextlib.ExitStack() as owned, self._context.entered():
                     self._execute(self._start(owned))
             except BaseException as error:
-                failure = Failure.of(error, self._assignment.name)
+                failure = failure_of(explain_shortage(error), self._assignment.name)
                 with contextlib.suppress(RankwiseError, TimeoutError):
                     self._status.send(Stopped(failure, list(self._spans)), timeout=1.0)
 
@@ -99,12 +119,14 @@ class Loop:
         self._control.take(0.0)
 
     def _execute(self, actions: list[Action]) -> NoReturn:
-        blank = self._assignment.slots
+        blank = [*self._assignment.slots, None]  # the last is for the execution's number
         if self._assignment.is_traced:
             pairs = zip(actions, self._assignment.steps, strict=True)
             actions = [self._traced(action, step) for action, step in pairs]
+        numbers = map(EXECUTION.pack, itertools.count())
         while True:
             slots = blank.copy()
+            slots[-1] = next(numbers)
             for action in actions:
                 action(slots)
 

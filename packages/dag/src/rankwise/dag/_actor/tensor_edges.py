@@ -11,7 +11,7 @@ from torch import Tensor
 from rankwise.comm import Work
 from rankwise.comm._channels.codec import Layout, Message, is_dense
 from rankwise.comm._collectives.managed import ManagedCommunicator
-from rankwise.comm._tensors import DTYPES
+from rankwise.comm._tensors import DTYPES, check_storage
 
 
 class Skeleton(Message):
@@ -85,6 +85,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not is_dense(item):
             return None
         if id(item) not in self._indices:
+            check_storage(item)
             self._indices[id(item)] = len(self.tensors)
             self.tensors.append(item)
         return self._indices[id(item)]

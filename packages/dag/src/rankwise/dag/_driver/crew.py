@@ -1,9 +1,9 @@
-"""Starting, watching and stopping the actors' loops."""
+"""Starting, watching and stopping the actors' loops. Only the thread of the `Monitor` does so."""
 
 import contextlib
 import math
-import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -13,6 +13,7 @@ from rankwise.comm._collectives.meeting import Invitation, Meeting
 from rankwise.comm._errors import WorkerDiedError
 from rankwise.comm._waiting import Deadline
 from rankwise.comm._workers.results import Late, gather
+from rankwise.dag import _descriptors
 from rankwise.dag._actor import loop
 from rankwise.dag._graph.actors import Actor
 from rankwise.dag._planning.model import Plan
@@ -59,13 +60,14 @@ class _Member:
 
 
 class Crew:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, is_wanted: Callable[[], bool]) -> None:
+        self._plan, self._is_wanted = plan, is_wanted
+        self._descriptors = _descriptors.count_by_process(plan)
         self._peers: dict[Actor | None, Peer] = {None: _DRIVER}
         for index, actor in enumerate(plan._programs):
             self._peers[actor] = Peer(actor._rank(index), plan._sites[actor].name)
         self._members: list[_Member] = []
-        self._listening = threading.Lock()
+        self._unstarted: dict[Actor, Future[list[Address]]] = {}
         self._channels = contextlib.ExitStack()
         self._meeting: Meeting | None = None
         # The driver's ends, by edge.
@@ -74,6 +76,7 @@ class Crew:
 
     def start(self, timeout: float, is_traced: bool) -> None:
         plan, here = self._plan, self._plan._sites[None].place
+        _descriptors.check_room(self._descriptors[None], _DRIVER.name)
         addresses: dict[int, Address] = {}
         for index, edge in enumerate(plan._edges):
             if edge.target is None:
@@ -86,6 +89,7 @@ class Crew:
             plan._programs, self._assign(timeout, is_traced), strict=True
         ):
             controls[actor] = self._open_writer(actor, control)
+            del self._unstarted[actor]
             addresses.update(zip(plan._programs[actor].reads, ports, strict=True))
         for index, edge in enumerate(plan._edges):
             if edge.source is None:
@@ -100,29 +104,24 @@ class Crew:
 
     def _assign(self, timeout: float, is_traced: bool) -> list[list[Address]]:
         plan, here = self._plan, self._plan._sites[None].place
-        answers: list[Future[list[Address]]] = []
-        try:
-            for actor, program in plan._programs.items():
-                site, peer = plan._sites[actor], self._peers[actor]
-                status = open_reader(peer, here, site.place, SMALL_RING_BYTES)
-                self._members.append(_Member(peer, status))
-                sources = [plan._edges[index].source for index in program.reads]
-                assignment = Assignment(
-                    site.name,
-                    program.steps,
-                    program.slots,
-                    (_DRIVER, here),
-                    [(self._peers[source], plan._sites[source].place) for source in sources],
-                    status.address,
-                    timeout,
-                    is_traced,
-                )
-                answers.append(actor._call(loop.accept, assignment))
-            return gather_from(list(plan._programs), answers, timeout)
-        except BaseException:
-            for answer in answers:
-                answer.add_done_callback(_dismiss)
-            raise
+        for actor, program in plan._programs.items():
+            site, peer = plan._sites[actor], self._peers[actor]
+            status = open_reader(peer, here, site.place, SMALL_RING_BYTES)
+            self._members.append(_Member(peer, status))
+            sources = [plan._edges[index].source for index in program.reads]
+            assignment = Assignment(
+                site.name,
+                program.steps,
+                program.slots,
+                (_DRIVER, here),
+                [(self._peers[source], plan._sites[source].place) for source in sources],
+                status.address,
+                timeout,
+                is_traced,
+                self._descriptors[actor],
+            )
+            self._unstarted[actor] = actor._call(loop.accept, assignment)
+        return gather_from(list(self._unstarted), list(self._unstarted.values()), timeout)
 
     def _open_writer(self, actor: Actor | None, address: Address) -> Writer:
         writer = open_writer(self._peers[actor], address)
@@ -143,7 +142,7 @@ class Crew:
 
     def _await_ready(self, timeout: float) -> None:
         deadline = Deadline(timeout)
-        while True:
+        while self._is_wanted():
             self.check()
             waiting = [member.peer.name for member in self._members if not member.is_ready]
             if not waiting:
@@ -156,9 +155,8 @@ class Crew:
             time.sleep(_POLL_SECONDS)
 
     def _listen(self) -> None:
-        with self._listening:
-            for member in self._members:
-                member.listen()
+        for member in self._members:
+            member.listen()
 
     def check(self) -> None:
         """Raises if any loop has stopped."""
@@ -183,10 +181,11 @@ class Crew:
         """Closes the driver's channels, which is what stops the loops."""
         self._channels.close()
         self._meeting = None
+        while self._unstarted:
+            self._unstarted.popitem()[1].add_done_callback(_dismiss)
 
-    def await_end(self, timeout: float) -> list[str]:
+    def await_end(self, deadline: Deadline) -> list[str]:
         """Returns the names of the actors whose loops still run."""
-        deadline = Deadline(timeout)
         try:
             while True:
                 self._listen()
@@ -215,5 +214,5 @@ def gather_from(actors: list[Actor], answers: list[Future[T]], timeout: float) -
 def _dismiss(answer: Future[list[Address]]) -> None:
     """Stops a loop that will never be started."""
     if answer.exception() is None:
-        with contextlib.suppress(RankwiseError):
+        with contextlib.suppress(RankwiseError, OSError):
             open_writer(Peer(-1, "an actor"), answer.result()[0]).close()

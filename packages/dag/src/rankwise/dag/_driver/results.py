@@ -1,43 +1,44 @@
 """Collecting results in order, for callers who ask in any order, from any thread.
 
-No thread runs for a plain `get`: whoever needs a result reads the channels, and files what belongs
-to others on the way.
+A plain `get` hands nothing to another thread: whoever needs a result reads the rings, and files
+what belongs to others on the way. See `interrupts` for the rules that this code follows.
 """
 
 import asyncio
 import collections
 import contextlib
 import copy
-import logging
-import threading
-from collections.abc import Generator
-from concurrent.futures import Future, InvalidStateError, wait
+import functools
+from collections.abc import Callable, Generator
 from typing import Any
 
-from rankwise.comm import ClosedError, PeerLostError
-from rankwise.comm._channels import Reader
-from rankwise.comm._channels.codec import decode, holds
-from rankwise.comm._failure import Failure
-from rankwise.comm._serial import SerialThread
-from rankwise.comm._waiting import PAUSE_SECONDS, Deadline
-from rankwise.dag._driver.crew import Crew
-
-logger = logging.getLogger("rankwise.dag")
+from rankwise.comm import ClosedError, PeerLostError, RankwiseError
+from rankwise.comm._channels.codec import decode
+from rankwise.comm._serial import start_call
+from rankwise.comm._waiting import PAUSE_SECONDS, Deadline, Notifier
+from rankwise.dag._driver.interrupts import raise_if_caused_by_value, reentered
+from rankwise.dag._driver.monitor import Monitor
+from rankwise.dag._driver.unread import first_failure
+from rankwise.dag._planning.model import Plan
+from rankwise.dag._protocol import EXECUTION
 
 
 class ResultRef:
     """The result of one execution. Call `get`, or await it; both can be repeated."""
 
-    __slots__ = ("_collector", "_done", "_error", "_messages", "_size", "_value", "_waiters")
-    _value: Any
+    __slots__ = (
+        *("__weakref__", "_collector", "_done", "_is_handed_over", "_is_withdrawn", "_messages"),
+        *("_number", "_outcomes", "_waiters"),
+    )
+    _number: int
 
     def __init__(self, collector: "Collector") -> None:
         self._collector = collector
-        self._messages: list[list[bytearray]] | None = []  # None once decoded
-        self._size = 0
-        self._done = False
-        self._error: Exception | None = None
-        self._waiters: list[Future[None]] = []
+        self._messages: list[list[bytearray]] | None = []  # None once there is an outcome
+        # A value and an error. Threads may each add one, and the first counts.
+        self._outcomes: list[tuple[Any, Exception | None]] = []
+        self._done = self._is_handed_over = self._is_withdrawn = False
+        self._waiters: list[Callable[[], None]] = []
 
     def get(self, timeout: float | None = None) -> Any:
         """Raises what the execution raised, or TimeoutError, after which it can be called again."""
@@ -45,70 +46,57 @@ class ResultRef:
             self._collector.wait_for(self, timeout)
         if self._messages is not None:
             self._collector.open(self)
-        if self._error is not None:
-            raise self._error
-        return self._value
+        value, error = self._outcomes[0]
+        if error is not None:
+            raise error
+        return value
 
     def __await__(self) -> Generator[Any, None, Any]:
         if not self._done:
-            yield from asyncio.wrap_future(self._collector.when_done(self)).__await__()
+            loop = asyncio.get_running_loop()
+            done = loop.create_future()
+            self._collector.when_done(self, functools.partial(_wake, loop, done))
+            yield from done
         return self.get()
 
-    def _finish(self) -> None:
-        self._done = True
-        for waiter in self._waiters:
-            with contextlib.suppress(InvalidStateError):
-                waiter.set_result(None)
 
-    def __del__(self) -> None:
-        if self._messages:
-            self._collector.released.append(self._size)
-            if failure := _first_failure(self._messages):
-                logger.warning(
-                    "a result that was never read had failed on %s: %s",
-                    failure.origin,
-                    failure.summary,
-                )
+def _wake(loop: asyncio.AbstractEventLoop, done: asyncio.Future[None]) -> None:
+    def settle() -> None:
+        if not done.done():
+            done.set_result(None)
 
-
-def _first_failure(messages: list[list[bytearray]]) -> Failure | None:
-    failures: list[Failure] = [decode(frames) for frames in messages if holds(frames, Failure)]
-    return min(failures, key=lambda failure: failure.is_echo) if failures else None
+    try:
+        loop.call_soon_threadsafe(settle)
+    except RuntimeError:
+        if not loop.is_closed():
+            raise
 
 
 class Collector:
-    def __init__(self, crew: Crew, readers: list[Reader], picks: list[int], is_list: bool) -> None:
-        """`picks` are the graph's outputs, as indices into `readers`."""
-        self._crew, self._readers, self._picks, self._is_list = crew, readers, picks, is_list
+    def __init__(self, plan: Plan, monitor: Monitor) -> None:
+        edges = [edge for edge in plan._edges if edge.target is None]
+        position = {edge.node: index for index, edge in enumerate(edges)}
+        self._picks = [position[node] for node in plan._outputs]  # as indices of readers
+        self._is_list = plan._returns_list
+        # An interrupt inside ZeroMQ's calls can lose a message, so the receiver makes those.
+        self.is_remote = "zmq" in [edge.transport for edge in edges]
+        self._monitor = monitor
+        # After an interrupt it may hold a result twice, or one that is done.
         self.pending: collections.deque[ResultRef] = collections.deque()
-        self.failure: Exception | None = None
-        self._reading = threading.Lock()
-        self._opening = threading.RLock()
-        self._helper: SerialThread | None = None
-        # Sizes are queued, not subtracted, because a finaliser may interrupt any other code.
-        self.released: collections.deque[int] = collections.deque()
-        self._collected_bytes = self._released_bytes = 0
-
-    def unread_bytes(self) -> int:
-        """For one thread at a time."""
-        while self.released:
-            self._released_bytes += self.released.popleft()
-        return self._collected_bytes - self._released_bytes
+        self._finished = Notifier()
 
     def wait_for(self, ref: ResultRef, timeout: float | None) -> None:
         deadline = None if timeout is None else Deadline(timeout)
-        waiter = None
         while not ref._done:
             pause = PAUSE_SECONDS if deadline is None else deadline.pause()
-            if waiter is None and self._reading.acquire(False):
-                try:
-                    progressed = ref._done or self._collect(pause)
-                finally:
-                    self._reading.release()
-            else:
-                waiter = waiter or self.when_done(ref)
-                progressed = bool(wait([waiter], pause).done)
-            if not progressed and deadline is not None and deadline.passed():
+            if self._monitor.failure is not None:
+                self._fail(ref)
+                return
+            progressed = None if self.is_remote else self._try_to_collect(pause, ref)
+            if progressed is None:
+                self.hand_over(ref)
+                self._finished.wait(pause, functools.partial(getattr, ref, "_done"))
+            if not (progressed or ref._done) and deadline is not None and deadline.passed():
                 raise TimeoutError(
                     f"no result after {timeout:g} s{self._awaited()}; call get() again to wait on"
                 )
@@ -119,102 +107,132 @@ class Collector:
 
     def _awaited(self) -> str:
         with contextlib.suppress(IndexError):
-            return f", from {self._readers[len(self.pending[0]._messages or ())].peer.name}"
+            return f", from {self._monitor.readers[len(self.pending[0]._messages or ())].peer.name}"
         return ""
 
-    def when_done(self, ref: ResultRef) -> Future[None]:
-        """For callers who can't do the reading: a helper thread does it for them."""
-        waiter: Future[None] = Future()
-        ref._waiters.append(waiter)
-        with self._opening:
-            if ref._done:
-                ref._finish()
-            else:
-                self._helper = self._helper or SerialThread("rankwise-dag-results")
-                self._helper.submit(self._collect_until, ref)
-        return waiter
+    def hand_over(self, ref: ResultRef) -> None:
+        """For callers who can't do the reading: the receiver does it for them."""
+        if not ref._is_handed_over:
+            self._monitor.receiver.submit(self._collect_until, ref)
+            ref._is_handed_over = True
+
+    def when_done(self, ref: ResultRef, wake: Callable[[], None]) -> None:
+        """`wake` may be called more than once, and on any thread."""
+        self.hand_over(ref)
+        ref._waiters.append(wake)
+        if ref._done:
+            wake()
+        elif self._monitor.failure is not None:  # the receiver may have ended
+            self._fail(ref)
 
     def _collect_until(self, ref: ResultRef) -> None:
-        while not ref._done:
-            with self._reading:
-                if not ref._done:
-                    self._collect(PAUSE_SECONDS)
+        monitor = self._monitor
+        try:
+            while not ref._done and monitor.failure is None:
+                with monitor.reading:
+                    if not ref._done:
+                        self._collect(PAUSE_SECONDS, None)
+        except Exception as error:
+            monitor.report(error)
+        if not ref._done:
+            self._fail(ref)
+        elif not self.is_remote:
+            self._finish(ref)  # whoever read it may have been interrupted before waking anyone
 
     def make_room(self) -> bool:
         """Reads on, so that full channels drain. False if this thread had nothing to read."""
-        if not self._reading.acquire(False):
+        if not self.pending:
+            self._monitor.look()
             return False
-        try:
-            if not self.pending:
-                self._crew.check()
-                return False
-            self._collect(PAUSE_SECONDS)
-            return True
-        finally:
-            self._reading.release()
+        return not self.is_remote and self._try_to_collect(PAUSE_SECONDS, None) is not None
 
-    def _collect(self, pause: float) -> bool:
-        """Goes on with the oldest execution, and returns whether it is done. Needs `_reading`."""
+    def _try_to_collect(self, pause: float, wanted: ResultRef | None) -> bool | None:
+        """As `_collect`, or None if another thread is reading."""
+        lock = self._monitor.reading
+        if lock._is_owned():
+            raise reentered()
+        try:
+            progressed = None
+            if lock.acquire(False):
+                progressed = (wanted is not None and wanted._done) or self._collect(pause, wanted)
+                lock.release()
+        except BaseException:
+            try:  # noqa: SIM105 (a second interrupt could land in `suppress`)
+                lock.release()
+            except RuntimeError:  # it was not taken
+                pass
+            raise
+        return progressed
+
+    def _collect(self, pause: float, wanted: ResultRef | None) -> bool:
+        """Goes on with the oldest execution, and returns whether it is over. Needs `reading`."""
+        monitor = self._monitor
+        readers = monitor.readers
+        if monitor.failure is not None or not self.pending:
+            return True
         ref = self.pending[0]
         messages = ref._messages
-        assert messages is not None
-        try:
-            if self.failure is not None:
-                raise self.failure
-            for reader in self._readers[len(messages) :]:
+        if messages is not None and not ref._done:
+            number = EXECUTION.pack(ref._number)
+            while (index := len(messages)) < len(readers):
+                reader = readers[index]
                 try:
-                    frames = reader.take(pause)
+                    frames = reader.peek(pause)
                 except (ClosedError, PeerLostError) as symptom:
-                    raise self.failure or self._crew.diagnose(symptom) from None
+                    monitor.report(symptom)
+                    return True
                 if frames is None:
-                    self._crew.check()
+                    monitor.look()
                     return False
-                messages.append(frames)
-                size = len(frames[0]) if len(frames) == 1 else sum(map(len, frames))
-                ref._size += size
-                self._collected_bytes += size
-        except Exception as error:
-            self.failure = self.failure or error
-            self._fail_pending()
-        else:
-            self.pending.popleft()
-            ref._finish()
+                monitor.last_read[index] = frames[-1]
+                if frames[-1] == number:
+                    messages.append(frames[:-1])
+                elif EXECUTION.unpack(frames[-1])[0] > ref._number:
+                    monitor.report(_skipped(reader.peer.name, ref._number))
+                    return True
+                reader.advance()  # an older message is one that an interrupt kept from this line
+            if ref is not wanted:
+                monitor.unread.add(ref, messages)
+        self._finish(ref)
+        self.pending.popleft()
         return True
 
-    def _fail_pending(self) -> None:
-        assert self.failure is not None
-        while self.pending:
-            self.fail(self.pending.popleft())
+    def _finish(self, ref: ResultRef) -> None:
+        ref._done = True
+        if ref._is_handed_over:
+            self._finished.notify_all()
+            for wake in ref._waiters:
+                wake()
 
-    def fail(self, ref: ResultRef) -> None:
-        self.released.append(ref._size)
+    def _fail(self, ref: ResultRef) -> None:
         # A copy each, so that tracebacks don't pile up on one exception.
-        ref._messages, ref._error = None, copy.copy(self.failure)
-        ref._finish()
+        error = copy.copy(self._monitor.failure)
+        if not ref._done:
+            ref._outcomes.append((None, error))
+            ref._messages = None
+        self._finish(ref)
 
     def open(self, ref: ResultRef) -> None:
-        with self._opening:
-            messages = ref._messages
-            if messages is None:
-                return
-            values = list(map(decode, messages))
-            if Failure in map(type, values):
-                failure = _first_failure(messages)
-                assert failure is not None
-                ref._error = failure.error()
-            elif self._is_list:
-                ref._value = list(map(values.__getitem__, self._picks))
-            else:
-                ref._value = values[self._picks[0]]
-            ref._messages = None
-            self.released.append(ref._size)
+        messages = ref._messages
+        if messages is None:
+            return
+        self._monitor.unread.remove(ref)
+        if (failure := first_failure(messages)) is not None:
+            # On another thread, since `error` would take an interrupt for a failure to unpickle.
+            ref._outcomes.append((None, start_call("rankwise-dag-error", failure.error).result()))
+        else:
+            values = []
+            for frames in messages:
+                try:
+                    values.append(decode(frames))
+                except BaseException as error:
+                    raise_if_caused_by_value(error, "unpickling the result", decode, frames)
+                    raise
+            picks = self._picks
+            value = list(map(values.__getitem__, picks)) if self._is_list else values[picks[0]]
+            ref._outcomes.append((value, None))
+        ref._messages = None
 
-    def close(self, reason: Exception) -> None:
-        """Fails every result that has yet to arrive."""
-        self.failure = self.failure or reason
-        with self._reading:
-            self._fail_pending()
-        with self._opening:
-            helper, self._helper = self._helper, None
-        if helper is not None:
-            helper.stop(wait_seconds=1.0)
+
+def _skipped(name: str, number: int) -> RankwiseError:
+    return RankwiseError(f"the result of execution {number} from {name} is lost; compile again")

@@ -19,8 +19,8 @@ class _Seat:
         self.holder: weakref.ref[Collector] | None = None
 
 
-_seats: weakref.WeakValueDictionary[Actor, _Seat] = weakref.WeakValueDictionary()
-_seating = threading.Lock()
+# By the actor's hash, which doesn't keep the actor alive.
+_seats: dict[int, _Seat] = {}
 
 
 class Turn:
@@ -28,8 +28,7 @@ class Turn:
 
     def __init__(self, actors: Iterable[Actor], collector: Collector) -> None:
         self._collector = collector
-        with _seating:
-            self._seats = sorted({_seats.setdefault(actor, _Seat()) for actor in actors}, key=id)
+        self._seats = [_seats.setdefault(key, _Seat()) for key in sorted(set(map(hash, actors)))]
 
     def __enter__(self) -> None:
         with contextlib.ExitStack() as held:

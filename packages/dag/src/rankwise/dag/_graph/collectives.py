@@ -30,6 +30,7 @@ class CollectiveCall(Operation):
         self.outputs_by_actor = {
             actor: [Node(self, actor) for _ in nodes] for actor, nodes in inputs_by_actor.items()
         }
+        self._note_if_unattached(next(iter(inputs_by_actor)))
 
 
 class Reduction:

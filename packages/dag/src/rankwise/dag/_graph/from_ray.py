@@ -7,13 +7,12 @@ from typing import Any
 
 from rankwise.comm import ReduceOp
 from rankwise.comm._workers import ray_runtime
-from rankwise.dag._graph import collectives
+from rankwise.dag._graph import collectives, left_out, ray_gaps
 from rankwise.dag._graph.actors import actor
 from rankwise.dag._graph.nodes import (
     InputNode,
     MultiOutputNode,
     Node,
-    is_container,
     nodes_in,
     rebuild,
     take_apart,
@@ -24,7 +23,8 @@ def is_ray_graph(graph: object) -> bool:
     return type(graph).__module__.startswith("ray.dag.")
 
 
-def translate(graph: Any) -> Node | MultiOutputNode:
+def translate(graph: Any) -> tuple[Node | MultiOutputNode, list[str]]:
+    """Our form of the graph, and warnings of the calls that it leaves out."""
     return _Translation(ray_runtime.load().dag).run(graph)
 
 
@@ -37,20 +37,22 @@ class _Translation:
         self._done: dict[int, Any] = {}
         self._participants: defaultdict[int, list[Any]] = defaultdict(list)
 
-    def run(self, graph: Any) -> Node | MultiOutputNode:
+    def run(self, graph: Any) -> tuple[Node | MultiOutputNode, list[str]]:
         is_multiple = isinstance(graph, self._ray.MultiOutputNode)
         outputs = list(graph.get_args()) if is_multiple else [graph]
-        for node in self._in_bind_order(self._connected(outputs)):
+        nodes = self._connected(outputs)
+        for node in self._in_bind_order(nodes):
             if id(node) not in self._done:
                 self._done[id(node)] = self._translate(node)
             self._mark_transport(node)
         ours = self._substitute(outputs)
-        return MultiOutputNode(ours) if is_multiple else ours[0]
+        names = ray_gaps.find_left_out(self._ray, nodes, self._inputs)
+        return MultiOutputNode(ours) if is_multiple else ours[0], left_out.not_connected(names)
 
     def _inputs(self, node: Any) -> list[Any]:
         if isinstance(node, self._ray.InputAttributeNode):
             return [node._dag_input_node]
-        return list(nodes_in((node.get_args(), node.get_kwargs()), self._ray.DAGNode))
+        return nodes_in((node.get_args(), node.get_kwargs()), self._ray.DAGNode)
 
     def _connected(self, outputs: list[Any]) -> list[Any]:
         found, todo = {}, list(outputs)
@@ -138,7 +140,7 @@ class _Translation:
     def _substitute(self, value: Any) -> Any:
         if isinstance(value, self._ray.DAGNode):
             return self._done[id(value)]
-        if not is_container(value):
+        if not nodes_in(value, self._ray.DAGNode):
             return value
         kind, keys, items = take_apart(value)
         return rebuild(kind, keys, [self._substitute(item) for item in items])

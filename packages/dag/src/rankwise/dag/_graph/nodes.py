@@ -1,7 +1,7 @@
 """Nodes are values; operations make them from other nodes."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 if TYPE_CHECKING:
@@ -9,8 +9,12 @@ if TYPE_CHECKING:
     from rankwise.dag._graph.groups import Group
 
 TRANSPORTS = ("auto", "shm", "nccl")
+_MOST_LEVELS = 100  # of containers around a node
 
 _bind_order = itertools.count()
+# The calls that no input or output leads to so far, by position: a name, and the actor's hash.
+# Not the calls themselves, which would keep their actors and constants alive.
+unattached: dict[int, tuple[str, int]] = {}
 
 
 class Operation:
@@ -21,8 +25,24 @@ class Operation:
         self.position = next(_bind_order)
         self.inputs = list(inputs)
         self.outputs: list[Node] = []
+        self.left_out: list[str] = []  # on a graph's first operation
         for node in inputs:
             node._consumers.append(self)
+
+    def _note_if_unattached(self, actor: "Actor") -> None:
+        unattached[self.position] = f"{self.label} on {actor!r}", hash(actor)
+        if any(node._producer.position not in unattached for node in self.inputs):
+            attach(self)
+
+
+def attach(operation: Operation) -> None:
+    """Notes that it is part of a graph, and so is all that is connected to it."""
+    todo = [operation]
+    while todo:
+        operation = todo.pop()
+        if unattached.pop(operation.position, None) is not None:
+            todo += [node._producer for node in operation.inputs]
+            todo += [consumer for node in operation.outputs for consumer in node._consumers]
 
 
 class Node:
@@ -104,10 +124,11 @@ class MethodCall(Operation):
         kwargs: dict[str, Any],
         returns: int,
     ) -> None:
-        super().__init__(method, list(nodes_in((args, kwargs))))
+        super().__init__(method, nodes_in((args, kwargs)))
         self.actor, self.method, self.args, self.kwargs = actor, method, args, kwargs
         for _ in range(returns):
             Node(self, actor)
+        self._note_if_unattached(actor)
 
 
 class MultiOutputNode:
@@ -119,6 +140,8 @@ class MultiOutputNode:
         if not outputs:
             raise ValueError("MultiOutputNode needs at least one node")
         self._outputs = list(outputs)
+        for node in outputs:
+            attach(node._producer)
 
 
 def is_container(value: object) -> bool:
@@ -128,12 +151,30 @@ def is_container(value: object) -> bool:
     )
 
 
-def nodes_in(value: Any, kind: type = Node) -> Iterator[Any]:
-    if isinstance(value, kind):
-        yield value
-    elif is_container(value):
-        for item in take_apart(value)[2]:
-            yield from nodes_in(item, kind)
+def nodes_in(value: Any, kind: type = Node) -> list[Any]:
+    """In order. A constant may be nested to any depth, or contain itself."""
+    nodes: list[Any] = []
+    todo = [(value, 0)]
+    entered: dict[int, int] = {}  # the containers being searched, with the nodes found before each
+    searched, circular = set(), set()  # containers without nodes, and those that hold themselves
+    while todo:
+        value, level = todo.pop()
+        if level < 0:  # the container's end
+            if entered.pop(id(value)) == len(nodes):
+                searched.add(id(value))
+            elif id(value) in circular:
+                raise ValueError("a node can't be in a container that contains itself")
+        elif isinstance(value, kind):
+            if level > _MOST_LEVELS:
+                raise ValueError(f"a node can be at most {_MOST_LEVELS} containers deep")
+            nodes.append(value)
+        elif id(value) in entered:
+            circular.add(id(value))
+        elif is_container(value) and id(value) not in searched:
+            entered[id(value)] = len(nodes)
+            todo.append((value, -1))
+            todo += [(item, level + 1) for item in reversed(take_apart(value)[2])]
+    return nodes
 
 
 def take_apart(container: Any) -> tuple[type, tuple[Any, ...] | None, list[Any]]:

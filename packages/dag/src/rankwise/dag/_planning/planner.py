@@ -173,7 +173,7 @@ class _Planner:
     def _argument(self, value: Any, actor: Actor) -> Argument:
         if isinstance(value, Node):
             return self._slots[value, actor]
-        if next(nodes_in(value), None) is None:
+        if not nodes_in(value):
             return _append(self._programs[actor].slots, value)
         kind, keys, items = take_apart(value)
         return Nest(kind, keys, tuple(self._argument(item, actor) for item in items))

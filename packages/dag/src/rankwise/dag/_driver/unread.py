@@ -1,0 +1,81 @@
+"""Results that have arrived and that nobody has read: their size, and the failures among them."""
+
+import atexit
+import logging
+import os
+import weakref
+from collections.abc import Callable
+
+from rankwise.comm._channels.codec import decode, holds
+from rankwise.comm._failure import Failure
+
+logger = logging.getLogger("rankwise.dag")
+
+# Of all graphs, each with the account that it belongs to.
+_failures: dict[weakref.ref[object], tuple[Failure, "UnreadResults"]] = {}
+
+
+class UnreadResults:
+    """The callbacks of its weak references are C functions, which can't swallow an interrupt."""
+
+    def __init__(self, on_failure_dropped: Callable[[object], None]) -> None:
+        self._on_failure_dropped = on_failure_dropped
+        self._sizes: dict[weakref.ref[object], int] = {}
+        self._added_bytes = self._released_bytes = 0
+
+    def add(self, result: object, messages: list[list[bytearray]]) -> None:
+        """Can be repeated."""
+        size = 0
+        for frames in messages:
+            size += sum(map(len, frames))
+        self._sizes[weakref.ref(result, self._sizes.pop)] = size
+        self._added_bytes += size
+        if (failure := first_failure(messages)) is not None:
+            _failures[weakref.ref(result, self._on_failure_dropped)] = failure, self
+
+    def remove(self, result: object) -> None:
+        if self._sizes:
+            key = weakref.ref(result)
+            _failures.pop(key, None)
+            self._sizes.pop(key, None)
+
+    def size_if_over(self, limit: int) -> int:
+        """Their size in bytes, or 0. It is summed up only when it may have passed `limit`."""
+        added = self._added_bytes
+        if added - self._released_bytes <= limit:
+            return 0
+        size = sum(self._sizes.values())
+        self._released_bytes = added - size
+        return size if size > limit else 0
+
+    def log_if_failed(self, dropped: weakref.ref[object]) -> None:
+        if (entry := _failures.pop(dropped, None)) is not None:
+            log_unread(entry[0])
+
+    def holds_failures(self) -> bool:
+        return any(account is self for _, account in _failures.copy().values())
+
+
+def first_failure(messages: list[list[bytearray]]) -> Failure | None:
+    """A cause rather than an echo."""
+    first: Failure | None = None
+    for frames in messages:
+        if holds(frames, Failure) and (first is None or first.is_echo):
+            failure: Failure = decode(frames)
+            first = failure if first is None or not failure.is_echo else first
+    return first
+
+
+def log_unread(failure: Failure) -> None:
+    logger.warning(
+        "a result that was never read had failed on %s: %s", failure.origin, failure.summary
+    )
+
+
+@atexit.register
+def _log_the_rest() -> None:
+    while _failures:
+        log_unread(_failures.popitem()[1][0])
+
+
+os.register_at_fork(after_in_child=_failures.clear)

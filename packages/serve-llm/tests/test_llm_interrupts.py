@@ -1,0 +1,111 @@
+"""Interrupting `LLM`, at every bytecode in turn and with real signals."""
+
+import contextlib
+import itertools
+import random
+import signal
+import time
+
+import psutil
+import pytest
+
+from rankwise.comm import ClosedError
+from rankwise.serve import LLM, SamplingParams
+from testkit.interrupts import interrupt_at
+from testkit.models import random_tokens, reference_continuation, tiny_checkpoint
+from testkit.processes import await_end, eventually
+from testkit.signals import alarm
+
+PROMPT = {"prompt_token_ids": random_tokens(20)}
+SHORT = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
+LONG = SamplingParams(n=64, max_tokens=200, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with LLM(tiny_checkpoint("llama")) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def check():
+    expected = reference_continuation(tiny_checkpoint("llama"), PROMPT["prompt_token_ids"], 3)
+
+    def check(llm):
+        assert llm.generate(PROMPT, SHORT, use_tqdm=False)[0].outputs[0].token_ids == expected
+
+    return check
+
+
+def workers_of(llm):
+    return [w.metadata.pid for w in llm._service.switchboard.engine.executor.group.workers]
+
+
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda llm: llm.generate(["a", PROMPT], SHORT),
+        lambda llm: llm.chat([{"role": "user", "content": "a"}], SHORT),
+    ],
+    ids=["generate", "chat"],
+)
+def test_the_next_call_is_right_wherever_the_interrupt_lands(llm, check, call, stride):
+    for step in itertools.count(0, stride):
+        if not interrupt_at(step, lambda: call(llm)):
+            break
+        check(llm)
+    assert step > 100
+    eventually(lambda: not llm._service.switchboard.engine._sequences)
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError, SystemExit])
+def test_a_signal_aborts_the_requests(llm, check, kind):
+    def throw(*_):
+        raise kind("from the handler")
+
+    moments = random.Random(0)
+    for _ in range(5):
+        with pytest.raises(kind, match="the handler"), alarm(moments.uniform(0.001, 0.1), throw):
+            llm.generate([PROMPT] * 8, LONG)
+        eventually(lambda: not llm._service.switchboard._listeners, 2)
+        check(llm)
+        assert not llm._service.switchboard.engine._sequences
+
+
+@pytest.mark.heavy
+def test_a_signal_handler_may_shut_it_down():
+    llm = LLM(tiny_checkpoint("llama"))
+    with pytest.raises(ClosedError, match="shut down"), alarm(0.1, lambda *_: llm.shutdown()):
+        llm.generate([PROMPT] * 8, LONG)
+    await_end(workers_of(llm))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("step", [5, 40, 120])
+def test_an_interrupted_shutdown_can_be_finished(check, step):
+    llm = LLM(tiny_checkpoint("llama"))
+    assert interrupt_at(step, llm.shutdown)
+    with contextlib.suppress(ClosedError):
+        check(llm)
+    llm.shutdown()
+    await_end(workers_of(llm))
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(600)
+def test_an_interrupted_start_leaves_no_worker(check):
+    before, began = set(psutil.Process().children(True)), time.monotonic()
+    LLM(tiny_checkpoint("llama")).shutdown()
+    seconds, landed = time.monotonic() - began, []
+    for share in (0.001, 0.01, 0.2, 0.5, 0.8):
+        try:
+            with alarm(share * seconds, signal.default_int_handler):
+                llm = LLM(tiny_checkpoint("llama"))
+            llm.shutdown()
+        except KeyboardInterrupt:
+            landed.append(share)
+        await_end(set(psutil.Process().children(True)) - before, 30)
+    assert landed
+    with LLM(tiny_checkpoint("llama")) as llm:
+        check(llm)
