@@ -1,6 +1,7 @@
 """One greedy client, and the others whom the server must go on serving."""
 
 import contextlib
+import itertools
 import json
 import resource
 import socket
@@ -11,7 +12,7 @@ import psutil
 import pytest
 
 from testkit.models import tiny_checkpoint
-from testkit.processes import eventually
+from testkit.processes import eventually, python
 from testkit.servers import serving
 
 pytestmark = pytest.mark.heavy
@@ -61,20 +62,21 @@ def test_an_unread_stream_gives_its_seats_back_as_it_is_computed(server):
         client.recv(1)
         eventually(lambda: server.post(COMPLETIONS, {"prompt": "a", "n": SEATS}).ok, 150)
         with client.makefile("rb") as stream:
-            events = iter(stream.readline, b"data: [DONE]\n")
+            events = itertools.takewhile(lambda line: b"[DONE]" not in line, stream)
             assert sum(line.startswith(b"data: {") for line in events) == SEATS * 200
 
 
 def test_slow_schemas_hold_up_neither_plain_requests_nor_ordinary_schemas(server):
     def slow(number):
-        return with_schema(server, {"type": "string", "pattern": "a?" * (60_000 + number)})
+        form = {"regex": "a?" * (100_000 + number)}
+        return server.post(COMPLETIONS, {"prompt": "a", "structured_outputs": form})
 
     def trials():
         with contextlib.suppress(psutil.Error):
             return [each for each in server.program.children() if each.cmdline()[-1:] == ["2.0"]]
 
-    with ThreadPoolExecutor(8) as pool:
-        answers = [pool.submit(slow, number) for number in range(8)]
+    with ThreadPoolExecutor() as pool:
+        answers = [pool.submit(slow, number) for number in range(4)]
         eventually(trials)
         assert server.complete("a", n=SEATS, max_tokens=1).choices
         assert with_schema(server, {"type": "boolean"}).ok
@@ -110,15 +112,24 @@ def test_a_long_conversation_is_still_taken(server):
     assert answer.json()["count"] == len("user: \n") * 20_000 - 1
 
 
-def test_a_stream_whose_client_falls_far_behind_ends_with_an_error(server):
-    body = {"prompt": "a", "n": SEATS, "max_tokens": 30_000, "ignore_eos": True, "logprobs": 20}
-    with connect(server, request(json.dumps(body | {"stream": True}))) as client:
+def test_what_an_answer_keeps_in_memory_is_bounded():
+    lowered = python("""
+        import runpy, sys
+        from rankwise.serve._api import answer
 
-        def read_a_little():  # enough to show that the client is alive
-            return client.recv(4096) and server.is_idle()
-
-        eventually(lambda: not server.is_idle())
-        eventually(read_a_little, 200)
-        with client.makefile("rb") as stream:
-            *_, error = (x for x in iter(stream.readline, b"data: [DONE]\n") if b"data: " in x)
-    assert b"behind the stream" in error
+        answer.MAX_UNREAD = answer.MAX_LOGPROB_BYTES = 100_000
+        del sys.argv[0]
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    """)
+    model = tiny_checkpoint("mistral", max_position_embeddings=CONTEXT)
+    body = {"prompt": "a", "n": 32, "max_tokens": 30_000, "ignore_eos": True, "logprobs": 20}
+    with serving(model, prefix=lowered) as server:
+        error = server.post(COMPLETIONS, body).json()["error"]
+        assert (error["code"], error["param"]) == (400, "logprobs")
+        eventually(server.is_idle)
+        with connect(server, request(json.dumps(body | {"stream": True}))) as client:
+            eventually(lambda: not server.is_idle())
+            eventually(server.is_idle, 150)
+            with client.makefile("rb") as stream:
+                lines = itertools.takewhile(lambda line: b"[DONE]" not in line, stream)
+                assert b"behind the stream" in [x for x in lines if b"data: " in x][-1]

@@ -114,3 +114,11 @@ def test_the_noise_has_the_same_bits(run, count):
     keys = [(Draw(), 0), (Draw(seed=2**64 - 1, choice=5), 77), (Draw(seed=2**32), 131_071)]
     expected = [uniform_noise(*key, count) for key in keys]
     assert np.array_equal(run(noise_on, keys, count), expected)
+
+
+def test_a_row_that_raises_fails_alone(run):
+    logits = np.random.default_rng(0).standard_normal((3, 50), np.float32)
+    plain, broken = Pick(Draw(1.0, logprobs=2), None, 7), Pick(Draw(1.0, seed=-1), None, 7)
+    assert_same_answers(run, logits, [plain, broken, plain])
+    for found in (run(answers_on, logits, [plain, broken, plain])[1], answer(logits[1], broken)):
+        assert (found.token, found.error.partition(":")[0]) == (None, "ValueError")

@@ -30,7 +30,7 @@ class EncodedLogprobs:
         """The choice with these logprobs."""
         if not self._lists:
             return json.dumps(fields).encode()
-        lists = b", ".join(b'"%b": [%b]' % (name.encode(), x) for name, x in self._lists.items())
+        lists = b", ".join(b'"%b": [' % name.encode() + x + b"]" for name, x in self._lists.items())
         others = {name: x for name, x in fields.items() if name != "logprobs"}
         return b'%b, "logprobs": {%b}}' % (json.dumps(others)[:-1].encode(), lists)
 
