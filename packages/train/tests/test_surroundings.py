@@ -208,17 +208,20 @@ def test_closed_streams_a_deleted_folder_and_another_thread(tmp_path):
         (HERE / "gone").mkdir()
         os.chdir(HERE / "gone")
         (HERE / "gone").rmdir()
-        try:
-            fit(storage="relative")
-        except OSError as error:
-            (HERE / "error").write_text(str(error))
+        for name, storage in {"relative": "runs", "absolute": HERE}.items():
+            try:
+                fit(storage=storage)
+            except Exception as error:
+                (HERE / name).write_text(str(error))
+        os.chdir(HERE)
         thread = threading.Thread(target=fit)
         thread.start()
         thread.join()
     """
     command = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", *program(source, tmp_path)]
     assert_finished(processes.run(command), tmp_path)
-    assert "working directory was deleted" in (tmp_path / "error").read_text()
+    assert "working directory was deleted" in (tmp_path / "relative").read_text()
+    assert "working directory that was deleted" in (tmp_path / "absolute").read_text()
 
 
 @pytest.mark.heavy

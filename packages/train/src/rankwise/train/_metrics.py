@@ -41,7 +41,7 @@ def scalars(metrics: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, fl
 
 def _walk(value: Any, convert: _Convert, convert_key: _Convert, above: tuple[int, ...]) -> Any:
     if type(value) in _ATOMS:
-        return convert(value)
+        return value if convert is _sendable else convert(value)
     if id(value) in above or len(above) > _DEEPEST:
         return _ELIDED
     inner = (convert, convert_key, (*above, id(value)))
@@ -99,6 +99,8 @@ def _sendable(value: object, is_key: bool = False) -> Any:
 
 
 def _sendable_key(key: object) -> Any:
+    if type(key) is str:
+        return key
     return _sendable(key.item() if isinstance(key, numpy.generic) else key, is_key=True)
 
 

@@ -120,7 +120,10 @@ class RankSampler(DistributedSampler[Any]):
             if self._agreed_in is not session.current():
                 self._seeds, self._agreed_in = self._agree("seeds", self._seeds), session.current()
             pairs = zip(sources, self._seeds, strict=False)
-            states = [randomness.state_for(each, seed, int(self.epoch)) for each, seed in pairs]
+            offset = vars(self).get("seed", 0)  # a script may set it, as on a DistributedSampler
+            states = [
+                randomness.state_for(each, seed + offset, int(self.epoch)) for each, seed in pairs
+            ]
             return randomness.SharedDraws(sources[: len(states)], states)
         if not self._is_torchs:
             sources += randomness.own_sources(self._sampler)

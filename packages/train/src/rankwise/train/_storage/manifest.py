@@ -49,7 +49,7 @@ def withdraw(folder: Location) -> None:
 
 def is_withdrawn(folder: Location) -> bool:
     marker = (folder / UNFINISHED).describe()
-    return marker is not None and marker.size > 0
+    return marker is not None and marker.size > 0 and not (folder / MANIFEST).exists()
 
 
 def parse_manifest(folder: Location) -> Manifest:
