@@ -54,7 +54,7 @@ def check_no_harm(result):
 
 @pytest.mark.timeout(900)
 def test_faults_do_no_harm():
-    seeds = (4, 24, 44, 69)
+    seeds = (6, 10, 34, 69)
     result = chaos(*seeds)
     check_no_harm(result)
     assert f" faults in {len(seeds)} runs: " in result.stdout
