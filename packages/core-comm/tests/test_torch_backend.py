@@ -369,7 +369,7 @@ def test_a_work_can_be_asked_and_awaited_again(workers):
         if rank == 0:
             with pytest.raises(RuntimeError, match=r"goes on after 0\.2 s"):
                 started.wait(SOON)
-            assert not (started.is_completed() or future.done())
+            assert (started.is_completed(), future.done()) == (False, False)
             meet("asked")
         assert started.wait()
         started.synchronize()
@@ -487,7 +487,7 @@ def test_a_rank_that_leaves_before_a_callbacks_collective_is_named(workers):
     def work(rank):
         future = dist.barrier(async_op=True).get_future()
         if rank != 1:
-            with pytest.raises(comm.PeerLostError, match="rank 1 destroyed"):
+            with pytest.raises(comm.PeerLostError, match="rank 1 died or gave up"):
                 future.then(lambda _: dist.barrier()).wait()
 
     on_ranks(workers, work)

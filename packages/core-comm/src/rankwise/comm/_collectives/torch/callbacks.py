@@ -26,12 +26,14 @@ _logger = logging.getLogger("rankwise")
 
 
 class Turn:
-    """A callback's place in the order."""
+    """A callback's place among those that one thread has added, and those that they add."""
 
     def __init__(self) -> None:
         if (parent := current_turn()) is None:
+            self.thread = threading.get_ident()
             self.place: tuple[int, ...] = (next(_added), 0)
         else:
+            self.thread = parent.thread
             # After what the parent has done so far, and before the rest of it.
             self.place = (*parent.place, 0)
             parent.place = (*parent.place[:-1], parent.place[-1] + 1)
@@ -39,7 +41,9 @@ class Turn:
 
     def has_come(self, pause: float) -> bool:
         """Whether every earlier callback has returned. If not, waits a while for one."""
-        earlier = [turn for turn in _open_turns.copy() if turn.place < self.place]
+        earlier = [
+            t for t in _open_turns.copy() if t.thread == self.thread and t.place < self.place
+        ]
         if earlier:
             earlier[0].ended.pause(pause)
         return not earlier

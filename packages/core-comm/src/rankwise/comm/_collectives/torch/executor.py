@@ -4,11 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import cast
 
-import torch
 import torch.distributed as dist
 
-from rankwise.comm._clock import now
-from rankwise.comm._collectives.calls import CONNECT, Call
 from rankwise.comm._collectives.communicator import Communicator
 from rankwise.comm._collectives.connect import init
 from rankwise.comm._collectives.lanes import Lanes
@@ -26,8 +23,7 @@ Operation = Callable[[Communicator], object]
 class _Queue:
     """One communicator, which runs one collective at a time."""
 
-    def __init__(self, name: str, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        comm = init("host", rank=rank, world_size=size, store=store, timeout=timeout)
+    def __init__(self, name: str, comm: Communicator) -> None:
         self.name, self.comm = name, cast(ManagedCommunicator, comm)
         self.watch = self.comm._watch
         self.lanes = Lanes()
@@ -37,10 +33,10 @@ class _Queue:
 
 class Executor:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        self._store, self.timeout = store, timeout
-        self._main = _Queue("torch", store, rank, size, timeout)
+        comm = init("host", rank=rank, world_size=size, store=store, timeout=timeout)
+        self._main, self.timeout = _Queue("torch", comm), timeout
         self._queues = [self._main]  # and, once they have made a collective, the callbacks'
-        self.comm = self._main.comm
+        self.comm, self.watch = self._main.comm, self._main.watch
 
     def run(self, operation: Operation, is_async: bool, timeout: float | None) -> Outcome:
         """Unless `is_async`, waits for the operation and raises its error."""
@@ -51,7 +47,7 @@ class Executor:
                 return SUCCESS
             queue.watch.check_open()
             outcome = Outcome()
-            job = on_this_stream(lambda: self._run_now(queue, operation, timeout))
+            job = queue.comm._aside(lambda: self._run_now(queue, operation, timeout))
             queue.lanes.submit(queue.name, self._run_behind, queue, job, outcome)
             if not is_async:
                 outcome.result()
@@ -91,7 +87,7 @@ class Executor:
 
     def _await_turn(self, turn: Turn) -> _Queue:
         def has_come(pause: float) -> bool:
-            self._main.watch.check_open()
+            self.watch.check_open()
             return turn.has_come(pause)
 
         if not wait_until(has_come, self.timeout):
@@ -102,20 +98,20 @@ class Executor:
                 [self.comm.rank],
             )
         if len(self._queues) == 1:
-            self._queues.append(self._connect_callbacks())
-            self._main.watch.check_open()
+            # Out of Ctrl-C's reach: the peers would wait on a communicator that was half made.
+            made = start_call("rankwise-connect", self._connect_callbacks)
+            while not wait_for_futures([made], PAUSE_SECONDS):
+                self.watch.check_open()
+            made.result()
         return self._queues[1]
 
-    def _connect_callbacks(self) -> _Queue:
-        """On another thread, because only the first communicator can tell that a rank has died."""
-        rank, size = self.comm.rank, self.comm.world_size
-        store, name = dist.PrefixStore("callbacks", self._store), "torch-callbacks"
-        made = start_call(f"rankwise-{name}", _Queue, name, store, rank, size, self.timeout)
-        peers = [peer for peer in range(size) if peer != rank]
-        while not wait_for_futures([made], PAUSE_SECONDS):
-            # The deadline is the rendezvous's, which knows who is missing.
-            self._main.watch.check(Call(CONNECT), now(), peers, lambda: peers)
-        return made.result()
+    def _connect_callbacks(self) -> None:
+        main, watch = self.comm, self.watch
+        comm = main._subgroup("callbacks", main.rank, main.world_size, watch.gone)
+        self._queues.append(queue := _Queue("torch-callbacks", comm))
+        queue.watch.timeout = self.timeout
+        if watch.ending is not None:
+            comm.abort()
 
     def set_timeout(self, timeout: float) -> None:
         self.timeout = timeout
@@ -137,16 +133,3 @@ class Executor:
     def destroy(self) -> None:
         for queue in self._queues:
             queue.comm.destroy()
-
-
-def on_this_stream(job: Callable[[], None]) -> Callable[[], None]:
-    """The job, for another thread: its copies must follow what the caller has queued on its GPU."""
-    if not torch.cuda.is_initialized():
-        return job
-    stream = torch.cuda.current_stream()
-
-    def run() -> None:
-        with torch.cuda.stream(stream):
-            job()
-
-    return run

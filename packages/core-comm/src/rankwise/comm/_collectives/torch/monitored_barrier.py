@@ -18,7 +18,7 @@ from rankwise.comm._collectives.torch.point_to_point import Mailbox
 _LABEL = (1, 0)
 
 
-def allow_for(kind: type[dist.ProcessGroup]) -> None:
+def allow_for(kind: type[Any]) -> None:
     """`torch.distributed.monitored_barrier` refuses every backend that isn't named gloo."""
     torchs = dist.monitored_barrier
 

@@ -16,6 +16,7 @@ from rankwise.comm._collectives.torch.tensors import (
     joined,
     movable,
     spread,
+    unrecorded,
 )
 
 
@@ -66,7 +67,7 @@ def all_gather_coalesced(
         check_alike(sent, own)
     counts = [sum(part.numel() for part in parts) for parts in by_rank]
 
-    @torch.inference_mode()
+    @unrecorded
     def run(comm: Communicator) -> None:
         values = mine[0] if len(mine) == 1 else joined(mine)
         received = values.new_empty(sum(counts))
@@ -95,7 +96,7 @@ def all_to_all(outputs: Tensors, inputs: Tensors, size: int) -> Operation:
     check_one_dtype(*outputs, *inputs)
     sent, expected = ([tensor.numel() for tensor in side] for side in (inputs, outputs))
 
-    @torch.inference_mode()
+    @unrecorded
     def run(comm: Communicator) -> None:
         received = outputs[0].new_empty(sum(expected))
         comm.alltoall(joined(inputs), received, sent, expected)

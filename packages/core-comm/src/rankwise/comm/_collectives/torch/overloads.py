@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from rankwise.comm._collectives.torch.tensors import Tensors
+from rankwise.comm._collectives.watch import CUT_SHORT
 
 F = TypeVar("F", bound=Callable[..., Any])
 Timeout = timedelta | None
@@ -41,6 +42,8 @@ def entry(
             except Exception:
                 raise
             except BaseException as interrupt:
+                watch = self._executor.watch
+                watch.ending = watch.ending or CUT_SHORT
                 self._executor.fail(interrupt)
                 raise
 

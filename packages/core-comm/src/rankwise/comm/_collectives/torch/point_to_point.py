@@ -19,7 +19,7 @@ from rankwise.comm._collectives.calls import Call
 from rankwise.comm._collectives.checks import check_writable, dtype_code
 from rankwise.comm._collectives.lanes import Lanes
 from rankwise.comm._collectives.torch.errors import ClosedError, for_torch
-from rankwise.comm._collectives.torch.executor import Executor, on_this_stream
+from rankwise.comm._collectives.torch.executor import Executor
 from rankwise.comm._collectives.torch.outcome import Outcome
 from rankwise.comm._collectives.watch import Absence, News, judge
 from rankwise.comm._errors import RankwiseError
@@ -50,7 +50,7 @@ class Receive(Outcome):
 class Mailbox:
     def __init__(self, executor: Executor) -> None:
         self._executor, self._comm = executor, executor.comm
-        self._watch = self._comm._watch
+        self._watch = executor.watch
         transport: Any = self._comm._transport
         self._has_message: Callable[[int, float], bool] = transport.has_message
         self.rank = self._comm.rank
@@ -65,11 +65,11 @@ class Mailbox:
     def send(self, tensor: Tensor, peer: int, label: Label) -> Outcome:
         peer, outcome = self._comm._check_peer(peer), Outcome()
         header = torch.tensor([*label, dtype_code(tensor), tensor.numel()], device="cpu")
+        job = self._comm._aside(lambda: [self._comm.send(each, peer) for each in (header, tensor)])
 
         def send() -> None:
             try:
-                self._comm.send(header, peer)
-                self._comm.send(tensor, peer)
+                job()
             except BaseException as error:
                 outcome.finish(self._executor.fail(error))
             else:
@@ -77,7 +77,7 @@ class Mailbox:
 
         try:
             self._watch.check_open()
-            self._senders.submit(f"torch-send-{peer}", on_this_stream(send))
+            self._senders.submit(f"torch-send-{peer}", send)
             return outcome
         except BaseException as error:
             raise self._executor.fail(error) from None

@@ -23,7 +23,7 @@ from rankwise.comm._collectives.torch.executor import Executor, Operation
 from rankwise.comm._collectives.torch.outcome import Outcome
 from rankwise.comm._collectives.torch.overloads import entry
 from rankwise.comm._collectives.torch.point_to_point import Mailbox
-from rankwise.comm._collectives.torch.reductions import NATIVE, Reduction
+from rankwise.comm._collectives.torch.reductions import NATIVE, reduction_of
 from rankwise.comm._collectives.torch.tensors import Tensors, all_movable
 from rankwise.comm._collectives.torch.work import Work, profiled
 from rankwise.comm._errors import RankwiseError
@@ -76,14 +76,14 @@ class RankwiseProcessGroup(dist.ProcessGroup):
             return self._start(
                 "all_reduce", lambda comm: comm.allreduce(tensor, None, op), tensors, tensors, opts
             )
-        operation = reductions.all_reduce(tensors, Reduction(opts.reduceOp))
+        operation = reductions.all_reduce(tensors, reduction_of(opts))
         name = "sparse_all_reduce" if tensors[0].is_sparse else "all_reduce"
         return self._start(name, operation, tensors, tensors, opts)
 
     @entry()
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         opts = opts or c10d.AllreduceCoalescedOptions()
-        operation = reductions.all_reduce_coalesced(tensors, Reduction(opts.reduceOp))
+        operation = reductions.all_reduce_coalesced(tensors, reduction_of(opts))
         return self._start("all_reduce", operation, tensors, tensors, opts)
 
     @entry(overloads.reduce)
@@ -91,7 +91,7 @@ class RankwiseProcessGroup(dist.ProcessGroup):
         opts = opts or c10d.ReduceOptions()
         if opts.rootTensor:
             raise ValueError(f"reduce takes one tensor, so rootTensor is 0, not {opts.rootTensor}")
-        operation = reductions.reduce(tensors, Reduction(opts.reduceOp), opts.rootRank, self._size)
+        operation = reductions.reduce(tensors, reduction_of(opts), opts.rootRank, self._size)
         return self._start("reduce", operation, tensors, tensors, opts)
 
     @entry(overloads.reduce_scatter)
@@ -100,7 +100,7 @@ class RankwiseProcessGroup(dist.ProcessGroup):
     ) -> Work:
         opts = opts or c10d.ReduceScatterOptions()
         operation = reductions.reduce_scatter(
-            output_tensors, input_tensors, Reduction(opts.reduceOp), self._rank, self._size
+            output_tensors, input_tensors, reduction_of(opts), self._rank, self._size
         )
         return self._start("reduce_scatter", operation, output_tensors, output_tensors, opts)
 
@@ -115,7 +115,7 @@ class RankwiseProcessGroup(dist.ProcessGroup):
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
         opts = opts or c10d.ReduceScatterOptions()
-        reduction = Reduction(opts.reduceOp)
+        reduction = reduction_of(opts)
         operation = reductions.reduce_scatter_single(outputs, inputs, reduction, self._size)
         return self._start("reduce_scatter", operation, inputs, outputs, opts)
 
@@ -215,7 +215,7 @@ class RankwiseProcessGroup(dist.ProcessGroup):
     @entry()
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
         (tensor,), label = all_movable(tensors, 1), (0, operator.index(tag))
-        return _work("send", lambda: self._mailbox.send(tensor, dstRank, label), tensors, tensors)
+        return self._transfer("send", lambda: self._mailbox.send(tensor, dstRank, label), tensors)
 
     @entry()
     def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> Work:
@@ -227,7 +227,13 @@ class RankwiseProcessGroup(dist.ProcessGroup):
 
     def _receive(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
         (tensor,), label = all_movable(tensors, 1), (0, operator.index(tag))
-        return _work(name, lambda: self._mailbox.receive(tensor, peer, label), tensors, tensors)
+        return self._transfer(name, lambda: self._mailbox.receive(tensor, peer, label), tensors)
+
+    def _transfer(self, name: str, start: Callable[[], Outcome], tensors: Tensors) -> Work:
+        work = _work(name, start, tensors, tensors)
+        # An interrupted `dist.recv` would go on unseen, and take the message meant for the next.
+        work.on_interrupt = self._executor.fail
+        return work
 
     def set_timeout(self, timeout: timedelta) -> None:
         check_timeout(timeout.total_seconds())

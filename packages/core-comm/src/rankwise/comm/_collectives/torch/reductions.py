@@ -19,6 +19,7 @@ from rankwise.comm._collectives.torch.tensors import (
     joined,
     local,
     spread,
+    unrecorded,
 )
 from rankwise.comm._errors import CollectiveMismatchError
 from rankwise.comm._tensors import flat_bytes, to_plain_memory
@@ -62,7 +63,8 @@ class Reduction:
             checks.reduction_code(tensor, self.op)
         elif tensor.is_floating_point() or tensor.is_complex():
             raise ValueError(f"{self.name} is not defined for {tensor.dtype}; it takes integers")
-        checks.dtype_code(tensor)
+        else:
+            checks.dtype_code(tensor)
         return tensor
 
     def scaled(self, tensor: Tensor) -> Tensor:
@@ -83,6 +85,14 @@ class Reduction:
         result.copy_(total.view(result.shape))
 
 
+_PLAIN = {op: Reduction(dist.ReduceOp(op)) for op in NATIVE}
+
+
+def reduction_of(opts: Any) -> Reduction:
+    theirs = opts.reduceOp
+    return _PLAIN.get(theirs.op) or Reduction(theirs)
+
+
 def all_reduce(tensors: Tensors, reduction: Reduction) -> Operation:
     """As in Gloo, all of a rank's tensors take part, and each gets the one result."""
     if tensors and local(tensors[0]).is_sparse:
@@ -90,7 +100,7 @@ def all_reduce(tensors: Tensors, reduction: Reduction) -> Operation:
     check_alike(*(operands := reduction.operands(tensors)))
     first, *others = operands
 
-    @torch.inference_mode()
+    @unrecorded
     def run(comm: Communicator) -> None:
         alike = [other.reshape(first.shape) for other in others]
         own = functools.reduce(_PAIRWISE[reduction.name], alike, first)
@@ -110,7 +120,7 @@ def all_reduce_coalesced(tensors: Tensors, reduction: Reduction) -> Operation:
         (operand,) = reduction.operands([tensor])
         by_dtype.setdefault(operand.dtype, []).append(operand)
 
-    @torch.inference_mode()
+    @unrecorded
     def run(comm: Communicator) -> None:
         for operands in by_dtype.values():
             reduction.across(comm, values := joined(operands), values)
@@ -122,7 +132,7 @@ def all_reduce_coalesced(tensors: Tensors, reduction: Reduction) -> Operation:
 def reduce(tensors: Tensors, reduction: Reduction, root: int, size: int) -> Operation:
     (tensor,), root = reduction.operands(tensors, 1), checks.check_rank("the root", root, size)
 
-    @torch.inference_mode()
+    @unrecorded
     def run(comm: Communicator) -> None:
         if reduction.op is None:
             reduction.across(comm, tensor, total := torch.empty_like(tensor))
@@ -147,7 +157,7 @@ def reduce_scatter(
     for output, parts in pairs:
         check_alike(output, parts[rank])
 
-    @torch.inference_mode()
+    @unrecorded
     def run(comm: Communicator) -> None:
         for output, parts in pairs:
             _scatter_reduced(comm, reduction, joined(parts), [p.numel() for p in parts], output)
@@ -164,7 +174,7 @@ def reduce_scatter_single(
     for output, whole in pairs:
         checks.check_pair(whole, output, checks.equal_part("the input", whole, size))
 
-    @torch.inference_mode()
+    @unrecorded
     def run(comm: Communicator) -> None:
         for output, whole in pairs:
             _scatter_reduced(comm, reduction, whole, [output.numel()] * size, output)

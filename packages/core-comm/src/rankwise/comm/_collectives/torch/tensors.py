@@ -1,11 +1,12 @@
 """Checks and conversions for the tensors that a process group is given."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from rankwise.comm._collectives.checks import dtype_code
+from rankwise.comm._collectives.communicator import Communicator
 from rankwise.comm._tensors import DTYPE_CODES
 
 Tensors = Sequence[Tensor]
@@ -67,3 +68,13 @@ def spread(values: Tensor, tensors: Tensors) -> None:
     """The reverse of `joined`."""
     for tensor, part in zip(tensors, values.split([t.numel() for t in tensors]), strict=True):
         tensor.copy_(part.view(tensor.shape))
+
+
+def unrecorded(run: Callable[[Communicator], None]) -> Callable[[Communicator], None]:
+    """Lets `run` write to any tensor. torch's decorator takes as long as a small collective."""
+
+    def in_inference_mode(comm: Communicator) -> None:
+        with torch._C._InferenceMode(True):
+            run(comm)
+
+    return in_inference_mode

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import OpType
+from torch._C._distributed_c10d import OpType  # type: ignore[attr-defined]
 
 from rankwise.comm._collectives.torch.callbacks import (
     CallbackFuture,
@@ -44,19 +44,27 @@ _OP_TYPES = {
 @never_traced
 class Work(dist.Work):
     _future: CallbackFuture | None = None
+    on_interrupt: Callable[[BaseException], object] | None = None
 
     def __init__(self, name: str, outcome: Outcome, result: list[Any]) -> None:
         super().__init__()
         self._name, self._outcome, self._result = name, outcome, result
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._outcome.is_done:
-            self._await(timeout.total_seconds() if timeout else None)
-        if self._outcome.error is not None:
-            raise self._outcome.error
-        if self._future is not None:
-            self._future.wait()
-        return True
+        try:
+            if not self._outcome.is_done:
+                self._await(timeout.total_seconds() if timeout else None)
+            if self._outcome.error is not None:
+                raise self._outcome.error
+            if self._future is not None:
+                self._future.wait()
+            return True
+        except Exception:
+            raise
+        except BaseException as interrupt:
+            if self.on_interrupt is not None:
+                self.on_interrupt(interrupt)
+            raise
 
     def _await(self, seconds: float | None) -> None:
         if seconds is None:
@@ -108,7 +116,7 @@ class Work(dist.Work):
         if self._result and getattr(self._result[0], "dtype", None) is torch.float16:
             # DDP's built-in fp16 hook wants a future typed as a list of tensors, and Python can
             # make one only from a finished value.
-            return torch._C.fork(list, self.result())
+            return torch._C.fork(list, self.result())  # type: ignore[return-value]
         return _plain_future(self._outcome, self._result)
 
 
