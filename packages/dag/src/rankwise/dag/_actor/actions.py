@@ -82,7 +82,7 @@ class Actions:
         reader, slot, take = self._readers[step.port], step.slot, self._take
 
         def read(slots: Slots) -> None:
-            frames = take(reader)
+            frames = reader.take(PAUSE_SECONDS) or take(reader)
             if frames.pop() != slots[-1]:
                 raise RankwiseError(
                     f"{reader.peer.name} sent a value of another execution; compile again"

@@ -5,6 +5,7 @@ C, or can be repeated. No finaliser runs Python code, since what is raised there
 that can't keep to this is done on another thread, where no handler ever runs.
 """
 
+import queue
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,6 +18,26 @@ from rankwise.comm._waiting import wait_for_futures
 T = TypeVar("T")
 
 _SECONDS_AFTER_CTRL_C, _SECONDS_AFTER_OTHERS = 1.0, 10.0
+
+
+class Helper:
+    """A `SerialThread` without the cost of futures, for calls that raise nothing."""
+
+    def __init__(self, name: str) -> None:
+        self._calls: queue.SimpleQueue[tuple[Callable[..., None], Any] | None] = queue.SimpleQueue()
+        self._ended = start_call(name, self._serve)
+
+    def post(self, function: Callable[..., None], *args: Any) -> None:
+        self._calls.put((function, args))
+
+    def stop(self, wait_seconds: float) -> None:
+        self._calls.put(None)
+        wait_for_futures([self._ended], wait_seconds)
+
+    def _serve(self) -> None:
+        while (call := self._calls.get()) is not None:
+            call[0](*call[1])
+            del call  # it would keep the graph alive
 
 
 def new_lock() -> Any:

@@ -16,10 +16,10 @@ from rankwise.comm._channels import Reader, Writer
 from rankwise.comm._environment import explain_shortage
 from rankwise.comm._errors import describe
 from rankwise.comm._failure import Failure
-from rankwise.comm._serial import SerialThread, start_call
+from rankwise.comm._serial import start_call
 from rankwise.comm._waiting import Deadline, Notifier, SafeFuture, wait_for_futures, wait_until
 from rankwise.dag._driver.crew import Crew
-from rankwise.dag._driver.interrupts import new_lock
+from rankwise.dag._driver.interrupts import Helper, new_lock
 from rankwise.dag._driver.unread import UnreadResults, first_failure, log_unread, logger
 from rankwise.dag._planning.model import Plan
 from rankwise.dag._protocol import EXECUTION, Span
@@ -34,8 +34,8 @@ _LOOK = object()
 
 class Monitor:
     # Two more threads, for users' threads that must not write or read the channels themselves.
-    sender: SerialThread
-    receiver: SerialThread
+    sender: Helper
+    receiver: Helper
 
     def __init__(self) -> None:
         # The driver's ends, in the order of the plan's edges. They are emptied after `failure` is
@@ -96,8 +96,8 @@ class Monitor:
         crew = Crew(plan, self._inbox.empty)
         try:
             crew.start(timeout, is_traced)
-            self.sender = SerialThread("rankwise-dag-inputs")
-            self.receiver = SerialThread("rankwise-dag-results")
+            self.sender = Helper("rankwise-dag-inputs")
+            self.receiver = Helper("rankwise-dag-results")
         except BaseException as error:
             try:
                 crew.dismiss()

@@ -14,6 +14,7 @@ from typing import Any
 
 from rankwise.comm import ClosedError, PeerLostError, RankwiseError
 from rankwise.comm._channels.codec import decode
+from rankwise.comm._failure import Failure
 from rankwise.comm._serial import start_call
 from rankwise.comm._waiting import PAUSE_SECONDS, Deadline, Notifier
 from rankwise.dag._driver.interrupts import raise_if_caused_by_value, reentered
@@ -28,16 +29,17 @@ class ResultRef:
 
     __slots__ = (
         *("__weakref__", "_collector", "_done", "_is_handed_over", "_is_withdrawn", "_messages"),
-        *("_number", "_outcomes", "_waiters"),
+        *("_is_filed", "_number", "_outcomes", "_tag", "_waiters"),
     )
     _number: int
+    _tag: bytes  # the number, as a frame
 
     def __init__(self, collector: "Collector") -> None:
         self._collector = collector
         self._messages: list[list[bytearray]] | None = []  # None once there is an outcome
         # A value and an error. Threads may each add one, and the first counts.
         self._outcomes: list[tuple[Any, Exception | None]] = []
-        self._done = self._is_handed_over = self._is_withdrawn = False
+        self._done = self._is_filed = self._is_handed_over = self._is_withdrawn = False
         self._waiters: list[Callable[[], None]] = []
 
     def get(self, timeout: float | None = None) -> Any:
@@ -113,7 +115,7 @@ class Collector:
     def hand_over(self, ref: ResultRef) -> None:
         """For callers who can't do the reading: the receiver does it for them."""
         if not ref._is_handed_over:
-            self._monitor.receiver.submit(self._collect_until, ref)
+            self._monitor.receiver.post(self._collect_until, ref)
             ref._is_handed_over = True
 
     def when_done(self, ref: ResultRef, wake: Callable[[], None]) -> None:
@@ -173,7 +175,6 @@ class Collector:
         ref = self.pending[0]
         messages = ref._messages
         if messages is not None and not ref._done:
-            number = EXECUTION.pack(ref._number)
             while (index := len(messages)) < len(readers):
                 reader = readers[index]
                 try:
@@ -184,14 +185,15 @@ class Collector:
                 if frames is None:
                     monitor.look()
                     return False
-                monitor.last_read[index] = frames[-1]
-                if frames[-1] == number:
+                monitor.last_read[index] = tag = frames[-1]
+                if tag == ref._tag:
                     messages.append(frames[:-1])
-                elif EXECUTION.unpack(frames[-1])[0] > ref._number:
+                elif EXECUTION.unpack(tag)[0] > ref._number:
                     monitor.report(_skipped(reader.peer.name, ref._number))
                     return True
                 reader.advance()  # an older message is one that an interrupt kept from this line
             if ref is not wanted:
+                ref._is_filed = True
                 monitor.unread.add(ref, messages)
         self._finish(ref)
         self.pending.popleft()
@@ -216,18 +218,21 @@ class Collector:
         messages = ref._messages
         if messages is None:
             return
-        self._monitor.unread.remove(ref)
-        if (failure := first_failure(messages)) is not None:
+        if ref._is_filed:
+            self._monitor.unread.remove(ref)
+        values, has_failed = [], False
+        for frames in messages:
+            try:
+                value = decode(frames)
+            except BaseException as error:
+                raise_if_caused_by_value(error, "unpickling the result", decode, frames)
+                raise
+            values.append(value)
+            has_failed = has_failed or type(value) is Failure
+        if has_failed and (failure := first_failure(messages)) is not None:
             # On another thread, since `error` would take an interrupt for a failure to unpickle.
             ref._outcomes.append((None, start_call("rankwise-dag-error", failure.error).result()))
         else:
-            values = []
-            for frames in messages:
-                try:
-                    values.append(decode(frames))
-                except BaseException as error:
-                    raise_if_caused_by_value(error, "unpickling the result", decode, frames)
-                    raise
             picks = self._picks
             value = list(map(values.__getitem__, picks)) if self._is_list else values[picks[0]]
             ref._outcomes.append((value, None))

@@ -4,13 +4,14 @@ See `interrupts` for the rules that this code follows.
 """
 
 import contextlib
+import queue
 from typing import Any
 
 from rankwise.comm import ClosedError, PeerLostError, RankwiseError
 from rankwise.comm._channels import Writer
 from rankwise.comm._channels.codec import Frames, encode, snapshot
 from rankwise.comm._failure import Failure
-from rankwise.comm._waiting import PAUSE_SECONDS, wait_for_any
+from rankwise.comm._waiting import PAUSE_SECONDS
 from rankwise.dag._driver.inputs import Inputs, Messages
 from rankwise.dag._driver.interrupts import new_lock, reentered
 from rankwise.dag._driver.monitor import TORN_DOWN, Monitor
@@ -18,6 +19,8 @@ from rankwise.dag._driver.results import Collector, ResultRef
 from rankwise.dag._driver.turns import Turn
 from rankwise.dag._planning.model import Plan
 from rankwise.dag._protocol import EXECUTION
+
+_Reply = queue.SimpleQueue[Exception | None]
 
 
 class Submitter:
@@ -57,20 +60,30 @@ class Submitter:
                 # The rest goes out later, when the caller may have changed its tensors.
                 for frames in {id(frames): frames for frames, _ in messages}.values():
                     frames[:-1] = snapshot(frames[:-1])
-                monitor.sender.submit(self._submit_in_turn, None, [])
+                monitor.sender.post(self._submit_in_turn, None, [], queue.SimpleQueue())
             raise
         return ref
 
     def _relay(self, ref: ResultRef, messages: Messages) -> None:
-        sent = self._monitor.sender.submit(self._submit_in_turn, ref, messages)
-        while not wait_for_any([sent], PAUSE_SECONDS):
-            if self._monitor.failure is not None:  # the sender may have ended
-                return
-        sent.result()
+        reply: _Reply = queue.SimpleQueue()
+        self._monitor.sender.post(self._submit_in_turn, ref, messages, reply)
+        while self._monitor.failure is None:  # after which the sender may have ended
+            try:
+                error = reply.get(timeout=PAUSE_SECONDS)
+            except queue.Empty:
+                continue
+            if error is not None:
+                raise error
+            return
 
-    def _submit_in_turn(self, ref: ResultRef | None, messages: Messages) -> None:
-        with self._turn:
-            self._submit(ref, messages)
+    def _submit_in_turn(self, ref: ResultRef | None, messages: Messages, reply: _Reply) -> None:
+        try:
+            with self._turn:
+                self._submit(ref, messages)
+        except Exception as error:
+            reply.put(error)
+        else:
+            reply.put(None)
 
     def _submit(self, ref: ResultRef | None, messages: Messages) -> None:
         """First finishes the execution that was interrupted, if one was."""
@@ -82,7 +95,8 @@ class Submitter:
             if self._progress is not None:
                 self._resume(*self._progress)
             if ref is not None and not ref._is_withdrawn:
-                ref._number = self._monitor.submitted
+                ref._number = number = self._monitor.submitted
+                ref._tag = EXECUTION.pack(number)
                 self._send(ref, messages, 0)
             lock.release()
         except BaseException:
@@ -103,10 +117,10 @@ class Submitter:
     def _send(self, ref: ResultRef, messages: Messages, index: int) -> None:
         """If the graph has failed it sends no more, and `ref` finds that out when it is read."""
         monitor, collector = self._monitor, self._collector
-        writers, number = monitor.writers, EXECUTION.pack(ref._number)
-        while index < len(messages) and monitor.failure is None:
+        writers, count = monitor.writers, len(messages)
+        while index < count and monitor.failure is None:
             frames, port = messages[index]
-            frames[-1], writer = number, writers[port]
+            frames[-1], writer = ref._tag, writers[port]
             self._progress = ref, messages, index, writer.position()
             try:
                 if writer.put(frames, 0.0) or self._put_after_pause(writer, frames):
@@ -118,7 +132,7 @@ class Submitter:
             except (RankwiseError, MemoryError) as error:  # there is no room for this value
                 messages[index] = [*encode(Failure.of(error, "the driver")), b""], port
                 raise
-        if index == len(messages):
+        if index == count:
             collector.pending.append(ref)
             monitor.submitted = ref._number + 1
             if collector.is_remote:

@@ -34,10 +34,9 @@ class UnreadResults:
             _failures[weakref.ref(result, self._on_failure_dropped)] = failure, self
 
     def remove(self, result: object) -> None:
-        if self._sizes:
-            key = weakref.ref(result)
-            _failures.pop(key, None)
-            self._sizes.pop(key, None)
+        key = weakref.ref(result)
+        _failures.pop(key, None)
+        self._sizes.pop(key, None)
 
     def size_if_over(self, limit: int) -> int:
         """Their size in bytes, or 0. It is summed up only when it may have passed `limit`."""
