@@ -155,7 +155,7 @@ def test_an_interrupt_while_an_error_is_read_or_dropped(everyone, every_step):
         every_step(attempt)
 
 
-def test_an_interrupted_await_loses_no_result(pair, every_step):
+def test_an_interrupted_await_loses_no_result(pair):
     async def attempt(step):
         ref = start(running, step)
         landed = interrupt_at(step, lambda: next(ref.__await__(), None))
@@ -163,7 +163,8 @@ def test_an_interrupted_await_loses_no_result(pair, every_step):
         return landed
 
     with dag.compile(graph_of(pair)) as running:
-        every_step(lambda step: asyncio.run(attempt(step)))
+        # It is short, so none is skipped.
+        assert next(step for step in itertools.count() if not asyncio.run(attempt(step))) > 50
 
 
 def assert_nothing_is_left(actors):
