@@ -180,6 +180,18 @@ def test_a_network_channel_never_passes_on_part_of_a_message():
         assert step > 100
 
 
+def test_network_ends_that_were_never_closed_hold_no_other_up(group):
+    def work():
+        peer = Peer(0, "the peer")
+        for _ in range(20):
+            reader = NetworkReader(peer, "127.0.0.1")
+            writer = open_writer(peer, reader.address)
+            writer.send("word")
+            assert reader.recv(30) == "word"
+
+    group.workers[0].execute(work)
+
+
 def test_an_interrupted_shutdown_still_ends_the_workers(group):
     """The last to use the group."""
     pids = [worker.metadata.pid for worker in group.workers]

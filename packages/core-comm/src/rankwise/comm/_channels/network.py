@@ -7,6 +7,7 @@ client that doesn't know it, so that key, handed to the writer alone, is the cha
 import atexit
 import contextlib
 import functools
+import itertools
 import math
 import os
 import re
@@ -22,6 +23,7 @@ from rankwise.comm._channels.codec import Frames
 from rankwise.comm._channels.ends import End, Peer, Reader, Writer
 from rankwise.comm._environment import explaining_shortages, prepare_process
 from rankwise.comm._errors import PeerLostError
+from rankwise.comm._finalizers import finalize
 from rankwise.comm._waiting import wait_until
 
 # The kernel's own probes find a cut link, and a frozen process's kernel still answers them.
@@ -34,7 +36,8 @@ _GOODBYE = [b""]  # no message starts with an empty frame
 _VOID = bytes.fromhex("9d3f6c0e5b7a41c2a8e4d1f07b2c6e95")
 _ENDPOINT = re.compile(r"tcp://[0-9.]+:[0-9]+")
 
-_open_ends: "weakref.WeakSet[_NetworkEnd]" = weakref.WeakSet()
+_open_ends: "set[weakref.ref[_NetworkEnd]]" = set()
+_monitors = itertools.count()
 
 
 class NetworkAddress(msgspec.Struct, frozen=True, array_like=True, tag=True):
@@ -54,9 +57,17 @@ def _context(pid: int) -> zmq.Context[zmq.Socket[bytes]]:
 def _flush(context: zmq.Context[zmq.Socket[bytes]], pid: int) -> None:
     """Messages leave on ZeroMQ's thread, so the last ones would die with the process."""
     if os.getpid() == pid:
-        for end in list(_open_ends):
+        for end in filter(None, [ref() for ref in _open_ends.copy()]):
             end.close()
-        context.term()
+        context.destroy()
+
+
+def _close_sockets(socket: zmq.Socket[bytes], events: zmq.Socket[bytes], pid: int) -> None:
+    """In this order: an event that nobody can take blocks ZeroMQ's thread, and so every channel."""
+    if os.getpid() == pid and not socket.closed:
+        socket.disable_monitor()
+        events.close(linger=0)
+        socket.close()
 
 
 class _NetworkEnd(End):
@@ -64,31 +75,37 @@ class _NetworkEnd(End):
     def __init__(self, peer: Peer, socket_type: int) -> None:
         super().__init__(peer)
         prepare_process()
-        self._socket = socket = _context(os.getpid()).socket(socket_type)
+        context = _context(pid := os.getpid())
+        self._socket, self._events = socket, events = (
+            context.socket(socket_type),
+            context.socket(zmq.PAIR),
+        )
+        # For an end that an interrupt kept from being closed.
+        finalize(self, _close_sockets, socket, events, pid, at_exit=False)
         self._public_key, socket.curve_secretkey = zmq.curve_keypair()
         socket.curve_publickey = self._public_key
         socket.set_hwm(_QUEUED_MESSAGES)
         socket.linger = _LINGER_MS
         socket.tcp_keepalive = socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = 1
         socket.tcp_keepalive_cnt = SILENT_LINK_SECONDS - 1
-        self._events = socket.get_monitor_socket(
+        socket.monitor(
+            monitor := f"inproc://rankwise-{next(_monitors)}",
             zmq.EVENT_ACCEPTED
             | zmq.EVENT_HANDSHAKE_SUCCEEDED
             | zmq.EVENT_DISCONNECTED
-            | zmq.EVENT_CLOSED
+            | zmq.EVENT_CLOSED,
         )
+        events.connect(monitor)
         self._gone = False
         # close() may come from another thread, and a ZeroMQ socket must not be in use then.
         self._busy = threading.Lock()
-        _open_ends.add(self)
+        _open_ends.add(weakref.ref(self, _open_ends.discard))
 
     def close(self) -> None:
         with self._busy:
             if not self._socket.closed:
                 self._say_goodbye()
-                self._socket.disable_monitor()
-                self._events.close(linger=0)
-                self._socket.close()
+                _close_sockets(self._socket, self._events, os.getpid())
 
     def _say_goodbye(self) -> None:
         pass

@@ -5,7 +5,6 @@ import functools
 import operator
 import os
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
@@ -21,6 +20,7 @@ from rankwise.comm._collectives.rendezvous import Gone
 from rankwise.comm._collectives.streams import after_queued_work, gpus_of
 from rankwise.comm._collectives.transport import Transport
 from rankwise.comm._collectives.watch import CUT_SHORT
+from rankwise.comm._finalizers import finalize
 from rankwise.comm._gpus import Gpu
 from rankwise.comm._tensors import to_plain_memory
 
@@ -70,7 +70,7 @@ class ManagedCommunicator(Communicator):
         # A user's backend gets tensors on their own device.
         self._through_host = backend != Communicator.backend
         self._pid = os.getpid()
-        self._release = weakref.finalize(self, _release, transport, self._lanes, self._pid)
+        self._release = finalize(self, _release, transport, self._lanes, self._pid)
 
     @_broken_by_interrupts
     def allreduce(

@@ -98,7 +98,7 @@ class Watch(ABC):
         self._has_told = False
         self.unreported: Exception | None = None  # found in the background, for the next caller
         self._wait = (0.0, 0.0)  # when the latest wait began, and when it was last seen to go on
-        _watches.add(self)
+        _watches.add(weakref.ref(self, _watches.discard))
 
     @abstractmethod
     def _news(self) -> News: ...
@@ -173,9 +173,10 @@ class Watch(ABC):
         )
 
 
-_watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+# No WeakSet, whose callback is Python code, and so could swallow Ctrl-C.
+_watches: set[weakref.ref[Watch]] = set()
 
 
 def open_watches() -> list[Watch]:
     """One for each of this process's communicators that can still be used."""
-    return [watch for watch in _watches.copy() if watch.ending is None]
+    return [watch for ref in _watches.copy() if (watch := ref()) and watch.ending is None]

@@ -6,7 +6,6 @@ then waits for it, and the host doesn't. With it, only `Work.wait()` does.
 
 import contextlib
 import os
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from rankwise.comm._collectives.managed import ManagedCommunicator, Subgroup
 from rankwise.comm._collectives.nccl.transport import NcclTransport
+from rankwise.comm._finalizers import finalize
 from rankwise.comm._gpus import Gpu
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class NcclCommunicator(ManagedCommunicator):
         )
         self._own_streams = {"send": self.send_stream, "recv": self.recv_stream}
         # Made after the base class's finaliser, so that it runs before.
-        self._finish = weakref.finalize(self, _finish, transport, os.getpid())
+        self._finish = finalize(self, _finish, transport, os.getpid())
 
     def barrier(self, *, async_op: bool = False) -> Any:
         _refuse_capture("barrier()")
