@@ -15,7 +15,7 @@ from torch import Tensor
 from rankwise.comm import _native
 from rankwise.comm._collectives import calls
 from rankwise.comm._collectives.calls import Call, Share
-from rankwise.comm._collectives.stores import as_timedelta
+from rankwise.comm._collectives.stores import as_timedelta, store_host
 from rankwise.comm._tensors import flat, flat_bytes, memory_of
 
 # Large tensors move in pieces, which bounds scratch memory and lets deadlines see progress.
@@ -41,6 +41,8 @@ class GlooGroup:
         options._threads = 1
         # For connecting. Ours comes first, and this only ends the thread that is left behind.
         options._timeout = as_timedelta(2 * timeout + 10)
+        # Its wait for a rank that never comes would hold up every other use of the connection.
+        store = store.clone() if store_host(store) else store
         self._gloo = gloo(store, rank, size, options)
         self.rank, self.size = rank, size
         self._peers = [peer for peer in range(size) if peer != rank]

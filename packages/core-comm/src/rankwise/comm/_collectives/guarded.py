@@ -38,6 +38,8 @@ class GuardedTransport:
             start = Call(calls.CONNECT)
             self._agreement.on_collective(start, [])
             self._mover = self._run_collective(start, connect, self.watch)
+            # Or a rank that is done at once would close a connection that its peer still sets up.
+            self._agreement.on_collective(start, [])
         except BaseException as error:
             self.watch.end("failed to start", Verdict.of(error, rendezvous.rank))
             self.close()

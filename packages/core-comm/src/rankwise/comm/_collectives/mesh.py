@@ -125,6 +125,9 @@ class Mesh(Watch):
                 writer = open_writer(peer, addresses[rank][self.rank])
                 undo.callback(writer.close)
                 self.links[rank] = Link(readers[rank], writer)
+            rendezvous.watch = self
+            # A channel can't tell that its writer gave up before it connected.
+            rendezvous.gather("linked", True, bool)
             undo.pop_all()
 
     def announce(self, call: Call, numbers: list[int], peer: int) -> None:

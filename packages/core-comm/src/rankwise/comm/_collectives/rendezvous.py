@@ -3,13 +3,13 @@
 import contextlib
 import time
 from collections.abc import Callable, Collection
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import torch.distributed as dist
 
 from rankwise.comm._collectives.stores import ask
-from rankwise.comm._collectives.watch import Verdict
+from rankwise.comm._collectives.watch import Verdict, Watch
 from rankwise.comm._errors import (
     CollectiveMismatchError,
     CollectiveTimeoutError,
@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 _FIRST_POLL_SECONDS = 0.0005
 _VERDICT = "verdict"
+# No msgpack value is this byte. Deleting the key would block a peer that is about to read it.
+_WITHDRAWN = b"\xc1"
 
 # The ranks that will never come, as the communicator that they are splitting knows.
 Gone = Callable[[], Collection[int]]
@@ -45,6 +47,7 @@ class Rendezvous:
         self, store: dist.Store, rank: int, me: Member, timeout: float, gone: Gone = tuple
     ) -> None:
         self._gone = gone
+        self.watch: Watch | None = None  # once the peers follow that, and no longer the store
         self.rank, self.world_size, self.timeout = rank, me.world_size, timeout
         self.members: list[Member] = []
         # Groups can follow each other on one store, because each rank counts its own.
@@ -56,8 +59,12 @@ class Rendezvous:
             self.members = self.gather("member", me, Member)
         except BaseException:
             # Withdraw, so that the next attempt meets the ranks that never came to this one.
+            withdrawn: Any = _WITHDRAWN
             _on_the_way_out(
-                lambda: (self.store.delete_key(f"member/{rank}"), store.set(counter, str(earlier)))
+                lambda: (
+                    self.store.set(f"member/{rank}", withdrawn),
+                    store.set(counter, str(earlier)),
+                )
             )
             raise
         for peer, member in enumerate(self.members):
@@ -73,8 +80,10 @@ class Rendezvous:
         keys = [f"{name}/{rank}" for rank in range(self.world_size)]
         try:
             ask(self.timeout, self.store.set, keys[self.rank], msgspec.msgpack.encode(value))
-            self._await(keys)
-            values = ask(self.timeout, lambda: [self.store.get(key) for key in keys])
+            values = [_WITHDRAWN]
+            while _WITHDRAWN in values:
+                self._await(keys)
+                values = ask(self.timeout, lambda: [self.store.get(key) for key in keys])
         except dist.DistError as error:
             raise RankwiseError(
                 f"rank {self.rank} lost the store while the group formed ({error}); "
@@ -83,7 +92,9 @@ class Rendezvous:
         return [msgspec.msgpack.decode(value, type=kind) for value in values]
 
     def give_up(self, error: BaseException) -> None:
-        """Tells the ranks that wait in `gather` why this one will not come."""
+        """Tells the ranks that wait for this one why it will not come."""
+        if self.watch is not None:
+            self.watch.break_with(error)
         verdict = msgspec.msgpack.encode(Verdict.of(error, self.rank))
         _on_the_way_out(self.store.compare_set, _VERDICT, "", verdict)
 
@@ -114,8 +125,11 @@ class Rendezvous:
 
     def _look(self, keys: list[str], ranks: list[int]) -> tuple[list[int], bytes | None]:
         """Which of the ranks have yet to set their keys, and any verdict."""
-        missing = [rank for rank in ranks if not self.store.check([keys[rank]])]
+        missing = [rank for rank in ranks if not self._is_set(keys[rank])]
         return missing, self.store.get(_VERDICT) if self.store.check([_VERDICT]) else None
+
+    def _is_set(self, key: str) -> bool:
+        return self.store.check([key]) and self.store.get(key) != _WITHDRAWN
 
     def _is_dead(self, rank: int) -> bool:
         if not self.members:

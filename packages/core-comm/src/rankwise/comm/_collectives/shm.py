@@ -20,6 +20,7 @@ class ShmTransport(Watch):
         memory = share_memory(rendezvous, list(range(rendezvous.world_size)))
         self.group = group = ShmGroup(memory, self.rank, rendezvous.world_size, self.check)
         self.collective, self.send, self.recv = group.collective, group.send, group.recv
+        rendezvous.watch = self
 
     @property
     def watch(self) -> Watch:

@@ -63,8 +63,8 @@ class Conversation:
 
         with self._explaining():
             self._connection.connect()
+            self._connection.sock.settimeout(None)
             self._socket = self._connection.sock
-            self._socket.settimeout(None)
             self._response = self._opened.enter_context(self._in_time(post))
             if (status := self._response.status) != 200:
                 said = self._in_time(lambda: self._response.read(1000)).decode(errors="replace")
