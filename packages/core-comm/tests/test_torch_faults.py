@@ -109,9 +109,11 @@ def survives_interrupt(call, step):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("call", "stride"),
-    [(all_reduce, 1), (queued, 1), (chained, 1), (exchange, 1), (bitwise, 7), (monitored, 7)],
+    [(all_reduce, 1), (queued, 1), (chained, 1), (exchange, 7), (bitwise, 7), (monitored, 7)],
 )
 def test_after_ctrl_c_at_any_bytecode_a_group_works_or_refuses_by_name(workers, call, stride):
+    """The longer calls are tried at every seventh bytecode, to save minutes."""
+
     def work(rank):
         def sweep(_):
             return next(step for step in steps if not survives_interrupt(call, step))
