@@ -1,6 +1,6 @@
 """Users' programs rely on all that public-names.txt lists. It may grow, but never lose anything.
 
-Run this file to print the list.
+Run this file to add new names to the list.
 """
 
 import dataclasses
@@ -9,6 +9,7 @@ import importlib
 import importlib.metadata
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import typer
@@ -79,8 +80,20 @@ def surface():
     return sorted([*(line for package in PACKAGES for line in exports(package)), *flags()])
 
 
+def only_adds_options(newer, older):
+    """Whether every call that fitted the older signature fits the newer."""
+    start = older.removesuffix(")")
+    added = newer.removeprefix(start)
+    return newer.startswith(start) and re.fullmatch(r"((, )?(\*|\w+=\.\.\.))+\)", added)
+
+
 def test_the_public_names_are_the_pinned_ones():
-    assert surface() == Path(__file__).with_name("public-names.txt").read_text().splitlines()
+    """No line ever leaves the file, so it also has each earlier form of a signature."""
+    pinned = Path(__file__).with_name("public-names.txt").read_text().splitlines()
+    current = surface()
+    assert current == [line for line in pinned if line in current]
+    for line in set(pinned) - set(current):
+        assert any(only_adds_options(each, line) for each in current), f"{line} is gone"
 
 
 def test_all_errors_are_of_one_family():
@@ -91,4 +104,6 @@ def test_all_errors_are_of_one_family():
 
 
 if __name__ == "__main__":
-    print(*surface(), sep="\n")
+    pinned = Path(__file__).with_name("public-names.txt")
+    lines = sorted({*surface(), *pinned.read_text().splitlines()})
+    pinned.write_text("\n".join(lines) + "\n")
