@@ -69,6 +69,8 @@ class Segment:
         try:
             os.posix_fallocate(self._file.fileno(), offset, size)
         except OSError as error:
+            if error.errno is None:  # a signal handler's, such as a TimeoutError
+                raise
             raise RankwiseError(
                 f"cannot reserve {offset + size:,} bytes of shared memory ({error.strerror}); "
                 "raise the container's memory limit or `ulimit -f` by that much"

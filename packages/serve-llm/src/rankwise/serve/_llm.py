@@ -2,6 +2,7 @@
 
 import queue
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike, fspath
@@ -184,8 +185,10 @@ class LLM:
 
     def shutdown(self) -> None:
         """Ends the workers. Can be repeated."""
-        if not sys.is_finalizing():  # by when they have ended, and no thread would start
+        if threading.main_thread().is_alive():
             start_call("rankwise-llm-shutdown", self._service.close).result()
+        elif not sys.is_finalizing():  # by when they have ended
+            self._service.close()  # at exit, Python 3.12 starts no thread
 
     def __enter__(self) -> Self:
         return self

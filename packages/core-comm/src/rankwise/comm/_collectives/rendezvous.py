@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import torch.distributed as dist
@@ -54,18 +54,17 @@ class Rendezvous:
         counter = f"rankwise/groups/{rank}"
         earlier = ask(timeout, store.add, counter, 0)
         self.store = dist.PrefixStore(f"rankwise/{earlier + 1}", store)
+
+        def withdraw() -> None:
+            """So that the next attempt meets the ranks that never came to this one."""
+            self.store.set(f"member/{rank}", _WITHDRAWN)  # type: ignore[arg-type]
+            store.set(counter, str(earlier))
+
         try:
             ask(timeout, store.add, counter, 1)
             self.members = self.gather("member", me, Member)
         except BaseException:
-            # Withdraw, so that the next attempt meets the ranks that never came to this one.
-            withdrawn: Any = _WITHDRAWN
-            _on_the_way_out(
-                lambda: (
-                    self.store.set(f"member/{rank}", withdrawn),
-                    store.set(counter, str(earlier)),
-                )
-            )
+            _on_the_way_out(withdraw)
             raise
         for peer, member in enumerate(self.members):
             if (member.backend, member.world_size) != (me.backend, me.world_size):

@@ -21,7 +21,15 @@ def answer(request: list[bytearray], *leading: object) -> list[bytearray]:
         function, args, kwargs = decode(request)
         return snapshot(encode((function(*leading, *args, **kwargs), None)))
     except BaseException as error:
-        return snapshot(encode((None, Failure.of(error, _name or f"process {os.getpid()}"))))
+        return snapshot(encode((None, _failure_of(error))))
+
+
+def _failure_of(error: BaseException) -> Failure:
+    origin = _name or f"process {os.getpid()}"
+    try:
+        return Failure.of(error, origin)
+    except KeyboardInterrupt:  # a signal's, or from the error's own methods
+        return Failure.of(KeyboardInterrupt(f"while it reported {type(error).__name__}"), origin)
 
 
 def outcome(reply: list[bytearray], origin: str) -> Any:
