@@ -42,7 +42,8 @@ class GlooGroup:
         # For connecting. Ours comes first, and this only ends the thread that is left behind.
         options._timeout = as_timedelta(2 * timeout + 10)
         # Its wait for a rank that never comes would hold up every other use of the connection.
-        store = store.clone() if store_host(store) else store
+        if store_host(store):
+            store = store.clone()  # type: ignore[attr-defined]
         self._gloo = gloo(store, rank, size, options)
         self.rank, self.size = rank, size
         self._peers = [peer for peer in range(size) if peer != rank]

@@ -49,7 +49,9 @@ class Conversation:
         self._seconds = timeout + _GRACE_SECONDS
         self._ends_at = now() + self._seconds
         kind, port = _CONNECTIONS[parts.scheme]
-        self._connection = kind(self.host, parts.port or port, timeout=self._seconds)
+        self._connection: http.client.HTTPConnection = kind(
+            self.host, parts.port or port, timeout=self._seconds
+        )
         self._socket: socket.socket | None = None
         self._opened = contextlib.ExitStack()
         self._opened.callback(self._connection.close)
