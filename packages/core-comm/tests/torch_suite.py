@@ -57,6 +57,7 @@ def run_rank(name, rank, store):
     case.rank, case.file_name = rank, store
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group(suite.BACKEND, case.init_method, timeout, RANKS, rank)
+    assert dist.group.WORLD.name() == sys.argv[1]
     case._barrier(timeout=SECONDS)
     try:
         getattr(case, name)()
