@@ -208,6 +208,7 @@ def reference_continuation(model, tokens, count, **options):
     """Greedy, and past any end-of-sequence token."""
     generated = reference_model(model).generate(
         torch.tensor([tokens]),
+        attention_mask=torch.ones(1, len(tokens), dtype=torch.int64),  # token 0 is no padding
         do_sample=False,
         max_new_tokens=count,
         eos_token_id=[],
