@@ -88,3 +88,22 @@ def test_a_backend_that_starts_only_once_gets_new_workers(fit, tmp_path):
 
     options = {"given": {"backend_config": Config()}, "failure_config": train.FailureConfig(1)}
     assert fit(work, 1, **options).return_value == 1
+
+
+@pytest.mark.heavy
+def test_a_worker_that_gets_sigint_in_the_backends_start_is_replaced(fit, tmp_path):
+    def interrupt_once():
+        if first_time(tmp_path / "interrupted"):
+            signal.raise_signal(signal.SIGINT)
+
+    class Interrupted(train.Backend):
+        def on_start(self, worker_group, backend_config):
+            worker_group.execute(interrupt_once)
+
+    class Config(train.BackendConfig):
+        backend_cls = Interrupted
+
+    config = train.FailureConfig(max_failures=1)
+    result = fit(rank, given={"backend_config": Config()}, failure_config=config)
+    assert result.return_values == [0, 1]
+    assert (tmp_path / "interrupted").exists()

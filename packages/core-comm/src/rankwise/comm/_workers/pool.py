@@ -26,7 +26,7 @@ class Pool:
         self.launch: Launch = (RayLaunch if self.launcher == "ray" else LocalLaunch)(request)
         self.workers: list[Worker] = []  # by slot; some may still be starting
         self.object_keys = itertools.count()
-        self._owner = os.getpid()
+        self._owner, self._interrupt_kills = os.getpid(), request.interrupt_kills
         # On a thread, so that Ctrl-C can't leave it half done. None can be started at exit.
         self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stopper: int | None = None
@@ -34,7 +34,7 @@ class Pool:
         try:
             atexit.register(self.shutdown)
             for slot in range(request.count):
-                self.workers.append(Worker(self.launch.start(slot), slot))
+                self.workers.append(self._start(slot))
         except BaseException:
             self.shutdown()
             raise
@@ -43,7 +43,10 @@ class Pool:
     def replace(self, worker: Worker) -> None:
         slot = self.workers.index(worker)
         worker._end(at_once=True)
-        self.workers[slot] = Worker(self.launch.start(slot), slot)
+        self.workers[slot] = self._start(slot)
+
+    def _start(self, slot: int) -> Worker:
+        return Worker(self.launch.start(slot), slot, self._interrupt_kills)
 
     def shutdown(self) -> None:
         # The garbage collector may run a finaliser that calls this on any thread.

@@ -20,6 +20,7 @@ class Request:
     together: bool = True  # all are placed at once or none is; otherwise each when there is room
     idle: int = 0  # how many of them stand by, and so need no share of the cores
     timeout: float = DEFAULT_TIMEOUT_SECONDS  # how long one may be frozen
+    interrupt_kills: bool = False  # SIGINT ends a worker even in a call, which it otherwise fails
 
     def __post_init__(self) -> None:
         if not isinstance(self.count, int) or self.count < 1:

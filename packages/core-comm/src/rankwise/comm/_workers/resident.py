@@ -1,6 +1,7 @@
 """The worker's side of a call, under either launcher."""
 
 import os
+import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -46,7 +47,9 @@ def outcome(reply: list[bytearray], origin: str) -> Any:
     return result
 
 
-def introduce(driver_path: list[str]) -> tuple[WorkerMetadata, Place]:
+def introduce(driver_path: list[str], interrupt_kills: bool) -> tuple[WorkerMetadata, Place]:
+    if interrupt_kills:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Functions travel by name if they come from a module, so the same modules must be found.
     sys.path += [entry for entry in driver_path if entry not in sys.path]
     place = Place.here()

@@ -20,17 +20,17 @@ class Worker:
     metadata: WorkerMetadata
     _place: Place
 
-    def __init__(self, link: Link, slot: int) -> None:
+    def __init__(self, link: Link, slot: int, interrupt_kills: bool) -> None:
         self._link = link
         self._rank, self._name = slot, f"worker {slot}"
         self._thread = SerialThread(f"rankwise-worker-{slot}")
         self._in_call = False
         self._closed = False
         # Once this is done, the worker runs and has its metadata.
-        self._started = self._thread.submit(self._introduce)
+        self._started = self._thread.submit(self._introduce, interrupt_kills)
 
-    def _introduce(self) -> None:
-        request = snapshot(encode((resident.introduce, (sys.path,), {})))
+    def _introduce(self, interrupt_kills: bool) -> None:
+        request = snapshot(encode((resident.introduce, (sys.path, interrupt_kills), {})))
         self.metadata, self._place = self._call(request)
 
     def execute(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -33,7 +33,10 @@ class Roster:
     ) -> None:
         self.scaling, self.backend_config = scaling, backend_config
         self.backend = backend_config.backend_cls()
-        request = dataclasses.replace(scaling._request(), timeout=failures.stall_timeout_s)
+        # A death is recovered from at any moment, and an error in the backend's start is not.
+        request = dataclasses.replace(
+            scaling._request(), timeout=failures.stall_timeout_s, interrupt_kills=True
+        )
         self._shared = masks.shared_variables(
             request.resources, self.backend.share_cuda_visible_devices
         )
