@@ -72,7 +72,9 @@ def compile_steps(device, model, dtype, capability):
         mock.patch.object(triton.JITFunction, "run", only_compile),
         mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
         mock.patch("rankwise.serve._worker.gpu_sampling.download", lambda tensor: tensor),
-        mock.patch.object(Weights, "_whole", lambda w, n: torch.empty(w._shapes[n], device="meta")),
+        mock.patch.object(
+            Weights, "_made_up", lambda w, n: torch.empty(w._shapes[n], device="meta")
+        ),
     ):
         spec = model.spec
         ops = CudaOps(Storage(dtype, dtype, 64), None, device, processors=132)

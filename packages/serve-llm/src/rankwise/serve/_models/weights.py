@@ -157,9 +157,12 @@ class Weights:
         self.parts_read[part] = None
         if self._checkpoint is not None:
             return self._checkpoint.read(self._keys[part.name], cuts[: len(shape)])
-        # Seeded by name, so that every layout makes up the same model.
+        return self._made_up(name)[cuts[: len(shape)]]
+
+    def _made_up(self, name: str) -> Tensor:
+        """Seeded by name, so that every layout makes up the same model."""
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        return torch.empty(shape).uniform_(-0.03, 0.03, generator=generator)[cuts[: len(shape)]]
+        return torch.empty(self._shapes[name]).uniform_(-0.03, 0.03, generator=generator)
 
 
 def _runs(rows: Sequence[int]) -> Iterator[slice]:
