@@ -60,7 +60,8 @@ def alone(model):
 
 
 @pytest.mark.parametrize(
-    "model", [SMOL, "mistral", *(pytest.param(f, marks=heavy) for f in FAMILIES if f != "mistral")]
+    "model",
+    ["mistral", *(pytest.param(f, marks=heavy) for f in (SMOL, *FAMILIES) if f != "mistral")],
 )
 def test_batching_chunking_caching_preemption_and_a_crash_change_no_bit(model, monkeypatch):
     expected = alone(model)
@@ -112,7 +113,7 @@ def layouts(every, always):
             for launcher in ("mp", "ray")
             for shape in [(1, 1), (2, 1), (1, 3), (2, 2)]
         ],
-        always=[(1, 3, "mp"), (2, 1, "ray")],
+        always=[(1, 3, "mp")],
     ),
 )
 def test_greedy_output_equals_transformers_in_float32(tp, pp, launcher, request):

@@ -84,6 +84,7 @@ def test_a_lost_engine_process_ends_the_requests_and_the_server(model, how, mess
         await_end(processes)
 
 
+@pytest.mark.heavy
 def test_sigterm_lets_requests_drain_and_ends_those_that_cannot(model):
     with serving(model, "-pp", 2) as server, ThreadPoolExecutor() as pool:
         processes, short, endless = server.processes(), stream(server, 200), stream(server, 90_000)
@@ -165,6 +166,7 @@ def assert_one_line(arguments, message):
     assert re.fullmatch(rf"error: .*{message}.*\n", result.stderr), result.stderr
 
 
+@pytest.mark.heavy
 def test_mistakes_get_one_clear_line(model, tmp_path):
     (tmp_path / "config.json").write_text('{"architectures": ["BertModel"]}')
     assert_one_line(["generate", tmp_path / "missing", "Hi"], "is not a folder")

@@ -152,7 +152,7 @@ def compare_with_baselines(row, models, answers):
             assert usage == their_usage or not all(agreements)
 
 
-@pytest.mark.parametrize("row", rows(ROWS + JOINED, always=[ROWS[0]]))
+@pytest.mark.parametrize("row", rows(ROWS + JOINED, always=[]))
 def test_on_one_machine(row):
     with row.start("float16") as server:
         found = survey(server)

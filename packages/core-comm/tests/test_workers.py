@@ -130,7 +130,7 @@ def test_bad_requests_are_refused(options, text):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", ["mp", pytest.param("ray", marks=pytest.mark.heavy)])
 def test_the_drivers_end_leaves_no_process(launcher, ending, tmp_path):
     """The script has no `__main__` guard, and Ray starts by itself."""
     ready = tmp_path / "ready"

@@ -269,6 +269,7 @@ def test_a_terminated_driver_checkpoints_and_exits(fit, tmp_path):
     assert load(checkpoint, "0.json")[0] == load(checkpoint, "1.json")[0] >= 5
 
 
+@pytest.mark.heavy
 def test_a_run_killed_at_random_steps_ends_with_the_same_bits(fit, tmp_path):
     def work(kills):
         torch.manual_seed(0)
