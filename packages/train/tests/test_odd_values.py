@@ -1,6 +1,7 @@
 """No metric, config, output or return value ends a worker or the driver, or costs a checkpoint."""
 
 import collections
+import dataclasses
 import enum
 import json
 import math
@@ -134,3 +135,11 @@ def test_any_exception_is_a_failure_that_can_be_recovered_from(fit):
         return step
 
     assert fit(work, 1, failure_config=train.FailureConfig(4)).return_value == 4
+
+
+def test_a_dataclass_is_stored_as_a_dict():
+    losses = dataclasses.make_dataclass("Losses", ["train", "by_layer"])
+    assert loggable({"loss": losses(0.5, [1]), "kind": losses}) == {
+        "loss": {"train": 0.5, "by_layer": [1]},
+        "kind": repr(losses),
+    }

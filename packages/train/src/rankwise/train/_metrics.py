@@ -1,5 +1,6 @@
 """Users' metrics, in forms that can be sent and logged whatever they hold."""
 
+import dataclasses
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -59,6 +60,9 @@ def _walk(value: Any, convert: _Convert, convert_key: _Convert, above: tuple[int
             return value.tolist() if is_numeric else _walk(value.tolist(), *inner)
         if convert is _json_value and isinstance(value, list | tuple):  # as a named tuple is
             return [_walk(item, *inner) for item in value]
+        if convert is _json_value and dataclasses.is_dataclass(type(value)):
+            names = [field.name for field in dataclasses.fields(value)]
+            return {name: _walk(getattr(value, name), *inner) for name in names}
         return convert(value)
     except _MISBEHAVIOUR:
         return _text(value)
