@@ -4,6 +4,7 @@ import codecs
 from types import SimpleNamespace
 
 import pytest
+import tokenizers
 import transformers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -108,6 +109,39 @@ def test_a_prompt_or_an_answer_may_end_inside_a_character(pair, text, data):
     # A replacement character that is completed reads as it did in the prompt.
     if not (reader.buffer and "\ufffd" in text):
         assert found == reader.decode(spelt[start:end])
+
+
+def without_letters():
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    return transformers.LlamaTokenizer(vocab=vocab, merges=[])
+
+
+def digits_alone(has_spaces):
+    """With no token for what is unknown, so that encoding a letter raises."""
+    vocab = {piece: index for index, piece in enumerate(["▁", "1", "2", "▁1", "▁2"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab))
+    if has_spaces:
+        backend.decoder = tokenizers.decoders.Metaspace()
+    return transformers.TokenizersBackend(tokenizer_object=backend)
+
+
+@pytest.mark.parametrize(
+    ("make", "pieces"),
+    [
+        (without_letters, ["▁", "<0xE4>", "<0xBD>", "<0xA0>", "<0x20>", "<0x61>"]),
+        (lambda: digits_alone(True), ["▁1", "▁", "2", "▁2"]),
+        (lambda: digits_alone(False), ["1", "2", "1"]),
+    ],
+    ids=["bytes", "digits", "words"],
+)
+def test_a_vocabulary_needs_no_letters(make, pieces, tmp_path):
+    theirs = make()
+    theirs.save_pretrained(tmp_path)
+    first, *rest = tokens = theirs.convert_tokens_to_ids(pieces)
+    detokenizer = Tokenizer(tmp_path, None, None, False).detokenizer([first], True)
+    found = "".join(map(detokenizer.push, rest)) + detokenizer.finish()
+    assert theirs.decode([first]) + found == theirs.decode(tokens)
 
 
 def test_an_offset_counts_the_broken_character_before_it(pair):

@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -89,7 +90,9 @@ class Tokenizer:
 
     @functools.cached_property
     def _anchor(self) -> tuple[list[int], str]:
-        tokens = self.encode("a", False, "prompt")
+        tokens = []
+        with contextlib.suppress(Exception):  # a small vocabulary may have no token for it
+            tokens = self.encode("a", False, "prompt")
         return tokens, self.decode(tokens)
 
     def token_bytes(self, token: int) -> bytes:
@@ -100,10 +103,12 @@ class Tokenizer:
     def _spelling(self, skip_special_tokens: bool, token: int) -> Spelling:
         anchor, known = self._anchor
         text = self.decode([*anchor, token], skip_special_tokens).removeprefix(known)
+        # A space that has nothing before it is stripped, though the token is not skipped.
+        text = text or self.decode([token, token], skip_special_tokens)
         piece = self._tokenizer.convert_ids_to_tokens(token) if text else ""
         if not isinstance(piece, str):  # some tokenizers in Python have their pieces as bytes
             return Spelling(piece)
-        if len(text) == 1 and (byte := _BYTE_PIECE.fullmatch(piece)):
+        if piece not in text and (byte := _BYTE_PIECE.fullmatch(piece)):
             return Spelling(bytes.fromhex(byte[1]), is_byte=True)
         if REPLACEMENT not in text or REPLACEMENT in piece:
             return Spelling(text.encode(), is_whole=True)
