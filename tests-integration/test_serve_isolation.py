@@ -64,6 +64,8 @@ def test_an_exception_fails_its_request_with_no_restart(server, place):
         for failure in failures:
             failure.result()
     assert RESTART not in server.log
+    if place in ("STEP", "ADMISSION", "SUBMISSION"):  # which break a whole step
+        assert f"run alone: planted {seed}" in server.log
 
 
 @heavy

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import random
 import signal
+import sys
 import time
 
 import psutil
@@ -11,6 +12,7 @@ import pytest
 
 from rankwise.comm import ClosedError
 from rankwise.serve import LLM, SamplingParams
+from rankwise.serve._engine import engine
 from testkit.interrupts import interrupt_at
 from testkit.models import random_tokens, reference_continuation, tiny_checkpoint
 from testkit.processes import await_end, eventually
@@ -73,6 +75,15 @@ def test_a_signal_aborts_the_requests(llm, check, kind):
         assert not llm._service.switchboard.engine._sequences
 
 
+def test_the_progress_bar_needs_no_working_stderr(llm, monkeypatch):
+    with contextlib.suppress(OSError), open("/dev/full", "w") as full:  # closing it raises too
+        outputs = []
+        for stream in (None, full):
+            monkeypatch.setattr(sys, "stderr", stream)
+            outputs += llm.generate(PROMPT, SHORT)
+    assert len(outputs) == 2
+
+
 @pytest.mark.heavy
 def test_a_signal_handler_may_shut_it_down():
     llm = LLM(tiny_checkpoint("llama"))
@@ -109,3 +120,20 @@ def test_an_interrupted_start_leaves_no_worker(check):
     assert landed
     with LLM(tiny_checkpoint("llama")) as llm:
         check(llm)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("part", ["Scheduler", "SerialThread"])
+def test_nor_does_one_that_is_interrupted_once_the_weights_are_loaded(part, monkeypatch):
+    workers = set()
+
+    def interrupt(*_):
+        workers.update(set(psutil.Process().children(True)) - before)
+        raise KeyboardInterrupt
+
+    before = set(psutil.Process().children(True))
+    monkeypatch.setattr(engine, part, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        LLM(tiny_checkpoint("llama"))
+    assert workers
+    await_end(workers, 30)

@@ -19,6 +19,7 @@ from rankwise.serve._frontend.chat import Conversation
 from rankwise.serve._frontend.generation import Delta, News
 from rankwise.serve._frontend.jobs import Request
 from rankwise.serve._frontend.service import Service
+from rankwise.serve._log import best_effort
 from rankwise.serve._params import SamplingParams
 from rankwise.serve._step import Logprobs
 
@@ -154,7 +155,12 @@ class LLM:
         choices = [(result, output) for result in results for output in result.outputs]
         service, generation = self._service, self._service.prepare(requests)
         with tqdm(
-            total=len(choices), desc="Generating", unit="output", disable=not use_tqdm
+            total=len(choices),
+            desc="Generating",
+            unit="output",
+            disable=not use_tqdm,
+            file=best_effort(sys.stderr),
+            dynamic_ncols=True,  # or tqdm takes the terminal's width only from sys.stderr itself
         ) as bar:
             try:
                 service.start(generation, news.put)

@@ -33,6 +33,7 @@ from rankwise.serve._engine.restarts import Restarts
 from rankwise.serve._engine.scheduler import Batch, Limits, Scheduler
 from rankwise.serve._engine.sequence import Sequence, caused_by_request, failure_of
 from rankwise.serve._engine.sizing import Plan
+from rankwise.serve._errors import reason_of
 
 logger = logging.getLogger("rankwise.serve")
 
@@ -64,26 +65,26 @@ class Engine:
         # Sequences that came after the new weights. They wait until the earlier ones have ended.
         self._held: dict[int, Sequence] = {}
         self.executor = Executor(plan)
-        try:
+        try:  # nobody else can close the workers until this has returned
             self._blocks = self.executor.size_cache()
             self.executor.load(self._blocks, self._wake)
-        except BaseException:
-            self.executor.close()
-            raise
-        self._scheduler = Scheduler(
-            Limits(
-                blocks=self._blocks,
-                step_tokens=plan.settings.max_step_tokens,
-                sequences=plan.options.max_num_seqs,
-                stages=len(plan.stages),
-                chunked=plan.options.enable_chunked_prefill,
-                caches_prefixes=plan.options.enable_prefix_caching,
+            self._scheduler = Scheduler(
+                Limits(
+                    blocks=self._blocks,
+                    step_tokens=plan.settings.max_step_tokens,
+                    sequences=plan.options.max_num_seqs,
+                    stages=len(plan.stages),
+                    chunked=plan.options.enable_chunked_prefill,
+                    caches_prefixes=plan.options.enable_prefix_caching,
+                )
             )
-        )
-        self._arrivals = Arrivals(self._wake)
-        self._deliverer = SerialThread("rankwise-delivery")
-        self._thread = threading.Thread(target=self._run, name="rankwise-engine", daemon=True)
-        self._thread.start()
+            self._arrivals = Arrivals(self._wake)
+            self._deliverer = SerialThread("rankwise-delivery")
+            self._thread = threading.Thread(target=self._run, name="rankwise-engine", daemon=True)
+            self._thread.start()
+        except BaseException:
+            self._end_workers()
+            raise
 
     def send(self, order: Order) -> None:
         self._inbox.put(order)
@@ -92,10 +93,13 @@ class Engine:
         self._inbox.put(None)
 
     def close(self) -> None:
-        self._is_closing = True
+        self._end_workers()
+        self._thread.join()
+
+    def _end_workers(self) -> None:
+        self._is_closing = True  # first, or the engine's thread would start new ones
         self._wake()
         self.executor.close()
-        self._thread.join()
 
     def _run(self) -> None:
         ending: BaseException = ClosedError("the engine was shut down")
@@ -272,6 +276,8 @@ class Engine:
         was_alone = bool(self._quarantine.suspects and computed)
         if culprit := self._quarantine.record_failure(computed, is_loss):
             self._reject(culprit, cause)
+        elif is_intact:  # the sequences may all pass alone, as when only the batch is too large
+            logger.error("error: a step failed, so its sequences run alone: %s", reason_of(cause))
         if not was_alone:
             self._counted_at = None
         if not is_intact:

@@ -54,14 +54,18 @@ class Executor:
         self._closing = threading.Lock()
         self._is_sized = False
         self.group = start_workers(plan)
-        # By host and not by node: Ray's virtual nodes on one machine share its cores and memory.
-        self._machines = [worker._place.host for worker in self.group.workers]
-        self._cards = [
-            (machine, *worker.metadata.accelerator_ids.get("GPU", ()))
-            for machine, worker in zip(self._machines, self.group.workers, strict=True)
-        ]
-        is_crowded = len(set(self._cards)) < len(self._cards)
-        self._shares_cards = plan.settings.device == "cuda" and is_crowded
+        try:
+            # By host, not by node: Ray's virtual nodes on one machine share its cores and memory.
+            self._machines = [worker._place.host for worker in self.group.workers]
+            self._cards = [
+                (machine, *worker.metadata.accelerator_ids.get("GPU", ()))
+                for machine, worker in zip(self._machines, self.group.workers, strict=True)
+            ]
+            is_crowded = len(set(self._cards)) < len(self._cards)
+            self._shares_cards = plan.settings.device == "cuda" and is_crowded
+        except BaseException:
+            self.group.shutdown()
+            raise
 
     def size_cache(self) -> int:
         self._is_sized = True
