@@ -286,8 +286,9 @@ def test_get_can_time_out_and_be_called_again(actors, inp):
 
 
 def test_the_compile_timeout_does_not_bound_a_step(actors, inp):
-    slow = actors[0].call.bind(lambda x: time.sleep(2.5) or x, inp)
-    with compiled(dag.allreduce.bind([slow, actors[1].echo.bind(inp)]), timeout=2) as running:
+    """Compiling must fit the timeout, and torch's TCPStore may take 5 s to connect."""
+    slow = actors[0].call.bind(lambda x: time.sleep(12.5) or x, inp)
+    with compiled(dag.allreduce.bind([slow, actors[1].echo.bind(inp)]), timeout=12) as running:
         assert running.execute(torch.ones(1)).get() == [2, 2]
 
 
