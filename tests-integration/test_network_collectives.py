@@ -1,6 +1,7 @@
 """Collectives and graphs between hosts that share only a network, and when that is cut."""
 
 import os
+import socket
 import sys
 import time
 
@@ -11,6 +12,7 @@ import torch
 
 from rankwise import comm, dag
 from rankwise.comm._collectives.meeting import Meeting
+from rankwise.comm._collectives.stores import host_store
 from rankwise.comm._workers.results import gather
 from testkit import processes
 from testkit.networks import NOTICED_SECONDS, network, timed_failure
@@ -173,6 +175,24 @@ def test_a_cut_before_a_group_forms_names_the_peer():
         death = next(driver)  # once Ray gives up on the node
     assert isinstance(death, comm.PeerLostError), death
     assert "on host-1) died" in str(death)
+
+
+@heavy
+def test_a_silent_name_server_is_named_and_a_longer_timeout_outlasts_it():
+    def drive():
+        store = host_store("127.0.0.1", 60)
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port))
+        # As under torchrun, in a process whose lookups have not failed yet.
+        os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", RES_OPTIONS="timeout:4 attempts:2")
+        source = "from rankwise import comm; comm.init(rank=0, world_size=1, timeout={}).barrier()"
+        with socket.socket(type=socket.SOCK_DGRAM) as name_server:
+            name_server.bind(("127.0.0.1", 53))
+            yield [processes.run(processes.python(source.format(seconds))) for seconds in (1, 30)]
+
+    with network(1) as net:
+        hasty, patient = next(net.hosts[0].drive(drive))
+    assert "Or no name server answers" in hasty.stderr
+    assert patient.returncode == 0, patient.stderr
 
 
 @heavy

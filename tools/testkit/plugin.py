@@ -22,6 +22,8 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # A test must never join a cluster that the developer happens to use.
     os.environ.pop("RAY_ADDRESS", None)
+    # torch's stores look up their host's name, and a lost answer would stall a test for 5 s.
+    os.environ.setdefault("RES_OPTIONS", "timeout:1 attempts:5")
     tools = str(Path(__file__).parent.parent)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [tools, os.environ.get("PYTHONPATH")]))
 

@@ -71,7 +71,13 @@ def join_store(host: str, port: int, timeout: float) -> dist.TCPStore:
                     [0],
                 ) from None
             time.sleep(deadline.pause())
-    return ask(timeout, lambda: dist.TCPStore(host, port, timeout=as_timedelta(timeout)))
+    try:
+        return ask(timeout, lambda: dist.TCPStore(host, port, timeout=as_timedelta(timeout)))
+    except CollectiveTimeoutError as error:
+        raise CollectiveTimeoutError(
+            f"{error}. Or no name server answers, since torch looks up the name of {host} to "
+            "connect; then mend /etc/resolv.conf, or raise `timeout`"
+        ) from None
 
 
 def store_from_environment(rank: int, timeout: float) -> dist.Store:

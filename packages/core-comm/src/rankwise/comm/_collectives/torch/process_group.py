@@ -4,7 +4,6 @@
 # mypy: disable-error-code="override,assignment"
 
 import operator
-import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -27,6 +26,7 @@ from rankwise.comm._collectives.torch.reductions import NATIVE, reduction_of
 from rankwise.comm._collectives.torch.tensors import Tensors, all_movable
 from rankwise.comm._collectives.torch.work import Work, profiled
 from rankwise.comm._errors import RankwiseError
+from rankwise.comm._finalizers import finalize
 from rankwise.comm._waiting import check_timeout
 
 NAME = "rankwise"
@@ -48,7 +48,7 @@ class RankwiseProcessGroup(dist.ProcessGroup):
         self._name = self._description = ""
         self._collectives = 0
         # A thread that is inside torch when the interpreter ends would abort the process.
-        self._stop = weakref.finalize(self, _stop, self._executor, self._mailbox)
+        self._stop = finalize(self, _stop, self._executor, self._mailbox)
 
     def _start(
         self, name: str, operation: Operation, inputs: Tensors, result: Sequence[Any], opts: Any
