@@ -34,7 +34,7 @@ RUN_KERNEL_TESTS = """
 @pytest.mark.timeout(900)
 def test_the_kernels_stay_inside_their_buffers(tmp_path):
     compiler, extension = os.environ.get("CC", "cc"), tmp_path / "_native.abi3.so"
-    flags = [*runpy.run_path(PACKAGE / "hatch_build.py")["FLAGS"], "-O1", "-fsanitize=address"]
+    flags = [*runpy.run_path(PACKAGE / "build_native.py")["FLAGS"], "-O1", "-fsanitize=address"]
     sources, include = PACKAGE.glob("native/*.c"), f"-I{sysconfig.get_path('include')}"
     subprocess.run([compiler, *flags, include, *sources, "-o", extension, "-lm"], check=True)
     # torch throws C++ exceptions, which the sanitizer must find a library for as it starts.
