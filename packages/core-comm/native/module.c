@@ -28,7 +28,7 @@ static FASTCALL(py_die_with_parent) {
 
 static PyMethodDef methods[] = {
     METHOD(ring_write), METHOD(ring_read), METHOD(ring_has_room), METHOD(ring_has_message),
-    METHOD(ring_spill), METHOD(ring_read_spilled),
+    METHOD(ring_spill), METHOD(ring_read_spilled), METHOD(ring_read_onto),
     METHOD(ring_wake), METHOD(group_open), METHOD(group_wake), METHOD(group_calls),
     METHOD(collective), METHOD(reduce), METHOD(memory_at), METHOD(die_with_parent),
     METHOD(now),

@@ -7,6 +7,7 @@
 
 FASTCALL(py_ring_write);
 FASTCALL(py_ring_read);
+FASTCALL(py_ring_read_onto);
 FASTCALL(py_ring_spill);
 FASTCALL(py_ring_read_spilled);
 FASTCALL(py_ring_has_room);

@@ -257,6 +257,19 @@ FASTCALL(py_ring_read) {
     return frames;
 }
 
+/* One call, so that no exception can come between reading a message and keeping it. */
+FASTCALL(py_ring_read_onto) {
+    (void)module;
+    if (!has_arity(nargs, 3)) return NULL;
+    double seconds = PyFloat_AsDouble(args[1]);
+    ring_t ring;
+    if (PyErr_Occurred() || PyList_Size(args[2]) < 0 || !ring_borrow(&ring, args[0])) return NULL;
+    PyObject *frames = read_frames(&ring, seconds, NULL, NULL);
+    PyBuffer_Release(&ring.memory);
+    if (frames && frames != Py_None && PyList_Append(args[2], frames)) Py_CLEAR(frames);
+    return frames;
+}
+
 FASTCALL(py_ring_wake) {
     (void)module;
     ring_t ring;

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import NewType
+from typing import Any, NewType
 
 from typing_extensions import Buffer
 
@@ -14,6 +14,9 @@ def ring_write(ring: Buffer, frames: Sequence[Buffer], seconds: float, /) -> boo
 
 def ring_read(ring: Buffer, seconds: float, into: Buffer | None, /) -> list[bytearray] | None:
     """The next message, or None. Its last frame is `into` itself if their sizes agree."""
+
+def ring_read_onto(ring: Buffer, seconds: float, held: list[Any], /) -> list[bytearray] | None:
+    """The next message, or None. It is also appended to `held`."""
 
 def ring_spill(
     ring: Buffer, spill: Buffer, frames: Sequence[Buffer], offset: int, size: int, seconds: float, /

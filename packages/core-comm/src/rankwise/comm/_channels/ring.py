@@ -6,7 +6,6 @@ marker takes its place. That spill ring is kept for the next large message.
 
 import mmap
 import struct
-from itertools import starmap
 from typing import Any, NamedTuple
 
 import msgspec
@@ -105,17 +104,14 @@ class RingReader(_RingEnd, Reader):
         ring, held = self._ring, self._held
         if ring is None:
             raise self._closed()
-        if not held:
-            wait = 0.0 if self._states[_WRITER_CLOSED] else seconds
-            # Read and kept by one call into C, within which no signal handler can run.
-            held += filter(None, starmap(_native.ring_read, ((ring, wait, None),)))
-            if not held:
-                if (ending := self._writer_ending()) is None:
-                    return None
-                if not _native.ring_has_message(ring, 0.0):  # it may have written before it went
-                    raise ending
-                return self.peek(0.0)
-        frames: list[bytearray] = held[0]
+        wait = 0.0 if self._states[_WRITER_CLOSED] else seconds
+        frames = held[0] if held else _native.ring_read_onto(ring, wait, held)
+        if frames is None:
+            if (ending := self._writer_ending()) is None:
+                return None
+            if not _native.ring_has_message(ring, 0.0):  # it may have written before it went
+                raise ending
+            return self.peek(0.0)
         return frames if frames[0] else self._read_spilled(frames, seconds)
 
     def advance(self) -> None:

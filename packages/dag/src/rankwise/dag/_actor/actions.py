@@ -6,6 +6,7 @@ exception that leaves an action means that the graph itself is broken.
 
 import collections
 import functools
+import operator
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -120,28 +121,33 @@ class Actions:
     def _compute(self, step: steps.Compute) -> Action:
         method, lock = self._context.method(step.method), self._context.lock
         args, kwargs, inputs, outputs = step.args, step.kwargs, step.inputs, step.outputs
-        flat: Any = args if all(type(argument) is int for argument in args) else None
-        origin = f"{self._name}, in {step.method}"
+        is_flat = not kwargs and all(type(argument) is int for argument in args)
+        # The plainer the call, the less of the interpreter it needs after a context switch.
+        only: Any = args[0] if is_flat and len(args) == 1 else None
+        pick: Any = operator.itemgetter(*args) if is_flat and len(args) > 1 else None
+        origin, first = f"{self._name}, in {step.method}", outputs[0]
 
-        def call(slots: Slots) -> Any:
+        def compute(slots: Slots) -> None:
             for slot in inputs:
                 if type(slots[slot]) is Failure:
-                    return slots[slot]
+                    slots[first] = slots[slot]
+                    return
             try:
-                given = map(slots.__getitem__, flat) if flat else [_fill(a, slots) for a in args]
-                named = {name: _fill(each, slots) for name, each in kwargs} if kwargs else {}
                 with lock:
-                    return method(*given, **named)
+                    if only is not None:
+                        slots[first] = method(slots[only])
+                    elif pick is not None:
+                        slots[first] = method(*pick(slots))
+                    else:
+                        slots[first] = _call(method, step, slots)
             except BaseException as error:
-                return failure_of(error, origin)
-
-        def compute_one(slots: Slots) -> None:
-            slots[outputs[0]] = call(slots)
+                slots[first] = failure_of(error, origin)
 
         def compute_several(slots: Slots) -> None:
-            _store(slots, outputs, _unpack(call(slots), len(outputs), origin))
+            compute(slots)
+            _store(slots, outputs, _unpack(slots[first], len(outputs), origin))
 
-        return compute_one if len(outputs) == 1 else compute_several
+        return compute if len(outputs) == 1 else compute_several
 
     def _communicate(self, step: steps.Communication, prepare: Preparation, group: int) -> Action:
         outputs = steps.slots_written(step)
@@ -206,6 +212,11 @@ class Actions:
                 return [failure_of(error, self._name)]
 
         return lambda _: receive
+
+
+def _call(method: Callable[..., Any], step: steps.Compute, slots: Slots) -> Any:
+    named = {name: _fill(argument, slots) for name, argument in step.kwargs}
+    return method(*[_fill(argument, slots) for argument in step.args], **named)
 
 
 def _fill(argument: steps.Argument, slots: Slots) -> Any:

@@ -119,14 +119,13 @@ class Loop:
         self._control.take(0.0)
 
     def _execute(self, actions: list[Action]) -> NoReturn:
-        blank = [*self._assignment.slots, None]  # the last is for the execution's number
+        blank = self._assignment.slots
         if self._assignment.is_traced:
             pairs = zip(actions, self._assignment.steps, strict=True)
             actions = [self._traced(action, step) for action, step in pairs]
         numbers = map(EXECUTION.pack, itertools.count())
         while True:
-            slots = blank.copy()
-            slots[-1] = next(numbers)
+            slots = [*blank, next(numbers)]
             for action in actions:
                 action(slots)
 
