@@ -1,5 +1,6 @@
 """No metric, config, output or return value ends a worker or the driver, or costs a checkpoint."""
 
+import asyncio
 import collections
 import dataclasses
 import enum
@@ -25,6 +26,13 @@ Level = enum.IntEnum("Level", "LOW")
 class Unprintable:
     def __repr__(self):
         raise SystemExit(3)
+
+
+class Cancelled:
+    def __repr__(self):
+        raise asyncio.CancelledError
+
+    __reduce__ = __repr__
 
 
 class ExitsWhenUnpickled:
@@ -55,6 +63,7 @@ def odd_values():
         "deep": (deep, "['...']"),
         "lock": (threading.Lock(), "lock object"),
         "unprintable": (Unprintable(), "Unprintable object"),
+        "cancelled": (Cancelled(), "Cancelled object"),
         "exits": (ExitsWhenUnpickled(), "exits"),
         "exception": (SystemExit(1), "SystemExit(1)"),
         "pair": (Pair(1, Level.LOW), [1, 1]),

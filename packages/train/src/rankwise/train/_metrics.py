@@ -9,10 +9,11 @@ import cloudpickle
 import numpy
 import torch
 
+from rankwise.comm._errors import unless_interrupted
+
 _ATOMS = frozenset({int, float, str, bool, type(None)})
 _DEEPEST = 64  # well within what pickle and JSON can nest
 _ELIDED = "..."  # stands for a cycle, or for what lies too deep
-_MISBEHAVIOUR = (Exception, SystemExit, GeneratorExit)  # all that a method may raise, bar Ctrl-C
 
 _Convert = Callable[[Any], Any]
 
@@ -46,7 +47,7 @@ def _walk(value: Any, convert: _Convert, convert_key: _Convert, above: tuple[int
     if id(value) in above or len(above) > _DEEPEST:
         return _ELIDED
     inner = (convert, convert_key, (*above, id(value)))
-    try:
+    with unless_interrupted():
         if isinstance(value, Mapping):
             return {convert_key(key): _walk(item, *inner) for key, item in value.items()}
         if type(value) in (list, tuple):
@@ -64,15 +65,13 @@ def _walk(value: Any, convert: _Convert, convert_key: _Convert, above: tuple[int
             names = [field.name for field in dataclasses.fields(value)]
             return {name: _walk(getattr(value, name), *inner) for name in names}
         return convert(value)
-    except _MISBEHAVIOUR:
-        return _text(value)
+    return _text(value)
 
 
 def _text(value: object) -> str:
-    try:
+    with unless_interrupted():
         return str.__str__(repr(value))
-    except _MISBEHAVIOUR:
-        return object.__repr__(value)
+    return object.__repr__(value)
 
 
 class _Pickled:
@@ -96,10 +95,9 @@ def _unpickled(pickled: bytes, text: str, is_key: bool) -> Any:
 
 
 def _sendable(value: object, is_key: bool = False) -> Any:
-    try:
+    with unless_interrupted():
         return value if type(value) in _ATOMS else _Pickled(value, is_key)
-    except _MISBEHAVIOUR:
-        return _text(value)
+    return _text(value)
 
 
 def _sendable_key(key: object) -> Any:
