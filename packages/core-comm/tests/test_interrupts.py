@@ -65,6 +65,7 @@ def sweep(c, prepare, stride):
     for step in itertools.count(PROLOGUE, stride):
         values, was_hit = torch.zeros(40_000), torch.zeros(1)
         with c.split(0) as each:
+            c.barrier()  # or rank 1 may learn of the interrupt while it is still in `split`
             each._watch.timeout = 60
             call = prepare(each, values)
             try:
