@@ -19,12 +19,15 @@ WITH_NCCL = [*BACKENDS, "nccl"]
 ON_GPUS = pytest.param("nccl on GPUs", marks=pytest.mark.gpu)
 
 
-def real_gpu_workers(count):
+def pass_for_another_host(name=None):
     """NCCL lets ranks share a card if it takes them to be on different hosts."""
+    os.environ.update(NCCL_HOSTID=f"host-{name or os.getpid()}", NCCL_SOCKET_IFNAME="lo")
+
+
+def real_gpu_workers(count):
     group = comm.WorkerGroup(count, launcher="mp")
     for rank, worker in enumerate(group.workers):
-        host = f"host-{rank // torch.cuda.device_count()}"
-        worker.execute(lambda h: os.environ.update(NCCL_HOSTID=h, NCCL_SOCKET_IFNAME="lo"), host)
+        worker.execute(pass_for_another_host, 1 + rank // torch.cuda.device_count())
     return group
 
 

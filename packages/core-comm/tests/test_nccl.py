@@ -4,14 +4,18 @@ The conformance and failure suites run on it too.
 """
 
 import ast
+import contextlib
 import inspect
+import logging
 import os
+import re
 import signal
 import sys
 import threading
 import time
 import warnings
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -30,7 +34,7 @@ from testkit.ranks import on_ranks, start_ranks
 
 @pytest.fixture(scope="module")
 def everyone():
-    with comm.WorkerGroup(7) as group:
+    with comm.WorkerGroup(9) as group:
         yield group.workers
 
 
@@ -229,6 +233,107 @@ def test_a_kernel_that_ends_on_an_aborted_peers_rubbish_is_not_trusted(workers, 
     on_ranks(workers[:2], "nccl", work)
 
 
+@contextlib.contextmanager
+def allreduce_blocked(until):
+    """As NCCL's does while it connects to a peer."""
+    allreduce = nccl.NcclCommunicator.allReduce
+
+    def blocked(self, *args):
+        with self._call(args[-1]):
+            until()
+        allreduce(self, *args)
+
+    with mock.patch.object(nccl.NcclCommunicator, "allReduce", blocked):
+        yield
+
+
+def test_an_abort_waits_for_a_call_that_is_inside_nccl(workers):
+    def work(c):
+        def abort_and_linger():
+            c.abort()
+            time.sleep(2)
+            assert len(nccl.alive) == 1
+
+        with allreduce_blocked(abort_and_linger) if c.rank == 0 else contextlib.nullcontext():
+            c.allreduce(torch.ones(2))
+        c.barrier()
+
+    own, peers = (future.exception() for future in start_ranks(workers[:2], "nccl", work))
+    assert (type(own), type(peers)) == (comm.ClosedError, comm.PeerLostError)
+    assert on_ranks(workers[:2], "nccl", lambda c: c.rank) == [0, 1]
+
+
+@pytest.mark.parametrize("call", ["allreduce", "first send"])
+def test_a_worker_ends_if_its_call_never_leaves_nccl(workers, victims, call, tmp_path):
+    def work(c):
+        if c.rank == 1:
+            # It agrees to the call, and then never makes its own.
+            with mock.patch.object(nccl.NcclCommunicator, "_transfer"):
+                if call == "first send":
+                    c.recv((2,), torch.float32, 0)
+                else:
+                    c.allreduce(torch.ones(2))
+                c.barrier()
+        logging.getLogger("rankwise").addHandler(logging.FileHandler(tmp_path / "log"))
+        nccl.NcclCommunicator.abort = note_abort
+        with allreduce_blocked(threading.Event().wait), contextlib.suppress(comm.RankwiseError):
+            c.send(torch.ones(2), 1) if call == "first send" else c.allreduce(torch.ones(2))
+        threading.Event().wait()
+
+    def note_abort(communicator):
+        if communicator._calling.locked():
+            (tmp_path / "aborted").touch()
+
+    own, peers = start_ranks([next(victims), workers[0]], "nccl", work, timeout=2)
+    with pytest.raises(comm.PeerLostError, match=f"exited with status {os.EX_SOFTWARE}"):
+        own.result()
+    assert isinstance(peers.exception(), comm.CollectiveTimeoutError)
+    assert re.search(
+        r"rank 0's communicator was broken by CollectiveTimeoutError .* this process ends",
+        (tmp_path / "log").read_text(),
+    )
+    assert not (tmp_path / "aborted").exists()
+
+
+def test_communicators_share_no_stream_and_pass_theirs_on(workers):
+    def work(c):
+        def streams_of(parts):
+            return {s for each in parts for s in (each.send_stream, each.recv_stream)} | {
+                each._side_stream for each in parts
+            }
+
+        parts = [c.split(0) for _ in range(12)]
+        ours = streams_of([c, *parts])
+        torchs = {torch.cuda.Stream(priority=each) for each in (0, -1) for _ in range(40)}
+        assert (len(ours), len(torchs), ours & torchs) == (39, 64, set())
+        for each in parts:
+            each.destroy()
+        with c.split(0) as later:
+            assert streams_of([later]) <= streams_of(parts)
+
+    on_ranks(workers[:2], "nccl", work)
+
+
+@pytest.mark.parametrize("is_held", [True, False])
+def test_a_tensor_of_another_stream_may_be_dropped_only_because_it_is_held(workers, is_held):
+    """Without the hold it is a use after free, which the double must notice."""
+
+    def work(c):
+        tensors = [torch.ones(2)]
+        with torch.cuda.stream(torch.cuda.Stream()):
+            gate = hold_stream()
+            with contextlib.nullcontext() if is_held else c._unchecked():
+                c.allreduce(tensors.pop())
+            gate.set()
+            c.barrier()
+        found = list(nccl.violations)
+        nccl.violations.clear()
+        return found
+
+    expected = [] if is_held else ["a kernel used memory that was freed"]
+    assert on_ranks(workers[:2], "nccl", work) == [expected] * 2
+
+
 def test_collectives_that_go_on_do_not_put_off_a_sends_deadline(workers):
     def work(c):
         c.send(torch.ones(1), 1) if c.rank == 0 else c.recv((1,), torch.float32, 0)
@@ -308,6 +413,21 @@ def test_auto_picks_nccl_once_each_rank_has_its_own_gpu_and_still_takes_host_ten
     assert joined("auto", own_gpu, work) == [(("nccl", [2, 2]), [])] * 2
     assert joined("auto", lambda *_: None) == [("shm", [])] * 2
     assert joined("host", own_gpu) == [("shm", [])] * 2
+
+
+@pytest.mark.parametrize("backend", ["auto", "host"])
+def test_auto_warns_once_of_gpu_tensors_that_go_through_host_memory(joined, backend):
+    class OnGpu(torch.Tensor):
+        is_cpu = False
+
+    def work(c):
+        for _ in range(2):
+            c.allreduce(x := torch.ones(2).as_subclass(OnGpu))
+        return c.backend, x.tolist()
+
+    for result, said in joined(backend, lambda *_: None, work):
+        assert result == ("shm", [2, 2])
+        assert ["host memory" in each for each in said] == [True] * (backend == "auto")
 
 
 @pytest.mark.parametrize("masks", [("1", "1"), ("GPU-1", "1,0"), ("MIG-1-a", "MIG-1-b")])

@@ -14,12 +14,16 @@ from testkit import pretend
 from testkit.actors import Box, ask, local_actors, pid_of
 from testkit.pretend import cuda, nccl
 from testkit.processes import eventually
+from testkit.ranks import pass_for_another_host
 
 
 class GpuBox(Box):
     def settle(self, index, is_real):
         if not is_real:
             pretend.gpus_for_good()
+        elif torch.cuda.device_count() == 1:
+            pass_for_another_host()
+            index = 0
         if index is not None:
             torch.cuda.set_device(index)
             torch.cuda.set_stream(torch.cuda.Stream())
@@ -53,7 +57,7 @@ def real():
         yield actors
 
 
-@pytest.fixture(params=["pretending", pytest.param("real", marks=pytest.mark.multi_gpu)])
+@pytest.fixture(params=["pretending", pytest.param("real", marks=pytest.mark.gpu)])
 def pair(request):
     return request.getfixturevalue(request.param)[:2]
 
@@ -122,7 +126,7 @@ def test_methods_run_on_the_actors_device_and_stream(pair):
 
     with dag.compile(pair[1].call.bind(where, dag.InputNode())) as compiled:
         assert compiled.execute(0).get(60) == ask(pair[1], where)
-    assert ask(pair[1], where)[0] == 1
+    assert ask(pair[1], where)[0] == ask(pair[1], lambda _: 1 % torch.cuda.device_count())
 
 
 def test_graphs_that_share_gpus_take_turns(pair):

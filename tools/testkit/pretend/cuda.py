@@ -2,7 +2,8 @@
 
 Each stream is a thread, and NCCL's calls really run there, later. torch's own operations run at
 once, but first wait for the current stream and for no other. So code that forgets to order two
-streams computes on stale values, as it would on a GPU.
+streams computes on stale values, as it would on a GPU. `Stream()` deals out 32 streams in turn, as
+torch's does.
 """
 
 import collections
@@ -19,13 +20,16 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
+from rankwise.comm import _cuda, _gpus
 from rankwise.comm._gpus import Gpu
 from rankwise.comm.devices import visible_ids
 
 _here = threading.local()
-_state = types.SimpleNamespace(cards=0, is_initialized=False, capture=None, defaults={})
+_state = types.SimpleNamespace(cards=0, is_initialized=False, capture=None, defaults={}, pools={})
 streams = weakref.WeakValueDictionary()  # by pointer
 _pointers = itertools.count(1)
+_pointed_to = weakref.WeakValueDictionary()  # storages, by address
+_POOL_STREAMS = 32
 
 
 class Event:
@@ -38,13 +42,11 @@ class Event:
 
 
 class Stream:
-    def __init__(self, device=None, priority=0):
-        self.index = current_device() if device is None else device
+    def __init__(self, index):
+        self.index = index
         self.device = torch.device("cuda", self.index)
         self.cuda_stream = next(_pointers)
         self._jobs, self._is_running, self._lock = queue.SimpleQueue(), False, threading.Lock()
-        # CUDA's allocator reuses memory in the stream's order, and the CPU's at once.
-        self.recent = collections.deque(maxlen=32)
         streams[self.cuda_stream] = self
 
     def enqueue(self, job):
@@ -92,6 +94,67 @@ class Stream:
         self.record_event().reached.wait()
 
 
+def _from_pool(device=None, priority=0):
+    index = current_device() if device is None else getattr(device, "index", device)
+    if (index, priority) not in _state.pools:
+        pool = itertools.cycle([Stream(index) for _ in range(_POOL_STREAMS)])
+        _state.pools.setdefault((index, priority), pool)
+    return next(_state.pools[index, priority])
+
+
+class _Driver:
+    """What `libcuda` does to make a stream. A context is its device's index, plus one."""
+
+    def __init__(self):
+        self.created = {}
+
+    def cuDeviceGet(self, device, ordinal):
+        device.contents.value = ordinal
+        return 0 if ordinal < len(_cards()) else 101
+
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        context.contents.value = device.value + 1
+
+    def cuCtxPushCurrent_v2(self, context):
+        vars(_here).setdefault("contexts", []).append(context.value)
+
+    def cuCtxPopCurrent_v2(self, context):
+        context.contents.value = _here.contexts.pop()
+
+    def cuStreamCreateWithPriority(self, pointer, flags, priority):
+        assert flags == 1, "any other stream waits for the default one"
+        stream = Stream(_here.contexts[-1] - 1)
+        self.created[stream.cuda_stream] = stream
+        pointer.contents.value = stream.cuda_stream
+
+    def wrap(self, pointer, device):
+        assert self.created[pointer].index == device
+        return self.created[pointer]
+
+
+class Memory:
+    """What a queued kernel points to. It is kept from the CPU's allocator, to do no real harm.
+
+    CUDA's allocator may give freed memory at once to the stream that it was allocated on.
+    """
+
+    def __init__(self, pointer, stream):
+        (self._storage,) = (
+            storage
+            for address, storage in list(_pointed_to.items())
+            if address <= pointer < address + storage.nbytes()
+        )
+        self._stream, self._is_captured = stream, stream._is_capturing()
+
+    def may_be_reused(self):
+        """To be asked while the kernel runs."""
+        home = getattr(self._storage, "home", None) or _default_stream(self._stream.index)
+        if isinstance(home, Graph) or torch._C._storage_Use_Count(self._storage._cdata) > 1:
+            return False
+        # A stream that is busy may be waiting for this very kernel.
+        return self._is_captured or not home._is_running
+
+
 class Graph:
     """Of NCCL's calls only."""
 
@@ -106,7 +169,7 @@ class Graph:
 @contextlib.contextmanager
 def _graph(graph):
     current_stream().synchronize()
-    with _use_stream(Stream()):
+    with _use_stream(_from_pool()):
         graph.streams, _state.capture = {current_stream()}, graph
         try:
             yield
@@ -157,6 +220,10 @@ def current_stream(device=None):
     index = current_device() if device is None else getattr(device, "index", device)
     if chosen := vars(_here).get(f"stream {index}"):
         return chosen
+    return _default_stream(index)
+
+
+def _default_stream(index):
     return _state.defaults.get(index) or _state.defaults.setdefault(index, Stream(index))
 
 
@@ -208,22 +275,38 @@ class _AfterTheStream(TorchFunctionMode):
         is_download = function == torch.Tensor.is_cpu.__get__
         if _state.is_initialized and (function.__name__ not in self.ABOUT_FORM or is_download):
             current_stream().synchronize()
-        elif _state.is_initialized and function.__name__ == "data_ptr":
-            current_stream().recent.append(args[0].untyped_storage())
-        return function(*args, **kwargs or {})
+        result = function(*args, **kwargs or {})
+        if _state.is_initialized and function.__name__ == "data_ptr":
+            storage = args[0].untyped_storage()
+            _pointed_to[storage.data_ptr()] = storage
+        elif _state.is_initialized and _is_new(result, args):
+            stream = current_stream()
+            result.untyped_storage().home = _state.capture if stream._is_capturing() else stream
+        return result
+
+
+def _is_new(result, args):
+    def memory(each):
+        is_dense = type(each) is torch.Tensor and each.layout is torch.strided
+        return each.untyped_storage() if is_dense else None
+
+    return memory(result) is not None and all(memory(x) is not memory(result) for x in args)
 
 
 @contextlib.contextmanager
 def installed(cards):
     _state.cards, _state.is_initialized, _state.defaults = cards, False, {}
+    _state.pools, driver = {}, _Driver()
     functions = {
         "CUDAGraph": Graph,
-        "Stream": Stream,
+        "ExternalStream": driver.wrap,
+        "Stream": _from_pool,
         "current_device": current_device,
         "current_stream": current_stream,
         "device_count": lambda: len(_cards()),
         "get_device_properties": _properties,
         "graph": _graph,
+        "init": current_device,
         "is_available": lambda: bool(_cards()),
         "is_current_stream_capturing": lambda: current_stream()._is_capturing(),
         "is_initialized": lambda: _state.is_initialized,
@@ -234,6 +317,8 @@ def installed(cards):
     with (
         mock.patch.object(torch.version, "cuda", "13.0"),
         mock.patch.multiple(torch.cuda, **functions),
+        mock.patch.object(_cuda, "_driver", return_value=driver),
+        mock.patch.object(_gpus, "_spare_streams", collections.defaultdict(list)),
         mock.patch.multiple(
             Gpu,
             device=torch.device("cpu"),

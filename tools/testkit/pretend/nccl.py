@@ -3,7 +3,8 @@
 It is as unkind as NCCL. A call waits for its peers until it is aborted, dead or not. A send waits
 for its receive. A communicator's calls run one after another, whatever their streams. A peer's
 first transfer blocks the host. Half types are rounded after every addition, and NaN loses to
-numbers. Whatever NCCL forbids is added to `violations`, and raised.
+numbers. A kernel needs its memory until it has run. Whatever NCCL forbids is added to
+`violations`, and raised.
 """
 
 import contextlib
@@ -110,6 +111,7 @@ class NcclCommunicator:
             lambda rank: ctypes.string_at(sendbuf + rank * size, size),
             lambda rows: _write(recvbuf, _fold(rows, datatype, op)),
             stream,
+            [sendbuf, recvbuf],
         )
 
     def allGather(self, sendbuf, recvbuf, count, datatype, stream):
@@ -120,6 +122,7 @@ class NcclCommunicator:
             lambda rank: ctypes.string_at(sendbuf, size),
             lambda rows: _write(recvbuf, b"".join(rows)),
             stream,
+            [sendbuf, recvbuf],
         )
 
     def broadcast(self, sendbuff, recvbuff, count, datatype, root, stream):
@@ -129,6 +132,7 @@ class NcclCommunicator:
             lambda rank: ctypes.string_at(sendbuff, size) if self._rank == root else b"",
             lambda rows: _write(recvbuff, rows[root]),
             stream,
+            [sendbuff, recvbuff],
         )
 
     def send(self, sendbuf, count, datatype, peer, stream):
@@ -144,11 +148,11 @@ class NcclCommunicator:
 
     def abort(self):
         _require(self in alive, "one abort or destroy")
+        _require(not self._calling.locked(), "no abort or destroy during a call")
         alive.remove(self)
         self._wires.close()
 
     def destroy(self):
-        _require(not self._calling.locked(), "no destroy during a call")
         if self._last is not None:
             self._last.wait()
         self.abort()
@@ -165,15 +169,16 @@ class NcclCommunicator:
             lambda rank: ctypes.string_at(sendbuf, size) if rank in ranks else b"",
             lambda rows: self._rank in ranks and _write(recvbuf, _fold(rows, datatype, op)),
             stream,
+            [sendbuf, recvbuf],
         )
 
-    def _collective(self, form, part_for, finish, stream):
+    def _collective(self, form, part_for, finish, stream, buffers):
         def kernel():
             parts = [part_for(rank) for rank in range(self._size)]
             finish(self._wires.exchange("collective", form, parts))
 
         with self._call(stream):
-            self._launch(stream, kernel)
+            self._launch(stream, kernel, buffers)
 
     def _point_to_point(self, stream, transfer):
         if getattr(_group, "transfers", None) is not None:
@@ -205,7 +210,7 @@ class NcclCommunicator:
             for kind, peer in new:
                 wires.take(peer, "connect send" if kind == "recv" else "connect recv", None)
             self._connected |= new
-            self._launch(stream, kernel)
+            self._launch(stream, kernel, [transfer[2] for transfer in transfers])
 
     @contextlib.contextmanager
     def _call(self, stream):
@@ -219,16 +224,19 @@ class NcclCommunicator:
         finally:
             self._calling.release()
 
-    def _launch(self, pointer, kernel):
+    def _launch(self, pointer, kernel, buffers):
         stream, before, done = cuda.streams[pointer], self._last, threading.Event()
         if not stream._is_capturing():
             self._last = done
+        memories = [cuda.Memory(buffer, stream) for buffer in buffers]
 
         def run():
             try:
                 if before is not None:
                     before.wait()
                 kernel()
+                if any(memory.may_be_reused() for memory in memories):
+                    violations.append("a kernel used memory that was freed")
             except Aborted:
                 pass  # the stream goes on, and the buffers hold whatever they hold
             except ValueError as mismatch:

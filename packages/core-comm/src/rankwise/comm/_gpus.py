@@ -1,21 +1,24 @@
 """This process's GPUs: which it was given, and what torch calls them."""
 
-import ctypes
-import functools
+import collections
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from rankwise.comm import _cuda
 from rankwise.comm._place import boot_id
 from rankwise.comm._workers import ray_runtime
 from rankwise.comm.devices._masks import device_indices, gpu_variable, mask_update, visible_ids
 
-_RELAXED_CAPTURE_MODE = 2
-_NOT_READY = 600
+_AHEAD_OF_COMPUTE = -1
 
 _taken: list[str] = []
+# By device. None is ever destroyed, since torch's allocator remembers each.
+_spare_streams: dict[int, list[torch.cuda.Stream]] = collections.defaultdict(list)
 
 
 def local_ids() -> list[str]:
@@ -87,24 +90,37 @@ class Gpu:
     def stream(self) -> torch.cuda.Stream:
         return torch.cuda.current_stream(self.index)
 
+    @contextlib.contextmanager
+    def own_stream(self) -> Iterator[torch.cuda.Stream]:
+        """One that nothing else uses meanwhile, and that goes first, since a peer waits too.
+
+        `torch.cuda.Stream()` deals out the same 32 in turn, and a kernel that waits for a peer
+        would hold up whoever else was dealt its stream.
+        """
+        spares = _spare_streams[self.index]
+        try:
+            stream = spares.pop()
+        except IndexError:
+            torch.cuda.init()
+            pointer = _cuda.create_stream(self.index, _AHEAD_OF_COMPUTE)
+            stream = torch.cuda.ExternalStream(pointer, self.index)
+        try:
+            yield stream
+        finally:
+            spares.append(stream)
+
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cuda and tensor.get_device() == self.index
 
     def has_reached(self, event: torch.cuda.Event) -> bool:
         """Unlike `event.query()`, this lets other threads run if the driver blocks."""
-        status: int = _driver().cuEventQuery(ctypes.c_void_p(event.cuda_event))
-        return status == 0 or (status != _NOT_READY and event.query())
+        status = _cuda.query_event(event.cuda_event)
+        return status == 0 or (status != _cuda.NOT_READY and event.query())
 
     def adopt_thread(self) -> None:
         """For a background thread, whose look at an event would spoil another's graph capture."""
         torch.cuda.set_device(self.index)
-        mode = ctypes.c_int(_RELAXED_CAPTURE_MODE)
-        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+        _cuda.relax_capture_mode()
 
 
 def card_in_use() -> str | None:

@@ -1,7 +1,6 @@
 """Handing a job with GPU tensors to another thread, whose current streams are not the caller's."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -11,8 +10,6 @@ from torch import Tensor
 from rankwise.comm._gpus import Gpu
 
 T = TypeVar("T")
-
-_this_thread = threading.local()
 
 
 def gpus_of(tensors: Sequence[Tensor]) -> list[Gpu]:
@@ -42,13 +39,15 @@ def after_queued_work(job: Callable[..., T], gpus: list[Gpu]) -> Callable[..., T
     events = [gpu.stream().record_event() for gpu in gpus]
 
     def run(*args: object) -> T:
-        streams = list(map(_side_stream, gpus))
-        for stream, event in zip(streams, events, strict=True):
-            stream.wait_event(event)
-        with _using(streams):
-            result = job(*args)
-        for stream in streams:
-            stream.synchronize()
+        with contextlib.ExitStack() as borrowed:
+            # On the default stream, a copy would wait for all that the caller queues later, too.
+            streams = [borrowed.enter_context(gpu.own_stream()) for gpu in gpus]
+            for stream, event in zip(streams, events, strict=True):
+                stream.wait_event(event)
+            with _using(streams):
+                result = job(*args)
+            for stream in streams:
+                stream.synchronize()
         return result
 
     return run
@@ -59,11 +58,3 @@ def _using(streams: list[torch.cuda.Stream]) -> contextlib.ExitStack:
     for stream in streams:
         stack.enter_context(torch.cuda.stream(stream))
     return stack
-
-
-def _side_stream(gpu: Gpu) -> torch.cuda.Stream:
-    """On the default stream, a copy would wait for all that the caller queues later, too."""
-    streams: dict[Gpu, torch.cuda.Stream] = vars(_this_thread).setdefault("streams", {})
-    if gpu not in streams:
-        streams[gpu] = torch.cuda.Stream(gpu.index)
-    return streams[gpu]

@@ -34,9 +34,8 @@ class NcclCommunicator(ManagedCommunicator):
     ) -> None:
         super().__init__(rank, world_size, "nccl", transport, subgroup)
         self._gpu, self._device, self._takes_host_tensors = gpu, gpu.device, takes_host_tensors
-        # Ahead of compute, since a peer is waiting too.
         self.send_stream, self.recv_stream, self._side_stream = (
-            torch.cuda.Stream(gpu.index, priority=-1) for _ in range(3)
+            transport.watchdog.borrow_stream() for _ in range(3)
         )
         self._own_streams = {"send": self.send_stream, "recv": self.recv_stream}
         # Made after the base class's finaliser, so that it runs before.

@@ -67,8 +67,8 @@ class NcclTransport:
         if self._is_checked():
             self._agreement.on_collective(call, [])
         if call.count:
-            launch = (self._launcher.collective, call, send, recv, shares)
-            self._queue(self._everyone, Pending(call, self._peers, (send, recv)), *launch)
+            launch = (self._launcher.collective, self._everyone, call, send, recv, shares)
+            self._queue(Pending(call, self._peers, (send, recv)), *launch)
 
     def gather(self, kind: int, numbers: list[int]) -> list[list[int]]:
         return self._agreement.on_collective(Call(kind), numbers)
@@ -123,20 +123,20 @@ class NcclTransport:
     def _transfer(self, call: Call, role: int, peer: int, tensor: Tensor) -> None:
         if call.count:
             pending = Pending(call, [peer], [tensor])
-            self._queue(self._pairs[role, peer], pending, self._mover(role), tensor, 1 - role)
+            self._queue(pending, self._mover(role), self._pairs[role, peer], tensor, 1 - role)
 
     def _mover(self, role: int) -> Callable[..., None]:
         return self._launcher.send if role == _SENDER else self._launcher.recv
 
-    def _queue(self, handle: Handle, pending: Pending, *launch: Any) -> None:
+    def _queue(self, pending: Pending, launch: Callable[..., None], *args: Any) -> None:
         if torch.cuda.is_current_stream_capturing():
             self.watchdog.was_captured = True
-            handle.call(*launch)
+            launch(*args)
             return
         if not self.holds_tensors:
             pending.tensors = ()
         with self.watchdog.watching(pending):
-            handle.call(*launch)
+            launch(*args)
             pending.end = self._gpu.stream().record_event()
 
     def _pair_up(self, call: Call, role: int, peer: int, unique_id: list[int]) -> None:
@@ -147,14 +147,15 @@ class NcclTransport:
             # NCCL's first transfer blocks until the peer makes its own, so it is made here.
             with torch.cuda.stream(stream):
                 byte = torch.empty(1, dtype=torch.uint8, device=self._gpu.device)
-                handle.call(self._mover(role), byte, 1 - role)
+                self._mover(role)(handle, byte, 1 - role)
             return handle
 
         self._pairs[role, peer] = self._connect(Pending(call, [peer]), connect)
 
     def _join(self, size: int, unique_id: list[int], rank: int) -> Handle:
         self._gpu.adopt_thread()
-        return self.watchdog.adopt(Handle(self._library.connect(size, unique_id, rank), self._gpu))
+        communicator = self._library.connect(size, unique_id, rank)
+        return self.watchdog.adopt(Handle(communicator, self._gpu, self.watch))
 
     def _connect(self, pending: Pending, connect: Callable[[], Handle]) -> Handle:
         """On another thread, which is left behind if a peer never comes."""

@@ -36,6 +36,7 @@ class Watchdog:
         self._handles: list[Handle] = []
         self._adopting = threading.Lock()
         self._has_closed = False
+        self._streams = contextlib.ExitStack()
         self._backlog = Backlog(gpu)
         self._queued = self._trusted = 0  # counts of calls; the trusted are known to have worked
         # A replayed CUDA graph passes no call through here, and so may be waiting at any time.
@@ -52,6 +53,10 @@ class Watchdog:
             if self._has_closed:
                 handle.end(abort=True)
         return handle
+
+    def borrow_stream(self) -> torch.cuda.Stream:
+        """Until NCCL has ended, when no kernel waits there any more."""
+        return self._streams.enter_context(self._gpu.own_stream())
 
     @contextlib.contextmanager
     def watching(self, pending: Pending) -> Iterator[None]:
@@ -183,3 +188,4 @@ class Watchdog:
         for ending in endings:
             ending.join()
         self._backlog.clear()  # only now is no kernel using their tensors
+        self._streams.close()
