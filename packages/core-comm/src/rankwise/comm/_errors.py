@@ -32,6 +32,10 @@ class ClosedError(RankwiseError):
     """The object was closed, or broken by an earlier error."""
 
 
+class UnplaceableError(RankwiseError, ValueError):
+    """The workers ask for what no node has, and no other node can come."""
+
+
 class WorkerDiedError(PeerLostError):
     """A first-hand report of a death, from the launcher."""
 

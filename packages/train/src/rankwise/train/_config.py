@@ -71,6 +71,7 @@ class ScalingConfig:
             "SPREAD" if spread else self.placement_strategy,
             self.label_selector,
             together=self.min_workers == self.max_workers,
+            fewest=self.min_workers,
             idle=self.num_spare_workers,
         )
 

@@ -6,9 +6,11 @@ A bundle outlives its actor, and Ray moves it if its node dies, so a replacement
 import os
 from typing import Any
 
+from rankwise.comm import _gpus
 from rankwise.comm._channels.codec import snapshot
+from rankwise.comm._errors import UnplaceableError
 from rankwise.comm._process import kill_when_this_process_ends
-from rankwise.comm._workers import ray_runtime, resident
+from rankwise.comm._workers import feasibility, ray_runtime, resident
 from rankwise.comm._workers.link import LinkBroken, frozen
 from rankwise.comm._workers.ray_freezes import FreezeWatch
 from rankwise.comm._workers.request import Request
@@ -16,6 +18,7 @@ from rankwise.comm._workers.request import Request
 # A bundle can't be empty, and workers that ask for nothing should fit anywhere.
 _TOKEN_RESOURCES = {"CPU": 0.001}
 _ANY_BUNDLE = -1
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dri", "/dev/dxg")  # NVIDIA, AMD, Intel, WSL
 
 
 class RankwiseWorker:
@@ -32,9 +35,32 @@ class RankwiseWorker:
         return resident.answer(snapshot(request))  # Ray turns bytearrays into bytes
 
 
+def _connect_for(request: Request) -> Any:
+    """On a cluster of our own, workers that have no place now would wait for one for ever."""
+    is_new = ray_runtime.would_start_cluster()
+    if is_new and (problem := feasibility.before_starting(request, _may_have_gpu())):
+        raise UnplaceableError(problem)
+    ray = ray_runtime.connect()
+    node = ray_runtime.private_node()
+    if node and (problem := feasibility.on_one_node(request, node["Resources"], node["Labels"])):
+        if is_new:
+            ray.shutdown()  # or a corrected request would be sent there too
+        raise UnplaceableError(problem)
+    return ray
+
+
+def _may_have_gpu() -> bool:
+    """Ray also finds GPUs that this torch can't use, and takes resources from a variable."""
+    return bool(
+        _gpus.local_ids()
+        or any(map(os.path.exists, _GPU_DEVICES))
+        or os.environ.get("RAY_OVERRIDE_RESOURCES")
+    )
+
+
 class RayLaunch:
     def __init__(self, request: Request) -> None:
-        self.ray = ray = ray_runtime.connect()
+        self.ray = ray = _connect_for(request)
         self._request, self._job = request, self._current_job()
         self._actor_class = ray.remote(RankwiseWorker)
         self._resources = {name: n for name, n in request.resources.items() if n}
@@ -77,6 +103,8 @@ class RayLaunch:
             return f"{asked}, in a placement group of {group.bundle_specs}"
         if group is not None and self.ray.util.placement_group_table(group)["state"] == "CREATED":
             return None
+        if misspelt := feasibility.misspelling(request, self.ray.cluster_resources()):
+            return misspelt
         total, free = (
             {name: amounts.get(name, 0) for name in self._resources}
             for amounts in (self.ray.cluster_resources(), self.ray.available_resources())

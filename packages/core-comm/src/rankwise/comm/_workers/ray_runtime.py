@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib.util
 import itertools
 import logging
 import os
@@ -16,6 +17,8 @@ from rankwise.comm._errors import RankwiseError
 from rankwise.comm._process import children_of, kill_when_this_process_ends
 
 _REACH_SECONDS = 5.0
+
+_private_nodes: set[str] = set()  # of the clusters that `connect` started
 
 
 def load() -> Any:
@@ -62,14 +65,28 @@ def actors_event_loop() -> asyncio.AbstractEventLoop | None:
     return cast(asyncio.AbstractEventLoop, loop)
 
 
+def would_start_cluster() -> bool:
+    """As Ray decides it: "local" asks for a new cluster even if one is running."""
+    if running():
+        return False
+    address = os.environ.get("RAY_ADDRESS")
+    if not address and importlib.util.find_spec("ray"):
+        from ray._private.utils import read_ray_address
+
+        address = read_ray_address()
+    return (address or "local") == "local"
+
+
+def private_node() -> dict[str, Any] | None:
+    """The one node of the cluster in use, if `connect` started that. No other can join it."""
+    return next((node for node in load().nodes() if node["NodeID"] in _private_nodes), None)
+
+
 def connect() -> Any:
     """Ray, connected to the cluster that is running, or else to a new one on this machine."""
     ray = load()
     if not ray.is_initialized():
-        from ray._private.utils import read_ray_address
-
-        # As Ray decides it: "local" asks for a new cluster even if one is running.
-        has_cluster = (os.environ.get("RAY_ADDRESS") or read_ray_address() or "local") != "local"
+        has_cluster = not would_start_cluster()
         try:
             with contextlib.nullcontext() if has_cluster else private_cluster():
                 ray.init(include_dashboard=False, logging_level=logging.ERROR)
@@ -79,6 +96,7 @@ def connect() -> Any:
                 "if one was started here and is gone"
             ) from error
         if not has_cluster:
+            _private_nodes.add(ray.get_runtime_context().get_node_id())
             # Orphaned by a SIGKILL, Ray's agents would call their dead head for another minute.
             (raylet,) = ray._private.worker._global_node.all_processes["raylet"]
             for agent in children_of(raylet.process.pid):

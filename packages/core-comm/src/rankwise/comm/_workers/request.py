@@ -18,6 +18,7 @@ class Request:
     strategy: str = "PACK"
     labels: Labels = None
     together: bool = True  # all are placed at once or none is; otherwise each when there is room
+    fewest: int = 1  # how many are enough, if they are not placed together
     idle: int = 0  # how many of them stand by, and so need no share of the cores
     timeout: float = DEFAULT_TIMEOUT_SECONDS  # how long one may be frozen
     interrupt_kills: bool = False  # SIGINT ends a worker even in a call, which it otherwise fails

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from rankwise.comm import WorkerGroup, _clock
-from rankwise.comm._errors import WorkerDiedError
+from rankwise.comm._errors import UnplaceableError, WorkerDiedError
 from rankwise.comm._waiting import Deadline, wait_for_any, wait_for_futures
 from rankwise.comm._workers.pool import Pool
 from rankwise.comm._workers.results import gather
@@ -43,7 +43,10 @@ class Roster:
         self._patience = _environment.seconds(
             "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", scaling.start_timeout_s
         )
-        self.pool = Pool(request, scaling.launcher)
+        try:
+            self.pool = Pool(request, scaling.launcher)
+        except UnplaceableError as error:
+            raise TrainingFailedError(str(error)) from None
         self.members: dict[int, Worker] = {}  # by rank
         self._masks: dict[Worker, dict[str, str]] = {}
         self._warm_ups: dict[Worker, Future[None]] = {}
