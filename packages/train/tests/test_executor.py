@@ -7,18 +7,28 @@ import resource
 import sys
 import time
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import BatchSampler, DataLoader, SubsetRandomSampler
 
 from rankwise import comm, train
+from rankwise.comm._workers import ray_launch, ray_runtime
 from rankwise.train.jax import JaxConfig
 from rankwise.train.tensorflow import TensorflowConfig
-from rankwise.train.torch import TorchConfig, get_device, prepare_data_loader, prepare_model
+from rankwise.train.torch import (
+    TorchConfig,
+    TorchTrainer,
+    get_device,
+    prepare_data_loader,
+    prepare_model,
+)
 from testkit import pretend, processes
+from testkit.ranks import pass_for_another_host
 from testkit.training import load, rank, save
 
 
@@ -152,9 +162,18 @@ def trained(strategy, batches):
     return [getattr(p, "full_tensor", p.detach)() for p in model.parameters()]
 
 
+def check_training(executor, strategy, backend):
+    def work():
+        weights = trained(strategy, prepare_data_loader(DataLoader(samples, 4)))
+        assert (dist.get_backend(), {each.device for each in weights}) == (backend, {get_device()})
+        return [each.cpu() for each in weights]
+
+    samples = torch.linspace(-1, 1, 96).view(24, 4)
+    torch.testing.assert_close(run(executor, work), [trained(None, samples.split(8))] * 2)
+
+
 @pytest.mark.parametrize(("backend", "init_method"), [(None, "env"), ("gloo", "tcp")])
 def test_torch_trains_as_one_process_does(backend, init_method, caplog, monkeypatch):
-    samples = torch.linspace(-1, 1, 96).view(24, 4)
     config = TorchConfig(backend, init_method)
     with started(config) as executor:
         facts = run(executor, lambda: (dist.get_backend(), os.environ["RANK"], get_device().type))
@@ -162,11 +181,7 @@ def test_torch_trains_as_one_process_does(backend, init_method, caplog, monkeypa
         pids = [os.getpid(), *executor.worker_group.execute(os.getpid)]
         assert processes.listening_addresses(pids) == {"127.0.0.1"}
         for strategy in ("ddp", "fsdp"):
-            weights = run(
-                executor,
-                lambda s=strategy: trained(s, prepare_data_loader(DataLoader(samples, 4))),
-            )
-            torch.testing.assert_close(weights, [trained(None, samples.split(8))] * 2)
+            check_training(executor, strategy, backend or "rankwise")
 
         monkeypatch.setenv("TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S", "0")
         for _ in range(2):
@@ -175,24 +190,37 @@ def test_torch_trains_as_one_process_does(backend, init_method, caplog, monkeypa
         assert "did not shut down within 0 s" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("share", "backend"),
-    [
-        pytest.param(0.5, "gloo", marks=pytest.mark.gpu),
-        pytest.param(1, "nccl", marks=pytest.mark.multi_gpu),
-    ],
-)
-def test_gpus_train_as_one_cpu_does(share, backend):
-    def work(strategy):
-        weights = trained(strategy, prepare_data_loader(DataLoader(samples, 4)))
-        assert (dist.get_backend(), {each.device for each in weights}) == (backend, {get_device()})
-        return [each.cpu() for each in weights]
+def test_a_mesh_and_any_later_group_keep_the_runs_timeout():
+    def work():
+        def seconds(group):
+            return group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
 
-    samples = torch.linspace(-1, 1, 96).view(24, 4)
-    with started(TorchConfig(), GPU=share) as executor:
-        for strategy in ["ddp", "fsdp"] if backend == "nccl" else ["ddp"]:
-            weights = run(executor, lambda s=strategy: work(s))
-            torch.testing.assert_close(weights, [trained(None, samples.split(8))] * 2)
+        # With a GPU, torch gives a mesh a new group in place of Gloo's.
+        with mock.patch.object(torch.cuda, "is_available", return_value=True):
+            mesh = prepare_model(nn.Linear(2, 2), parallel_strategy="fsdp").weight.device_mesh
+        assert mesh.get_group() is dist.group.WORLD
+        grid = init_device_mesh("cpu", (2, 1))
+        return [seconds(group) for group in (mesh.get_group(), grid.get_group(0), dist.new_group())]
+
+    with started(TorchConfig("gloo", timeout_s=77)) as executor:
+        assert run(executor, work) == [[77] * 3] * 2
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_cpus_train_as_one_does(strategy):
+    with started(TorchConfig()) as executor:
+        check_training(executor, strategy, "rankwise")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_gpus_train_as_one_cpu_does(strategy, backend):
+    has_two = backend == "nccl" and torch.cuda.device_count() > 1
+    hook = pass_for_another_host if backend == "nccl" and not has_two else None
+    with started(TorchConfig(), hook, GPU=1 if has_two else 0.5) as executor:
+        check_training(executor, strategy, backend)
 
 
 @pytest.mark.parametrize(
@@ -248,6 +276,30 @@ def test_a_users_backend_trains(tmp_path):
 
     with started(AveragingConfig(str(tmp_path / "store"))) as executor:
         assert run(executor, work) == pytest.approx([3, 3], abs=1e-4)
+
+
+@pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="this machine has a GPU")
+@pytest.mark.parametrize(
+    ("scaling", "message"),
+    [
+        ({"use_gpu": True}, "ask for a GPU, and this machine has none"),
+        ({"num_workers": (1, 4), "use_gpu": True}, "this machine has none"),
+        ({"resources_per_worker": {"gpu": 1}}, "named 'gpu'; did you mean 'GPU'"),
+    ],
+)
+def test_what_this_machine_lacks_is_refused_before_ray_starts(scaling, message, tmp_path):
+    trainer = TorchTrainer(
+        lambda: None,
+        scaling_config=train.ScalingConfig(**scaling),
+        run_config=train.RunConfig(storage_path=tmp_path),
+    )
+    with (
+        mock.patch.dict(os.environ, RAY_TMPDIR=str(tmp_path)),
+        mock.patch.object(ray_launch, "_GPU_DEVICES", ()),
+        mock.patch.object(ray_runtime, "connect", side_effect=AssertionError("Ray was started")),
+        pytest.raises(train.TrainingFailedError, match=message),
+    ):
+        trainer.fit()
 
 
 def test_nccl_without_a_gpu_is_explained():

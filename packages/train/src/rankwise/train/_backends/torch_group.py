@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -119,10 +120,14 @@ def _join(name: str, config: TorchConfig, variables: dict[str, Any], ip: str) ->
             own_devices()[0]
         )  # for calls on this thread; the function's has its own
     address = f"tcp://{variables['MASTER_ADDR']}:{variables['MASTER_PORT']}"
+    timeout = stores.as_timedelta(config.timeout_s)
+    # Later groups, such as a device mesh's, take these and not the default group's.
+    for default in ("default_pg_timeout", "default_pg_nccl_timeout"):
+        _undo.enter_context(mock.patch.object(dist.distributed_c10d, default, timeout))
     dist.init_process_group(
         name,
         "env://" if config.init_method == "env" else address,
-        stores.as_timedelta(config.timeout_s),
+        timeout,
         variables["WORLD_SIZE"],
         variables["RANK"],
     )

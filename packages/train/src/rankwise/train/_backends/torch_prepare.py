@@ -36,16 +36,17 @@ def prepare_model(
         placement: dict[str, Any] = {"device_ids": [device]} if device.type == "cuda" else {}
         return nn.parallel.DistributedDataParallel(model, **placement | options)
 
-    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import fully_shard
 
     # FSDP2, unlike DDP, trusts the ranks to have made the same weights.
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         if not tensor.is_meta:
             torch.distributed.broadcast(tensor.detach(), 0)
-    options = {
-        "mesh": options.get("mesh") or init_device_mesh(device.type, (seat.world_size,))
-    } | options
+    if options.get("mesh") is None:
+        # Beside a GPU, `init_device_mesh` would trade Gloo for NCCL, which refuses a shared one.
+        world: Any = torch.distributed.group.WORLD
+        options = options | {"mesh": DeviceMesh.from_group(world, device.type)}
     for block in (*_blocks(model), model):
         fully_shard(block, **options)
     return model
