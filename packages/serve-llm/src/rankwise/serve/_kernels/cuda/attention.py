@@ -6,6 +6,7 @@ read once. A decoded token is a tile by itself, which would leave most of the GP
 split among several programs, and a second kernel merges what they found.
 """
 
+import builtins
 import math
 from typing import NamedTuple
 
@@ -22,6 +23,13 @@ _MOST_SPLITS = 32
 _PROGRAMS_PER_PROCESSOR = 4
 _MERGE_TILE = 4096
 _LEAST_SIDE = 16  # of a product on tensor cores
+
+if triton.knobs.runtime.interpret:
+
+    def range(*bounds):
+        """Triton 3.6's interpreter reads a loop's bounds in a way that newer NumPy refuses."""
+        numbers = (x.handle.data.item() if isinstance(x, tl.tensor) else x for x in bounds)
+        return builtins.range(*numbers)
 
 
 class _Shape(NamedTuple):
