@@ -1,6 +1,7 @@
 """A model's weights by role, in one form whichever family's checkpoint holds them."""
 
 import itertools
+import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -18,6 +19,8 @@ Shape = tuple[int, ...]
 ALL = slice(None)
 # As safetensors names them, and as torch does.
 _FLOATS = ("F16", "BF16", "F32", "F64", "float", "bfloat")
+# Of one made-up weight, since drawing billions takes minutes. A prime, so that rows differ.
+_MOST_DRAWN = 1_000_003
 
 
 def _roles(spec: ModelSpec) -> Mapping[str, tuple[Shape, bool]]:
@@ -162,7 +165,9 @@ class Weights:
     def _made_up(self, name: str) -> Tensor:
         """Seeded by name, so that every layout makes up the same model."""
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        return torch.empty(self._shapes[name]).uniform_(-0.03, 0.03, generator=generator)
+        count = math.prod(self._shapes[name])
+        drawn = torch.empty(min(count, _MOST_DRAWN)).uniform_(-0.03, 0.03, generator=generator)
+        return drawn.repeat(-(-count // _MOST_DRAWN))[:count].view(self._shapes[name])
 
 
 def _runs(rows: Sequence[int]) -> Iterator[slice]:
