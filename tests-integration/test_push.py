@@ -268,6 +268,30 @@ def test_only_the_weights_key_may_push(server, folder):
     assert ask(server) == before
 
 
+def test_a_push_past_16_open_ones_is_refused_until_one_ends(server, folder):
+    weights, before = other_weights(folder, seed=11), ask(server)
+    place = ["host", "network", None, "127.0.0.1"]
+    offer = {"rank": 0, "world_size": 2, "timeout": 100, "place": place, "holdings": []}
+    options = {"headers": {"Authorization": f"Bearer {KEY}"}, "timeout": 60, "stream": True}
+
+    def post(job):
+        return requests.post(f"{server.url}/push_weights", json=offer | {"job": job}, **options)
+
+    def has_room():
+        with post("probe") as answer:
+            return answer.status_code == 200
+
+    with contextlib.ExitStack() as waiting:
+        assert [waiting.enter_context(post(str(job))).status_code for job in range(16)] == [
+            200
+        ] * 16
+        with pytest.raises(ValueError, match="16 pushes are open"):
+            push(server, weights)
+        assert ask(server) == before
+    eventually(has_room)
+    assert push(server, weights) == ask(server)[0] != before[0]
+
+
 def test_a_rank_that_never_comes_is_named(server, trainers, folder):
     before, weights = ask(server), other_weights(folder, seed=12)
     with pytest.raises(comm.CollectiveTimeoutError, match="training rank 0 did not call") as late:

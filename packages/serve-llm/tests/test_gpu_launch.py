@@ -8,15 +8,20 @@ import pytest
 import torch
 
 from rankwise.comm import RankwiseError, _gpus
+from rankwise.comm._collectives.meeting import Meeting
+from rankwise.comm._workers.results import gather
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.executor import Executor
-from rankwise.serve._engine.launch import settle_device
+from rankwise.serve._engine.launch import settle_device, start_workers
 from rankwise.serve._engine.sizing import make_plan
 from rankwise.serve._models.model import read_model
 from rankwise.serve._models.source import ModelSource
 from rankwise.serve._worker.cards import room_on_card
+from testkit import pretend
 from testkit.clusters import add_node, ray_cluster
 from testkit.models import tiny_checkpoint
+
+GIB = 2**30
 
 
 @pytest.fixture
@@ -94,6 +99,72 @@ def test_on_ray_a_tensor_group_gets_the_gpus_of_one_node(gpus):
         assert (sorted([ids[:2], ids[2:]]), warns) == ([["90", "91"], ["92", "93"]], False)
         ids, warns = placement(tensor_parallel_size=5)
         assert (len(ids), warns) == (5, True)
+
+
+@contextlib.contextmanager
+def on_pretend_gpus(prepare=int, **options):
+    """An executor whose workers have pretend GPUs with 80 GiB, and have then run `prepare`."""
+
+    def pretend_with_room():
+        pretend.gpus_for_good()
+        torch.cuda.get_device_capability = lambda _: (9, 0)
+        torch.cuda.mem_get_info = lambda _: (80 * GIB, 80 * GIB)
+        prepare()
+
+    def start(plan):
+        group = start_workers(plan)
+        group.execute(pretend_with_room)
+        return group
+
+    with mock.patch("rankwise.serve._engine.executor.start_workers", start):
+        executor = Executor(plan_of(device="cuda", **options))
+    with contextlib.closing(executor):
+        yield executor
+
+
+def remove_cupy():
+    sys.modules["cupy"] = None
+
+
+@pytest.mark.parametrize(
+    ("ids", "tp", "pp"),
+    [(["MIG-1-a", "MIG-1-b"], 2, 1), pytest.param(["1", "2"], 2, 3, marks=pytest.mark.heavy)],
+)
+def test_ranks_share_a_card_as_their_communicators_see_it_and_need_no_cupy(gpus, ids, tp, pp):
+    gpus(*ids)
+    layout = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp}
+    with on_pretend_gpus(remove_cupy, **layout) as executor:
+        assert executor.size_cache() > 0
+        assert "through host memory" in list(executor._describe())[-1]
+        workers = executor.group.workers
+        meeting = Meeting([worker._place for worker in workers])
+        seats = zip(workers, executor._seats(meeting), strict=True)
+        joined = [w.execute_async(lambda s: s.invitation.accept().backend, s) for w, s in seats]
+        assert gather(joined) == ["shm"] * len(workers)
+
+
+def test_a_missing_cupy_is_found_before_the_model_loads(gpus):
+    gpus("1", "2")
+    with (
+        on_pretend_gpus(remove_cupy, pipeline_parallel_size=2) as executor,
+        pytest.raises(RankwiseError, match=r"pip install cupy-cuda13x.* or serve on one GPU"),
+    ):
+        executor.size_cache()
+
+
+def test_restarted_workers_load_only_once_the_old_ones_memory_is_back(gpus):
+    def free_memory_slowly():
+        sys.rooms = [0, GIB, 80 * GIB]
+        torch.cuda.mem_get_info = lambda _: (sys.rooms.pop(0), 80 * GIB)
+
+    gpus("1")
+    with on_pretend_gpus(free_memory_slowly) as executor:
+        with (
+            mock.patch.object(executor.group, "create", side_effect=InterruptedError),
+            pytest.raises(InterruptedError),
+        ):
+            executor.load(8, on_failure=int)
+        assert executor.group.execute(lambda: sys.rooms) == [[]]
 
 
 def test_a_gpu_before_ampere_is_refused():

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from rankwise.comm import RankwiseError
 from rankwise.comm._place import Place
 from rankwise.comm._waiting import Deadline
-from rankwise.comm._weights.boxes import route
+from rankwise.comm._weights.boxes import route, volume
 from rankwise.comm._weights.holdings import holdings_of
 from rankwise.comm._weights.protocol import Offer, Route, Routes
 from rankwise.comm._weights.transfer import sending
@@ -16,6 +17,7 @@ from rankwise.serve._models.model import read_model
 from rankwise.serve._models.source import ModelSource
 from rankwise.serve._models.weights import Weights
 from rankwise.serve._step import Chunk
+from rankwise.serve._worker import intake
 from rankwise.serve._worker.stage import Seat, Stage
 from testkit.models import FAMILIES, random_tokens, tiny_checkpoint
 from testkit.processes import eventually
@@ -67,3 +69,16 @@ def test_pushed_slices_equal_loaded_ones(family, rank, eager, tmp_path):
     _, fresh = lone_rank(saved(weights, folder, tmp_path), rank, eager)
     assert torch.equal(logits(stage), logits(fresh))
     assert not torch.equal(logits(stage), before)
+
+
+def test_a_push_is_refused_if_a_rank_has_no_room_for_it_beside_the_old_weights(monkeypatch):
+    _, stage = lone_rank(tiny_checkpoint("llama"), 0, eager=False)
+    before, needed = logits(stage), 2 * sum(volume(part.box) for part in stage.intake.wanted())
+    # The machine's four ranks all take the push at once.
+    monkeypatch.setattr(intake, "free_memory", lambda: 4 * needed - 1)
+    with pytest.raises(RankwiseError, match=f"needs {needed:,} bytes .* has {needed - 1:,}; free"):
+        stage.intake.open({}, 60)
+    assert logits(stage).equal(before)
+    monkeypatch.setattr(intake, "free_memory", lambda: 4 * needed)
+    assert stage.intake.open({}, 60) == {}
+    stage.intake.close()

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from rankwise.comm import RankwiseError
 from rankwise.serve._config import EngineOptions
+from rankwise.serve._engine import sizing
 from rankwise.serve._engine.placement import gpu_share, nodes_by_rank
 from rankwise.serve._engine.sizing import cache_blocks, make_plan
 from rankwise.serve._errors import SetupError
@@ -104,6 +105,23 @@ def test_on_a_gpu_the_share_is_of_the_whole_card_and_covers_everything(monkeypat
     assert cache_gib("aa", [79, 79], tensor_parallel_size=2) < whole
     with pytest.raises(RankwiseError, match="add GPUs"):
         cache_gib("a", [16], 16)
+
+
+@pytest.mark.parametrize(("tp", "pp", "peers"), [(1, 1, 0), (4, 1, 3), (1, 2, 1), (4, 2, 4)])
+def test_a_rank_keeps_room_for_each_nccl_peer(monkeypatch, tp, pp, peers):
+    """The last stage has the most: the stage before, and the ranks whose logits it gathers."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    layout = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "max_num_seqs": 9999}
+    rooms = [79] * (tp * pp - 1) + [30]
+
+    block = BLOCK_BYTES / tp * len(shards(EIGHT_B, tp, pp)[-1][0].layers) / 32
+
+    def last_ranks_bytes():
+        return blocks(range(tp * pp), rooms, device="cuda", **layout) * block
+
+    with_peers = last_ranks_bytes()
+    monkeypatch.setattr(sizing, "_PEER_BYTES", 0)
+    assert last_ranks_bytes() - with_peers == pytest.approx(peers * GIB / 4, abs=BLOCK_BYTES)
 
 
 def test_a_context_that_can_never_fit_is_refused():

@@ -13,8 +13,10 @@ from tqdm import tqdm
 
 from rankwise import dag
 from rankwise.comm import RankwiseError
+from rankwise.comm._collectives.choice import sharing
 from rankwise.comm._collectives.meeting import Meeting
 from rankwise.comm._errors import name_ranks
+from rankwise.comm._gpus import card_in_use
 from rankwise.comm._waiting import PAUSE_SECONDS, Deadline
 from rankwise.comm._workers.results import Late, gather
 from rankwise.serve._engine.launch import start_workers
@@ -57,21 +59,27 @@ class Executor:
         try:
             # By host, not by node: Ray's virtual nodes on one machine share its cores and memory.
             self._machines = [worker._place.host for worker in self.group.workers]
-            self._cards = [
+            # Each has its own memory, as a MIG slice has too.
+            self._gpus = [
                 (machine, *worker.metadata.accelerator_ids.get("GPU", ()))
                 for machine, worker in zip(self._machines, self.group.workers, strict=True)
             ]
-            is_crowded = len(set(self._cards)) < len(self._cards)
-            self._shares_cards = plan.settings.device == "cuda" and is_crowded
+            self._cards = self._find_cards() if plan.settings.device == "cuda" else []
+            self._shares_cards = sharing(self._cards) is not None
         except BaseException:
             self.group.shutdown()
             raise
+
+    def _find_cards(self) -> list[str]:
+        """As communicators name them. A rank that can't use its GPU is refused later."""
+        found = _gather(self.group.execute_async(card_in_use), "answer", self._work_seconds)
+        return [card or str(gpu) for card, gpu in zip(found, self._gpus, strict=True)]
 
     def size_cache(self) -> int:
         self._is_sized = True
         if self._plan.settings.device == "cuda":
             needs_nccl = len(self._cards) > 1 and not self._shares_cards
-            homes, asked = self._cards, self.group.execute_async(room_on_card, needs_nccl)
+            homes, asked = self._gpus, self.group.execute_async(room_on_card, needs_nccl)
             return cache_blocks(self._plan, homes, _gather(asked, "answer", self._work_seconds))
         rooms = _gather(self.group.execute_async(room_on_machine), "answer", self._work_seconds)
         return cache_blocks(self._plan, self._machines, rooms)
@@ -122,8 +130,8 @@ class Executor:
 
     def _describe(self) -> Iterator[str]:
         device, workers = self._plan.settings.device, self.group.workers
-        for worker, shard, card in zip(workers, self._plan.shards, self._cards, strict=True):
-            where = f" on GPU {card[1]}" if device == "cuda" else ""
+        for worker, shard, gpu in zip(workers, self._plan.shards, self._gpus, strict=True):
+            where = f" on GPU {gpu[1]}" if device == "cuda" else ""
             yield f"{worker._name} holds {shard.describe()}{where}"
         if device == "interpreter":
             yield "TRITON_INTERPRET is set, so the GPU's kernels run on the CPU, very slowly"
@@ -136,10 +144,11 @@ class Executor:
 
     def _seats(self, meeting: Meeting) -> Iterator[Seat]:
         seen: Counter[str] = Counter()
+        # For all stages alike, or one whose ranks have different cards would still need NCCL.
+        backend = "host" if self._shares_cards else "auto"
         for index, stage in enumerate(self._plan.stages):
-            for rank, invitation in enumerate(
-                meeting.invite(len(stage), timeout=self._work_seconds)
-            ):
+            invitations = meeting.invite(len(stage), backend, self._work_seconds)
+            for rank, invitation in enumerate(invitations):
                 machine = self._machines[index * len(stage) + rank]
                 own = invitation if len(stage) > 1 else None
                 yield Seat(stage, rank, own, seen[machine], self._machines.count(machine))
