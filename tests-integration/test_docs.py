@@ -19,6 +19,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 ELSEWHERE = {
     "pip install": "test_installs.py",
     "tools/test": "CI",
+    "tools/gpu-check": "test_gpu_check.py",
     "tools/bench/": "whoever updates the figures",
     "cmake": "whoever updates the figures",
 }

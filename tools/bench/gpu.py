@@ -1,7 +1,7 @@
 """On GPUs: serving beside transformers and vLLM, and the all-reduce beside torch's NCCL backend.
 
-The model has Llama 3 8B's shape and made-up weights, so nothing is downloaded. The engines have
-the card one after another.
+The model has Llama 3 8B's shape, or on a small card Llama 3.2 1B's, and made-up weights, so nothing
+is downloaded. The engines have the card one after another.
 """
 
 import argparse
@@ -45,6 +45,7 @@ class Scale(NamedTuple):
     long_prompt: int
     read_bytes: int
     allreduce_bytes: list[int]
+    decoded: int = DECODED  # by Rankwise; the interpreter would take minutes for that many
 
 
 REAL = Scale(
@@ -55,7 +56,9 @@ REAL = Scale(
     4 * GIB,
     [8 * KIB, 256 * KIB, 16 * MIB, 256 * MIB],
 )
-REHEARSAL = Scale("cpu", "float16", (1, 32, 64, 2, 1, 301), 70, MIB, [8 * KIB])
+SMALL = REAL._replace(shape=(16, 2048, 8192, 32, 8, 128256), read_bytes=GIB)
+LEAST_BYTES_FOR_REAL = 22 * GIB
+REHEARSAL = Scale("cpu", "float16", (1, 32, 64, 2, 1, 301), 70, MIB, [8 * KIB], decoded=2)
 
 # By title: the contenders' method, and its arguments.
 Work = dict[str, tuple[str, list[int]]]
@@ -115,6 +118,10 @@ def waited_for(call: Callable[[], object], scale: Scale) -> Callable[[], None]:
     return run
 
 
+def card_bytes(_: Scale) -> int:
+    return torch.cuda.mem_get_info()[1]
+
+
 def describe_card(scale: Scale) -> tuple[str, float]:
     """Its name, and the most bytes a second that a sum or a copy moves."""
     memory = torch.ones(scale.read_bytes // 4, device=scale.device)
@@ -156,13 +163,16 @@ def compare_serving(scale: Scale, vllm_python: str | None, rounds: int, folder: 
     write_model(folder, scale)
     card, bandwidth = in_own_process(scale, describe_card)
     print(f"{card}, torch {torch.__version__}: {bandwidth / 1e9:,.0f} GB/s measured", flush=True)
+    print("Layers, hidden size, MLP size, heads, KV heads and vocabulary:", *scale.shape)
     with LLM(folder, device="cuda", load_format="dummy", enable_prefix_caching=False) as llm:
-        ours = rates(Rankwise(llm), work_at(scale), rounds)
+        ours = rates(Rankwise(llm, scale.decoded), work_at(scale), rounds)
+    for title, rate in ours.items():  # now, in case a peer fails
+        print(f"{title}: {rate:,.1f} tokens a second", flush=True)
     peers = {"transformers": in_own_process(scale, transformers_rates, folder, rounds)}
     if vllm_python:
         peers["vLLM"] = vllm_rates(vllm_python, scale, folder, rounds)
     else:
-        print("vLLM is not installed; --vllm-python names a Python that has it")
+        print("vLLM is left out; --vllm-python names a Python that has it")
     spec, rows = read_model(ModelSource(str(folder)), False)[0].spec, []
     for title, (method, args) in work_at(scale).items():
         row = [title, against(ours[title])]
@@ -225,6 +235,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["serve", "allreduce"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--vllm-python", help="a Python that has vLLM, if this one does not")
+    parser.add_argument("--without-vllm", action="store_true", help="it takes minutes to start")
     parser.add_argument(
         "--rehearse", action="store_true", help="check this script with no GPU, on a tiny shape"
     )
@@ -238,8 +249,10 @@ def main() -> None:
             f"This benchmark needs an NVIDIA GPU, and torch {torch.__version__} sees none; check "
             "nvidia-smi and that torch is a CUDA build. --rehearse only checks the script."
         )
+    elif in_own_process(scale, card_bytes) < LEAST_BYTES_FOR_REAL:
+        scale = SMALL
     os.environ["TRITON_INTERPRET"] = str(int(options.rehearse))
-    has_vllm = importlib.util.find_spec("vllm") and not options.rehearse
+    has_vllm = importlib.util.find_spec("vllm") and not (options.rehearse or options.without_vllm)
     with tempfile.TemporaryDirectory() as folder:
         if options.only != "allreduce":
             vllm_python = options.vllm_python or (sys.executable if has_vllm else None)

@@ -39,8 +39,8 @@ def bytes_per_token(spec: ModelSpec, context: int) -> float:
 
 
 class Rankwise:
-    def __init__(self, llm: LLM) -> None:
-        self._service = llm._service
+    def __init__(self, llm: LLM, decoded: int = DECODED) -> None:
+        self._service, self._decoded = llm._service, decoded
         self.decode(1)
 
     def _token_times(self, prompts: list[list[int]], count: int) -> list[float]:
@@ -49,14 +49,14 @@ class Rankwise:
         return [time.perf_counter() - start for _ in self._service.stream(requests)]
 
     def decode(self, context: int) -> float:
-        times = self._token_times([random_tokens(context)], DECODED + 1)
-        return DECODED / (times[-1] - times[0])
+        times = self._token_times([random_tokens(context)], self._decoded + 1)
+        return self._decoded / (times[-1] - times[0])
 
     def prefill(self, length: int) -> float:
         return length / self._token_times([random_tokens(length)], 1)[0]
 
     def batch(self) -> float:
-        return BATCH * DECODED / self._token_times(batch_prompts(), DECODED)[-1]
+        return BATCH * self._decoded / self._token_times(batch_prompts(), self._decoded)[-1]
 
 
 def batch_through_http(url: str) -> float:
