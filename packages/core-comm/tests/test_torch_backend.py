@@ -19,6 +19,9 @@ from testkit import processes
 from testkit.process_groups import assert_as_gloo, meet, on_ranks, three_workers
 
 Op = dist.ReduceOp
+# torch 2.11 has only the older names.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 SOON, LONG = timedelta(seconds=0.2), timedelta(seconds=60)
 EVERY_LAYOUT = pytest.mark.parametrize(
     "layout",
@@ -65,9 +68,9 @@ def test_torchs_functions_give_gloos_results(workers):
         dist.reduce(total := new("input").clone(), 1)
         results["reduce"] = total if rank == 1 else None
         dist.all_gather(several("all_gather"), new("input"))
-        dist.all_gather_single(new("all_gather_single", 18), new("input"))
+        all_gather_single(new("all_gather_single", 18), new("input"))
         dist.reduce_scatter(new("reduce_scatter"), several("inputs"))
-        dist.reduce_scatter_single(new("reduce_scatter_single", 2), new("input"))
+        reduce_scatter_single(new("reduce_scatter_single", 2), new("input"))
         dist.all_to_all_single(new("all_to_all_single"), new("input"))
         dist.gather(new("input"), several("gather") if rank == 1 else None, 1)
         dist.scatter(new("scatter"), several("inputs") if rank == 2 else None, 2)
@@ -192,7 +195,7 @@ def test_odd_dtypes_shapes_and_strides_give_gloos_results(workers):
             dist.all_gather(parts := [torch.empty_like(tensor) for _ in range(3)], tensor)
             results[str(dtype), name, shape] = total.bool() if dtype is torch.bool else total, parts
         dist.reduce(bits := torch.tensor([1 << rank]), 2, Op.BOR)
-        dist.reduce_scatter_single(part := torch.tensor([0]), torch.arange(3) << rank, Op.BXOR)
+        reduce_scatter_single(part := torch.tensor([0]), torch.arange(3) << rank, Op.BXOR)
         dist.all_reduce(turned := torch.arange(6.0 * rank, 6 * rank + 6).view(2, 3).T)
         dist.broadcast(leaf := torch.full((2,), rank + 1.0, requires_grad=True), 1)
         return results, bits if rank == 2 else None, part, turned, leaf.detach()
