@@ -1,12 +1,32 @@
 """Ctrl-C at a chosen bytecode, so that a test can try every one in turn."""
 
+import contextlib
 import dis
 import functools
 import gc
 import itertools
 import sys
+import threading
+
+_tracing, _counting = set(), threading.Lock()
 
 
+@contextlib.contextmanager
+def _without_collection():
+    """Other objects' finalisers are not under test. The switch is shared by all threads."""
+    with _counting:
+        _tracing.add(threading.get_ident())
+        gc.disable()
+    try:
+        yield
+    finally:
+        with _counting:
+            _tracing.remove(threading.get_ident())
+            if not _tracing:
+                gc.enable()
+
+
+@_without_collection()
 def interrupt_at(step, call):
     """Calls `call()`, and raises KeyboardInterrupt before its `step`-th bytecode, counted from 0.
 
@@ -24,7 +44,6 @@ def interrupt_at(step, call):
         return trace
 
     before = sys.gettrace()
-    gc.disable()  # other objects' finalisers are not under test
     try:
         sys.settrace(trace)
         call()
@@ -33,7 +52,6 @@ def interrupt_at(step, call):
         return True
     finally:
         sys.settrace(before)
-        gc.enable()
     assert not is_raised, f"the interrupt at bytecode {step} was swallowed"
     return False
 
