@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from rankwise.serve import LLM, SamplingParams
 from rankwise.serve._frontend.jobs import Request
@@ -18,6 +19,7 @@ from testkit.models import random_tokens
 
 DECODED = 64
 BATCH, BATCH_PROMPT = 16, 128
+CACHE = "cache" if hasattr(CausalLMOutputWithPast, "cache") else "past_key_values"  # as in 5.17
 # Float16, as llama.cpp has it. With no prefix cache, every round computes its whole prompt.
 ENGINE_OPTIONS = {
     "device": "cpu",
@@ -143,8 +145,8 @@ class Transformers:
     @staticmethod
     @torch.inference_mode()
     def _step(model: Any, tokens: torch.Tensor, cache: Any = None) -> tuple[torch.Tensor, Any]:
-        output = model(tokens, cache=cache, logits_to_keep=1)
-        return output.logits.argmax(-1), output.cache
+        output = model(tokens, logits_to_keep=1, **{CACHE: cache})
+        return output.logits.argmax(-1), output[CACHE]
 
     def _token_times(self, model: Any, prompts: list[list[int]], count: int) -> list[float]:
         state = (torch.tensor(prompts, device=model.device), None)
