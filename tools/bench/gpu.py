@@ -28,7 +28,7 @@ from benchkit import against, micro, print_table, race
 from rankwise import comm
 from rankwise.comm._workers.results import gather
 from rankwise.serve import LLM
-from rankwise.serve._models.model import read_model
+from rankwise.serve._models.config import read_config
 from rankwise.serve._models.source import ModelSource
 from testkit.models import random_tokens, tiny_checkpoint
 
@@ -173,7 +173,7 @@ def compare_serving(scale: Scale, vllm_python: str | None, rounds: int, folder: 
         peers["vLLM"] = vllm_rates(vllm_python, scale, folder, rounds)
     else:
         print("vLLM is left out; --vllm-python names a Python that has it")
-    spec, rows = read_model(ModelSource(str(folder)), False)[0].spec, []
+    spec, rows = read_config(ModelSource(str(folder)), False)[1], []
     for title, (method, args) in work_at(scale).items():
         row = [title, against(ours[title])]
         for theirs in peers.values():
