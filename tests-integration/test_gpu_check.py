@@ -30,8 +30,8 @@ def stage(name, source, **fields):
 
 def table(folder):
     """The report's verdict and detail for each stage."""
-    text = (folder / "report.md").read_text()
-    rows = [line.split(" | ") for line in text.splitlines() if line.startswith("| ")]
+    lines = section(folder, "Stages").splitlines()
+    rows = [line.split(" | ") for line in lines if line.startswith("| ")]
     return {name[2:]: (verdict, detail[:-1].strip()) for name, verdict, _, detail in rows[1:]}
 
 
