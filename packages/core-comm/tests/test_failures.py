@@ -8,6 +8,7 @@ import subprocess
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -15,7 +16,9 @@ import torch
 import torch.distributed as dist
 
 from rankwise import comm
+from rankwise.comm._collectives import rendezvous
 from rankwise.comm._collectives.shm_group import bytes_needed
+from rankwise.comm._waiting import Deadline
 from testkit import processes
 from testkit.processes import eventually
 from testkit.ranks import BACKENDS, WITH_NCCL, on_ranks, start_ranks
@@ -97,6 +100,38 @@ def test_a_dead_peer_ends_a_recv_and_a_send(workers, victims, backend):
 def test_a_rank_that_leaves_early_is_named(workers, backend):
     errors = on_ranks(workers[:3], backend, lambda c: c.rank != 1 and outcome(c.barrier)[0])
     assert [(type(error), error.rank) for error in errors[::2]] == [(comm.PeerLostError, 1)] * 2
+
+
+@pytest.mark.parametrize("how", ["leaves", "stalls"])
+def test_a_split_that_fails_names_the_culprit_as_the_caller_knows_it(workers, how, tmp_path):
+    """Rank 0 would be the new group's last. Rank 1 looks after rank 2 has given up and left."""
+
+    def work(c):
+        connect = c._subgroup
+
+        def connect_in_turn(*arguments):
+            (tmp_path / f"{c.rank} chose").touch()
+            eventually(lambda: len(list(tmp_path.glob("* chose"))) == 3)
+            if c.rank == 1 or (c.rank, how) == (0, "stalls"):
+                eventually((tmp_path / f"{c.rank + 1} left").exists)
+            if (c.rank, how) == (2, "stalls"):
+                with mock.patch.object(rendezvous, "Deadline", return_value=Deadline(0.1)):
+                    return connect(*arguments)
+            return connect(*arguments) if c.rank else None
+
+        c._subgroup = connect_in_turn
+        error = outcome(c.split, 0, key=-c.rank)[0] if c.rank else c.split(0)
+        c.destroy()
+        (tmp_path / f"{c.rank} left").touch()
+        return error
+
+    for error in on_ranks(workers[:3], "shm", work)[1:]:
+        if how == "leaves":
+            assert (type(error), error.rank) == (comm.PeerLostError, 0)
+            assert str(error).startswith("split() lost rank 0")
+        else:
+            assert (type(error), error.missing_ranks) == (comm.CollectiveTimeoutError, [0, 1])
+            assert str(error).startswith("split() timed out on ranks 0, 1")
 
 
 def hold_up(how, seconds=2):

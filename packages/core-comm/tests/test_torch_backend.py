@@ -486,11 +486,26 @@ def test_a_callback_that_blocks_holds_up_no_collective_and_no_other_callback(wor
     on_ranks(workers, work)
 
 
-def test_a_rank_that_leaves_before_a_callbacks_collective_is_named(workers):
+@pytest.mark.parametrize("first", [None, "callback", "collective"])
+def test_a_rank_that_leaves_before_a_callbacks_collective_is_named(workers, first, tmp_path):
+    """Even if rank 0 finds out `first`, and has given up by the time that rank 2 looks."""
+
+    def barrier(rank):
+        (tmp_path / f"{rank} is through").touch()
+        processes.eventually((tmp_path / f"{2 - rank} is through").exists)
+        if first and rank == 2:
+            processes.eventually((tmp_path / "0 gave up").exists)
+        dist.barrier()
+
     def work(rank):
         future = dist.barrier(async_op=True).get_future()
-        if rank != 1:
+        if (first, rank) == ("collective", 0):
+            future.wait()
+            with pytest.raises(comm.PeerLostError, match="rank 1 destroyed"):
+                barrier(rank)
+        elif rank != 1:
             with pytest.raises(comm.PeerLostError, match="rank 1 died or gave up"):
-                future.then(lambda _: dist.barrier()).wait()
+                future.then(lambda _: barrier(rank)).wait()
+        (tmp_path / f"{rank} gave up").touch()
 
     on_ranks(workers, work)

@@ -91,7 +91,7 @@ def _connect(
     store: dist.Store,
     timeout: float,
     gpu: Gpu | None,
-    gone: Gone = tuple,
+    gone: Gone | None = None,
 ) -> Communicator:
     asked = backend if isinstance(backend, str) else Communicator.backend
     place, card = Place.here(store_host(store)), None if gpu is None else gpu.card

@@ -20,6 +20,7 @@ from rankwise.comm._collectives.rendezvous import Gone
 from rankwise.comm._collectives.streams import after_queued_work, gpus_of
 from rankwise.comm._collectives.transport import Transport
 from rankwise.comm._collectives.watch import CUT_SHORT
+from rankwise.comm._errors import CollectiveTimeoutError, PeerLostError, name_ranks
 from rankwise.comm._finalizers import finalize
 from rankwise.comm._gpus import Gpu
 from rankwise.comm._tensors import to_plain_memory
@@ -209,15 +210,27 @@ class ManagedCommunicator(Communicator):
         self._splits += 1
         if color is None:
             return None
-        members = sorted((c[2], rank) for rank, c in enumerate(choices) if c[:2] == choice[:2])
-        rank = members.index((choice[2], self.rank))
-        watch = self._watch
+        members = [rank for rank, c in enumerate(choices) if c[:2] == choice[:2]]
+        members.sort(key=lambda rank: choices[rank][2])
+        name, watch = f"split-{self._splits}-{choice[1]}", self._watch
 
         def gone() -> list[int]:
-            lost = watch.gone()
-            return [index for index, (_, peer) in enumerate(members) if peer in lost]
+            return [members.index(peer) for peer in watch.gone() if peer in members]
 
-        return self._subgroup(f"split-{self._splits}-{choice[1]}", rank, len(members), gone)
+        # The caller has yet to see the new group's ranks, so errors give this one's.
+        try:
+            return self._subgroup(name, members.index(self.rank), len(members), gone)
+        except PeerLostError as error:
+            if error.rank < 0:
+                raise
+            lost = members[error.rank]
+            message = f"split() lost rank {lost}. In the new group's numbering: {error}"
+            raise PeerLostError(message, lost) from None
+        except CollectiveTimeoutError as error:
+            if not (late := sorted(members[rank] for rank in error.missing_ranks)):
+                raise
+            message = f"split() timed out on {name_ranks(late)}. In the new group's numbering: "
+            raise CollectiveTimeoutError(f"{message}{error}", late) from None
 
     def abort(self) -> None:
         self._watch.abort()

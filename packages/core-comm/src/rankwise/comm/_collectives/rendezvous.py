@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -28,8 +28,9 @@ _VERDICT = "verdict"
 # No msgpack value is this byte. Deleting the key would block a peer that is about to read it.
 _WITHDRAWN = b"\xc1"
 
-# The ranks that will never come, as the communicator that they are splitting knows.
-Gone = Callable[[], Collection[int]]
+# The ranks that will never come, as the communicator that they are splitting knows. The first is
+# the one to blame.
+Gone = Callable[[], Sequence[int]]
 
 
 class Member(msgspec.Struct, frozen=True, array_like=True):
@@ -44,9 +45,9 @@ class Rendezvous:
     """Values in the store are msgpack, never pickles: a TCPStore lets anyone write."""
 
     def __init__(
-        self, store: dist.Store, rank: int, me: Member, timeout: float, gone: Gone = tuple
+        self, store: dist.Store, rank: int, me: Member, timeout: float, gone: Gone | None = None
     ) -> None:
-        self._gone = gone
+        self._gone = gone or tuple
         self.watch: Watch | None = None  # once the peers follow that, and no longer the store
         self.rank, self.world_size, self.timeout = rank, me.world_size, timeout
         self.members: list[Member] = []
@@ -63,8 +64,11 @@ class Rendezvous:
         try:
             ask(timeout, store.add, counter, 1)
             self.members = self.gather("member", me, Member)
-        except BaseException:
-            _on_the_way_out(withdraw)
+        except BaseException as error:
+            if gone is None:
+                _on_the_way_out(withdraw)
+            else:  # a subgroup has no next attempt, and its ranks would blame this one
+                self.give_up(error)
             raise
         for peer, member in enumerate(self.members):
             if (member.backend, member.world_size) != (me.backend, me.world_size):

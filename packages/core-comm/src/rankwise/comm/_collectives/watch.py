@@ -86,6 +86,18 @@ def judge(
     )
 
 
+def by_blame(news: News) -> list[int]:
+    """The ranks in `news`, with those that may only have followed another at the end."""
+
+    def innocence(peer: int) -> int:
+        report = news[peer]
+        if isinstance(report, Verdict):
+            return 1 if peer in report.ranks else 3
+        return 0 if report is Absence.DIED else 2
+
+    return sorted(news, key=innocence)
+
+
 class Watch(ABC):
     """One rank's view of its peers' health."""
 
@@ -155,9 +167,9 @@ class Watch(ABC):
         self.unreported = None
         self.end("was aborted", Verdict("lost", message, [self.rank]))
 
-    def gone(self) -> Collection[int]:
+    def gone(self) -> list[int]:
         """The peers that died, left or gave up."""
-        return self._news().keys()
+        return by_blame(self._news())
 
     def seconds_waited(self) -> float:
         """Zero unless a wait is under way."""
