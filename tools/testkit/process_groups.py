@@ -1,6 +1,8 @@
 """Running a function on three ranks of a `torch.distributed` process group."""
 
+import atexit
 import contextlib
+import functools
 import os
 import tempfile
 from datetime import timedelta
@@ -24,13 +26,12 @@ def three_workers():
 
 def on_ranks(workers, function, backend="rankwise", layout="shm"):
     """Each rank's `function(rank)`, in a new default group."""
-    with tempfile.TemporaryDirectory() as folder:
-        futures = [
-            worker.execute_async(_run, function, backend, rank, folder, LAYOUTS[layout][rank])
-            for rank, worker in enumerate(workers)
-        ]
-        errors = [error for future in futures if (error := future.exception())]
-    if errors:
+    folder = tempfile.mkdtemp(dir=_stores().name)
+    futures = [
+        worker.execute_async(_run, function, backend, rank, folder, LAYOUTS[layout][rank])
+        for rank, worker in enumerate(workers)
+    ]
+    if errors := [error for future in futures if (error := future.exception())]:
         raise ExceptionGroup(f"under {backend}", errors)
     return [future.result() for future in futures]
 
@@ -47,6 +48,14 @@ def meet(name):
     store = dist.distributed_c10d._get_default_store()
     store.set(f"{name}/{dist.get_rank()}", "")
     store.wait([f"{name}/{rank}" for rank in range(3)])
+
+
+@functools.cache
+def _stores():
+    """Kept until exit: a FileStore is collected late, and aborts if its folder goes just then."""
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    return folder
 
 
 def _run(function, backend, rank, folder, node):
