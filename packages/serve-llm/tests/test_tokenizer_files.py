@@ -1,7 +1,10 @@
 """Tokenizers give the ids that their own libraries give, whichever class transformers picks."""
 
 import json
+import os
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -12,6 +15,7 @@ from rankwise.serve._errors import reason_of
 from rankwise.serve._frontend.tokenizer import Tokenizer
 from rankwise.serve._models.config import read_config
 from rankwise.serve._models.source import ModelSource
+from testkit import processes
 from testkit.models import byte_fallback_tokenizer, tiny_checkpoint
 
 TEXT = "a big  cab,\n é你😀 123"
@@ -55,6 +59,30 @@ def test_a_tokenizer_model_alone_is_enough(kind, tmp_path):
     )
     own = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
     assert_reads_as(load(tmp_path, kind), own.encode(TEXT))
+
+
+@pytest.mark.heavy
+def test_mistral_common_changes_no_token_and_no_template(tmp_path):
+    # Apart from the other packages, since it changes what transformers gives to every test.
+    extra, folder = tmp_path / "extra", tmp_path / "model"
+    wanted = ["mistral-common", "pycountry", "pydantic-extra-types", "tiktoken"]
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", extra]
+    processes.run([*pip, *wanted], check=True)
+    byte_fallback_tokenizer().save_pretrained(folder)
+    shutil.copy(min(extra.glob("mistral_common/data/tekken*.json")), folder / "tekken.json")
+    own = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    source = f"""
+        import pathlib, runpy, transformers
+        tests, folder = runpy.run_path({__file__!r}), pathlib.Path({str(folder)!r})
+        for kind in ("mistral", "ministral"):
+            ours = tests["load"](folder, kind, "{{{{ messages[0].content }}}}!")
+            tests["assert_reads_as"](ours, {own.encode(TEXT, add_special_tokens=False).ids})
+            assert ours.render([{{"role": "user", "content": "Hi"}}], {{}}) == "Hi!"
+        print(type(transformers.AutoTokenizer.from_pretrained(folder)).__name__)
+    """
+    path = os.pathsep.join([str(extra), str(Path(processes.__file__).parents[1])])
+    result = processes.run(processes.python(source), env=os.environ | {"PYTHONPATH": path})
+    assert result.stdout.strip() == "MistralCommonBackend", result.stderr
 
 
 def test_a_damaged_tokenizer_model_is_named(tmp_path):
