@@ -18,6 +18,7 @@ import torch.distributed as dist
 from rankwise import comm
 from rankwise.comm._collectives import rendezvous
 from rankwise.comm._collectives.shm_group import bytes_needed
+from rankwise.comm._collectives.watch import Absence, Verdict, by_blame
 from rankwise.comm._waiting import Deadline
 from testkit import processes
 from testkit.processes import eventually
@@ -132,6 +133,11 @@ def test_a_split_that_fails_names_the_culprit_as_the_caller_knows_it(workers, ho
         else:
             assert (type(error), error.missing_ranks) == (comm.CollectiveTimeoutError, [0, 1])
             assert str(error).startswith("split() timed out on ranks 0, 1")
+
+
+def test_a_rank_that_may_only_have_followed_another_is_blamed_last():
+    followed, gave_up = (Verdict.of(error, 2) for error in (comm.PeerLostError("", 3), OSError()))
+    assert by_blame({0: followed, 1: Absence.LEFT, 2: gave_up, 3: Absence.DIED}) == [3, 2, 1, 0]
 
 
 def hold_up(how, seconds=2):
