@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from rankwise import comm, dag
-from rankwise.comm._collectives.meeting import Meeting
-from rankwise.comm._collectives.stores import host_store
-from rankwise.comm._workers.results import gather
+from rankwise.comm._collectives.connect import join
+from rankwise.comm.runtime.rendezvous.server import RendezvousServer
+from rankwise.comm.runtime.rendezvous.stores import host_store
+from rankwise.comm.runtime.threads.gathering import gather
 from testkit import processes
 from testkit.networks import NOTICED_SECONDS, network, timed_failure
 
@@ -51,7 +52,7 @@ def reduce_for_ever(c):
 
 def test_collectives_work_across_ray_nodes_and_name_the_rank_that_is_cut_off(tmp_path):
     def work(invitation):
-        exercise(c := invitation.accept())
+        exercise(c := join(invitation))
         c.barrier()
         (tmp_path / f"{c.rank} {c.backend} {os.uname().nodename}").touch()
         reduce_for_ever(c)
@@ -59,8 +60,8 @@ def test_collectives_work_across_ray_nodes_and_name_the_rank_that_is_cut_off(tmp
     def drive():
         hosts = [{"host": f"host-{n}"} for n in (0, 1, 0)]
         with comm.WorkerGroup(3, label_selector=hosts) as group:
-            meeting = Meeting([worker._place for worker in group.workers])
-            seats = zip(group.workers, meeting.invite(3), strict=True)
+            meeting = RendezvousServer([worker.place for worker in group.workers])
+            seats = zip(group.workers, meeting.new_group(3), strict=True)
             yield timed_failure(gather, [w.execute_async(work, seat) for w, seat in seats])
 
     with network(2) as net:
@@ -162,9 +163,9 @@ def test_a_cut_before_a_group_forms_names_the_peer():
         hosts = [{"host": f"host-{n}"} for n in range(2)]
         with comm.WorkerGroup(2, label_selector=hosts) as group:
             yield
-            meeting = Meeting([worker._place for worker in group.workers])
-            seat = meeting.invite(2, timeout=5)[0]
-            yield group.workers[0].execute_async(seat.accept).exception()
+            meeting = RendezvousServer([worker.place for worker in group.workers])
+            seat = meeting.new_group(2, timeout=5)[0]
+            yield group.workers[0].execute_async(join, seat).exception()
             yield group.workers[1].execute_async(os.getpid).exception()
 
     with network(2) as net:

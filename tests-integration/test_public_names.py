@@ -55,7 +55,7 @@ def exports(path):
     submodules = set(filter(is_public, (each.name for each in found)))
     names = set(module.__all__) - submodules
     assert set(filter(is_public, vars(module))) - submodules == names
-    for name in submodules:
+    for name in submodules - {"runtime"}:  # that one is for Rankwise's own packages
         yield from exports(f"{path}.{name}")
     for name in names:
         value = getattr(module, name)

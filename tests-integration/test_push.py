@@ -19,9 +19,9 @@ import torch
 from safetensors.torch import load_file
 
 from rankwise import comm
-from rankwise.comm._channels.ring import RingWriter
-from rankwise.comm._place import Place
-from rankwise.comm._weights import transfer
+from rankwise.comm.runtime.channels.ring import RingWriter
+from rankwise.comm.runtime.platform.network import Place
+from rankwise.comm.runtime.resharding import transfer
 from testkit.clusters import ray_cluster
 from testkit.models import FAMILIES, random_tokens, tiny_checkpoint
 from testkit.processes import eventually, listening_addresses

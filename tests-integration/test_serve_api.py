@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import jsonschema
 import openai
@@ -31,7 +32,7 @@ def tokenizer():
 
 def test_models_version_and_health(server):
     assert [(card.id, card.root) for card in server.client.models.list()] == [(SMOL, SMOL)]
-    assert server.get("/version").json() == {"version": "0.1.0"}
+    assert server.get("/version").json() == {"version": version("rankwise-serve")}
     assert server.get("/health").status_code == 200
     with pytest.raises(openai.NotFoundError, match="'gpt-4' is not served here"):
         server.client.completions.create(model="gpt-4", prompt="a")

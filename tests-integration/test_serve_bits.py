@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 from rankwise.serve import LLM, SamplingParams
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.sizing import block_bytes, make_plan
+from rankwise.serve._models.loaders.source import ModelSource
 from rankwise.serve._models.model import read_model
-from rankwise.serve._models.source import ModelSource
 from testkit.clusters import ray_cluster
 from testkit.models import FAMILIES, SMOL, random_tokens, reference_continuation, tiny_checkpoint
 from testkit.processes import run

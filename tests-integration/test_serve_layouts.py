@@ -8,8 +8,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from rankwise.comm import _gpus
-from rankwise.serve._step import Draw
+from rankwise.comm.runtime.platform.gpus import local_gpu_ids
+from rankwise.serve._step import SamplingMetadata
 from rankwise.serve._worker.sampling import uniform_noise
 from testkit.clusters import add_node, ray_cluster
 from testkit.gpus import environment
@@ -90,7 +90,7 @@ def survey(server):
     def noise(token, position):
         if len(ids := tokenize(token)) != 1:
             return np.nan
-        uniform = uniform_noise(Draw(seed=SEED), position, ids[0] + 1)[-1]
+        uniform = uniform_noise(SamplingMetadata(seed=SEED), position, ids[0] + 1)[-1]
         return -np.log(-np.log1p(-uniform))
 
     def ask(prompt, **options):
@@ -211,7 +211,7 @@ def test_on_four_gpus(row, place):
 
 @pytest.mark.parametrize(("row", "place"), on_gpus([r for r in ROWS if r.launcher == "ray"]))
 def test_on_two_nodes_with_two_gpus_each(row, place):
-    ids = _gpus.local_ids() if place == "card" else ["0", "1", "2", "3"]
+    ids = local_gpu_ids() if place == "card" else ["0", "1", "2", "3"]
     with environment(place), ray_cluster(HEAD) as cluster:
         for own in (ids[:2], ids[2:4]):
             with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=",".join(own)):

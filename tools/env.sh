@@ -18,7 +18,7 @@ find_python() {
 update_venv() {
   local wanted python package editable=()
   cd "$root"
-  wanted=$(cat tools/{requirements.txt,build_native.py} packages/*/{pyproject.toml,native/*} | cksum)
+  wanted=$(cat tools/{requirements.txt,build_*.py} packages/*/{pyproject.toml,native/*} | cksum)
   [ "$wanted" != "$(cat .venv/built-from 2>/dev/null)" ] || return 0
 
   echo "Preparing $root/.venv (a few minutes the first time)..."

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from rankwise.comm._cores import usable_cores
+from rankwise.comm.runtime.platform.cores import usable_cores
 
 Call = Callable[[], object]
 

@@ -26,10 +26,10 @@ from serve_contenders import DECODED, Rankwise, Transformers, batch_prompts, byt
 
 from benchkit import against, micro, print_table, race
 from rankwise import comm
-from rankwise.comm._workers.results import gather
+from rankwise.comm.runtime.threads.gathering import gather
 from rankwise.serve import LLM
-from rankwise.serve._models.config import read_config
-from rankwise.serve._models.source import ModelSource
+from rankwise.serve._models.loaders.config import read_config
+from rankwise.serve._models.loaders.source import ModelSource
 from testkit.models import random_tokens, tiny_checkpoint
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -201,7 +201,7 @@ def allreduce_seconds(scale: Scale, path: str, rank: int, size: int) -> list[dic
             ours = waited_for(functools.partial(c.allreduce, zeros), scale)
 
             def unchecked() -> None:
-                with c._unchecked():
+                with c.unchecked():
                     ours()
 
             theirs = waited_for(functools.partial(dist.all_reduce, zeros), scale)

@@ -13,7 +13,7 @@ import transformers
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from rankwise.serve import LLM, SamplingParams
-from rankwise.serve._frontend.jobs import Request
+from rankwise.serve._frontend.jobs import TokenizedRequest
 from rankwise.serve._models.spec import ModelSpec
 from testkit.models import random_tokens
 
@@ -47,7 +47,10 @@ class Rankwise:
 
     def _token_times(self, prompts: list[list[int]], count: int) -> list[float]:
         params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
-        start, requests = time.perf_counter(), [Request(prompt, params) for prompt in prompts]
+        start, requests = (
+            time.perf_counter(),
+            [TokenizedRequest(prompt, params) for prompt in prompts],
+        )
         return [time.perf_counter() - start for _ in self._service.stream(requests)]
 
     def decode(self, context: int) -> float:

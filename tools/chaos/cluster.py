@@ -32,7 +32,7 @@ def keep(job: Job) -> None:
 def joined(job: Job) -> Iterator[None]:
     import ray
 
-    from rankwise.comm._workers.ray_runtime import private_cluster
+    from rankwise.comm.runtime.workers.ray.ray_runtime import private_cluster
 
     ((address, os.environ["RAY_TMPDIR"]),) = job.noted("cluster")
     with private_cluster():

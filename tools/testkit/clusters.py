@@ -6,7 +6,7 @@ import os
 import tempfile
 from unittest import mock
 
-from rankwise.comm._workers.ray_runtime import private_cluster
+from rankwise.comm.runtime.workers.ray.ray_runtime import private_cluster
 
 
 @contextlib.contextmanager

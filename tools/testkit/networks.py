@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 import cloudpickle
 import pytest
 
-from rankwise.comm._failure import Failure
+from rankwise.comm.runtime.failures.failure import Failure
 
 # For a cut, which is stated to show within seconds. This leaves a slow machine room, and is still
 # before Ray or any timeout would step in.

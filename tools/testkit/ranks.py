@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from rankwise import comm
-from rankwise.comm._collectives.meeting import Meeting
-from rankwise.comm._workers.results import gather
+from rankwise.comm._collectives.connect import join
+from rankwise.comm.runtime.rendezvous.server import RendezvousServer
+from rankwise.comm.runtime.threads.gathering import gather
 from testkit import pretend
 
 BACKENDS = ["shm", "gloo", "hierarchical"]
@@ -41,12 +42,12 @@ def start_ranks(workers, backend, function, *args, timeout=60, nodes=None):
     count = {"gloo": size, "hierarchical": 2}.get(backend, 1)
     nodes = nodes or [rank % count for rank in range(size)]
     on_gpus = backend == ON_GPUS.values[0]
-    meeting = Meeting([worker._place for worker in workers])
+    meeting = RendezvousServer([worker.place for worker in workers])
     futures = [
         worker.execute_async(_run, invitation, node, on_gpus, timeout, function, args)
         for worker, invitation, node in zip(
             workers,
-            meeting.invite(size, "nccl" if on_gpus else backend, 60),
+            meeting.new_group(size, "nccl" if on_gpus else backend, 60),
             nodes,
             strict=True,
         )
@@ -69,6 +70,6 @@ def _run(invitation, node, on_gpus, timeout, function, args):
         elif invitation.backend == "nccl":
             stack.enter_context(pretend.gpus())
             torch.cuda.set_device(invitation.rank)
-        communicator = stack.enter_context(invitation.accept())
-        communicator._watch.timeout = timeout  # only now, or a slow start would use it up
+        communicator = stack.enter_context(join(invitation))
+        communicator.watch.timeout = timeout  # only now, or a slow start would use it up
         return function(communicator, *args)

@@ -17,10 +17,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwise import comm
-from rankwise.comm._channels import Peer, open_writer
-from rankwise.comm._channels.codec import Message, decode, encode, snapshot
-from rankwise.comm._channels.network import NetworkAddress, NetworkReader
-from rankwise.comm._channels.ring import RingReader
+from rankwise.comm.runtime.channels.codec import decode, encode, snapshot
+from rankwise.comm.runtime.channels.ends import Peer
+from rankwise.comm.runtime.channels.network import NetworkAddress, NetworkReader
+from rankwise.comm.runtime.channels.opening import open_writer
+from rankwise.comm.runtime.channels.ring import RingReader
+from rankwise.comm.runtime.messages import Message
 from testkit.values import assert_identical, awkward_values
 
 WRITER, READER = Peer(3, "the writer"), Peer(4, "the reader")

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise.comm import WorkerMetadata, devices
-from rankwise.comm._cores import share_of_cores
 from rankwise.comm.devices._layout import local_ranks, rank_order
 from rankwise.comm.devices._masks import ACCELERATORS, device_indices, mask_update
+from rankwise.comm.runtime.platform.cores import share_of_cores
 
 CUDA, HIP, ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 NEURON = "NEURON_RT_VISIBLE_CORES"

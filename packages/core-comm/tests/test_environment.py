@@ -13,10 +13,11 @@ import pytest
 import torch
 
 from rankwise import comm
-from rankwise.comm._channels import Peer, open_writer
-from rankwise.comm._channels.network import NetworkAddress
-from rankwise.comm._segment import Segment, SegmentAddress, _memfd_create
-from rankwise.comm._workers.ray_runtime import private_cluster
+from rankwise.comm.runtime.channels.ends import Peer
+from rankwise.comm.runtime.channels.network import NetworkAddress
+from rankwise.comm.runtime.channels.opening import open_writer
+from rankwise.comm.runtime.platform.shared_memory import Segment, SegmentAddress, _memfd_create
+from rankwise.comm.runtime.workers.ray.ray_runtime import private_cluster
 from testkit import processes
 from testkit.ranks import BACKENDS, on_ranks, start_ranks
 
@@ -59,7 +60,7 @@ def descriptors_left(count):
     """Under a hard limit too, without lowering it for good."""
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as taken:
         before = resource.getrlimit(resource.RLIMIT_NOFILE)
-        patch.setattr("rankwise.comm._environment._WANTED_DESCRIPTORS", 0)
+        patch.setattr("rankwise.comm.runtime.platform.limits._WANTED_DESCRIPTORS", 0)
         taken.callback(resource.setrlimit, resource.RLIMIT_NOFILE, before)
         limit = max(map(int, os.listdir("/proc/self/fd"))) + 1 + count
         resource.setrlimit(resource.RLIMIT_NOFILE, (limit, before[1]))

@@ -16,10 +16,11 @@ import torch
 import torch.distributed as dist
 
 from rankwise import comm
-from rankwise.comm._collectives import rendezvous
-from rankwise.comm._collectives.shm_group import bytes_needed
-from rankwise.comm._collectives.watch import Absence, Verdict, by_blame
-from rankwise.comm._waiting import Deadline
+from rankwise.comm._collectives.backends.shm.group import bytes_needed
+from rankwise.comm._collectives.control.watch import Absence, by_blame
+from rankwise.comm.runtime.failures.deadlines import Deadline
+from rankwise.comm.runtime.failures.failure import Failure
+from rankwise.comm.runtime.rendezvous import handshake
 from testkit import processes
 from testkit.processes import eventually
 from testkit.ranks import BACKENDS, WITH_NCCL, on_ranks, start_ranks
@@ -116,7 +117,7 @@ def test_a_split_that_fails_names_the_culprit_as_the_caller_knows_it(workers, ho
             if c.rank == 1 or (c.rank, how) == (0, "stalls"):
                 eventually((tmp_path / f"{c.rank + 1} left").exists)
             if (c.rank, how) == (2, "stalls"):
-                with mock.patch.object(rendezvous, "Deadline", return_value=Deadline(0.1)):
+                with mock.patch.object(handshake, "Deadline", return_value=Deadline(0.1)):
                     return connect(*arguments)
             return connect(*arguments) if c.rank else None
 
@@ -136,7 +137,9 @@ def test_a_split_that_fails_names_the_culprit_as_the_caller_knows_it(workers, ho
 
 
 def test_a_rank_that_may_only_have_followed_another_is_blamed_last():
-    followed, gave_up = (Verdict.of(error, 2) for error in (comm.PeerLostError("", 3), OSError()))
+    followed, gave_up = (
+        Failure.for_peers(error, 2) for error in (comm.PeerLostError("", 3), OSError())
+    )
     assert by_blame({0: followed, 1: Absence.LEFT, 2: gave_up, 3: Absence.DIED}) == [3, 2, 1, 0]
 
 
@@ -196,7 +199,7 @@ class StallsOnRanks1And2(comm.Communicator):
 def test_a_rank_that_is_ahead_blames_the_frozen_one_and_not_the_one_it_holds_up(workers):
     def work(c):
         if c.rank:
-            c._watch.timeout = 60
+            c.watch.timeout = 60
         return outcome(lambda: (c.broadcast(torch.ones(1), 0), c.barrier()))[0]
 
     error = on_ranks(workers[:3], StallsOnRanks1And2, work, timeout=2)[0]

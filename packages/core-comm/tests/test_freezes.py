@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise import comm
-from rankwise.comm._collectives import stores
+from rankwise.comm.runtime.rendezvous import stores
 from testkit import processes
 from testkit.clusters import ray_cluster
 from testkit.ranks import start_ranks

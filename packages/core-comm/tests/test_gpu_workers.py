@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise import comm
-from rankwise.comm import _gpus
 from rankwise.comm.devices._shares import WHOLE, share_out
+from rankwise.comm.runtime.platform import gpus
 from testkit import pretend
 from testkit.processes import eventually
 from testkit.ranks import ON_GPUS, real_gpu_workers, start_ranks
@@ -74,7 +74,7 @@ def test_a_worker_finds_its_own_device_under_any_mask(monkeypatch):
     def find(mask):
         os.environ[MASK] = mask
         with pretend.gpus():
-            return _gpus.own_device().index, _gpus.Gpu.in_use().card[:7]
+            return gpus.own_device().index, gpus.Gpu.in_use().global_id[:7]
 
     monkeypatch.setenv(MASK, "2,GPU-5,MIG-7-b")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)

@@ -12,9 +12,10 @@ import pytest
 import torch
 
 from rankwise import comm
-from rankwise.comm._channels import Peer, open_writer
-from rankwise.comm._channels.network import NetworkReader
-from rankwise.comm._workers import resident
+from rankwise.comm.runtime.channels.ends import Peer
+from rankwise.comm.runtime.channels.network import NetworkReader
+from rankwise.comm.runtime.channels.opening import open_writer
+from rankwise.comm.runtime.workers import rpc
 from testkit import processes
 from testkit.interrupts import interrupt_at
 from testkit.ranks import BACKENDS, on_ranks
@@ -66,7 +67,7 @@ def sweep(c, prepare, stride):
         values, was_hit = torch.zeros(40_000), torch.zeros(1)
         with c.split(0) as each:
             c.barrier()  # or rank 1 may learn of the interrupt while it is still in `split`
-            each._watch.timeout = 60
+            each.watch.timeout = 60
             call = prepare(each, values)
             try:
                 if c.rank == 0:
@@ -111,7 +112,7 @@ def test_a_second_interrupt_leaves_no_half_done_operation_unmarked(group):
                 if c.rank == 0:
                     values = torch.ones(200_000)
                     signal.setitimer(signal.ITIMER_REAL, 0.002, moments.uniform(20e-6, 200e-6))
-                    while not each._watch.ending:
+                    while not each.watch.ending:
                         try:
                             is_armed = True
                             each.allreduce(values)  # rank 1 never comes
@@ -131,7 +132,7 @@ def test_a_second_interrupt_leaves_no_half_done_operation_unmarked(group):
 def test_a_call_reaches_every_worker_or_none(group):
     lists = group.create(list)
     for step in itertools.count(0, 3):
-        call = functools.partial(group.execute, resident.apply, lists[0]._key, list.append, step)
+        call = functools.partial(group.execute, rpc.apply, lists[0]._key, list.append, step)
         was_hit = interrupt_at(step, call)
         assert group.execute(abs, -step) == [step, step]
         if not was_hit:
@@ -142,7 +143,7 @@ def test_a_call_reaches_every_worker_or_none(group):
 
 
 def test_a_call_says_when_it_waits_for_one_that_was_interrupted(group, caplog, monkeypatch):
-    monkeypatch.setattr("rankwise.comm._workers.group._QUIET_SECONDS", 0.1)
+    monkeypatch.setattr("rankwise.comm.runtime.workers.group._QUIET_SECONDS", 0.1)
     second = group.workers[1].metadata.pid
 
     def interrupt_and_stay(driver):

@@ -24,8 +24,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise import comm
-from rankwise.comm._collectives.nccl.arithmetic import reduction
-from rankwise.comm._workers.results import gather
+from rankwise.comm._collectives.backends.nccl.arithmetic import reduction
+from rankwise.comm.runtime.threads.gathering import gather
 from testkit import pretend, processes
 from testkit.pretend import cuda, nccl
 from testkit.processes import eventually
@@ -161,7 +161,7 @@ def test_a_cuda_graph_replays_collectives_and_transfers(workers):
         x.fill_(1)
         for _ in range(3):
             graph.replay()
-        c._synchronize()
+        c.synchronize()
         return x.tolist(), y.tolist()
 
     assert on_ranks(workers[:2], "nccl", work) == [([8, 8], [0, 0]), ([8, 8], [8, 8])]
@@ -177,7 +177,7 @@ def test_a_death_frees_a_stream_that_waits_and_the_next_call_tells(workers, vict
         if c.rank == 1:
             hold_stream()
         graph.replay() if how == "replayed" else c.allreduce(x)
-        c._gather(0, [])  # on the host: every rank has queued it
+        c.gather_numbers(0, [])  # on the host: every rank has queued it
         if c.rank == 1:
             time.sleep(0.5)
             os.kill(os.getpid(), signal.SIGKILL)
@@ -322,7 +322,7 @@ def test_a_tensor_of_another_stream_may_be_dropped_only_because_it_is_held(worke
         tensors = [torch.ones(2)]
         with torch.cuda.stream(torch.cuda.Stream()):
             gate = hold_stream()
-            with contextlib.nullcontext() if is_held else c._unchecked():
+            with contextlib.nullcontext() if is_held else c.unchecked():
                 c.allreduce(tensors.pop())
             gate.set()
             c.barrier()
@@ -338,7 +338,7 @@ def test_collectives_that_go_on_do_not_put_off_a_sends_deadline(workers):
     def work(c):
         c.send(torch.ones(1), 1) if c.rank == 0 else c.recv((1,), torch.float32, 0)
         if c.rank == 0:
-            with c._unchecked():
+            with c.unchecked():
                 c.send(torch.ones(1), 1, async_op=True)
                 time.sleep(0.3)
         while True:

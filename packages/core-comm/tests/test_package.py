@@ -2,7 +2,7 @@
 
 import os
 
-from rankwise.comm._segment import Segment
+from rankwise.comm.runtime.platform.shared_memory import Segment
 from testkit import processes
 
 

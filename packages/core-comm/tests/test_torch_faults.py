@@ -93,7 +93,7 @@ def survives_interrupt(call, step):
         peer = pool.submit(attempt, theirs)
         if not interrupt_at(step, lambda: attempt(mine)):
             return False
-        if mine._executor.comm._watch.broken:
+        if mine._executor.comm.watch.broken:
             with pytest.raises(comm.ClosedError, match="KeyboardInterrupt"):
                 all_reduce(mine, 2)
         else:

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise import comm
-from rankwise.comm._weights import conversation
-from rankwise.comm._weights.boxes import Part, is_tiled, route, within
-from rankwise.comm._weights.holdings import holdings_of
+from rankwise.comm.runtime.resharding import client
+from rankwise.comm.runtime.resharding.boxes import Part, is_tiled, route, within
+from rankwise.comm.runtime.resharding.local_shards import local_shards
 
 SHAPE = (7, 5)
 WHOLE = ((0, 7), (0, 5))
@@ -57,7 +57,7 @@ def test_copies_share_the_work_and_the_near_one_goes_first():
 
 def test_wrappers_leave_no_trace_in_the_names():
     state = {"module._orig_mod.a.weight": torch.ones(1), "module.b._orig_mod.bias": torch.ones(1)}
-    assert [holding.name for holding, _ in holdings_of(state)] == ["a.weight", "b.bias"]
+    assert [holding.name for holding, _ in local_shards(state)] == ["a.weight", "b.bias"]
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_bad_arguments(mute, wrong, error, message):
 
 def test_a_frozen_or_absent_server(mute, monkeypatch):
     listener, url = mute
-    monkeypatch.setattr(conversation, "_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(client, "_GRACE_SECONDS", 0.1)
     with pytest.raises(comm.CollectiveTimeoutError, match=f"{url} did not finish the push"):
         comm.push_weights({}, url, "k", timeout=0.1)
     listener.shutdown(socket.SHUT_RDWR)

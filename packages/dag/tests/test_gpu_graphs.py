@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rankwise import comm, dag
-from rankwise.comm._gpus import Gpu
+from rankwise.comm.runtime.platform.gpus import Gpu
 from testkit import pretend
 from testkit.actors import Box, ask, local_actors, pid_of
 from testkit.pretend import cuda, nccl

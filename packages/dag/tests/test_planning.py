@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 
 from rankwise import dag
-from rankwise.comm._place import Place
+from rankwise.comm.runtime.platform.network import Place
 from rankwise.dag._graph.actors import Actor
 from rankwise.dag._planning import steps
 from rankwise.dag._planning.model import Site

@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 from rankwise.comm import RankwiseError
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.sizing import make_plan
+from rankwise.serve._models.loaders.source import ModelSource
+from rankwise.serve._models.loaders.weights import Weights
 from rankwise.serve._models.model import read_model
-from rankwise.serve._models.source import ModelSource
-from rankwise.serve._models.weights import Weights
 from rankwise.serve._step import Chunk
-from rankwise.serve._worker.settings import Seat
-from rankwise.serve._worker.stage import Stage
+from rankwise.serve._worker.settings import WorkerContext
+from rankwise.serve._worker.stage import Worker
 from testkit.hub import local_hub
 from testkit.models import random_tokens, reference_logits, tiny_checkpoint
 from testkit.pushes import other_weights
@@ -41,8 +41,8 @@ def plan_for(name, trust=False, **options):
 
 
 def begun(plan):
-    stage = Stage()
-    stage.begin(plan.settings, Seat(plan.stages[0], 0, None, 0, 1), 2)
+    stage = Worker()
+    stage.begin(plan.settings, WorkerContext(plan.stages[0], 0, None, 0, 1), 2)
     return stage
 
 

@@ -12,15 +12,15 @@ import pytest
 import torch
 
 from rankwise.serve._kernels.ops import Storage
-from rankwise.serve._models.decoder import Decoder
 from rankwise.serve._models.families.gpt2 import GPT2
 from rankwise.serve._models.families.llama import LLAMA
 from rankwise.serve._models.families.qwen import QWEN3
+from rankwise.serve._models.layers.decoder import Decoder
+from rankwise.serve._models.loaders.weights import Weights
 from rankwise.serve._models.model import Model
 from rankwise.serve._models.sharding import shards
 from rankwise.serve._models.spec import ModelSpec
-from rankwise.serve._models.weights import Weights
-from rankwise.serve._step import Chunk, Draw, Restraints
+from rankwise.serve._step import Chunk, LogitsConstraints, SamplingMetadata
 from rankwise.serve._worker.sampling import Pick, Score
 from testkit.gpus import gpu_worker
 
@@ -86,8 +86,10 @@ def compile_steps(device, model, dtype, capability):
             for forward in (decoder.forward, decoder.logits)
         )
         sampler, counts = GpuSampler(spec.vocab_size, device), [0]
-        draw = Draw(0.7, top_p=0.9, top_k=5, min_p=0.1, logprobs=2, logit_bias={1: 2.0})
-        questions = itertools.cycle([Pick(draw, Restraints([1], [2], [3], b"\7"), 0), Score(1, 2)])
+        draw = SamplingMetadata(0.7, top_p=0.9, top_k=5, min_p=0.1, logprobs=2, logit_bias={1: 2.0})
+        questions = itertools.cycle(
+            [Pick(draw, LogitsConstraints([1], [2], [3], b"\7"), 0), Score(1, 2)]
+        )
         for lengths in [(2, 1), (1,), (1,) * 16, (512,), (1, 33, 1, 7)]:
             rows = layers([Chunk([0] * n, 64, list(range(32))) for n in lengths], None)
             scores = logits((), rows[: len(lengths)])

@@ -9,7 +9,7 @@ from rankwise.serve._kernels.cuda.batch import Reach, most_numbers, pack
 from rankwise.serve._kernels.cuda.program import GraphedProgram, graph_sizes
 from rankwise.serve._kernels.ops import Attention, Heads, Norm, Storage
 from rankwise.serve._kernels.reference import ReferenceOps
-from rankwise.serve._models.rotary import rotation_table
+from rankwise.serve._models.layers.rotary import rotation_table
 from rankwise.serve._step import Chunk
 from testkit.gpus import PLACES, gpu_worker
 from testkit.layers import linear_layer, randn

@@ -7,15 +7,17 @@ from unittest import mock
 import pytest
 import torch
 
-from rankwise.comm import RankwiseError, _gpus
-from rankwise.comm._collectives.meeting import Meeting
-from rankwise.comm._workers.results import gather
+from rankwise.comm import RankwiseError
+from rankwise.comm._collectives.connect import join
+from rankwise.comm.runtime.rendezvous.server import RendezvousServer
+from rankwise.comm.runtime.threads.gathering import gather
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.executor import Executor
 from rankwise.serve._engine.launch import settle_device, start_workers
 from rankwise.serve._engine.sizing import make_plan
+from rankwise.serve._models.loaders.source import ModelSource
 from rankwise.serve._models.model import read_model
-from rankwise.serve._models.source import ModelSource
+from rankwise.serve._worker import cards
 from rankwise.serve._worker.cards import room_on_card
 from testkit import pretend
 from testkit.clusters import add_node, ray_cluster
@@ -137,9 +139,9 @@ def test_ranks_share_a_card_as_their_communicators_see_it_and_need_no_cupy(gpus,
         assert executor.size_cache() > 0
         assert "through host memory" in list(executor._describe())[-1]
         workers = executor.group.workers
-        meeting = Meeting([worker._place for worker in workers])
+        meeting = RendezvousServer([worker.place for worker in workers])
         seats = zip(workers, executor._seats(meeting), strict=True)
-        joined = [w.execute_async(lambda s: s.invitation.accept().backend, s) for w, s in seats]
+        joined = [w.execute_async(lambda s: join(s.invitation).backend, s) for w, s in seats]
         assert gather(joined) == ["shm"] * len(workers)
 
 
@@ -171,7 +173,7 @@ def test_a_gpu_before_ampere_is_refused():
     old = {"get_device_capability": lambda _: (7, 5), "get_device_name": lambda _: "Tesla T4"}
     with (
         mock.patch.multiple(torch.cuda, is_available=lambda: True, **old),
-        mock.patch.object(_gpus, "own_device", return_value=torch.device("cuda", 0)),
+        mock.patch.object(cards, "own_device", return_value=torch.device("cuda", 0)),
         pytest.raises(RankwiseError, match=r"Tesla T4 has compute capability 7\.5"),
     ):
         room_on_card(needs_nccl=False)

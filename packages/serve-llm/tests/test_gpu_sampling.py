@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rankwise.serve._step import Draw, Restraints
+from rankwise.serve._step import LogitsConstraints, SamplingMetadata
 from rankwise.serve._worker.sampling import Pick, Score, answer, noise_source, uniform_noise
 from testkit.gpus import PLACES, gpu_worker
 
@@ -66,7 +66,11 @@ def random_question(rng, size):
         banned=sometimes(rng.sample(common, 3)),
         allowed=sometimes(rng.randbytes(size // 8 + 4), rng.randbytes(1), bytes(size)),
     )
-    return Pick(Draw(**draw), Restraints(**restraints) if restraints else None, rng.randrange(999))
+    return Pick(
+        SamplingMetadata(**draw),
+        LogitsConstraints(**restraints) if restraints else None,
+        rng.randrange(999),
+    )
 
 
 def random_logits(rows, size, seed=0):
@@ -92,10 +96,10 @@ def test_each_question_alone(run):
 @pytest.mark.parametrize("broken", [np.nan, -np.nan, np.inf, -np.inf])
 def test_logits_that_are_not_finite_spoil_their_own_row_alone(run, broken):
     questions = [
-        Pick(Draw(), None, 0),
-        Pick(Draw(1.0, top_p=0.5, top_k=9, logprobs=2), None, 0),
-        Pick(Draw(1.0), Restraints(banned=[3]), 0),
-        Pick(Draw(logprobs=1), Restraints(banned=[3]), 0),
+        Pick(SamplingMetadata(), None, 0),
+        Pick(SamplingMetadata(1.0, top_p=0.5, top_k=9, logprobs=2), None, 0),
+        Pick(SamplingMetadata(1.0), LogitsConstraints(banned=[3]), 0),
+        Pick(SamplingMetadata(logprobs=1), LogitsConstraints(banned=[3]), 0),
         Score(3, 2),
     ]
     logits = random_logits(10, 40)
@@ -111,14 +115,21 @@ def noise_on(device, keys, count):
 
 @pytest.mark.parametrize("count", [1, 700, pytest.param(151_936, marks=pytest.mark.heavy)])
 def test_the_noise_has_the_same_bits(run, count):
-    keys = [(Draw(), 0), (Draw(seed=2**64 - 1, choice=5), 77), (Draw(seed=2**32), 131_071)]
+    keys = [
+        (SamplingMetadata(), 0),
+        (SamplingMetadata(seed=2**64 - 1, choice=5), 77),
+        (SamplingMetadata(seed=2**32), 131_071),
+    ]
     expected = [uniform_noise(*key, count) for key in keys]
     assert np.array_equal(run(noise_on, keys, count), expected)
 
 
 def test_a_row_that_raises_fails_alone(run):
     logits = np.random.default_rng(0).standard_normal((3, 50), np.float32)
-    plain, broken = Pick(Draw(1.0, logprobs=2), None, 7), Pick(Draw(1.0, seed=-1), None, 7)
+    plain, broken = (
+        Pick(SamplingMetadata(1.0, logprobs=2), None, 7),
+        Pick(SamplingMetadata(1.0, seed=-1), None, 7),
+    )
     assert_same_answers(run, logits, [plain, broken, plain])
     for found in (run(answers_on, logits, [plain, broken, plain])[1], answer(logits[1], broken)):
         assert (found.token, found.error.partition(":")[0]) == (None, "ValueError")

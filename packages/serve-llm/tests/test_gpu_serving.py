@@ -9,15 +9,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rankwise import comm
-from rankwise.comm._collectives.meeting import Meeting
-from rankwise.comm._workers.results import gather
+from rankwise.comm.runtime.rendezvous.server import RendezvousServer
+from rankwise.comm.runtime.threads.gathering import gather
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.sizing import make_plan
+from rankwise.serve._models.loaders.source import ModelSource
 from rankwise.serve._models.model import read_model
-from rankwise.serve._models.source import ModelSource
-from rankwise.serve._step import Chunk, Draw, Scoring, Step
-from rankwise.serve._worker.settings import Seat
-from rankwise.serve._worker.stage import Stage
+from rankwise.serve._step import Chunk, SamplingMetadata, Scoring, Step
+from rankwise.serve._worker.settings import WorkerContext
+from rankwise.serve._worker.stage import Worker
 from testkit import pretend
 from testkit.gpus import PLACES, environment, gpu_worker
 from testkit.models import FAMILIES, random_tokens, reference_logits, tiny_checkpoint
@@ -25,7 +25,7 @@ from testkit.models import FAMILIES, random_tokens, reference_logits, tiny_check
 PROMPT = random_tokens(45)  # past one block, and past every family's window
 # In nats, against transformers in float32.
 TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.3}
-GREEDY = Draw(logprobs=0)
+GREEDY = SamplingMetadata(logprobs=0)
 
 pytestmark = pytest.mark.timeout(600)  # on a card, Triton compiles for each model
 
@@ -46,8 +46,8 @@ def load(plan, graphs, invitation=None):
     """On a card the stage decides on graphs. Under the interpreter they are stood in for."""
     from rankwise.serve._worker.gpu import Gpu
 
-    stage, (shards,) = Stage(), plan.stages
-    seat = Seat(shards, invitation.rank if invitation else 0, invitation, 0, 2)
+    stage, (shards,) = Worker(), plan.stages
+    seat = WorkerContext(shards, invitation.rank if invitation else 0, invitation, 0, 2)
     stage.begin(plan.settings, seat, blocks=3)
     for _ in shards[0].layers:
         stage.load_layer()
@@ -132,7 +132,9 @@ def test_a_step_waits_for_the_card_once(run, graphs):
 
     def body(_):
         stage, wait = load(plan, graphs), torch.cuda.Stream.synchronize
-        draw = Draw(0.8, top_p=0.9, top_k=7, min_p=0.01, logprobs=3, logit_bias={5: 1.0})
+        draw = SamplingMetadata(
+            0.8, top_p=0.9, top_k=7, min_p=0.01, logprobs=3, logit_bias={5: 1.0}
+        )
 
         def allowed_wait(stream):
             waits.append(stream)
@@ -167,8 +169,8 @@ def test_a_tensor_group_sums_and_gathers_through_the_nccl_communicator():
         return [sample.logprobs[0][1] for sample in stage.step(Step(chunks)).samples]
 
     with environment("interpreter"), comm.WorkerGroup(2, launcher="mp") as group:
-        meeting = Meeting([worker._place for worker in group.workers])
-        calls = zip(group.workers, meeting.invite(2), strict=True)
+        meeting = RendezvousServer([worker.place for worker in group.workers])
+        calls = zip(group.workers, meeting.new_group(2), strict=True)
         logprobs, _ = gather([worker.execute_async(body, own) for worker, own in calls])
     expected = reference_logits(model, PROMPT[:-1]).log_softmax(1)[range(len(logprobs)), PROMPT[1:]]
     assert logprobs == pytest.approx(expected.tolist(), abs=TOLERANCE["float32"])

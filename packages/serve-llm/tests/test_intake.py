@@ -4,21 +4,21 @@ import pytest
 import torch
 
 from rankwise.comm import RankwiseError
-from rankwise.comm._place import Place
-from rankwise.comm._waiting import Deadline
-from rankwise.comm._weights.boxes import route, volume
-from rankwise.comm._weights.holdings import holdings_of
-from rankwise.comm._weights.protocol import Offer, Route, Routes
-from rankwise.comm._weights.transfer import sending
+from rankwise.comm.runtime.failures.deadlines import Deadline
+from rankwise.comm.runtime.platform.network import Place
+from rankwise.comm.runtime.resharding.boxes import route, volume
+from rankwise.comm.runtime.resharding.local_shards import local_shards
+from rankwise.comm.runtime.resharding.protocol import Route, Routes, UpdateRequest
+from rankwise.comm.runtime.resharding.transfer import sending
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.sizing import make_plan
 from rankwise.serve._frontend.offers import push_of
+from rankwise.serve._models.loaders.source import ModelSource
+from rankwise.serve._models.loaders.weights import Weights
 from rankwise.serve._models.model import read_model
-from rankwise.serve._models.source import ModelSource
-from rankwise.serve._models.weights import Weights
 from rankwise.serve._step import Chunk
 from rankwise.serve._worker import intake
-from rankwise.serve._worker.stage import Seat, Stage
+from rankwise.serve._worker.stage import Worker, WorkerContext
 from testkit.models import FAMILIES, random_tokens, tiny_checkpoint
 from testkit.processes import eventually
 from testkit.pushes import other_weights, saved
@@ -35,8 +35,8 @@ def lone_rank(folder, rank, eager):
     """One of four ranks, with no group: what it computes depends on its own slices alone."""
     model, _ = read_model(ModelSource(str(folder)), trust_remote_code=True)
     options = EngineOptions(tensor_parallel_size=4, dtype="bfloat16", enforce_eager=eager)
-    plan, stage = make_plan(options, model), Stage()
-    stage.begin(plan.settings, Seat(plan.stages[0], rank, None, 0, 4), 2)
+    plan, stage = make_plan(options, model), Worker()
+    stage.begin(plan.settings, WorkerContext(plan.stages[0], rank, None, 0, 4), 2)
     for _ in range(model.spec.layers):
         stage.load_layer()
     stage.finish()
@@ -55,8 +55,8 @@ def test_pushed_slices_equal_loaded_ones(family, rank, eager, tmp_path):
     model, stage = lone_rank(folder, rank, eager)
     before, weights = logits(stage), other_weights(folder, seed=1)
 
-    held = holdings_of(weights)
-    push = push_of([Offer("job", 0, 1, 60, here, [h for h, _ in held])], Weights(model))
+    held = local_shards(weights)
+    push = push_of([UpdateRequest("job", 0, 1, 60, here, [h for h, _ in held])], Weights(model))
     ((parcels,),) = route(push.held, [stage.intake.wanted()], lambda *_: True)
     addresses = stage.intake.open({0: (here, parcels)}, 60)
     plan = Routes("bfloat16", [Route(0, "the worker", addresses[0], parcels)])

@@ -6,10 +6,10 @@ import math
 import pytest
 import torch
 
-from rankwise.serve._kernels.native import NativeOps, instruction_sets
+from rankwise.serve._kernels.cpu.ops import NativeOps, instruction_sets
 from rankwise.serve._kernels.ops import Attention, Heads, Norm, Storage
 from rankwise.serve._kernels.reference import ReferenceOps
-from rankwise.serve._models.rotary import rotation_table
+from rankwise.serve._models.layers.rotary import rotation_table
 from rankwise.serve._step import Chunk
 from testkit.layers import linear_layer, randn
 

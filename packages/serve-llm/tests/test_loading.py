@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from rankwise.comm import RankwiseError
 from rankwise.serve import LLM, SamplingParams
 from rankwise.serve._frontend.tokenizer import Tokenizer
+from rankwise.serve._models.loaders.source import ModelSource
+from rankwise.serve._models.loaders.weights import Weights
 from rankwise.serve._models.model import read_model
-from rankwise.serve._models.source import ModelSource
-from rankwise.serve._models.weights import Weights
 from testkit.models import (
     END,
     reference_continuation,

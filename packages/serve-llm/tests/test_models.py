@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from rankwise import comm
-from rankwise.comm._collectives.meeting import Meeting
-from rankwise.comm._workers.results import gather
+from rankwise.comm.runtime.rendezvous.server import RendezvousServer
+from rankwise.comm.runtime.threads.gathering import gather
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.sizing import make_plan
+from rankwise.serve._models.loaders.source import ModelSource
 from rankwise.serve._models.model import read_model
-from rankwise.serve._models.source import ModelSource
 from rankwise.serve._step import Chunk
-from rankwise.serve._worker.settings import Seat
-from rankwise.serve._worker.stage import Stage
+from rankwise.serve._worker.settings import WorkerContext
+from rankwise.serve._worker.stage import Worker
 from testkit.models import (
     DISTILGPT2,
     FAMILIES,
@@ -39,7 +39,7 @@ def group():
 
 
 def run_stage(settings, seat, chunks, inputs):
-    stage, shard = Stage(), seat.stage[seat.tensor_rank]
+    stage, shard = Worker(), seat.stage[seat.tensor_rank]
     stage.begin(settings, seat, blocks=4)
     for _ in shard.layers:
         stage.load_layer()
@@ -58,9 +58,14 @@ def logits(group, model, tokens, tp=1, pp=1, chunk=128, threads=1, **options):
     settings = replace(plan.settings, threads=threads)
     starts = range(0, len(tokens), chunk)
     chunks = [Chunk(tokens[start : start + chunk], start, [2, 0, 3, 1]) for start in starts]
-    meeting, rows = Meeting([worker._place for worker in group.workers]), [None] * len(chunks)
+    meeting, rows = (
+        RendezvousServer([worker.place for worker in group.workers]),
+        [None] * len(chunks),
+    )
     for stage in plan.stages:
-        seats = [Seat(stage, i.rank, i if tp > 1 else None, 0, 1) for i in meeting.invite(tp)]
+        seats = [
+            WorkerContext(stage, i.rank, i if tp > 1 else None, 0, 1) for i in meeting.new_group(tp)
+        ]
         calls = zip(group.workers, seats, strict=False)
         rows = gather([w.execute_async(run_stage, settings, s, chunks, rows) for w, s in calls])[0]
     return rows

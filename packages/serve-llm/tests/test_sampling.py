@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from rankwise.serve._step import Draw, Restraints
+from rankwise.serve._step import LogitsConstraints, SamplingMetadata
 from rankwise.serve._worker.sampling import sample, score, uniform_noise
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype(np.float32)
@@ -25,13 +25,13 @@ def odds(draw):
 @pytest.mark.parametrize(
     "draw",
     [
-        Draw(1.0),
-        Draw(0.5, seed=2**64 - 1),
-        Draw(2.0, top_k=5),
-        Draw(1.0, top_p=0.6),
-        Draw(1.0, min_p=0.1),
-        Draw(1.5, top_k=20, top_p=0.8, min_p=0.05),
-        Draw(1.0, top_p=1e-9),
+        SamplingMetadata(1.0),
+        SamplingMetadata(0.5, seed=2**64 - 1),
+        SamplingMetadata(2.0, top_k=5),
+        SamplingMetadata(1.0, top_p=0.6),
+        SamplingMetadata(1.0, min_p=0.1),
+        SamplingMetadata(1.5, top_k=20, top_p=0.8, min_p=0.05),
+        SamplingMetadata(1.0, top_p=1e-9),
     ],
 )
 def test_tokens_come_up_as_often_as_they_should(draw):
@@ -44,37 +44,47 @@ def test_tokens_come_up_as_often_as_they_should(draw):
 
 def test_a_draw_is_the_gumbel_max_of_its_noise():
     for position in range(200):
-        gumbel = -np.log(-np.log1p(-uniform_noise(Draw(seed=7), position, len(LOGITS))))
+        gumbel = -np.log(-np.log1p(-uniform_noise(SamplingMetadata(seed=7), position, len(LOGITS))))
         assert (
-            sample(LOGITS, Draw(0.8, seed=7), None, position).token
+            sample(LOGITS, SamplingMetadata(0.8, seed=7), None, position).token
             == (LOGITS / 0.8 + gumbel).argmax()
         )
 
 
 def test_seed_choice_and_position_each_change_the_noise():
-    keys = [(Draw(), 0), (Draw(seed=1), 0), (Draw(seed=2**32), 0), (Draw(choice=1), 0), (Draw(), 1)]
+    keys = [
+        (SamplingMetadata(), 0),
+        (SamplingMetadata(seed=1), 0),
+        (SamplingMetadata(seed=2**32), 0),
+        (SamplingMetadata(choice=1), 0),
+        (SamplingMetadata(), 1),
+    ]
     assert len({uniform_noise(draw, position, 1)[0] for draw, position in keys}) == len(keys)
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("temperature", [5e-324, 1e-40, 1e-6])
 def test_a_tiny_temperature_is_greedy(temperature):
-    assert sample(LOGITS * 1e9, Draw(temperature), None, 0).token == LOGITS.argmax()
+    assert sample(LOGITS * 1e9, SamplingMetadata(temperature), None, 0).token == LOGITS.argmax()
 
 
 @pytest.mark.parametrize(
     ("draw", "restraints", "winner"),
     [
-        (Draw(), None, 0),
-        (Draw(logit_bias={3: 4.5}), None, 3),
-        (Draw(presence_penalty=0.9), Restraints(generated=[0, 0, 0]), 0),
-        (Draw(presence_penalty=1.1), Restraints(generated=[0]), 1),
-        (Draw(frequency_penalty=0.4), Restraints(generated=[0, 0]), 0),
-        (Draw(frequency_penalty=0.4), Restraints(generated=[0, 0, 0]), 1),
-        (Draw(repetition_penalty=1.6), Restraints(repeated=[0]), 1),
-        (Draw(repetition_penalty=3.0), Restraints(repeated=[3], banned=[0, 1]), 2),
-        (Draw(), Restraints(allowed=bytes([0b1100])), 3),
-        (Draw(), Restraints(allowed=bytes([0])), None),
+        (SamplingMetadata(), None, 0),
+        (SamplingMetadata(logit_bias={3: 4.5}), None, 3),
+        (SamplingMetadata(presence_penalty=0.9), LogitsConstraints(generated=[0, 0, 0]), 0),
+        (SamplingMetadata(presence_penalty=1.1), LogitsConstraints(generated=[0]), 1),
+        (SamplingMetadata(frequency_penalty=0.4), LogitsConstraints(generated=[0, 0]), 0),
+        (SamplingMetadata(frequency_penalty=0.4), LogitsConstraints(generated=[0, 0, 0]), 1),
+        (SamplingMetadata(repetition_penalty=1.6), LogitsConstraints(repeated=[0]), 1),
+        (
+            SamplingMetadata(repetition_penalty=3.0),
+            LogitsConstraints(repeated=[3], banned=[0, 1]),
+            2,
+        ),
+        (SamplingMetadata(), LogitsConstraints(allowed=bytes([0b1100])), 3),
+        (SamplingMetadata(), LogitsConstraints(allowed=bytes([0])), None),
     ],
 )
 def test_restraints(draw, restraints, winner):
@@ -84,7 +94,9 @@ def test_restraints(draw, restraints, winner):
 def test_logprobs_are_those_of_the_models_own_distribution():
     expected = torch.tensor(LOGITS).log_softmax(0)
     worst = int(LOGITS.argmin())
-    chosen, *top = sample(LOGITS, Draw(logprobs=3, logit_bias={worst: 100.0}), None, 0).logprobs
+    chosen, *top = sample(
+        LOGITS, SamplingMetadata(logprobs=3, logit_bias={worst: 100.0}), None, 0
+    ).logprobs
     assert chosen == (worst, pytest.approx(expected[worst].item()), len(LOGITS))
     assert top == [
         (token, pytest.approx(expected[token].item()), rank)
@@ -95,5 +107,5 @@ def test_logprobs_are_those_of_the_models_own_distribution():
 @pytest.mark.parametrize("broken", [np.nan, np.inf])
 def test_logits_that_are_not_finite_give_no_token(broken):
     logits = np.array([1, broken, 2], np.float32)
-    assert sample(logits, Draw(1.0), None, 0).token is None
+    assert sample(logits, SamplingMetadata(1.0), None, 0).token is None
     assert score(logits, 0, 1).token is None

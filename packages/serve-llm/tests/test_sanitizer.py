@@ -20,12 +20,13 @@ RUN_KERNEL_TESTS = """
     sys.modules[name] = importlib.util.module_from_spec(
         importlib.util.spec_from_file_location(name, sys.argv[1])
     )
-    from rankwise.serve._kernels import memory, native
+    from rankwise.serve._kernels import memory
+    from rankwise.serve._kernels.cpu import ops
 
     # Buffers of the exact size, from malloc: the sanitizer can't see the ends of mapped ones.
-    native.reserve = lambda shape, dtype, **_: torch.zeros(shape, dtype=dtype)
-    memory.Arena.take = staticmethod(native.reserve)
-    assert native._native.__file__ == sys.argv[1]
+    ops.reserve = lambda shape, dtype, **_: torch.zeros(shape, dtype=dtype)
+    memory.Arena.take = staticmethod(ops.reserve)
+    assert ops._native.__file__ == sys.argv[1]
     sys.exit(pytest.main(["-q", "-x", "--capture=no", sys.argv[2]]))
 """
 

@@ -6,10 +6,10 @@ from collections import Counter, deque
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankwise.serve._engine.protocol import Job
+from rankwise.serve._engine.protocol import EngineRequest
 from rankwise.serve._engine.scheduler import Limits, Scheduler
 from rankwise.serve._engine.sequence import Sequence
-from rankwise.serve._step import BLOCK_TOKENS, Draw, Sample
+from rankwise.serve._step import BLOCK_TOKENS, Sample, SamplingMetadata
 
 CONTEXT = 5 * BLOCK_TOKENS
 
@@ -33,8 +33,12 @@ class Simulation:
 
     def add(self, prompt, count, scores=False):
         length = min(len(prompt) + count, CONTEXT)
-        job = Job(
-            len(self.sequences), prompt, Draw(), length, prompt_logprobs=0 if scores else None
+        job = EngineRequest(
+            len(self.sequences),
+            prompt,
+            SamplingMetadata(),
+            length,
+            prompt_logprobs=0 if scores else None,
         )
         self.sequences.append(Sequence(job))
         self.updates[job.id] = []

@@ -6,17 +6,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise.comm import RankwiseError
+from rankwise.comm import RankwiseError, SetupError
+from rankwise.comm.runtime.platform.memory import MemoryInfo, free_memory
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine import sizing
 from rankwise.serve._engine.placement import gpu_share, nodes_by_rank
 from rankwise.serve._engine.sizing import cache_blocks, make_plan
-from rankwise.serve._errors import SetupError
 from rankwise.serve._models.families.llama import LLAMA
 from rankwise.serve._models.model import Model
 from rankwise.serve._models.sharding import MLP_BLOCK, shards
 from rankwise.serve._models.spec import ModelSpec
-from rankwise.serve._worker.memory import Room, free_memory
 
 GIB = 2**30
 EIGHT_B = ModelSpec(
@@ -72,7 +71,9 @@ def test_ranks_share_a_gpu_only_if_they_must_and_then_evenly(ranks, gpus):
 
 def blocks(machines, free_gib, total_gib=80, **options):
     plan = make_plan(EngineOptions(**options), Model(None, LLAMA, EIGHT_B, "bfloat16"))
-    return cache_blocks(plan, machines, [Room(gib * GIB, total_gib * GIB) for gib in free_gib])
+    return cache_blocks(
+        plan, machines, [MemoryInfo(gib * GIB, total_gib * GIB) for gib in free_gib]
+    )
 
 
 def test_the_cache_takes_its_share_of_what_the_weights_leave():

@@ -13,8 +13,8 @@ import tokenizers
 from rankwise.comm import RankwiseError
 from rankwise.serve._errors import reason_of
 from rankwise.serve._frontend.tokenizer import Tokenizer
-from rankwise.serve._models.config import read_config
-from rankwise.serve._models.source import ModelSource
+from rankwise.serve._models.loaders.config import read_config
+from rankwise.serve._models.loaders.source import ModelSource
 from testkit import processes
 from testkit.models import byte_fallback_tokenizer, tiny_checkpoint
 

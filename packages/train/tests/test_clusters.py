@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from rankwise import train
-from rankwise.comm._serial import SerialThread
+from rankwise.comm.runtime.threads.serial import SerialExecutor
 from rankwise.train.torch import TorchTrainer
 from testkit.clusters import add_node, ray_cluster
 from testkit.processes import eventually
@@ -222,7 +222,7 @@ def test_a_changed_mask_restarts_all_workers(fit, tmp_path):
 
 def in_background(call):
     """Ray's nodes can be started only from the main thread, so the run gets another."""
-    thread = SerialThread("run")
+    thread = SerialExecutor("run")
     try:
         return thread.submit(call)
     finally:

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from rankwise import train
 from rankwise.comm import WorkerMetadata
+from rankwise.comm.runtime.workers.ranking import keep_ranks
 from rankwise.train._controller.policy import Setbacks
 from rankwise.train._executor import masks
 from rankwise.train._executor.rounds import Round, Rounds, flaw
-from rankwise.train._executor.seating import seat
 from rankwise.train._executor.stalls import find_stall
 from rankwise.train._protocol import Reported, Shard, Status
 from rankwise.train._storage import retention
@@ -20,7 +20,7 @@ from rankwise.train._storage import retention
 
 @given(st.sets(st.integers(0, 5)), st.integers(0, 8))
 def test_survivors_keep_their_ranks_where_the_world_allows(ranks, newcomers):
-    workers = seat({rank: rank for rank in ranks}, range(100, 100 + newcomers), 6)
+    workers = keep_ranks({rank: rank for rank in ranks}, range(100, 100 + newcomers), 6)
     assert len(set(workers)) == len(workers) == min(6, len(ranks) + newcomers)
     assert ranks <= set(workers)
     assert all(workers[rank] == rank for rank in ranks if rank < len(workers))

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import BatchSampler, DataLoader, SubsetRandomSampler
 
 from rankwise import comm, train
-from rankwise.comm._workers import ray_launch, ray_runtime
+from rankwise.comm.runtime.workers.ray import launcher, ray_runtime
 from rankwise.train.jax import JaxConfig
 from rankwise.train.tensorflow import TensorflowConfig
 from rankwise.train.torch import (
@@ -295,7 +295,7 @@ def test_what_this_machine_lacks_is_refused_before_ray_starts(scaling, message, 
     )
     with (
         mock.patch.dict(os.environ, RAY_TMPDIR=str(tmp_path)),
-        mock.patch.object(ray_launch, "_GPU_DEVICES", ()),
+        mock.patch.object(launcher, "has_gpu_driver", return_value=False),
         mock.patch.object(ray_runtime, "connect", side_effect=AssertionError("Ray was started")),
         pytest.raises(train.TrainingFailedError, match=message),
     ):

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from rankwise import train
-from rankwise.comm._channels.codec import decode, encode
+from rankwise.comm.runtime.channels.codec import decode, encode
 from rankwise.train._metrics import loggable, scalars, snapshot
 from rankwise.train._storage import tensorboard
 from testkit.training import load, rank, save

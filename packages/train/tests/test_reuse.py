@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise import train
-from rankwise.comm._failure import Failure
+from rankwise.comm.runtime.failures.failure import Failure
 from rankwise.train._controller.policy import Reuse
 from rankwise.train.torch import TorchTrainer
 from testkit.training import first_time, rank

@@ -20,9 +20,9 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from rankwise.comm import _cuda, _gpus
-from rankwise.comm._gpus import Gpu
 from rankwise.comm.devices import visible_ids
+from rankwise.comm.runtime.platform import cuda_driver, gpus
+from rankwise.comm.runtime.platform.gpus import Gpu
 
 _here = threading.local()
 _state = types.SimpleNamespace(cards=0, is_initialized=False, capture=None, defaults={}, pools={})
@@ -317,8 +317,8 @@ def installed(cards):
     with (
         mock.patch.object(torch.version, "cuda", "13.0"),
         mock.patch.multiple(torch.cuda, **functions),
-        mock.patch.object(_cuda, "_driver", return_value=driver),
-        mock.patch.object(_gpus, "_spare_streams", collections.defaultdict(list)),
+        mock.patch.object(cuda_driver, "_driver", return_value=driver),
+        mock.patch.object(gpus, "_spare_streams", collections.defaultdict(list)),
         mock.patch.multiple(
             Gpu,
             device=torch.device("cpu"),

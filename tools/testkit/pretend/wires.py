@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 
-from rankwise.comm._workers.wire import recv_frames, send_frames
+from rankwise.comm.runtime.workers.local.framing import recv_frames, send_frames
 
 
 class Aborted(Exception):

@@ -1,6 +1,8 @@
 """Collectives, channels and worker groups for PyTorch. Every wait ends."""
 
-from rankwise.comm import _environment, devices
+import sys as _sys
+
+from rankwise.comm import devices
 from rankwise.comm._collectives import torch as _torch_backend
 from rankwise.comm._collectives.calls import ReduceOp
 from rankwise.comm._collectives.communicator import Communicator, Work
@@ -11,11 +13,15 @@ from rankwise.comm._errors import (
     CollectiveTimeoutError,
     PeerLostError,
     RankwiseError,
+    SetupError,
+    WorkerDiedError,
 )
 from rankwise.comm._spawn import spawn
-from rankwise.comm._weights.push import push_weights
-from rankwise.comm._workers.group import WorkerGroup
 from rankwise.comm.devices._layout import WorkerMetadata
+from rankwise.comm.runtime import version as _version
+from rankwise.comm.runtime.platform import prepare_process as _prepare_process
+from rankwise.comm.runtime.resharding import push_weights
+from rankwise.comm.runtime.workers import WorkerGroup
 
 __all__ = [
     "ClosedError",
@@ -25,7 +31,9 @@ __all__ = [
     "PeerLostError",
     "RankwiseError",
     "ReduceOp",
+    "SetupError",
     "Work",
+    "WorkerDiedError",
     "WorkerGroup",
     "WorkerMetadata",
     "devices",
@@ -34,5 +42,8 @@ __all__ = [
     "spawn",
 ]
 
-_environment.prepare_process()
+_prepare_process()
 _torch_backend.register()
+
+
+_sys.meta_path.append(_version.FirstReleaseGuard)

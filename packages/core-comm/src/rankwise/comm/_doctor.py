@@ -6,19 +6,17 @@ import platform
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import typer
 
+from rankwise.comm._collectives.backends.nccl import library
+from rankwise.comm._collectives.backends.shm.group import bytes_needed
 from rankwise.comm._collectives.communicator import Communicator
-from rankwise.comm._collectives.nccl import library
-from rankwise.comm._collectives.shm_group import bytes_needed
-from rankwise.comm._cores import usable_cores
 from rankwise.comm._errors import RankwiseError
-from rankwise.comm._segment import Segment
 from rankwise.comm._spawn import spawn
 from rankwise.comm.devices._masks import ACCELERATORS, visible_ids
+from rankwise.comm.runtime.platform import Segment, cpu_flags, has_gpu_driver, usable_cores
 
 _CPU_FEATURES = ("avx512f", "avx2", "fma", "f16c", "asimd")
 _RANKS_PLANNED_FOR = 8
@@ -68,14 +66,14 @@ def _software() -> Iterator[Finding]:
 
 
 def _cpu() -> Iterator[Finding]:
-    flags = set(Path("/proc/cpuinfo").read_text().split())
+    flags = cpu_flags()
     features = ", ".join(name for name in _CPU_FEATURES if name in flags) or "no vector extensions"
     yield Finding(f"{platform.machine()}, {usable_cores()} usable cores, {features}")
 
 
 def _devices() -> Iterator[Finding]:
     names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    if not names and Path("/dev/nvidiactl").exists() and not torch.version.cuda:
+    if not names and has_gpu_driver("NVIDIA") and not torch.version.cuda:
         yield Finding(
             "there is an NVIDIA GPU, but torch is a CPU build; install a CUDA build", True
         )

@@ -1,4 +1,7 @@
-"""The error family that every Rankwise package shares."""
+"""The error family that every Rankwise package shares.
+
+Users' pickles of results name this module, so its classes must stay here.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -32,16 +35,16 @@ class ClosedError(RankwiseError):
     """The object was closed, or broken by an earlier error."""
 
 
-class UnplaceableError(RankwiseError, ValueError):
-    """The workers ask for what no node has, and no other node can come."""
+class SetupError(RankwiseError, ValueError):
+    """The job can't start as asked: its options, model, versions or machines don't fit."""
 
 
 class WorkerDiedError(PeerLostError):
-    """A first-hand report of a death, from the launcher."""
+    """A worker process is known to have died. A plain PeerLostError may only follow from that."""
 
 
 def is_echo(error: BaseException) -> bool:
-    """Whether the error only says that something went wrong elsewhere."""
+    """Whether the error only follows from a failure in another process."""
     return isinstance(error, PeerLostError | ClosedError) and type(error) is not WorkerDiedError
 
 

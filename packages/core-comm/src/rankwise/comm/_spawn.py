@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from rankwise.comm._collectives.communicator import Communicator
-from rankwise.comm._collectives.connect import Backend, check_backend, check_world_size
-from rankwise.comm._collectives.meeting import Invitation, Meeting
-from rankwise.comm._waiting import DEFAULT_TIMEOUT_SECONDS, check_timeout
-from rankwise.comm._workers import ray_runtime
-from rankwise.comm._workers.group import WorkerGroup
-from rankwise.comm._workers.results import gather
+from rankwise.comm._collectives.connect import BackendSpec, check_backend, check_world_size, join
+from rankwise.comm.runtime.failures import DEFAULT_TIMEOUT_SECONDS, check_timeout
+from rankwise.comm.runtime.platform import ray_is_in_use
+from rankwise.comm.runtime.rendezvous import RendezvousInfo, RendezvousServer
+from rankwise.comm.runtime.threads import gather
+from rankwise.comm.runtime.workers import WorkerGroup
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ def spawn(
     function: Callable[[Communicator], T],
     world_size: int,
     *,
-    backend: Backend = "auto",
+    backend: BackendSpec = "auto",
     launcher: str = "auto",
     timeout: float = DEFAULT_TIMEOUT_SECONDS,
 ) -> list[T]:
@@ -31,23 +31,23 @@ def spawn(
     check_world_size(world_size)
     check_backend(backend)
     check_timeout(timeout)
-    if launcher == "auto" and not ray_runtime.is_in_use():
+    if launcher == "auto" and not ray_is_in_use():
         launcher = "mp"  # a new local Ray would find no more GPUs than there are
     resources = {"GPU": 1} if backend == "nccl" else None
     with WorkerGroup(
         world_size, launcher=launcher, resources_per_worker=resources, timeout=timeout
     ) as group:
-        meeting = Meeting([worker._place for worker in group.workers])
+        meeting = RendezvousServer([worker.place for worker in group.workers])
         return gather(
             [
                 worker.execute_async(_run, function, invitation)
                 for worker, invitation in zip(
-                    group.workers, meeting.invite(world_size, backend, timeout), strict=True
+                    group.workers, meeting.new_group(world_size, backend, timeout), strict=True
                 )
             ]
         )
 
 
-def _run(function: Callable[[Communicator], T], invitation: Invitation) -> T:
-    with invitation.accept() as communicator:
+def _run(function: Callable[[Communicator], T], invitation: RendezvousInfo) -> T:
+    with join(invitation) as communicator:
         return function(communicator)

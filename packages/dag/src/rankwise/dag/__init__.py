@@ -1,5 +1,8 @@
 """Compiled actor graphs: plan once, then run with microseconds of overhead."""
 
+from rankwise.dag import _version_check  # noqa: F401
+
+# isort: split
 from rankwise.dag._driver.compiled import CompiledGraph
 from rankwise.dag._driver.compiler import compile, plan
 from rankwise.dag._driver.results import ResultRef

@@ -4,11 +4,14 @@ They are counted beforehand, because ZeroMQ may stall or abort a process that ru
 """
 
 import errno
-import os
-import resource
 from collections import Counter
 
-from rankwise.comm._environment import ShortageError, describe_shortage
+from rankwise.comm.runtime.platform import (
+    ShortageError,
+    describe_shortage,
+    descriptor_limit,
+    open_descriptors,
+)
 from rankwise.dag._graph.actors import Actor
 from rankwise.dag._planning.model import Plan
 
@@ -30,8 +33,8 @@ def count_by_process(plan: Plan) -> Counter[Actor | None]:
 
 def check_room(count: int, name: str) -> None:
     """Raises unless this process, called `name`, can open `count` more."""
-    needed = len(os.listdir("/proc/self/fd")) + count + _SPARE
-    if needed > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+    needed = open_descriptors() + count + _SPARE
+    if needed > descriptor_limit():
         error = ShortageError(
             f"{name} needs about {needed:,} open files with this graph's channels, and so "
             f"{describe_shortage(errno.EMFILE)}"

@@ -3,11 +3,11 @@
 import struct
 from dataclasses import dataclass
 
-from rankwise.comm._channels import Address, Peer
-from rankwise.comm._channels.codec import Message
-from rankwise.comm._collectives.meeting import Invitation
-from rankwise.comm._failure import Failure
-from rankwise.comm._place import Place
+from rankwise.comm.runtime.channels import Address, Peer
+from rankwise.comm.runtime.failures import Failure
+from rankwise.comm.runtime.messages import Message
+from rankwise.comm.runtime.platform import Place
+from rankwise.comm.runtime.rendezvous import RendezvousInfo
 from rankwise.dag._planning.steps import Step
 
 # The control and status channels carry a message or two in their lives.
@@ -40,7 +40,7 @@ class Start:
     """Arrives on the control channel, once every reader exists. Closing that is the stop."""
 
     targets: list[tuple[Peer, Address, bool]]  # by port; the flag is whether to send the value
-    invitations: list[tuple[int, Invitation]]  # by the group's index in the plan
+    invitations: list[tuple[int, RendezvousInfo]]  # by the group's index in the plan
     groups: list[int]  # the plan's index for each of the steps' group numbers
 
 

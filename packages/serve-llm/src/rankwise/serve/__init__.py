@@ -1,5 +1,10 @@
 """Tensor- and pipeline-parallel LLM serving."""
 
+from rankwise.serve import _version_check  # noqa: F401
+
+# isort: split
+from rankwise.comm import SetupError
+from rankwise.serve._errors import RequestError
 from rankwise.serve._llm import LLM, CompletionOutput, Logprob, RequestOutput
 from rankwise.serve._params import SamplingParams, StructuredOutputsParams
 
@@ -7,7 +12,9 @@ __all__ = [
     "LLM",
     "CompletionOutput",
     "Logprob",
+    "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "SetupError",
     "StructuredOutputsParams",
 ]

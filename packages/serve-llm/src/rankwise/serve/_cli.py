@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from rankwise.comm import SetupError
 from rankwise.serve._config import EngineOptions
-from rankwise.serve._errors import SetupError
 from rankwise.serve._flags import with_engine_flags
-from rankwise.serve._frontend.jobs import Request
+from rankwise.serve._frontend.jobs import TokenizedRequest
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._log import best_effort, make_streams_best_effort
 from rankwise.serve._params import SamplingParams
@@ -54,7 +54,7 @@ def generate(
     with _running(Service(model, engine), 128 + signal.SIGTERM) as service:
         messages = [{"role": "user", "content": prompt}]
         tokens = service.chat_tokens(messages, False, {}) if chat else service.tokens_of(prompt)
-        request = Request(tokens, SamplingParams(**service.sampling_defaults | given))
+        request = TokenizedRequest(tokens, SamplingParams(**service.sampling_defaults | given))
         with contextlib.closing(service.stream([request])) as deltas:
             for delta in deltas:
                 print(delta.text, end="", flush=True)

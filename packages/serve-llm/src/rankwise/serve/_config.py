@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from rankwise.serve._errors import SetupError
+from rankwise.comm import SetupError
 from rankwise.serve._step import BLOCK_TOKENS
 
 DTYPES = ("float16", "bfloat16", "float32")

@@ -6,10 +6,6 @@ from rankwise.comm import RankwiseError
 _LONGEST_REASON = 1200
 
 
-class SetupError(RankwiseError, ValueError):
-    """The model can't be served as asked."""
-
-
 class RequestError(RankwiseError, ValueError):
     """One request can't be served. `field` names what is wrong with it."""
 

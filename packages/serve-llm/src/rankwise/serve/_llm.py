@@ -11,13 +11,12 @@ from typing import Any, Self
 from tqdm.auto import tqdm
 
 from rankwise.comm import ClosedError
-from rankwise.comm._serial import start_call
-from rankwise.comm._waiting import wait_for_futures
+from rankwise.comm.runtime.threads import start_call, wait_for_futures
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.chat import Conversation
 from rankwise.serve._frontend.generation import Delta, News
-from rankwise.serve._frontend.jobs import Request
+from rankwise.serve._frontend.jobs import TokenizedRequest
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._log import best_effort
 from rankwise.serve._params import SamplingParams
@@ -151,7 +150,7 @@ class LLM:
         requests = []
         for result, own in zip(results, params, strict=True):
             result.outputs = [CompletionOutput(index) for index in range(own.n)]
-            requests.append(Request(result.prompt_token_ids, own))
+            requests.append(TokenizedRequest(result.prompt_token_ids, own))
         choices = [(result, output) for result in results for output in result.outputs]
         service, generation = self._service, self._service.prepare(requests)
         with tqdm(

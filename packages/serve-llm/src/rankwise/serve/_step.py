@@ -2,7 +2,7 @@
 
 import msgspec
 
-from rankwise.comm._channels.codec import Message
+from rankwise.comm.runtime.messages import Message
 
 # Tokens in a block of the KV cache. The native kernels' panels are this wide.
 BLOCK_TOKENS = 32
@@ -12,7 +12,7 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-class Draw(msgspec.Struct, array_like=True, frozen=True):
+class SamplingMetadata(msgspec.Struct, array_like=True, frozen=True):
     """How to pick a sequence's next token."""
 
     temperature: float = 0.0
@@ -28,7 +28,7 @@ class Draw(msgspec.Struct, array_like=True, frozen=True):
     logit_bias: dict[int, float] = {}
 
 
-class Restraints(msgspec.Struct, array_like=True):
+class LogitsConstraints(msgspec.Struct, array_like=True):
     """What the tokens so far mean for the next. Workers keep no state, so each step says it."""
 
     repeated: list[int] = []  # for the repetition penalty
@@ -50,8 +50,8 @@ class Chunk(msgspec.Struct, array_like=True):
     tokens: list[int]
     start: int
     blocks: list[int]
-    draw: Draw | None = None  # only if these are the sequence's last known tokens
-    restraints: Restraints | None = None
+    draw: SamplingMetadata | None = None  # only if these are the sequence's last known tokens
+    restraints: LogitsConstraints | None = None
     scoring: Scoring | None = None
 
     @property

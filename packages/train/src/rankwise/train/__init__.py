@@ -1,5 +1,8 @@
 """Data-parallel training with checkpoints, and recovery in seconds."""
 
+from rankwise.train import _version_check  # noqa: F401
+
+# isort: split
 from rankwise.train._backends.backend import Backend, BackendConfig
 from rankwise.train._config import (
     CheckpointConfig,

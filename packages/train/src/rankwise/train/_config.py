@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from rankwise.comm._workers.request import Labels, Request
+from rankwise.comm.runtime.workers import Labels, WorkerRequest
 from rankwise.train import _environment
 from rankwise.train._storage.checkpoint import Checkpoint
 
@@ -62,17 +62,17 @@ class ScalingConfig:
     def max_workers(self) -> int:
         return self.num_workers if isinstance(self.num_workers, int) else self.num_workers[1]
 
-    def _request(self) -> Request:
+    def _request(self) -> WorkerRequest:
         resources = {"CPU": 1} if self.resources_per_worker is None else self.resources_per_worker
         spread = _environment.switch("TRAIN_ENABLE_WORKER_SPREAD", False)
-        return Request(
+        return WorkerRequest(
             self.max_workers + self.num_spare_workers,
             {"GPU": 1, **resources} if self.use_gpu else resources,
             "SPREAD" if spread else self.placement_strategy,
             self.label_selector,
-            together=self.min_workers == self.max_workers,
-            fewest=self.min_workers,
-            idle=self.num_spare_workers,
+            gang=self.min_workers == self.max_workers,
+            min_workers=self.min_workers,
+            spares=self.num_spare_workers,
         )
 
 

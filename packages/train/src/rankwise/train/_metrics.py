@@ -9,7 +9,7 @@ import cloudpickle
 import numpy
 import torch
 
-from rankwise.comm._errors import unless_interrupted
+from rankwise.comm.runtime.failures import unless_interrupted
 
 _ATOMS = frozenset({int, float, str, bool, type(None)})
 _DEEPEST = 64  # well within what pickle and JSON can nest

@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rankwise.comm._channels import Address
-from rankwise.comm._failure import Failure
-from rankwise.comm.devices._layout import Ranks, WorkerMetadata
+from rankwise.comm import WorkerMetadata
+from rankwise.comm.runtime.channels import Address
+from rankwise.comm.runtime.failures import Failure
+from rankwise.comm.runtime.workers import Ranks
 from rankwise.train._storage.checkpoint import Checkpoint
 from rankwise.train._storage.location import Location
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import msgspec
 
 from rankwise.comm._errors import CollectiveMismatchError, name_ranks
-from rankwise.comm._tensors import DTYPES
+from rankwise.comm.runtime.tensors import DTYPES
 
 
 class ReduceOp(enum.IntEnum):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rankwise.comm._collectives.calls import ReduceOp, Share
 from rankwise.comm._errors import CollectiveMismatchError
-from rankwise.comm._tensors import DTYPE_CODES, REDUCIBLE_DTYPES
+from rankwise.comm.runtime.tensors import DTYPE_CODES, REDUCIBLE_DTYPES
 
 _STRIDED = torch.strided
 REDUCTIONS = {

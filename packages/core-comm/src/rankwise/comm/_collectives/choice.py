@@ -7,7 +7,7 @@ from rankwise.comm._errors import name_ranks
 
 BACKENDS = ("auto", "host", "shm", "gloo", "hierarchical", "nccl")
 
-# Each rank's GPU, as `Gpu.card` names it, or None.
+# Each rank's GPU, as `Gpu.global_id` names it, or None.
 Cards = Sequence[str | None]
 
 

@@ -6,29 +6,39 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from rankwise.comm._collectives.backends.custom import CustomBackend
+from rankwise.comm._collectives.backends.gloo import GlooGroup
+from rankwise.comm._collectives.backends.guarded import GuardedTransport
+from rankwise.comm._collectives.backends.hierarchical import HierarchicalGroup
+from rankwise.comm._collectives.backends.nccl.communicator import NcclCommunicator
+from rankwise.comm._collectives.backends.nccl.transport import NcclTransport
+from rankwise.comm._collectives.backends.shm.communicator import ShmCommunicator
+from rankwise.comm._collectives.backends.shm.group import share_memory
+from rankwise.comm._collectives.backends.shm.transport import ShmTransport
 from rankwise.comm._collectives.checks import check_rank
 from rankwise.comm._collectives.choice import BACKENDS, check_nccl, choose_backend, sharing
 from rankwise.comm._collectives.communicator import Communicator
-from rankwise.comm._collectives.custom import CustomMover
-from rankwise.comm._collectives.gloo import GlooGroup
-from rankwise.comm._collectives.guarded import GuardedTransport
-from rankwise.comm._collectives.hierarchical import HierarchicalGroup
 from rankwise.comm._collectives.managed import ManagedCommunicator, Subgroup
-from rankwise.comm._collectives.nccl.communicator import NcclCommunicator
-from rankwise.comm._collectives.nccl.transport import NcclTransport
-from rankwise.comm._collectives.rendezvous import Gone, Member, Rendezvous
-from rankwise.comm._collectives.shm import ShmTransport
-from rankwise.comm._collectives.shm_communicator import ShmCommunicator
-from rankwise.comm._collectives.shm_group import share_memory
-from rankwise.comm._collectives.stores import store_from_environment, store_host
 from rankwise.comm._collectives.transport import Transport
-from rankwise.comm._environment import explain_shortage, explaining_shortages, prepare_process
-from rankwise.comm._gpus import Gpu
-from rankwise.comm._place import Place
-from rankwise.comm._process import Process
-from rankwise.comm._waiting import DEFAULT_TIMEOUT_SECONDS, check_timeout
+from rankwise.comm.runtime.failures import DEFAULT_TIMEOUT_SECONDS, check_timeout
+from rankwise.comm.runtime.platform import (
+    Gpu,
+    Place,
+    Process,
+    explain_shortage,
+    explaining_shortages,
+    prepare_process,
+)
+from rankwise.comm.runtime.rendezvous import (
+    Gone,
+    Member,
+    Rendezvous,
+    RendezvousInfo,
+    store_from_environment,
+    store_host,
+)
 
-Backend = str | Callable[[int, int, dist.Store], Communicator]
+BackendSpec = str | Callable[[int, int, dist.Store], Communicator]
 
 _DETOUR = (
     "tensors on a device go through host memory, which is slow, because not every rank had an "
@@ -38,7 +48,7 @@ _DETOUR = (
 
 
 def init(
-    backend: Backend = "auto",
+    backend: BackendSpec = "auto",
     *,
     rank: int | None = None,
     world_size: int | None = None,
@@ -63,7 +73,13 @@ def init(
         return _connect(backend, rank, world_size, store, timeout, gpu)
 
 
-def check_backend(backend: Backend) -> None:
+def join(info: RendezvousInfo) -> Communicator:
+    """Joins a group that a driver's RendezvousServer has made."""
+    rank, size = info.rank, info.world_size
+    return init(info.backend, rank=rank, world_size=size, store=info.store(), timeout=info.timeout)
+
+
+def check_backend(backend: BackendSpec) -> None:
     if backend not in BACKENDS and not callable(backend):
         raise ValueError(
             f"backend must be one of {', '.join(BACKENDS)} or a factory, not {backend!r}"
@@ -85,7 +101,7 @@ def _from_environment(argument: str) -> int:
 
 
 def _connect(
-    backend: Backend,
+    backend: BackendSpec,
     rank: int,
     world_size: int,
     store: dist.Store,
@@ -94,7 +110,7 @@ def _connect(
     gone: Gone | None = None,
 ) -> Communicator:
     asked = backend if isinstance(backend, str) else Communicator.backend
-    place, card = Place.here(store_host(store)), None if gpu is None else gpu.card
+    place, card = Place.here(store_host(store)), None if gpu is None else gpu.global_id
     me = Member(place, Process.current(), asked, world_size, card)
     rendezvous = Rendezvous(store, rank, me, timeout, gone)
 
@@ -111,10 +127,10 @@ def _connect(
 
 
 def _make(
-    backend: Backend, rendezvous: Rendezvous, subgroup: Subgroup, gpu: Gpu | None
+    backend: BackendSpec, rendezvous: Rendezvous, subgroup: Subgroup, gpu: Gpu | None
 ) -> Communicator:
     rank, size, members = rendezvous.rank, rendezvous.world_size, rendezvous.members
-    asked, cards = members[rank].backend, [member.card for member in members]
+    asked, cards = members[rank].backend, [member.gpu_id for member in members]
     name = choose_backend(asked, [len(ranks) for ranks in rendezvous.nodes()], cards)
     if name == "nccl":
         check_nccl(cards, may_share=os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1")
@@ -135,13 +151,13 @@ def _make(
     return communicator
 
 
-def _start(backend: Backend, rendezvous: Rendezvous) -> Transport:
+def _start(backend: BackendSpec, rendezvous: Rendezvous) -> Transport:
     if backend == "shm":
         return ShmTransport(rendezvous)
     rank, size = rendezvous.rank, rendezvous.world_size
     store = dist.PrefixStore("backend", rendezvous.store)
     if callable(backend):
-        return GuardedTransport(rendezvous, lambda _: CustomMover(backend(rank, size, store)))
+        return GuardedTransport(rendezvous, lambda _: CustomBackend(backend(rank, size, store)))
 
     places = [member.place for member in rendezvous.members]
     ip = places[rank].listen_address(places)

@@ -15,15 +15,14 @@ from torch import Tensor
 from rankwise.comm._collectives import calls, checks
 from rankwise.comm._collectives.calls import ALLREDUCE, Call, ReduceOp, Share
 from rankwise.comm._collectives.communicator import Allocator, Communicator, Work
-from rankwise.comm._collectives.lanes import Lanes
-from rankwise.comm._collectives.rendezvous import Gone
+from rankwise.comm._collectives.control.watch import CUT_SHORT
 from rankwise.comm._collectives.streams import after_queued_work, gpus_of
 from rankwise.comm._collectives.transport import Transport
-from rankwise.comm._collectives.watch import CUT_SHORT
 from rankwise.comm._errors import CollectiveTimeoutError, PeerLostError, name_ranks
-from rankwise.comm._finalizers import finalize
-from rankwise.comm._gpus import Gpu
-from rankwise.comm._tensors import to_plain_memory
+from rankwise.comm.runtime.platform import Gpu
+from rankwise.comm.runtime.rendezvous import Gone
+from rankwise.comm.runtime.tensors import to_plain_memory
+from rankwise.comm.runtime.threads import SerialExecutors, finalize
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -47,8 +46,8 @@ def _broken_by_interrupts(method: Method) -> Method:
         except Exception:
             raise
         except BaseException as interrupt:
-            self._watch.ending = self._watch.ending or CUT_SHORT
-            self._watch.break_with(interrupt)
+            self.watch.ending = self.watch.ending or CUT_SHORT
+            self.watch.break_with(interrupt)
             raise
 
     return cast(Method, guarded)
@@ -64,10 +63,10 @@ class ManagedCommunicator(Communicator):
         super().__init__(rank, world_size)
         self.backend = backend
         self._transport = transport
-        self._watch = transport.watch
+        self.watch = transport.watch
         self._subgroup = subgroup
         self._splits = 0
-        self._lanes = Lanes()
+        self._lanes = SerialExecutors()
         # A user's backend gets tensors on their own device.
         self._through_host = backend != Communicator.backend
         self._pid = os.getpid()
@@ -141,7 +140,7 @@ class ManagedCommunicator(Communicator):
         dtype = checks.dtype_code(send_buf)
         checks.check_pair(send_buf, recv_buf, None)
         checks.check_writable(recv_buf)
-        self._admit(send_buf, recv_buf)
+        self.check_devices(send_buf, recv_buf)
         sent = checks.part_sizes("send_buf", send_buf, send_split_sizes, self.world_size)
         expected = checks.part_sizes("recv_buf", recv_buf, recv_split_sizes, self.world_size)
 
@@ -163,7 +162,7 @@ class ManagedCommunicator(Communicator):
     def send(self, value: Tensor, peer_rank: int, *, async_op: bool = False) -> Work | None:
         dtype = checks.dtype_code(value)
         call, peer = Call(calls.SEND, value.numel(), dtype), self._check_peer(peer_rank)
-        self._admit(value)
+        self.check_devices(value)
         return self._run(  # type: ignore[no-any-return]
             f"send-{peer}",
             async_op,
@@ -188,7 +187,7 @@ class ManagedCommunicator(Communicator):
             tensor = torch.empty(shape, dtype=dtype, device=self._device)
         code = checks.dtype_code(tensor)
         checks.check_writable(tensor)
-        self._admit(tensor)
+        self.check_devices(tensor)
         if (tensor.shape, tensor.dtype) != (shape, dtype):
             raise ValueError(
                 f"the allocator gave {tuple(tensor.shape)} of {tensor.dtype}, "
@@ -206,13 +205,13 @@ class ManagedCommunicator(Communicator):
     @_broken_by_interrupts
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
         choice = [int(color is not None), operator.index(color or 0), operator.index(key)]
-        choices = self._gather(calls.SPLIT, choice)
+        choices = self.gather_numbers(calls.SPLIT, choice)
         self._splits += 1
         if color is None:
             return None
         members = [rank for rank, c in enumerate(choices) if c[:2] == choice[:2]]
         members.sort(key=lambda rank: choices[rank][2])
-        name, watch = f"split-{self._splits}-{choice[1]}", self._watch
+        name, watch = f"split-{self._splits}-{choice[1]}", self.watch
 
         def gone() -> list[int]:
             return [members.index(peer) for peer in watch.gone() if peer in members]
@@ -233,44 +232,44 @@ class ManagedCommunicator(Communicator):
             raise CollectiveTimeoutError(f"{message}{error}", late) from None
 
     def abort(self) -> None:
-        self._watch.abort()
+        self.watch.abort()
 
     def destroy(self) -> None:
         try:
             self._lanes.drain()
         finally:
             if os.getpid() == self._pid:
-                self._leave()  # `_release` runs only once, even if it is interrupted
+                self.leave()  # `_release` runs only once, even if it is interrupted
             self._release()
 
-    def _leave(self) -> None:
+    def leave(self) -> None:
         """Ends this rank's waits, on any thread, without calling the communicator broken."""
-        self._watch.end("was destroyed", None)
+        self.watch.end("was destroyed", None)
 
-    def _synchronize(self) -> None:
+    def synchronize(self) -> None:
         """Waits for torch's current stream, and raises if what it computed can't be trusted."""
         if torch.cuda.is_initialized():
             torch.cuda.current_stream().synchronize()
 
-    def _confirm(self) -> None:
+    def confirm(self) -> None:
         """Waits until the operations so far are known to have worked, as on a CPU they are."""
 
-    def _is_on_host(self, tensor: Tensor) -> bool:
+    def is_on_host(self, tensor: Tensor) -> bool:
         return tensor.is_cpu
 
-    def _unchecked(self) -> AbstractContextManager[None]:
+    def unchecked(self) -> AbstractContextManager[None]:
         """For calls that the ranks are known to agree on, with tensors of the current stream."""
         return contextlib.nullcontext()
 
-    def _aside(self, job: Callable[[], T]) -> Callable[[], T]:
+    def for_background(self, job: Callable[[], T]) -> Callable[[], T]:
         """The job, fit to run on another thread while this one computes."""
         gpu = Gpu.in_use() if torch.cuda.is_initialized() else None
         return after_queued_work(job, [gpu] if gpu else [])
 
-    def _admit(self, *tensors: Tensor) -> None:
+    def check_devices(self, *tensors: Tensor) -> None:
         """Raises for a tensor on a device that the backend doesn't serve."""
 
-    def _gather(self, kind: int, numbers: list[int]) -> list[list[int]]:
+    def gather_numbers(self, kind: int, numbers: list[int]) -> list[list[int]]:
         """Every rank's `numbers`, whatever operations a user's backend lacks."""
         return self._run(  # type: ignore[no-any-return]
             _COLLECTIVES, False, (), self._transport.gather, kind, numbers
@@ -286,7 +285,7 @@ class ManagedCommunicator(Communicator):
         if call.writes_on(self.rank):
             checks.check_writable(recv)
         if call.kind != calls.BARRIER:
-            self._admit(send, recv)
+            self.check_devices(send, recv)
         return self._run(  # type: ignore[no-any-return]
             _COLLECTIVES, async_op, (send, recv), self._collective, call, send, recv, None
         )
@@ -300,7 +299,7 @@ class ManagedCommunicator(Communicator):
         *args: Any,
     ) -> Any:
         if async_op:
-            self._watch.check_open()
+            self.watch.check_open()
             operation = after_queued_work(operation, gpus_of(tensors))
             return Work(self._lanes.submit(lane, self._attempt, operation, args))
         if self._lanes.busy:
@@ -308,14 +307,14 @@ class ManagedCommunicator(Communicator):
         return self._attempt(operation, args)
 
     def _attempt(self, operation: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        self._watch.check_open()
+        self.watch.check_open()
         try:
             return operation(*args)
         except NotImplementedError:
             raise  # a user's backend lacks it on every rank alike, so the ranks stay in step
         except BaseException as error:
-            self._watch.ending = self._watch.ending or CUT_SHORT
-            self._watch.break_with(error)
+            self.watch.ending = self.watch.ending or CUT_SHORT
+            self.watch.break_with(error)
             raise
 
     def _collective(
@@ -361,7 +360,7 @@ def _overlap_is_safe(call: Call, send: Tensor, recv: Tensor, rank: int) -> bool:
     return offset == 0 and call.kind != calls.ALLTOALL
 
 
-def _release(transport: Transport, lanes: Lanes, pid: int) -> None:
+def _release(transport: Transport, lanes: SerialExecutors, pid: int) -> None:
     if os.getpid() == pid:  # a forked child that exits must not speak for its parent
         transport.watch.end("was destroyed", None)
         lanes.stop()

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from rankwise.comm._gpus import Gpu
+from rankwise.comm.runtime.platform import Gpu
 
 T = TypeVar("T")
 

@@ -6,10 +6,10 @@ from typing import Protocol
 from torch import Tensor
 
 from rankwise.comm._collectives.calls import Call, Share
-from rankwise.comm._collectives.watch import Watch
+from rankwise.comm._collectives.control.watch import Watch
 
 
-class Mover(Protocol):
+class CollectiveBackend(Protocol):
     """Moves the data. It may block for ever, and may assume that the ranks' calls agree."""
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 WHOLE = 10_000  # Ray counts in ten-thousandths too
 
 # What a worker holds of each of its GPUs, by id.
-Holding = dict[str, int]
+GpuShares = dict[str, int]
 
 
 def check_gpu_amount(amount: float) -> None:
@@ -15,7 +15,7 @@ def check_gpu_amount(amount: float) -> None:
         )
 
 
-def share_out(free: Mapping[str, int], workers: int, amount: float) -> list[Holding] | None:
+def share_out(free: Mapping[str, int], workers: int, amount: float) -> list[GpuShares] | None:
     """Each worker's holding, or None if they don't fit. Fractions fill one GPU before the next."""
     left, holdings = dict(free), []
     count, part = (int(amount), WHOLE) if amount >= 1 else (1, int(round(amount * WHOLE, 6)))

@@ -12,12 +12,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from rankwise.comm import ClosedError, PeerLostError, RankwiseError
-from rankwise.comm._channels import Reader, Writer
-from rankwise.comm._channels.codec import Frames, Layout, decode, encode
-from rankwise.comm._collectives.managed import ManagedCommunicator
-from rankwise.comm._failure import Failure
-from rankwise.comm._serial import SerialThread
-from rankwise.comm._waiting import PAUSE_SECONDS
+from rankwise.comm.runtime.channels import Frames, Reader, TensorLayout, Writer, decode, encode
+from rankwise.comm.runtime.collectives import ManagedCommunicator
+from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
+from rankwise.comm.runtime.threads import SerialExecutor
 from rankwise.dag._actor import tensor_edges
 from rankwise.dag._actor.collectives import CollectiveRunner
 from rankwise.dag._actor.context import ActorContext
@@ -44,7 +42,7 @@ class Actions:
         self._name, self._context = name, context
         self._readers, self._writers, self._communicators = readers, writers, communicators
         self._check_wanted = check_wanted
-        self._background: SerialThread | None = None
+        self._background: SerialExecutor | None = None
         self._under_way: collections.deque[tuple[Future[list[Any]], tuple[int, ...]]]
         self._under_way = collections.deque()
 
@@ -153,13 +151,13 @@ class Actions:
         outputs = steps.slots_written(step)
         if not step.in_background:
             return lambda slots: _store(slots, outputs, prepare(slots)())
-        self._background = background = self._background or SerialThread("rankwise-dag-comm")
+        self._background = background = self._background or SerialExecutor("rankwise-dag-comm")
 
         def run(job: Callable[[], list[Any]]) -> list[Any]:
             with self._context.entered():
                 return self._context.adopt(job())
 
-        aside = self._communicators[group]._aside
+        aside = self._communicators[group].for_background
         return lambda slots: self._under_way.append(
             (background.submit(run, aside(prepare(slots))), outputs)
         )
@@ -184,7 +182,7 @@ class Actions:
                 pickled, tensors = tensor_edges.strip(slots[step.slot])
                 for sender in senders:
                     sender.check(tensors)
-                layouts = [Layout.of(tensor) for tensor in tensors]
+                layouts = [TensorLayout.of(tensor) for tensor in tensors]
                 if needs_copies:
                     tensors = [tensor.detach().clone() for tensor in tensors]
             except BaseException as error:

@@ -15,12 +15,10 @@ import torch
 from torch import Tensor
 
 from rankwise.comm import CollectiveMismatchError
-from rankwise.comm._channels.codec import Layout
-from rankwise.comm._collectives.calls import GRAPH_NODE
-from rankwise.comm._collectives.checks import dtype_code
-from rankwise.comm._collectives.managed import ManagedCommunicator
-from rankwise.comm._failure import Failure
-from rankwise.comm._tensors import DTYPES, check_storage
+from rankwise.comm.runtime.channels import TensorLayout
+from rankwise.comm.runtime.collectives import GRAPH_NODE, ManagedCommunicator, dtype_code
+from rankwise.comm.runtime.failures import Failure
+from rankwise.comm.runtime.tensors import DTYPES, check_storage
 from rankwise.dag._actor.failures import failure_of
 from rankwise.dag._planning.steps import Collective
 
@@ -32,7 +30,7 @@ class Offer(msgspec.Struct, array_like=True):
     """What one participant brings."""
 
     failure: Failure | None
-    layouts: list[Layout]
+    layouts: list[TensorLayout]
 
 
 class _Sealed(NamedTuple):
@@ -78,8 +76,8 @@ class CollectiveRunner:
         if len(forms) != len(values) or forms != self._usual_forms:
             failure = next((value for value in values if type(value) is Failure), None)
             values = _checked(self._step.kind, values) if self._is_source and not failure else []
-            self._communicator._admit(*values)
-            self._usual = _Sealed.of(Offer(failure, [Layout.of(tensor) for tensor in values]))
+            self._communicator.check_devices(*values)
+            self._usual = _Sealed.of(Offer(failure, [TensorLayout.of(tensor) for tensor in values]))
             self._usual_forms = forms if len(forms) == len(values) else []
         for tensor in values:
             check_storage(tensor)
@@ -87,7 +85,7 @@ class CollectiveRunner:
 
     def _run_to_end(self, own: _Sealed, tensors: list[Tensor]) -> list[Any]:
         results = self._run(own, tensors)
-        self._communicator._confirm()
+        self._communicator.confirm()
         return results
 
     def _run(self, own: _Sealed, tensors: list[Tensor]) -> list[Any]:
@@ -105,7 +103,7 @@ class CollectiveRunner:
                     _check_alike(step, offers)
                 return _OPERATIONS[step.kind](communicator, tensors, step)
         except Exception as error:
-            if communicator._watch.ending is not None:
+            if communicator.watch.ending is not None:
                 raise
             failure = Failure.of(error, self._name)  # refused on every rank alike
         return [failure] * len(step.outputs)
@@ -131,11 +129,13 @@ def _checked(kind: str, values: list[Any]) -> list[Tensor]:
 
 def _exchange(communicator: ManagedCommunicator, own: _Sealed) -> list[Offer] | None:
     """Every rank's offer, or None if all are the same, which their digests show."""
-    summaries = communicator._gather(GRAPH_NODE, own.summary)
+    summaries = communicator.gather_numbers(GRAPH_NODE, own.summary)
     if summaries.count(own.summary) == len(summaries):
         return None
     longest = -(-max(size for size, _ in summaries) // 8) * 8
-    texts = communicator._gather(GRAPH_NODE, array.array("q", own.text.ljust(longest)).tolist())
+    texts = communicator.gather_numbers(
+        GRAPH_NODE, array.array("q", own.text.ljust(longest)).tolist()
+    )
     return [
         msgspec.msgpack.decode(array.array("q", words).tobytes()[:size], type=Offer)
         for words, (size, _) in zip(texts, summaries, strict=True)
@@ -197,7 +197,7 @@ def _reducescatter(
 
 
 def _broadcast(
-    communicator: ManagedCommunicator, tensors: list[Tensor], layouts: list[Layout], root: int
+    communicator: ManagedCommunicator, tensors: list[Tensor], layouts: list[TensorLayout], root: int
 ) -> list[Tensor]:
     results = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors] or [
         layout.empty() for layout in layouts

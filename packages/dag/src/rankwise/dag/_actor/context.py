@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rankwise.comm._gpus import own_device
+from rankwise.comm.runtime.platform import own_device
 
 # By the instance's id, for the life of the process, which is also the instance's.
 _locks: dict[int, threading.Lock] = {}

@@ -1,7 +1,7 @@
 """Whatever a user's code raises in a loop, as a value that can flow on."""
 
 from rankwise.comm import RankwiseError
-from rankwise.comm._failure import Failure
+from rankwise.comm.runtime.failures import Failure
 
 
 def failure_of(error: BaseException, origin: str) -> Failure:

@@ -11,11 +11,15 @@ import time
 from typing import NoReturn, cast
 
 from rankwise.comm import RankwiseError
-from rankwise.comm._channels import Address, open_reader, open_writer
-from rankwise.comm._collectives.managed import ManagedCommunicator
-from rankwise.comm._environment import explain_shortage, explaining_shortages
-from rankwise.comm._gpus import accelerator_ids, card_in_use
-from rankwise.comm._place import Place
+from rankwise.comm.runtime.channels import Address, open_reader, open_writer
+from rankwise.comm.runtime.collectives import ManagedCommunicator, join
+from rankwise.comm.runtime.platform import (
+    Place,
+    accelerator_ids,
+    explain_shortage,
+    explaining_shortages,
+    gpu_id_in_use,
+)
 from rankwise.dag import _descriptors
 from rankwise.dag._actor.actions import Action, Actions
 from rankwise.dag._actor.context import ActorContext
@@ -38,7 +42,7 @@ MAX_SPANS = 100_000
 def locate(instance: object, methods: list[str]) -> tuple[Site, list[str]]:
     """Also says which of `methods` are generators."""
     name = f"{type(instance).__name__} (pid {os.getpid()} on {socket.gethostname()})"
-    site = Site(name, Place.here(), tuple(accelerator_ids().get("GPU", ())), card_in_use())
+    site = Site(name, Place.here(), tuple(accelerator_ids().get("GPU", ())), gpu_id_in_use())
     return site, [name for name in methods if _yields(getattr(instance, name, None))]
 
 
@@ -98,7 +102,7 @@ class Loop:
         # In the plan's order, which all actors share, since forming a group waits for its members.
         communicators = {}
         for group, invitation in start.invitations:
-            communicators[group] = cast(ManagedCommunicator, invitation.accept())
+            communicators[group] = cast(ManagedCommunicator, join(invitation))
             owned.callback(communicators[group].destroy)
         actions = Actions(
             self._assignment.name,
@@ -110,7 +114,7 @@ class Loop:
         )
         owned.callback(actions.close)
         for communicator in communicators.values():
-            owned.callback(communicator._leave)
+            owned.callback(communicator.leave)
         ready = [actions.for_step(step) for step in self._assignment.steps]
         self._status.send(Ready(), self._assignment.timeout)
         return ready

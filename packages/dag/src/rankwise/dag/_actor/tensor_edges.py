@@ -9,16 +9,17 @@ import cloudpickle
 from torch import Tensor
 
 from rankwise.comm import Work
-from rankwise.comm._channels.codec import Layout, Message, is_dense
-from rankwise.comm._collectives.managed import ManagedCommunicator
-from rankwise.comm._tensors import DTYPES, check_storage
+from rankwise.comm.runtime.channels import TensorLayout, is_dense
+from rankwise.comm.runtime.collectives import ManagedCommunicator
+from rankwise.comm.runtime.messages import Message
+from rankwise.comm.runtime.tensors import DTYPES, check_storage
 
 
 class Skeleton(Message):
     """A pickled value in which each tensor is its index in `layouts`."""
 
     pickled: bytes
-    layouts: list[Layout]
+    layouts: list[TensorLayout]
     enclosed: dict[int, Tensor]  # those that the communicator is no way for
 
 
@@ -46,9 +47,11 @@ class Sender:
         self._under_way: list[Work] = []
 
     def check(self, tensors: Sequence[Tensor]) -> None:
-        self.communicator._admit(*(tensor for tensor in tensors if not self._encloses(tensor)))
+        self.communicator.check_devices(
+            *(tensor for tensor in tensors if not self._encloses(tensor))
+        )
 
-    def send(self, pickled: bytes, layouts: list[Layout], tensors: Sequence[Tensor]) -> None:
+    def send(self, pickled: bytes, layouts: list[TensorLayout], tensors: Sequence[Tensor]) -> None:
         while self._under_way:
             self._under_way.pop(0).wait()
         enclosed = {i: tensor for i, tensor in enumerate(tensors) if self._encloses(tensor)}
@@ -60,7 +63,7 @@ class Sender:
                 self._under_way.append(work)
 
     def _encloses(self, tensor: Tensor) -> bool:
-        return self.runs_ahead and self.communicator._is_on_host(tensor)
+        return self.runs_ahead and self.communicator.is_on_host(tensor)
 
 
 def receive(skeleton: Skeleton, communicator: ManagedCommunicator, rank: int) -> list[Tensor]:
@@ -71,7 +74,7 @@ def receive(skeleton: Skeleton, communicator: ManagedCommunicator, rank: int) ->
         for index, layout in enumerate(skeleton.layouts)
     ]
     if len(tensors) > len(skeleton.enclosed):
-        communicator._confirm()
+        communicator.confirm()
     return tensors
 
 

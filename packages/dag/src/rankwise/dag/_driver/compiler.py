@@ -5,10 +5,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from rankwise.comm._environment import explaining_shortages
-from rankwise.comm._place import Place
-from rankwise.comm._serial import start_call
-from rankwise.comm._waiting import DEFAULT_TIMEOUT_SECONDS, check_timeout
+from rankwise.comm.runtime.failures import DEFAULT_TIMEOUT_SECONDS, check_timeout
+from rankwise.comm.runtime.platform import Place, explaining_shortages
+from rankwise.comm.runtime.threads import start_call
 from rankwise.dag._actor import loop
 from rankwise.dag._driver.compiled import CompiledGraph
 from rankwise.dag._driver.crew import gather_from

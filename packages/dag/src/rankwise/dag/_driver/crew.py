@@ -7,12 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from rankwise.comm import ClosedError, PeerLostError, RankwiseError
-from rankwise.comm._channels import Address, Peer, Reader, Writer, open_reader, open_writer
-from rankwise.comm._collectives.meeting import Invitation, Meeting
-from rankwise.comm._errors import WorkerDiedError
-from rankwise.comm._waiting import Deadline
-from rankwise.comm._workers.results import Late, gather
+from rankwise.comm import ClosedError, PeerLostError, RankwiseError, WorkerDiedError
+from rankwise.comm.runtime.channels import Address, Peer, Reader, Writer, open_reader, open_writer
+from rankwise.comm.runtime.failures import Deadline, diagnose
+from rankwise.comm.runtime.rendezvous import RendezvousInfo, RendezvousServer
+from rankwise.comm.runtime.threads import GatherTimeout, gather
 from rankwise.dag import _descriptors
 from rankwise.dag._actor import loop
 from rankwise.dag._graph.actors import Actor
@@ -22,7 +21,6 @@ from rankwise.dag._protocol import SMALL_RING_BYTES, Assignment, Span, Start, St
 T = TypeVar("T")
 
 _DRIVER = Peer(-1, "the driver")
-# Echoes of a failure can outrun the news of its cause.
 _DIAGNOSIS_SECONDS = 1.0
 _POLL_SECONDS = 0.002
 
@@ -69,7 +67,7 @@ class Crew:
         self._members: list[_Member] = []
         self._unstarted: dict[Actor, Future[list[Address]]] = {}
         self._channels = contextlib.ExitStack()
-        self._meeting: Meeting | None = None
+        self._meeting: RendezvousServer | None = None
         # The driver's ends, by edge.
         self.inputs: dict[int, Writer] = {}
         self.outputs: dict[int, Reader] = {}
@@ -128,14 +126,14 @@ class Crew:
         self._channels.callback(writer.close)
         return writer
 
-    def _invite(self) -> dict[Actor, list[tuple[int, Invitation]]]:
+    def _invite(self) -> dict[Actor, list[tuple[int, RendezvousInfo]]]:
         plan = self._plan
-        invitations: dict[Actor, list[tuple[int, Invitation]]] = {a: [] for a in plan._programs}
+        invitations: dict[Actor, list[tuple[int, RendezvousInfo]]] = {a: [] for a in plan._programs}
         if plan.groups:
-            self._meeting = Meeting([site.place for site in plan._sites.values()])
+            self._meeting = RendezvousServer([site.place for site in plan._sites.values()])
             for index, group in enumerate(plan.groups):
                 # No deadline: a peer may be in a slow method. A dead one is noticed all the same.
-                seats = self._meeting.invite(len(group.actors), group._asked, math.inf)
+                seats = self._meeting.new_group(len(group.actors), group._asked, math.inf)
                 for actor, seat in zip(group.actors, seats, strict=True):
                     invitations[actor].append((index, seat))
         return invitations
@@ -169,13 +167,12 @@ class Crew:
 
     def diagnose(self, symptom: Exception) -> Exception:
         """The error behind `symptom`, or `symptom` itself if no actor knows better."""
-        deadline = Deadline(_DIAGNOSIS_SECONDS)
-        while not deadline.passed():
-            self._listen()
-            if cause := next(filter(None, (member.cause() for member in self._members)), None):
-                return cause
-            time.sleep(_POLL_SECONDS)
-        return symptom
+        return diagnose(self._poll_causes, seconds=_DIAGNOSIS_SECONDS) or symptom
+
+    def _poll_causes(self, pause: float) -> list[Exception]:
+        time.sleep(min(pause, _POLL_SECONDS))
+        self._listen()
+        return [cause for member in self._members if (cause := member.cause())]
 
     def dismiss(self) -> None:
         """Closes the driver's channels, which is what stops the loops."""
@@ -204,7 +201,7 @@ class Crew:
 def gather_from(actors: list[Actor], answers: list[Future[T]], timeout: float) -> list[T]:
     try:
         return gather(answers, timeout)
-    except Late as late:
+    except GatherTimeout as late:
         raise RankwiseError(
             f"{[actors[index] for index in late.indices]} did not answer within {timeout:g} s; "
             "check that they were scheduled and aren't in a long call, or raise `timeout`"

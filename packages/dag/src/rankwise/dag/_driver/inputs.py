@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from rankwise.comm._channels.codec import Frames, encode
+from rankwise.comm.runtime.channels import Frames, encode
 from rankwise.dag._driver.interrupts import raise_if_caused_by_value
 from rankwise.dag._graph.nodes import InputPart
 from rankwise.dag._planning.model import Edge

@@ -11,9 +11,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from rankwise.comm import RankwiseError
-from rankwise.comm._errors import describe
-from rankwise.comm._serial import start_call
-from rankwise.comm._waiting import wait_for_futures
+from rankwise.comm.runtime.failures import describe
+from rankwise.comm.runtime.threads import start_call, wait_for_futures
 
 T = TypeVar("T")
 

@@ -12,12 +12,10 @@ import weakref
 from concurrent.futures import Future
 
 from rankwise.comm import ClosedError, PeerLostError, RankwiseError
-from rankwise.comm._channels import Reader, Writer
-from rankwise.comm._environment import explain_shortage
-from rankwise.comm._errors import describe
-from rankwise.comm._failure import Failure
-from rankwise.comm._serial import start_call
-from rankwise.comm._waiting import Deadline, Notifier, SafeFuture, wait_for_futures, wait_until
+from rankwise.comm.runtime.channels import Reader, Writer
+from rankwise.comm.runtime.failures import Deadline, Failure, describe, wait_until
+from rankwise.comm.runtime.platform import explain_shortage
+from rankwise.comm.runtime.threads import Notifier, SafeFuture, start_call, wait_for_futures
 from rankwise.dag._driver.crew import Crew
 from rankwise.dag._driver.interrupts import Helper, new_lock
 from rankwise.dag._driver.unread import UnreadResults, first_failure, log_unread, logger

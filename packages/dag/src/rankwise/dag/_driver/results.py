@@ -13,10 +13,9 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from rankwise.comm import ClosedError, PeerLostError, RankwiseError
-from rankwise.comm._channels.codec import decode
-from rankwise.comm._failure import Failure
-from rankwise.comm._serial import start_call
-from rankwise.comm._waiting import PAUSE_SECONDS, Deadline, Notifier
+from rankwise.comm.runtime.channels import decode
+from rankwise.comm.runtime.failures import PAUSE_SECONDS, Deadline, Failure
+from rankwise.comm.runtime.threads import Notifier, start_call
 from rankwise.dag._driver.interrupts import raise_if_caused_by_value, reentered
 from rankwise.dag._driver.monitor import Monitor
 from rankwise.dag._driver.unread import first_failure

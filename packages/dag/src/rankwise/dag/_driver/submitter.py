@@ -8,10 +8,8 @@ import queue
 from typing import Any
 
 from rankwise.comm import ClosedError, PeerLostError, RankwiseError
-from rankwise.comm._channels import Writer
-from rankwise.comm._channels.codec import Frames, encode, snapshot
-from rankwise.comm._failure import Failure
-from rankwise.comm._waiting import PAUSE_SECONDS
+from rankwise.comm.runtime.channels import Frames, Writer, encode, snapshot
+from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
 from rankwise.dag._driver.inputs import Inputs, Messages
 from rankwise.dag._driver.interrupts import new_lock, reentered
 from rankwise.dag._driver.monitor import TORN_DOWN, Monitor

@@ -6,8 +6,8 @@ import os
 import weakref
 from collections.abc import Callable
 
-from rankwise.comm._channels.codec import decode, holds
-from rankwise.comm._failure import Failure
+from rankwise.comm.runtime.channels import decode, holds
+from rankwise.comm.runtime.failures import Failure, root_cause
 
 logger = logging.getLogger("rankwise.dag")
 
@@ -56,18 +56,12 @@ class UnreadResults:
 
 
 def first_failure(messages: list[list[bytearray]]) -> Failure | None:
-    """A cause rather than an echo."""
-    first: Failure | None = None
-    for frames in messages:
-        if holds(frames, Failure) and (first is None or first.is_echo):
-            failure: Failure = decode(frames)
-            first = failure if first is None or not failure.is_echo else first
-    return first
+    return root_cause(decode(frames) for frames in messages if holds(frames, Failure))
 
 
 def log_unread(failure: Failure) -> None:
     logger.warning(
-        "a result that was never read had failed on %s: %s", failure.origin, failure.summary
+        "a result that was never read had failed on %s: %s", failure.origin, failure.message
     )
 
 

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from rankwise.comm._workers.ray_actor import call_ray_actor, is_ray_actor
-from rankwise.comm._workers.worker import ObjectHandle
+from rankwise.comm.runtime.workers import ObjectHandle, call_ray_actor, is_ray_actor
 from rankwise.dag._graph.nodes import MethodCall
 
 T = TypeVar("T")
@@ -33,7 +32,7 @@ class Actor:
 
     def _rank(self, default: int) -> int:
         """The number that errors give it: a worker's rank in its group."""
-        return self._handle._worker._rank if isinstance(self._handle, ObjectHandle) else default
+        return self._handle.worker.rank if isinstance(self._handle, ObjectHandle) else default
 
     def _title(self, index: int) -> str:
         return (

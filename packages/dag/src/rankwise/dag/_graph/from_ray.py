@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from rankwise.comm import ReduceOp
-from rankwise.comm._workers import ray_runtime
+from rankwise.comm.runtime.workers import ray_runtime
 from rankwise.dag._graph import collectives, left_out, ray_gaps
 from rankwise.dag._graph.actors import actor
 from rankwise.dag._graph.nodes import (

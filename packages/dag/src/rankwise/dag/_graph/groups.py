@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rankwise.comm._collectives.connect import Backend, check_backend
+from rankwise.comm.runtime.collectives import BackendSpec, check_backend
 from rankwise.dag._graph.actors import actor
 
 
@@ -14,7 +14,7 @@ class Group:
     that uses the group makes its communicators once, and destroys them at teardown.
     """
 
-    def __init__(self, actors: Sequence[Any], backend: Backend = "auto") -> None:
+    def __init__(self, actors: Sequence[Any], backend: BackendSpec = "auto") -> None:
         self.actors = tuple(actor(handle) for handle in actors)
         if not self.actors or len(set(self.actors)) != len(self.actors):
             raise ValueError(f"a group needs one or more actors, each once; got {self.actors}")

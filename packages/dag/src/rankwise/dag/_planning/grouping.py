@@ -3,8 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-from rankwise.comm._collectives.choice import sharing, suits_nccl
-from rankwise.comm._collectives.connect import Backend
+from rankwise.comm.runtime.collectives import BackendSpec, sharing, suits_nccl
 from rankwise.dag._graph.actors import Actor
 from rankwise.dag._graph.collectives import CollectiveCall, check_same_actors
 from rankwise.dag._graph.groups import Group
@@ -23,7 +22,7 @@ def assign_groups(
     def cards(actors: Iterable[Actor]) -> list[str | None]:
         return [sites[actor].card if actor in sites else None for actor in actors]
 
-    def planned(actors: tuple[Actor, ...], asked: Backend) -> PlannedGroup:
+    def planned(actors: tuple[Actor, ...], asked: BackendSpec) -> PlannedGroup:
         is_nccl = asked == "auto" and suits_nccl(cards(actors))
         return PlannedGroup(actors, "nccl" if is_nccl else asked, asked)
 

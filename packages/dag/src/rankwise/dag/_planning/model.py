@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rankwise.comm._collectives.connect import Backend
-from rankwise.comm._place import Place
+from rankwise.comm.runtime.collectives import BackendSpec
+from rankwise.comm.runtime.platform import Place
 from rankwise.dag._graph.actors import Actor
 from rankwise.dag._graph.nodes import Node, Operation
 from rankwise.dag._planning.steps import Step
@@ -23,8 +23,8 @@ class Site:
 @dataclass(frozen=True)
 class PlannedGroup:
     actors: tuple[Actor, ...]  # by rank
-    backend: Backend
-    _asked: Backend = field(repr=False)  # "auto" is shown as "nccl" where it will pick that
+    backend: BackendSpec
+    _asked: BackendSpec = field(repr=False)  # "auto" is shown as "nccl" where it will pick that
 
 
 @dataclass(frozen=True)

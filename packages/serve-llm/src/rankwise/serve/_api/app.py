@@ -10,7 +10,8 @@ import prometheus_client
 from fastapi import FastAPI, Response
 from starlette.routing import Route
 
-from rankwise.comm._weights.protocol import PATH as PUSH_PATH
+from rankwise.comm import SetupError
+from rankwise.comm.runtime.resharding import PATH as PUSH_PATH
 from rankwise.serve._api import schema
 from rankwise.serve._api.answer import Answer, Desk
 from rankwise.serve._api.bodies import JsonRoute
@@ -24,7 +25,7 @@ from rankwise.serve._api.pushes import Pushes
 from rankwise.serve._api.tool_parsers import PARSERS
 from rankwise.serve._api.translate import chat_prompt
 from rankwise.serve._api.trials import Trials
-from rankwise.serve._errors import RequestError, SetupError
+from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.service import Service
 
 MAX_DETOKENIZED = 2**18  # or the context, if that is longer; decoding holds the GIL

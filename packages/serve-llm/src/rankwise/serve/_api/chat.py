@@ -11,7 +11,7 @@ from rankwise.serve._api.tools import ToolUse, tool_use
 from rankwise.serve._api.translate import chat_prompt, output_form, sampling_params
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.generation import Delta
-from rankwise.serve._frontend.jobs import Request
+from rankwise.serve._frontend.jobs import TokenizedRequest
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._params import MAX_LOGPROBS
 
@@ -77,7 +77,7 @@ class Chat(Format):
         if self._use.parser and self._use.parser.needs_special_tokens:
             defaults["skip_special_tokens"] = False
         params = sampling_params(request, defaults, **settled)
-        self.requests = [Request(prompt, params, "messages", form_field)]
+        self.requests = [TokenizedRequest(prompt, params, "messages", form_field)]
 
     def pieces(self, delta: Delta) -> Iterator[Json]:
         piece = {"index": delta.index, "logprobs": None, "finish_reason": None}

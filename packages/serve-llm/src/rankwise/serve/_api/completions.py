@@ -9,7 +9,7 @@ from rankwise.serve._api.format import LOWEST_LOGPROB, Format, join_logprobs
 from rankwise.serve._api.schema import CompletionRequest, Json
 from rankwise.serve._api.translate import output_form, sampling_params
 from rankwise.serve._frontend.generation import Delta
-from rankwise.serve._frontend.jobs import Request
+from rankwise.serve._frontend.jobs import TokenizedRequest
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._step import Logprobs
 
@@ -48,7 +48,7 @@ class Completions(Format):
         params = sampling_params(request, defaults, **settled)
         adds_special = request.add_special_tokens is not False
         self.requests = [
-            Request(service.tokens_of(prompt, adds_special), params, form_field=form_field)
+            TokenizedRequest(service.tokens_of(prompt, adds_special), params, form_field=form_field)
             for prompt in given
         ]
         self._echoes = []

@@ -1,12 +1,7 @@
 """Limits and deadlines on connections, so that no client can keep the others from theirs."""
 
 import contextlib
-import fcntl
 import json
-import os
-import resource
-import sys
-import termios
 from asyncio import Transport
 from collections import OrderedDict
 from typing import Any, NoReturn
@@ -17,7 +12,7 @@ from uvicorn.protocols.http.httptools_impl import (
     RequestResponseCycle,
 )
 
-from rankwise.comm._clock import now
+from rankwise.comm.runtime.platform import descriptor_limit, now, open_descriptors, unsent_bytes
 from rankwise.serve._api.errors import error_body
 
 HEADER_SECONDS = 20.0  # from connecting, or from the last answer, to the end of the next headers
@@ -35,7 +30,7 @@ _LARGE_HEADERS = f"a request may have {MAX_HEADERS} headers, of {MAX_HEADER_BYTE
 
 def connection_limit(wanted: int) -> int:
     """Fewer than `wanted` if this process would run out of file descriptors first."""
-    free = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/proc/self/fd"))
+    free = descriptor_limit() - open_descriptors()
     return max(_FEWEST_CONNECTIONS, min(wanted, free - _SPARE_DESCRIPTORS))
 
 
@@ -107,9 +102,7 @@ class Connection(HttpToolsProtocol):
         """With the kernel's share, which is the first to show that a slow client reads."""
         if unread := self.transport.get_write_buffer_size():
             with contextlib.suppress(OSError):
-                socket = self.transport.get_extra_info("socket")
-                queued = fcntl.ioctl(socket.fileno(), termios.TIOCOUTQ, bytes(4))
-                unread += int.from_bytes(queued, sys.byteorder)
+                unread += unsent_bytes(self.transport.get_extra_info("socket"))
         return unread
 
     def connection_made(self, transport: Transport) -> None:  # type: ignore[override]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rankwise.serve._api.schema import Json
 from rankwise.serve._frontend.generation import Delta
-from rankwise.serve._frontend.jobs import Request
+from rankwise.serve._frontend.jobs import TokenizedRequest
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -16,7 +16,7 @@ class Format(ABC):
     id_prefix: str
     whole_object: str
     chunk_object: str
-    requests: list[Request]
+    requests: list[TokenizedRequest]
 
     @abstractmethod
     def pieces(self, delta: Delta) -> Iterator[Json]:

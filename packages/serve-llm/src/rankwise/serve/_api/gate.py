@@ -8,8 +8,8 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rankwise.comm._clock import now
-from rankwise.comm._weights.protocol import PATH as PUSH_PATH
+from rankwise.comm.runtime.platform import now
+from rankwise.comm.runtime.resharding import PATH as PUSH_PATH
 from rankwise.serve._api.errors import Busy, error_response
 from rankwise.serve._api.timers import timeout
 

@@ -10,8 +10,8 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from rankwise.comm._errors import name_ranks
-from rankwise.comm._weights.protocol import Done, Failed, Offer, Reply, Routes, trainer_name
+from rankwise.comm.runtime.failures import Failure, name_ranks
+from rankwise.comm.runtime.resharding import Done, Reply, Routes, UpdateRequest, trainer_name
 from rankwise.serve._api.timers import Timer
 from rankwise.serve._api.waiting import on_this_loop, until_hang_up
 from rankwise.serve._engine.protocol import CallOff, Push, PushNews
@@ -25,9 +25,9 @@ MAX_OPEN_PUSHES = 16
 class _Party:
     """The ranks of one push."""
 
-    def __init__(self, first: Offer) -> None:
+    def __init__(self, first: UpdateRequest) -> None:
         self.job, self.size, self.timeout = first.job, first.world_size, first.timeout
-        self.offers: dict[int, Offer] = {}
+        self.offers: dict[int, UpdateRequest] = {}
         self.replies: dict[int, asyncio.Queue[Reply]] = {}
         self.order: Push | None = None  # once all have come, and their model fits
 
@@ -50,11 +50,11 @@ class Pushes:
             answer = StreamingResponse(_lines(replies), media_type="application/x-ndjson")
             await until_hang_up(answer.stream_response(send), receive)
         finally:
-            self._call_off(party, Failed("broken", f"{trainer_name(offer.rank)} died or gave up"))
+            self._call_off(party, Failure("broken", f"{trainer_name(offer.rank)} died or gave up"))
 
-    def _admit(self, body: bytes) -> Offer:
+    def _admit(self, body: bytes) -> UpdateRequest:
         try:
-            offer = msgspec.json.decode(body, type=Offer)
+            offer = msgspec.json.decode(body, type=UpdateRequest)
         except msgspec.DecodeError as error:
             raise RequestError(
                 f"the push can't be read ({error!s:.200}); send it with comm.push_weights, from "
@@ -69,10 +69,10 @@ class Pushes:
     def _gathering(self, job: str) -> _Party | None:
         return next((p for p in self._timers if p.job == job and len(p.offers) < p.size), None)
 
-    def _join(self, offer: Offer) -> tuple[_Party, asyncio.Queue[Reply]]:
+    def _join(self, offer: UpdateRequest) -> tuple[_Party, asyncio.Queue[Reply]]:
         party = self._gathering(offer.job)
         if party is not None and (offer.rank in party.offers or offer.world_size != party.size):
-            self._end(party, Failed("broken", f"{trainer_name(offer.rank)} began another push"))
+            self._end(party, Failure("broken", f"{trainer_name(offer.rank)} began another push"))
             party = None
         if party is None:
             party = _Party(offer)
@@ -85,7 +85,7 @@ class Pushes:
 
     def _queue(self, party: _Party) -> None:
         order = push_of([party.offers[rank] for rank in range(party.size)], self._service.weights)
-        if isinstance(order, Failed):
+        if isinstance(order, Failure):
             self._end(party, order)
             return
         party.order = order
@@ -96,10 +96,10 @@ class Pushes:
     def _hear(self, news: PushNews | Exception) -> None:
         if isinstance(news, Exception):
             if self._line:
-                self._switchboard.engine.send(CallOff(Failed("broken", str(news))))
+                self._switchboard.engine.send(CallOff(Failure("broken", str(news))))
             self._line.clear()
             for party in list(self._timers):
-                self._end(party, Failed("broken", str(news)))
+                self._end(party, Failure("broken", str(news)))
         elif self._line and isinstance(news, list):
             for rank, routes in enumerate(news):
                 self._line[0].replies[rank].put_nowait(routes)
@@ -119,16 +119,16 @@ class Pushes:
                 "frozen process, or raise timeout"
             )
         message = f"the push was called off after {party.timeout:g} s: {cause}"
-        self._call_off(party, Failed("late", message, missing))
+        self._call_off(party, Failure("late", message, missing))
 
-    def _call_off(self, party: _Party, reason: Failed) -> None:
+    def _call_off(self, party: _Party, reason: Failure) -> None:
         if self._line and party is self._line[0]:
             self._switchboard.engine.send(CallOff(reason))  # which alone knows if it is too late
         elif party in self._timers:
             self._line = [other for other in self._line if other is not party]
             self._end(party, reason)
 
-    def _end(self, party: _Party, outcome: Done | Failed) -> None:
+    def _end(self, party: _Party, outcome: Done | Failure) -> None:
         self._timers.pop(party).cancel()
         for replies in party.replies.values():
             replies.put_nowait(outcome)

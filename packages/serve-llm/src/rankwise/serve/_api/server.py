@@ -6,11 +6,10 @@ import socket
 
 import uvicorn
 
-from rankwise.comm import ClosedError
+from rankwise.comm import ClosedError, SetupError
 from rankwise.serve._api.app import ApiOptions, make_app
 from rankwise.serve._api.connections import Connections, connection_limit
 from rankwise.serve._api.timers import Timer
-from rankwise.serve._errors import SetupError
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._frontend.switchboard import Switchboard
 from rankwise.serve._log import log

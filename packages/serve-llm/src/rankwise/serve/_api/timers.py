@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
-from rankwise.comm._clock import now
+from rankwise.comm.runtime.platform import now
 
 
 class Timer:

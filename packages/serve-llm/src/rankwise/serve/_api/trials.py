@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 
-from rankwise.comm._cores import usable_cores
+from rankwise.comm.runtime.platform import usable_cores
 from rankwise.serve._api.errors import Busy
 from rankwise.serve._api.pools import Pool
 from rankwise.serve._frontend.grammars import CPU_SECONDS, TOO_COSTLY, problem_with, unenforceable

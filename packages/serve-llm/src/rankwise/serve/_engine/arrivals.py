@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
-from rankwise.comm._serial import SerialThread
+from rankwise.comm.runtime.threads import SerialExecutor
 from rankwise.serve._engine.guides import Guides
 from rankwise.serve._engine.protocol import Add, Vocabulary
 from rankwise.serve._engine.sequence import Sequence
@@ -15,7 +15,7 @@ class Arrivals:
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
-        self._compiler = SerialThread("rankwise-grammars")
+        self._compiler = SerialExecutor("rankwise-grammars")
         self._compiling: list[tuple[Add, Future[None]]] = []  # oldest first
         self.waiting: set[int] = set()  # their jobs, less the cancelled
 

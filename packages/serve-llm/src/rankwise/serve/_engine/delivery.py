@@ -5,12 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from rankwise.comm import ClosedError
-from rankwise.comm._serial import SerialThread
-from rankwise.comm._weights.boxes import route
-from rankwise.comm._weights.protocol import Failed, Route, Routes
+from rankwise.comm.runtime.failures import Failure
+from rankwise.comm.runtime.resharding import Route, Routes, route
+from rankwise.comm.runtime.threads import SerialExecutor
 from rankwise.serve._engine.executor import Executor
 from rankwise.serve._engine.protocol import Push
-from rankwise.serve._engine.sizing import Plan
+from rankwise.serve._engine.sizing import EngineSizes
 from rankwise.serve._worker.intake import Intake
 
 
@@ -20,9 +20,9 @@ class Delivery:
     def __init__(
         self,
         push: Push,
-        plan: Plan,
+        plan: EngineSizes,
         executor: Executor,
-        thread: SerialThread,
+        thread: SerialExecutor,
         wake: Callable[[], None],
     ) -> None:
         self._push, self._plan, self._executor = push, plan, executor
@@ -45,7 +45,7 @@ class Delivery:
         parcels = route(
             self._push.held,
             self._executor.ask_intakes("answer", functools.partial(Intake.wanted, offered=offered)),
-            lambda sender, rank: places[sender].shares_memory_with(workers[rank]._place),
+            lambda sender, rank: places[sender].shares_memory_with(workers[rank].place),
         )
         senders = [
             {sender: (places[sender], own[rank]) for sender, own in enumerate(parcels) if own[rank]}
@@ -57,7 +57,7 @@ class Delivery:
             Routes(
                 self._plan.settings.weight_dtype,  # type: ignore[arg-type]
                 [
-                    Route(rank, f"serving {worker._name}", addresses[rank][sender], own[rank])
+                    Route(rank, f"serving {worker.name}", addresses[rank][sender], own[rank])
                     for rank, worker in enumerate(workers)
                     if own[rank]
                 ],
@@ -76,9 +76,9 @@ class Delivery:
         return self._arrival.done() and self._arrival.exception() is None
 
     @property
-    def failure(self) -> Failed | None:
+    def failure(self) -> Failure | None:
         error = self._arrival.exception() if self._arrival.done() else None
-        return None if error is None else Failed("broken", str(error))
+        return None if error is None else Failure("broken", str(error))
 
     def swap(self) -> None:
         """If this raises, the workers hold parts of two versions."""

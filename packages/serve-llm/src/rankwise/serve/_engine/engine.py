@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 
 from rankwise import dag
 from rankwise.comm import ClosedError, CollectiveTimeoutError, PeerLostError
-from rankwise.comm._clock import now
-from rankwise.comm._failure import Failure
-from rankwise.comm._serial import SerialThread
-from rankwise.comm._weights.protocol import Done, Failed
+from rankwise.comm.runtime.failures import Failure
+from rankwise.comm.runtime.platform import now
+from rankwise.comm.runtime.resharding import Done
+from rankwise.comm.runtime.threads import SerialExecutor
 from rankwise.serve._engine.arrivals import Arrivals
 from rankwise.serve._engine.delivery import Delivery
 from rankwise.serve._engine.executor import Executor, StepOverdue
@@ -32,7 +32,7 @@ from rankwise.serve._engine.quarantine import Culprits, Quarantine
 from rankwise.serve._engine.restarts import Restarts
 from rankwise.serve._engine.scheduler import Batch, Limits, Scheduler
 from rankwise.serve._engine.sequence import Sequence, caused_by_request, failure_of
-from rankwise.serve._engine.sizing import Plan
+from rankwise.serve._engine.sizing import EngineSizes
 from rankwise.serve._errors import reason_of
 
 logger = logging.getLogger("rankwise.serve")
@@ -47,7 +47,7 @@ _LOSSES = (PeerLostError, ClosedError, CollectiveTimeoutError, StepOverdue)
 class Engine:
     """Runs on a thread of its own. Other threads only put orders in its inbox."""
 
-    def __init__(self, plan: Plan, reporter: Reporter) -> None:
+    def __init__(self, plan: EngineSizes, reporter: Reporter) -> None:
         plan = settle_device(plan)
         self._plan, self._reporter = plan, reporter
         self._inbox: queue.SimpleQueue[Order | None] = queue.SimpleQueue()  # None: look around
@@ -79,7 +79,7 @@ class Engine:
                 )
             )
             self._arrivals = Arrivals(self._wake)
-            self._deliverer = SerialThread("rankwise-delivery")
+            self._deliverer = SerialExecutor("rankwise-delivery")
             self._thread = threading.Thread(target=self._run, name="rankwise-engine", daemon=True)
             self._thread.start()
         except BaseException:
@@ -230,7 +230,7 @@ class Engine:
             self._version = self._pushes = self._pushes + 1
             self._end_push(Done(version_name(self._version)))
 
-    def _end_push(self, outcome: Done | Failed) -> None:
+    def _end_push(self, outcome: Done | Failure) -> None:
         if self._delivery is not None:
             self._delivery.close()
             self._delivery = None
@@ -312,7 +312,7 @@ class Engine:
     def _restart(self, cause: Exception, must_try_step: bool) -> None:
         if self._version:
             self._lose_version(cause)
-        self._end_push(Failed("broken", f"the server's workers failed: {cause}"))
+        self._end_push(Failure("broken", f"the server's workers failed: {cause}"))
         while not self._is_closing:
             logger.error("error: %s\nRestarting the workers", cause)
             self._report(is_restarting=True)

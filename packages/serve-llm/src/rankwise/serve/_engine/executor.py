@@ -12,23 +12,20 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from rankwise import dag
-from rankwise.comm import RankwiseError
-from rankwise.comm._collectives.choice import sharing
-from rankwise.comm._collectives.meeting import Meeting
-from rankwise.comm._errors import name_ranks
-from rankwise.comm._gpus import card_in_use
-from rankwise.comm._waiting import PAUSE_SECONDS, Deadline
-from rankwise.comm._workers.results import Late, gather
+from rankwise.comm import RankwiseError, SetupError
+from rankwise.comm.runtime.collectives import sharing
+from rankwise.comm.runtime.failures import PAUSE_SECONDS, Deadline, name_ranks
+from rankwise.comm.runtime.platform import gpu_id_in_use, host_memory
+from rankwise.comm.runtime.rendezvous import RendezvousServer
+from rankwise.comm.runtime.threads import GatherTimeout, gather
 from rankwise.serve._engine.launch import start_workers
-from rankwise.serve._engine.sizing import Plan, cache_blocks
+from rankwise.serve._engine.sizing import EngineSizes, cache_blocks
 from rankwise.serve._engine.watchdog import Watchdog
-from rankwise.serve._errors import SetupError
 from rankwise.serve._log import best_effort, log
-from rankwise.serve._step import Chunk, Draw, Sample, Step
+from rankwise.serve._step import Chunk, Sample, SamplingMetadata, Step
 from rankwise.serve._worker.cards import room_on_card
-from rankwise.serve._worker.memory import room_on_machine
-from rankwise.serve._worker.settings import Seat
-from rankwise.serve._worker.stage import Stage
+from rankwise.serve._worker.settings import WorkerContext
+from rankwise.serve._worker.stage import Worker
 
 T = TypeVar("T")
 
@@ -48,7 +45,7 @@ class Executor:
     It starts the workers; `load` makes them ready. Any thread may call `close` to end both.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: EngineSizes) -> None:
         self._plan = plan
         self._work_seconds = plan.options.worker_timeout * _PATIENCE_WITH_WORK
         self._graph: dag.CompiledGraph | None = None
@@ -58,7 +55,7 @@ class Executor:
         self.group = start_workers(plan)
         try:
             # By host, not by node: Ray's virtual nodes on one machine share its cores and memory.
-            self._machines = [worker._place.host for worker in self.group.workers]
+            self._machines = [worker.place.host for worker in self.group.workers]
             # Each has its own memory, as a MIG slice has too.
             self._gpus = [
                 (machine, *worker.metadata.accelerator_ids.get("GPU", ()))
@@ -72,7 +69,7 @@ class Executor:
 
     def _find_cards(self) -> list[str]:
         """As communicators name them. A rank that can't use its GPU is refused later."""
-        found = _gather(self.group.execute_async(card_in_use), "answer", self._work_seconds)
+        found = _gather(self.group.execute_async(gpu_id_in_use), "answer", self._work_seconds)
         return [card or str(gpu) for card, gpu in zip(found, self._gpus, strict=True)]
 
     def size_cache(self) -> int:
@@ -81,7 +78,7 @@ class Executor:
             needs_nccl = len(self._cards) > 1 and not self._shares_cards
             homes, asked = self._gpus, self.group.execute_async(room_on_card, needs_nccl)
             return cache_blocks(self._plan, homes, _gather(asked, "answer", self._work_seconds))
-        rooms = _gather(self.group.execute_async(room_on_machine), "answer", self._work_seconds)
+        rooms = _gather(self.group.execute_async(host_memory), "answer", self._work_seconds)
         return cache_blocks(self._plan, self._machines, rooms)
 
     def _await_room(self, blocks: int) -> None:
@@ -100,18 +97,18 @@ class Executor:
             self._await_room(blocks)
         for line in self._describe():
             log(line)
-        self._handles = handles = self.group.create(Stage)
+        self._handles = handles = self.group.create(Worker)
         if not settings.dummy_weights:
             fetches = self.group.execute_async(settings.model.source.folder)
             _gather(fetches, "fetch the model", _DOWNLOAD_SECONDS)
-        meeting = Meeting([worker._place for worker in self.group.workers])
+        meeting = RendezvousServer([worker.place for worker in self.group.workers])
         # A worker takes its calls in order, so all are sent now. Each round is then awaited.
         pieces: list[list[Future[Any]]] = []
         for handle, seat, shard in zip(handles, self._seats(meeting), shards, strict=True):
-            calls: list[Future[Any]] = [handle.execute_async(Stage.begin, settings, seat, blocks)]
-            calls += [handle.execute_async(Stage.load_layer) for _ in shard.layers]
+            calls: list[Future[Any]] = [handle.execute_async(Worker.begin, settings, seat, blocks)]
+            calls += [handle.execute_async(Worker.load_layer) for _ in shard.layers]
             expected = self._plan.checksums.get(len(pieces))
-            pieces.append([*calls, handle.execute_async(Stage.finish, expected)])
+            pieces.append([*calls, handle.execute_async(Worker.finish, expected)])
         rounds = range(max(map(len, pieces)))
         stream = best_effort(sys.stderr)
         pause = 0.1 if stream.isatty() else 5.0
@@ -132,7 +129,7 @@ class Executor:
         device, workers = self._plan.settings.device, self.group.workers
         for worker, shard, gpu in zip(workers, self._plan.shards, self._gpus, strict=True):
             where = f" on GPU {gpu[1]}" if device == "cuda" else ""
-            yield f"{worker._name} holds {shard.describe()}{where}"
+            yield f"{worker.name} holds {shard.describe()}{where}"
         if device == "interpreter":
             yield "TRITON_INTERPRET is set, so the GPU's kernels run on the CPU, very slowly"
         if self._shares_cards:
@@ -142,16 +139,16 @@ class Executor:
                 "layout, and is slower than one rank on each GPU"
             )
 
-    def _seats(self, meeting: Meeting) -> Iterator[Seat]:
+    def _seats(self, meeting: RendezvousServer) -> Iterator[WorkerContext]:
         seen: Counter[str] = Counter()
         # For all stages alike, or one whose ranks have different cards would still need NCCL.
         backend = "host" if self._shares_cards else "auto"
         for index, stage in enumerate(self._plan.stages):
-            invitations = meeting.invite(len(stage), backend, self._work_seconds)
+            invitations = meeting.new_group(len(stage), backend, self._work_seconds)
             for rank, invitation in enumerate(invitations):
                 machine = self._machines[index * len(stage) + rank]
                 own = invitation if len(stage) > 1 else None
-                yield Seat(stage, rank, own, seen[machine], self._machines.count(machine))
+                yield WorkerContext(stage, rank, own, seen[machine], self._machines.count(machine))
                 seen[machine] += 1
 
     def submit(self, chunks: list[Chunk]) -> dag.ResultRef:
@@ -178,7 +175,7 @@ class Executor:
     def try_step(self) -> None:
         """Raises unless the workers can compute a plain step. It overwrites a block."""
         self._step_deadline = None
-        step = self.submit([Chunk([0], 0, [0], Draw())])
+        step = self.submit([Chunk([0], 0, [0], SamplingMetadata())])
         while self.collect(step) is None:
             pass
 
@@ -199,7 +196,7 @@ class Executor:
                 self._graph.teardown()
 
 
-def _on_intake(stage: Stage, method: Callable[..., T], *arguments: object) -> T:
+def _on_intake(stage: Worker, method: Callable[..., T], *arguments: object) -> T:
     return method(stage.intake, *arguments)
 
 
@@ -220,7 +217,7 @@ def _pipeline(handles: Sequence[object], width: int, from_gpu: bool) -> dag.Mult
 def _gather(by_rank: Sequence[Future[Any]], task: str, seconds: float) -> list[Any]:
     try:
         return gather(by_rank, seconds)
-    except Late as late:
+    except GatherTimeout as late:
         raise RankwiseError(
             f"{name_ranks(late.indices)} did not {task} within {seconds:g} s; "
             "look for a frozen process or an overloaded machine"

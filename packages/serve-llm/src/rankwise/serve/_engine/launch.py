@@ -4,16 +4,16 @@ import sys
 from dataclasses import replace
 from functools import partial
 
-from rankwise.comm import WorkerGroup, _gpus
-from rankwise.comm._workers import ray_runtime
+from rankwise.comm import SetupError, WorkerGroup
+from rankwise.comm.runtime.platform import local_gpu_ids, ray_is_in_use
+from rankwise.comm.runtime.workers import ray_runtime
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.placement import gpu_share, nodes_by_rank
-from rankwise.serve._engine.sizing import Plan, make_plan
-from rankwise.serve._errors import SetupError
+from rankwise.serve._engine.sizing import EngineSizes, make_plan
 from rankwise.serve._worker.cards import torch_has_cuda
 
 
-def settle_device(plan: Plan) -> Plan:
+def settle_device(plan: EngineSizes) -> EngineSizes:
     """`auto` is planned for as the CPU until here, where the cluster can be asked."""
     if plan.options.device != "auto" or not _count_gpus(plan.options):
         return plan
@@ -23,7 +23,7 @@ def settle_device(plan: Plan) -> Plan:
     return plan
 
 
-def start_workers(plan: Plan) -> WorkerGroup:
+def start_workers(plan: EngineSizes) -> WorkerGroup:
     count, launcher = len(plan.shards), "ray" if _uses_ray(plan.options) else "mp"
     start = partial(WorkerGroup, count, launcher=launcher, timeout=plan.options.worker_timeout)
     if plan.settings.device == "cuda":
@@ -46,10 +46,10 @@ def start_workers(plan: Plan) -> WorkerGroup:
 
 def _uses_ray(options: EngineOptions) -> bool:
     launcher = options.distributed_executor_backend
-    return launcher == "ray" or (launcher is None and ray_runtime.is_in_use())
+    return launcher == "ray" or (launcher is None and ray_is_in_use())
 
 
 def _count_gpus(options: EngineOptions) -> int:
     if _uses_ray(options):
         return int(ray_runtime.connect().cluster_resources().get("GPU", 0))
-    return len(_gpus.local_ids())
+    return len(local_gpu_ids())

@@ -5,19 +5,21 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from rankwise.comm import ClosedError, RankwiseError, WorkerGroup
-from rankwise.comm._channels import Peer
-from rankwise.comm._channels.codec import Frames, encode
-from rankwise.comm._channels.network import NetworkAddress, NetworkReader, NetworkWriter
-from rankwise.comm._errors import WorkerDiedError
-from rankwise.comm._failure import Failure
-from rankwise.comm._place import LOOPBACK
-from rankwise.comm._serial import SerialThread
-from rankwise.comm._waiting import PAUSE_SECONDS, wait_for_futures
-from rankwise.comm._workers.results import Late, gather
+from rankwise.comm import ClosedError, RankwiseError, WorkerDiedError, WorkerGroup
+from rankwise.comm.runtime.channels import (
+    Frames,
+    NetworkAddress,
+    NetworkReader,
+    NetworkWriter,
+    Peer,
+    encode,
+)
+from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
+from rankwise.comm.runtime.platform import LOOPBACK
+from rankwise.comm.runtime.threads import GatherTimeout, SerialExecutor, gather, wait_for_futures
 from rankwise.serve._engine.engine import Engine, Reporter
 from rankwise.serve._engine.protocol import Add, Order, PackedAdd, Report, Stats
-from rankwise.serve._engine.sizing import Plan
+from rankwise.serve._engine.sizing import EngineSizes
 from rankwise.serve._log import make_streams_best_effort
 
 _FRONTEND = Peer(-1, "the frontend")
@@ -48,18 +50,18 @@ def _start_process(timeout: float) -> WorkerGroup:
 class EngineProcess:
     """Used as an `Engine` is. Orders and reports travel over ZeroMQ, on loopback."""
 
-    def __init__(self, process: WorkerGroup, plan: Plan, reporter: Reporter) -> None:
+    def __init__(self, process: WorkerGroup, plan: EngineSizes, reporter: Reporter) -> None:
         self._reporter, self._timeout = reporter, plan.options.worker_timeout
         with contextlib.ExitStack() as owned:
             self._group = owned.enter_context(process)
             worker = self._group.workers[0]
-            worker._name = self._name = f"the engine process (pid {worker.metadata.pid})"
+            worker.name = self._name = f"the engine process (pid {worker.metadata.pid})"
             self._reports = NetworkReader(Peer(-1, self._name), LOOPBACK)
             owned.callback(self._reports.close)
             (self._host,) = self._group.create(_Host, plan, self._reports.address)
             self._orders = NetworkWriter(Peer(-1, self._name), self._host.execute(_Host.address))
             owned.callback(self._orders.close)
-            self._sender = SerialThread("rankwise-orders")
+            self._sender = SerialExecutor("rankwise-orders")
             owned.callback(self._sender.stop)
             self._owned = owned.pop_all()
         threading.Thread(target=self._listen, name="rankwise-reports", daemon=True).start()
@@ -80,7 +82,7 @@ class EngineProcess:
                     self._reporter(self._reports.recv(_QUIET_SECONDS))
                 except TimeoutError:
                     gather(self._group.execute_async(int), self._timeout)
-        except Late:
+        except GatherTimeout:
             error: Exception = RankwiseError(
                 f"{self._name} did not answer for {self._timeout:g} s; look for a frozen "
                 "process or an overloaded machine"
@@ -91,7 +93,7 @@ class EngineProcess:
 
     def _diagnose(self, symptom: Exception) -> Exception:
         """The launcher knows how the process ended."""
-        with contextlib.suppress(ClosedError, Late):
+        with contextlib.suppress(ClosedError, GatherTimeout):
             try:
                 gather(self._group.execute_async(int), _QUIET_SECONDS)
             except WorkerDiedError as death:
@@ -106,7 +108,7 @@ class EngineProcess:
 class _Host:
     """Lives in the engine's process."""
 
-    def __init__(self, plan: Plan, reports: NetworkAddress) -> None:
+    def __init__(self, plan: EngineSizes, reports: NetworkAddress) -> None:
         make_streams_best_effort()
         self._reports = NetworkWriter(_FRONTEND, reports)
         self._orders = NetworkReader(_FRONTEND, LOOPBACK)

@@ -5,22 +5,21 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from rankwise.comm._channels.codec import Message
-from rankwise.comm._failure import Failure
-from rankwise.comm._place import Place
-from rankwise.comm._weights.boxes import Part
-from rankwise.comm._weights.protocol import Done, Failed, Routes
-from rankwise.serve._step import Draw, Logprobs
+from rankwise.comm.runtime.failures import Failure
+from rankwise.comm.runtime.messages import Message
+from rankwise.comm.runtime.platform import Place
+from rankwise.comm.runtime.resharding import Done, Part, Routes
+from rankwise.serve._step import Logprobs, SamplingMetadata
 
 FinishReason = Literal["stop", "length", "error"]
 
 
-class Job(msgspec.Struct, array_like=True):
+class EngineRequest(msgspec.Struct, array_like=True):
     """One choice for one prompt."""
 
     id: int
     prompt: list[int]
-    draw: Draw
+    draw: SamplingMetadata
     max_length: int
     min_length: int = 0
     stop_tokens: frozenset[int] = frozenset()
@@ -28,7 +27,7 @@ class Job(msgspec.Struct, array_like=True):
     grammar: int | None = None  # an index into the order's
     has_own_seed: bool = False  # or else `draw` has one that was made up
 
-    def for_choice(self, id: int, choice: int) -> "Job":
+    def for_choice(self, id: int, choice: int) -> "EngineRequest":
         """It shares the prompt and the lists with this one."""
         return replace(self, id=id, draw=replace(self.draw, choice=choice))
 
@@ -36,14 +35,14 @@ class Job(msgspec.Struct, array_like=True):
 class Add(Message):
     """One request. A prompt's choices follow each other, from choice 0."""
 
-    jobs: list[Job]
+    jobs: list[EngineRequest]
     grammars: list[str] = []  # noqa: RUF012 (msgspec copies it)
 
 
 class PackedAdd(Message):
     """An `Add` between processes, which holds a prompt once for all its choices."""
 
-    firsts: list[Job]
+    firsts: list[EngineRequest]
     ids: list[list[int]]  # for each of those, by choice
     grammars: list[str]
 
@@ -88,11 +87,11 @@ class Push(Message):
 class CallOff(Message):
     """Ends the push, unless it is too late for that."""
 
-    reason: Failed
+    reason: Failure
 
 
 Order = Add | Cancel | Vocabulary | Push | CallOff
-PushNews = list[Routes] | Done | Failed  # routes are by training rank
+PushNews = list[Routes] | Done | Failure  # routes are by training rank
 
 
 def version_name(number: int) -> str:

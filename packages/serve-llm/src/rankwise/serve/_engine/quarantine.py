@@ -9,7 +9,7 @@ import hashlib
 import msgspec
 from msgspec.structs import replace
 
-from rankwise.serve._engine.protocol import Job
+from rankwise.serve._engine.protocol import EngineRequest
 from rankwise.serve._engine.restarts import WINDOW_SECONDS
 from rankwise.serve._engine.sequence import Sequence
 
@@ -45,18 +45,18 @@ class Culprits:
     def __init__(self) -> None:
         self._found: dict[bytes, tuple[float, str]] = {}  # when, and the error; oldest first
 
-    def add(self, job: Job, grammars: list[str], error: str, now: float) -> None:
+    def add(self, job: EngineRequest, grammars: list[str], error: str, now: float) -> None:
         self._found[_digest(job, grammars)] = (now, error)
         if len(self._found) > _MOST_REMEMBERED:
             del self._found[next(iter(self._found))]
 
-    def error_of(self, jobs: list[Job], grammars: list[str], now: float) -> str | None:
+    def error_of(self, jobs: list[EngineRequest], grammars: list[str], now: float) -> str | None:
         self._found = {key: x for key, x in self._found.items() if now - x[0] < WINDOW_SECONDS}
         digests = (_digest(job, grammars) for job in jobs if self._found and not job.draw.choice)
         return next((self._found[each][1] for each in digests if each in self._found), None)
 
 
-def _digest(job: Job, grammars: list[str]) -> bytes:
+def _digest(job: EngineRequest, grammars: list[str]) -> bytes:
     draw = replace(job.draw, choice=0, seed=job.draw.seed if job.has_own_seed else 0)
     grammar = None if job.grammar is None else grammars[job.grammar]
     asked = (replace(job, id=0, draw=draw, grammar=None), grammar)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from llguidance import LLMatcher
 
-from rankwise.comm._errors import describe, encodable
-from rankwise.serve._engine.protocol import Add, FinishReason, Job, Update
+from rankwise.comm.runtime.failures import describe, encodable
+from rankwise.serve._engine.protocol import Add, EngineRequest, FinishReason, Update
 from rankwise.serve._errors import reason_of
-from rankwise.serve._step import BLOCK_TOKENS, Chunk, Restraints, Sample, Scoring, blocks_for
+from rankwise.serve._step import BLOCK_TOKENS, Chunk, LogitsConstraints, Sample, Scoring, blocks_for
 
 _NOT_FINITE = (
     "the model's logits are not finite, or every token is ruled out; check its weights, or use "
@@ -17,7 +17,7 @@ _NOT_FINITE = (
 )
 
 
-def failure_of(job: Job, message: str) -> Update:
+def failure_of(job: EngineRequest, message: str) -> Update:
     return Update(job.id, -1, finish_reason="error", error=encodable(message))
 
 
@@ -29,7 +29,7 @@ def caused_by_request(error: BaseException) -> str:
 class Sequence:
     def __init__(
         self,
-        job: Job,
+        job: EngineRequest,
         start_guide: Callable[[], LLMatcher] | None = None,
         prompt_digests: list[bytes] | None = None,
     ) -> None:
@@ -70,8 +70,8 @@ class Sequence:
             chunk.draw, chunk.restraints = self.job.draw, self._restraints()
         return chunk
 
-    def _restraints(self) -> Restraints | None:
-        job, restraints = self.job, Restraints()
+    def _restraints(self) -> LogitsConstraints | None:
+        job, restraints = self.job, LogitsConstraints()
         if job.draw.repetition_penalty != 1:
             restraints.repeated = list(set(self.tokens))
         if job.draw.presence_penalty or job.draw.frequency_penalty:
@@ -81,7 +81,7 @@ class Sequence:
         if self._start_guide is not None:
             self._guide = self._guide or self._start_guide()
             restraints.allowed = self._guide.compute_bitmask()
-        return None if restraints == Restraints() else restraints
+        return None if restraints == LogitsConstraints() else restraints
 
     def record_scores(self, start: int, scores: list[Sample]) -> None:
         """A chunk that was computed again takes its old place."""

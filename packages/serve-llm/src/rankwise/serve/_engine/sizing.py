@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from rankwise.comm import SetupError
+from rankwise.comm.runtime.platform import MemoryInfo
 from rankwise.serve._config import DTYPES, EngineOptions
-from rankwise.serve._errors import SetupError
-from rankwise.serve._models.checkpoint import Checksums
+from rankwise.serve._models.loaders.safetensors import Checksums
 from rankwise.serve._models.model import Model
-from rankwise.serve._models.sharding import Shard, shards
+from rankwise.serve._models.sharding import ModelShard, shards
 from rankwise.serve._step import BLOCK_TOKENS, blocks_for
-from rankwise.serve._worker.memory import Room
 from rankwise.serve._worker.settings import Device, StageSettings
 
 # Enough for the kernels to reach their full rate, and few enough that streams don't stall for long.
@@ -26,22 +26,22 @@ _BYTES_PER_LOGIT = 64
 
 
 @dataclass(frozen=True)
-class Plan:
+class EngineSizes:
     """All that an engine needs to start."""
 
     options: EngineOptions
     settings: StageSettings
-    stages: list[list[Shard]]
+    stages: list[list[ModelShard]]
     # By rank, of the weights that the first workers loaded. Those after a restart must match.
     checksums: dict[int, Checksums] = field(default_factory=dict, compare=False)
 
     @property
-    def shards(self) -> list[Shard]:
+    def shards(self) -> list[ModelShard]:
         """By rank."""
         return [shard for stage in self.stages for shard in stage]
 
 
-def make_plan(options: EngineOptions, model: Model) -> Plan:
+def make_plan(options: EngineOptions, model: Model) -> EngineSizes:
     spec = model.spec
     stages = shards(spec, options.tensor_parallel_size, options.pipeline_parallel_size)
     max_length = options.max_model_len or spec.max_positions
@@ -75,7 +75,7 @@ def make_plan(options: EngineOptions, model: Model) -> Plan:
         dummy_weights=options.load_format == "dummy",
         threads=_threads_asked_for(),
     )
-    return Plan(options, settings, stages)
+    return EngineSizes(options, settings, stages)
 
 
 def _device(options: EngineOptions) -> Device:
@@ -104,7 +104,7 @@ def storage_dtypes(asked: str, checkpoint: str, device: Device) -> tuple[str, st
     return checkpoint, "float16" if device == "cpu" else checkpoint
 
 
-def cache_blocks(plan: Plan, homes: Sequence[Hashable], rooms: Sequence[Room]) -> int:
+def cache_blocks(plan: EngineSizes, homes: Sequence[Hashable], rooms: Sequence[MemoryInfo]) -> int:
     """The KV cache's size, given each rank's machine or GPU, and its room before loading."""
     options, length = plan.options, plan.settings.max_length
     if options.kv_cache_memory_bytes is not None:
@@ -130,7 +130,7 @@ def cache_blocks(plan: Plan, homes: Sequence[Hashable], rooms: Sequence[Room]) -
     return min(blocks, options.max_num_seqs * blocks_for(length))
 
 
-def _cache_bytes(plan: Plan, room: Room, taken: int) -> int:
+def _cache_bytes(plan: EngineSizes, room: MemoryInfo, taken: int) -> int:
     share = plan.options.gpu_memory_utilization
     if plan.settings.device == "cuda":  # as in vLLM, a share of the card, for everything
         return min(int(room.total * (share or _GPU_UTILIZATION)), room.free) - taken
@@ -141,7 +141,7 @@ def _element_bytes(dtype: str) -> int:
     return 4 if dtype == "float32" else 2
 
 
-def block_bytes(plan: Plan, shard: Shard) -> int:
+def block_bytes(plan: EngineSizes, shard: ModelShard) -> int:
     size = plan.settings.model.spec.head_size
     # The native kernels pad values to whole panels.
     key_and_value = 2 * size + (-size % BLOCK_TOKENS if plan.settings.device == "cpu" else 0)
@@ -149,7 +149,7 @@ def block_bytes(plan: Plan, shard: Shard) -> int:
     return numbers * _element_bytes(plan.settings.cache_dtype)
 
 
-def _weight_bytes(plan: Plan, shard: Shard) -> int:
+def _weight_bytes(plan: EngineSizes, shard: ModelShard) -> int:
     settings, spec = plan.settings, plan.settings.model.spec
     tables = shard.is_first + shard.is_last
     tables = min(tables, 1) if spec.tied_embeddings else tables
@@ -159,7 +159,7 @@ def _weight_bytes(plan: Plan, shard: Shard) -> int:
     return numbers * _element_bytes("float32" if is_widened else settings.weight_dtype)
 
 
-def _working_bytes(plan: Plan, shard: Shard) -> int:
+def _working_bytes(plan: EngineSizes, shard: ModelShard) -> int:
     """What a rank needs on a GPU beside its weights and its cache."""
     settings, spec = plan.settings, plan.settings.model.spec
     if settings.device != "cuda":

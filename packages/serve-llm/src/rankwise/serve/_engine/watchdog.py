@@ -3,14 +3,11 @@
 import threading
 from collections.abc import Callable
 
-from rankwise.comm import PeerLostError, WorkerGroup
-from rankwise.comm._errors import WorkerDiedError
-from rankwise.comm._waiting import wait_until
-from rankwise.comm._workers.results import Late, gather
+from rankwise.comm import PeerLostError, WorkerDiedError, WorkerGroup
+from rankwise.comm.runtime.failures import diagnose
+from rankwise.comm.runtime.threads import GatherTimeout, gather
 
 _ROLL_CALL_SECONDS = 1.0
-# How long a death gets to reach the launcher, after another process has felt it.
-_DIAGNOSIS_SECONDS = 2.0
 
 
 class Watchdog:
@@ -28,8 +25,8 @@ class Watchdog:
                 self._hurry.wait(_ROLL_CALL_SECONDS)
                 self._hurry.clear()
                 gather(self._group.execute_async(int), self._timeout)
-        except Late as late:
-            names = ", ".join(self._group.workers[rank]._name for rank in late.indices)
+        except GatherTimeout as late:
+            names = ", ".join(self._group.workers[rank].name for rank in late.indices)
             self.failure = PeerLostError(
                 f"{names} did not answer for {self._timeout:g} s, and counts as dead; look for a "
                 "frozen process or an overloaded machine, or raise --worker-timeout",
@@ -43,10 +40,14 @@ class Watchdog:
     def diagnose(self, symptom: Exception) -> Exception:
         """A tensor group reports a loss by its own ranks. The launcher knows the worker."""
         self._hurry.set()
-        wait_until(self._has_failed.wait, _DIAGNOSIS_SECONDS)
-        if self.failure is None and isinstance(symptom, WorkerDiedError):
+        cause = diagnose(self._poll_failure, self._has_failed.is_set)
+        if cause is None and isinstance(symptom, WorkerDiedError):
             # Only the graph has felt it, as when a link is cut, and its remedy is for programmers.
-            name = self._group.workers[symptom.rank]._name
+            name = self._group.workers[symptom.rank].name
             message = f"{name} died or can't be reached; check its machine and the network"
             return WorkerDiedError(message, symptom.rank)
-        return self.failure or symptom
+        return cause or symptom
+
+    def _poll_failure(self, pause: float) -> list[Exception]:
+        self._has_failed.wait(pause)
+        return [] if self.failure is None else [self.failure]

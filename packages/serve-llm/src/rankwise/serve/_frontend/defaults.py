@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from rankwise.serve._errors import RequestError, SetupError
-from rankwise.serve._models.source import read_json
+from rankwise.comm import SetupError
+from rankwise.serve._errors import RequestError
+from rankwise.serve._models.loaders.source import read_json
 from rankwise.serve._params import SamplingParams
 
 _FILE = "generation_config.json"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rankwise.comm import RankwiseError
-from rankwise.serve._engine.protocol import Add, Job, Update
+from rankwise.serve._engine.protocol import Add, EngineRequest, Update
 from rankwise.serve._frontend.text import StopFilter
 from rankwise.serve._frontend.tokenizer import Tokenizer
 from rankwise.serve._params import SamplingParams
@@ -26,7 +26,9 @@ class Delta:
 
 
 class _Choice:
-    def __init__(self, index: int, job: Job, params: SamplingParams, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, index: int, job: EngineRequest, params: SamplingParams, tokenizer: Tokenizer
+    ) -> None:
         self._index, self._params, self._count = index, params, 0
         self._detokenizer = tokenizer.detokenizer(job.prompt, params.skip_special_tokens)
         self._exempt = 0  # characters that are held back, and came before min_tokens was reached
@@ -61,7 +63,7 @@ class Generation:
         self.open: dict[int, _Choice] = {}  # by job
         self.version = 0  # of the weights, from the first token on
 
-    def add_choice(self, job: Job, params: SamplingParams) -> None:
+    def add_choice(self, job: EngineRequest, params: SamplingParams) -> None:
         self.open[job.id] = _Choice(len(self.open), job, params, self._tokenizer)
         self.order.jobs.append(job)
 

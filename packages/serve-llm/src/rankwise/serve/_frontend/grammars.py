@@ -12,8 +12,7 @@ import llguidance
 from llguidance import LLMatcher
 
 from rankwise.comm import RankwiseError
-from rankwise.comm._serial import start_call
-from rankwise.comm._waiting import wait_for_futures
+from rankwise.comm.runtime.threads import start_call, wait_for_futures
 from rankwise.serve._errors import RequestError, reason_of
 from rankwise.serve._frontend import grammar_trial
 from rankwise.serve._params import StructuredOutputsParams

@@ -5,14 +5,14 @@ import random
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from rankwise.serve._engine.protocol import Job
+from rankwise.serve._engine.protocol import EngineRequest
 from rankwise.serve._errors import RequestError
 from rankwise.serve._params import SamplingParams
-from rankwise.serve._step import Draw
+from rankwise.serve._step import SamplingMetadata
 
 
 @dataclass(frozen=True)
-class Request:
+class TokenizedRequest:
     prompt: list[int]
     params: SamplingParams
     # What errors call the prompt and the structured output.
@@ -33,7 +33,7 @@ class JobMaker:
                 f"{field} has token ids outside the vocabulary, 0 to {self.vocab_size - 1}", field
             )
 
-    def check(self, request: Request) -> None:
+    def check(self, request: TokenizedRequest) -> None:
         prompt, params, field = request.prompt, request.params, request.prompt_field
         params._check()
         if not prompt:
@@ -50,7 +50,7 @@ class JobMaker:
                 field if len(prompt) >= self.max_length else limit,
             )
 
-    def make(self, request: Request, grammar: int | None) -> list[Job]:
+    def make(self, request: TokenizedRequest, grammar: int | None) -> list[EngineRequest]:
         prompt, params = request.prompt, request.params
         stop_tokens = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
@@ -58,7 +58,7 @@ class JobMaker:
         # With a seed from the start, a sequence that is computed again goes on the same way.
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
         most = self.max_length - len(prompt) if params.max_tokens is None else params.max_tokens
-        first = Job(
+        first = EngineRequest(
             next(self._ids),
             prompt,
             _draw(params, seed),
@@ -72,8 +72,8 @@ class JobMaker:
         return [first, *(first.for_choice(next(self._ids), each) for each in range(1, params.n))]
 
 
-def _draw(params: SamplingParams, seed: int) -> Draw:
-    return Draw(
+def _draw(params: SamplingParams, seed: int) -> SamplingMetadata:
+    return SamplingMetadata(
         temperature=float(params.temperature),
         top_p=float(params.top_p),
         top_k=params.top_k,

@@ -3,16 +3,16 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from rankwise.comm._weights.boxes import Part, is_tiled
-from rankwise.comm._weights.protocol import Failed, Holding, Offer
+from rankwise.comm.runtime.failures import Failure
+from rankwise.comm.runtime.resharding import Part, ShardMetadata, UpdateRequest, is_tiled
 from rankwise.serve._engine.protocol import Push
-from rankwise.serve._models.weights import Weights
+from rankwise.serve._models.loaders.weights import Weights
 
 
-def push_of(offers: Sequence[Offer], weights: Weights) -> Push | Failed:
+def push_of(offers: Sequence[UpdateRequest], weights: Weights) -> Push | Failure:
     """`offers` are by rank."""
     if problem := _problem(offers, weights):
-        return Failed(
+        return Failure(
             "refused",
             f"the pushed model {problem}; push the model that the server was started with, "
             "from every training rank",
@@ -21,8 +21,8 @@ def push_of(offers: Sequence[Offer], weights: Weights) -> Push | Failed:
     return Push([offer.place for offer in offers], held)
 
 
-def _problem(offers: Sequence[Offer], weights: Weights) -> str | None:
-    by_name: dict[str, list[Holding]] = defaultdict(list)
+def _problem(offers: Sequence[UpdateRequest], weights: Weights) -> str | None:
+    by_name: dict[str, list[ShardMetadata]] = defaultdict(list)
     for offer in offers:
         for holding in offer.holdings:
             by_name[weights.short_name(holding.name)].append(holding)

@@ -10,18 +10,18 @@ from typing import Any
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.process import starting_process
 from rankwise.serve._engine.protocol import Vocabulary
-from rankwise.serve._engine.sizing import Plan, make_plan
+from rankwise.serve._engine.sizing import EngineSizes, make_plan
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.chat import Conversation, for_template, plainer_forms
 from rankwise.serve._frontend.defaults import end_tokens, sampling_defaults
 from rankwise.serve._frontend.generation import Delta, Generation, News
 from rankwise.serve._frontend.grammars import check_grammar, grammar_of
-from rankwise.serve._frontend.jobs import JobMaker, Request
+from rankwise.serve._frontend.jobs import JobMaker, TokenizedRequest
 from rankwise.serve._frontend.switchboard import Listener, Switchboard
 from rankwise.serve._frontend.tokenizer import Tokenizer
+from rankwise.serve._models.loaders.source import ModelSource
+from rankwise.serve._models.loaders.weights import Weights
 from rankwise.serve._models.model import read_model
-from rankwise.serve._models.source import ModelSource
-from rankwise.serve._models.weights import Weights
 
 # Text averages far fewer, so a longer one can be refused without the time to tokenize it.
 _MOST_CHARACTERS_PER_TOKEN = 32
@@ -36,7 +36,7 @@ class Service:
             plan = self._read(name, options)
             self.switchboard = Switchboard(plan, process.result() if process else None)
 
-    def _read(self, name: str, options: EngineOptions) -> Plan:
+    def _read(self, name: str, options: EngineOptions) -> EngineSizes:
         """All that a user can get wrong is checked here, before any worker starts."""
         is_dummy = options.load_format == "dummy"
         source = ModelSource(name, options.revision, has_weights=not is_dummy)
@@ -108,7 +108,9 @@ class Service:
             raise
 
     def prepare(
-        self, requests: Iterable[Request], try_grammar: Callable[[str, str], None] = check_grammar
+        self,
+        requests: Iterable[TokenizedRequest],
+        try_grammar: Callable[[str, str], None] = check_grammar,
     ) -> Generation:
         """Checks all the requests. Nothing runs before `start`.
 
@@ -127,7 +129,7 @@ class Service:
                 generation.add_choice(job, request.params)
         return generation
 
-    def _grammar(self, request: Request) -> str:
+    def _grammar(self, request: TokenizedRequest) -> str:
         field, form = request.form_field, request.params.structured_outputs
         assert form is not None
         grammar = grammar_of(form, field)
@@ -158,7 +160,7 @@ class Service:
     def cancel(self, generation: Generation) -> None:
         self.switchboard.cancel(generation.open)
 
-    def stream(self, requests: Iterable[Request]) -> Generator[Delta, None, None]:
+    def stream(self, requests: Iterable[TokenizedRequest]) -> Generator[Delta, None, None]:
         news: queue.SimpleQueue[News] = queue.SimpleQueue()
         generation = self.prepare(requests)
         try:

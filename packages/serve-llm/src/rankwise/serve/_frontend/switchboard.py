@@ -4,11 +4,11 @@ import threading
 from collections.abc import Callable, Iterable
 
 from rankwise.comm import WorkerGroup
-from rankwise.comm._failure import Failure
+from rankwise.comm.runtime.failures import Failure
 from rankwise.serve._engine.engine import Engine
 from rankwise.serve._engine.process import EngineProcess
 from rankwise.serve._engine.protocol import Add, Cancel, PushNews, Report, Stats
-from rankwise.serve._engine.sizing import Plan
+from rankwise.serve._engine.sizing import EngineSizes
 from rankwise.serve._frontend.generation import News
 
 # Called on a background thread, so it must only pass the news on.
@@ -16,7 +16,7 @@ Listener = Callable[[News], None]
 
 
 class Switchboard:
-    def __init__(self, plan: Plan, process: WorkerGroup | None) -> None:
+    def __init__(self, plan: EngineSizes, process: WorkerGroup | None) -> None:
         """The engine runs in `process`, or else in this one."""
         self.stats = Stats()
         self.is_restarting = False

@@ -11,7 +11,8 @@ from typing import Any
 
 from llguidance import LLTokenizer
 
-from rankwise.serve._errors import RequestError, SetupError, reason_of
+from rankwise.comm import SetupError
+from rankwise.serve._errors import RequestError, reason_of
 from rankwise.serve._frontend.text import REPLACEMENT, Detokenizer, Spelling
 from rankwise.serve._frontend.tokenizer_files import load_tokenizer
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import msgspec
 
-from rankwise.serve._errors import SetupError, reason_of
-from rankwise.serve._models.source import read_json
+from rankwise.comm import SetupError
+from rankwise.serve._errors import reason_of
+from rankwise.serve._models.loaders.source import read_json
 
 _PROBE = "The answer is 42.\nIs it not?"
 

@@ -1,12 +1,12 @@
 """Large buffers, straight from the kernel: zeroed, and paid for only where they are touched."""
 
-import contextlib
 import math
-import mmap
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from rankwise.comm.runtime.platform import anonymous_memory
 
 _HUGE_PAGE_BYTES = 2 * 1024 * 1024
 _ARENA_BYTES = 256 * 1024 * 1024
@@ -15,10 +15,7 @@ _ALIGNMENT = 128
 
 def reserve(shape: Sequence[int], dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
-    memory = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if huge_pages:
-        with contextlib.suppress(OSError):  # a kernel built without them
-            memory.madvise(mmap.MADV_HUGEPAGE)
+    memory = anonymous_memory(size + _HUGE_PAGE_BYTES, huge_pages)
     everything = torch.frombuffer(memory, dtype=torch.uint8)
     start = -everything.data_ptr() % _HUGE_PAGE_BYTES
     return everything[start : start + size].view(dtype).view(*shape)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rankwise.serve._models.checkpoint import Checkpoint, Checksums, sample_checksum
-from rankwise.serve._models.config import read_config
 from rankwise.serve._models.families import Family
-from rankwise.serve._models.source import ModelSource, weight_files
+from rankwise.serve._models.loaders.config import read_config
+from rankwise.serve._models.loaders.safetensors import Checksums, SafetensorsReader, sample_checksum
+from rankwise.serve._models.loaders.source import ModelSource, weight_files
 from rankwise.serve._models.spec import ModelSpec
 
 _ROWS_AT_A_TIME = 1024
@@ -34,12 +34,12 @@ def read_model(
         return model, config
     folder = source.folder()
     files = {name: sample_checksum(folder / name) for name in weight_files(folder)}
-    if spec.tied_embeddings and _has_own_head(family, Checkpoint(folder, files)):
+    if spec.tied_embeddings and _has_own_head(family, SafetensorsReader(folder, files)):
         spec = replace(spec, tied_embeddings=False)
     return replace(model, spec=spec, files=files), config
 
 
-def _has_own_head(family: Family, checkpoint: Checkpoint) -> bool:
+def _has_own_head(family: Family, checkpoint: SafetensorsReader) -> bool:
     """transformers unties a saved head that differs from the embedding, whatever the config."""
     keys = {family.short_name(key): key for key in checkpoint.headers}
     names = [family.short_name(f"{family.modules[role]}.weight") for role in ("embedding", "head")]

@@ -4,7 +4,7 @@ the model fixes, which is what lets every layout give the same bits."""
 import itertools
 from dataclasses import dataclass
 
-from rankwise.serve._errors import SetupError
+from rankwise.comm import SetupError
 from rankwise.serve._kernels.ops import Heads
 from rankwise.serve._models.spec import ModelSpec
 
@@ -13,7 +13,7 @@ VOCAB_BLOCK = 32
 
 
 @dataclass(frozen=True)
-class Shard:
+class ModelShard:
     layers: range
     heads: range
     kv_heads: range  # a KV head is copied to every rank whose heads read it
@@ -32,7 +32,7 @@ class Shard:
         )
 
 
-def shards(spec: ModelSpec, tensor_size: int, pipeline_size: int) -> list[list[Shard]]:
+def shards(spec: ModelSpec, tensor_size: int, pipeline_size: int) -> list[list[ModelShard]]:
     """By pipeline stage, then by rank in the stage's tensor group."""
     if pipeline_size > spec.layers:
         raise SetupError(
@@ -56,7 +56,7 @@ def shards(spec: ModelSpec, tensor_size: int, pipeline_size: int) -> list[list[S
     )
     return [
         [
-            Shard(
+            ModelShard(
                 layers,
                 heads,
                 range(heads.start // group, (heads.stop - 1) // group + 1),

@@ -4,10 +4,9 @@ import importlib.util
 
 import torch
 
-from rankwise.comm import _gpus
-from rankwise.comm._collectives.nccl import library
-from rankwise.serve._errors import SetupError
-from rankwise.serve._worker.memory import Room
+from rankwise.comm import SetupError
+from rankwise.comm.runtime.collectives import library
+from rankwise.comm.runtime.platform import MemoryInfo, own_device
 
 _OLDEST = (8, 0)
 
@@ -25,7 +24,7 @@ def require_triton() -> None:
 
 def own_card() -> torch.device:
     """Makes it this thread's current device, too."""
-    device = _gpus.own_device() if torch.cuda.is_available() else None
+    device = own_device() if torch.cuda.is_available() else None
     if device is None:
         raise SetupError(
             f"a worker's torch {torch.__version__} can't use its GPU; check the driver with "
@@ -40,10 +39,10 @@ def own_card() -> torch.device:
     return device
 
 
-def room_on_card(needs_nccl: bool) -> Room:
+def room_on_card(needs_nccl: bool) -> MemoryInfo:
     """It first checks what would otherwise be missed only after the model has loaded."""
     require_triton()
     card = own_card()
     if needs_nccl:
         library.load(without="serve on one GPU")
-    return Room(*torch.cuda.mem_get_info(card))
+    return MemoryInfo(*torch.cuda.mem_get_info(card))

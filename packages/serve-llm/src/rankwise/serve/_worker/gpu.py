@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rankwise.comm import Communicator
-from rankwise.comm._collectives.managed import ManagedCommunicator
+from rankwise.comm.runtime.collectives import ManagedCommunicator
 from rankwise.serve._kernels.cuda.ops import CudaOps
 from rankwise.serve._kernels.cuda.program import GraphedProgram, graph_sizes
 from rankwise.serve._kernels.cuda.transfer import upload
@@ -17,7 +17,7 @@ from rankwise.serve._worker.cards import own_card
 from rankwise.serve._worker.gpu_sampling import GpuSampler
 from rankwise.serve._worker.processor import Pending, Processor
 from rankwise.serve._worker.sampling import Question
-from rankwise.serve._worker.settings import Seat, StageSettings
+from rankwise.serve._worker.settings import StageSettings, WorkerContext
 
 
 class Gpu(Processor):
@@ -26,7 +26,11 @@ class Gpu(Processor):
     ops: CudaOps
 
     def __init__(
-        self, settings: StageSettings, seat: Seat, storage: Storage, group: Communicator | None
+        self,
+        settings: StageSettings,
+        seat: WorkerContext,
+        storage: Storage,
+        group: Communicator | None,
     ) -> None:
         assert group is None or isinstance(group, ManagedCommunicator)
         self._settings, self._group = settings, group
@@ -55,13 +59,13 @@ class Gpu(Processor):
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
         # All ranks are given the same step, so they need not compare their calls.
-        with self._group._unchecked() if self._group else contextlib.nullcontext():
+        with self._group.unchecked() if self._group else contextlib.nullcontext():
             yield
         self._wait()
 
     def _wait(self) -> None:
         if self._group is not None:
-            self._group._synchronize()
+            self._group.synchronize()
         elif self._is_card:
             torch.cuda.current_stream(self._device).synchronize()
 

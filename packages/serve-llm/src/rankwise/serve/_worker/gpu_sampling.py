@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rankwise.serve._kernels.cuda.noise import Noise
 from rankwise.serve._kernels.cuda.transfer import download, upload
-from rankwise.serve._step import Draw, Restraints, Sample
+from rankwise.serve._step import LogitsConstraints, Sample, SamplingMetadata
 from rankwise.serve._worker.sampling import (
     Pick,
     Question,
@@ -94,7 +94,7 @@ class GpuSampler:
         biases, repeats, costs, bans = (_Edits(scores) for _ in range(4))
         masks = {}
         for row, (draw, restraints, _) in picks.items():
-            restraints = restraints or Restraints()
+            restraints = restraints or LogitsConstraints()
             biases.add(row, [*draw.logit_bias], [*draw.logit_bias.values()])
             repeats.add(row, restraints.repeated, draw.repetition_penalty)
             if restraints.generated:
@@ -118,7 +118,7 @@ class GpuSampler:
         bits = (packed >> torch.arange(8, dtype=torch.uint8, device=self._device)) & 1
         return bits.flatten(1)[:, : self._vocab_size]
 
-    def _truncate(self, weights: Tensor, draws: Sequence[Draw]) -> None:
+    def _truncate(self, weights: Tensor, draws: Sequence[SamplingMetadata]) -> None:
         """Zeroes what min-p, then top-k, then top-p don't let through. Ties all pass."""
         size = self._vocab_size
         if any(draw.min_p for draw in draws):

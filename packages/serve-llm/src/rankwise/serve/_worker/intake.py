@@ -7,15 +7,13 @@ import torch
 from torch import Tensor
 
 from rankwise.comm import RankwiseError
-from rankwise.comm._channels import Address
-from rankwise.comm._place import Place
-from rankwise.comm._waiting import PAUSE_SECONDS, Deadline
-from rankwise.comm._weights.boxes import Parcel, Part, sizes, volume
-from rankwise.comm._weights.transfer import Receiver
+from rankwise.comm.runtime.channels import Address
+from rankwise.comm.runtime.failures import PAUSE_SECONDS, Deadline
+from rankwise.comm.runtime.platform import Place, free_memory
+from rankwise.comm.runtime.resharding import ChunkReceiver, Part, TransferChunk, sizes, volume
 from rankwise.serve._kernels.memory import Arena
-from rankwise.serve._models.decoder import Reload
-from rankwise.serve._models.weights import Weights
-from rankwise.serve._worker.memory import free_memory
+from rankwise.serve._models.layers.decoder import Reload
+from rankwise.serve._models.loaders.weights import Weights
 
 # A head that was trained apart from the embedding differs from it in every row.
 _TIED_ROWS_COMPARED = 64
@@ -30,7 +28,7 @@ class Intake:
         """`neighbours` is how many workers the machine has."""
         self._weights, self._reloads = weights, reloads
         self._dtype, self._neighbours = dtype, neighbours
-        self._receiver: Receiver | None = None
+        self._receiver: ChunkReceiver | None = None
         self._staged: dict[Part, Tensor] = {}
         self._unswapped: deque[Reload] = deque()
         self._tied: dict[Part, Part] = {}
@@ -42,7 +40,7 @@ class Intake:
         return [*self._weights.parts_read, *self._tied]
 
     def open(
-        self, senders: Mapping[int, tuple[Place, Sequence[Parcel]]], silence_seconds: float
+        self, senders: Mapping[int, tuple[Place, Sequence[TransferChunk]]], silence_seconds: float
     ) -> dict[int, Address]:
         parts = [*self._weights.parts_read, *self._tied]
         needed = sum(volume(part.box) for part in parts) * self._dtype.itemsize
@@ -54,7 +52,7 @@ class Intake:
         arena = Arena()
         self._staged = {part: arena.take(sizes(part.box), self._dtype) for part in parts}
         slabs = [(part.box, tensor) for part, tensor in self._staged.items()]
-        self._receiver = Receiver(slabs, senders, silence_seconds)
+        self._receiver = ChunkReceiver(slabs, senders, silence_seconds)
         self._unswapped = deque(self._reloads)
         return self._receiver.addresses
 

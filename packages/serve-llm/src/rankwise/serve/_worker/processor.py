@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rankwise.comm import Communicator
-from rankwise.serve._kernels.native import NativeOps
+from rankwise.serve._kernels.cpu.ops import NativeOps
 from rankwise.serve._kernels.ops import Forward, Ops, Program, Storage
 from rankwise.serve._kernels.reference import ReferenceOps
 from rankwise.serve._step import Sample

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rankwise.comm._errors import describe
-from rankwise.serve._step import Draw, Logprobs, Restraints, Sample
+from rankwise.comm.runtime.failures import describe
+from rankwise.serve._step import LogitsConstraints, Logprobs, Sample, SamplingMetadata
 
 Floats = NDArray[np.float32]
 
@@ -20,8 +20,8 @@ _TINY, _HUGE = 1e-30, 1e30  # factors that float32 can still multiply by
 class Pick(NamedTuple):
     """Asks for the token at `position`."""
 
-    draw: Draw
-    restraints: Restraints | None
+    draw: SamplingMetadata
+    restraints: LogitsConstraints | None
     position: int
 
 
@@ -46,7 +46,9 @@ def failed(error: Exception) -> Sample:
     return Sample(None, error=f"{type(error).__name__}: {describe(error):.1000}")
 
 
-def sample(logits: Floats, draw: Draw, restraints: Restraints | None, position: int) -> Sample:
+def sample(
+    logits: Floats, draw: SamplingMetadata, restraints: LogitsConstraints | None, position: int
+) -> Sample:
     with np.errstate(over="ignore"):  # what overflows is a token that has no chance
         scores = _adjust(logits, draw, restraints) if restraints or draw.logit_bias else logits
         token = int(scores.argmax())  # a NaN wins, and so is caught here
@@ -58,12 +60,12 @@ def sample(logits: Floats, draw: Draw, restraints: Restraints | None, position: 
     return Sample(token) if draw.logprobs is None else score(logits, token, draw.logprobs)
 
 
-def usable_temperature(draw: Draw) -> float:
+def usable_temperature(draw: SamplingMetadata) -> float:
     return min(max(draw.temperature, _TINY), _HUGE)
 
 
-def _adjust(logits: Floats, draw: Draw, restraints: Restraints | None) -> Floats:
-    scores, restraints = logits.copy(), restraints or Restraints()
+def _adjust(logits: Floats, draw: SamplingMetadata, restraints: LogitsConstraints | None) -> Floats:
+    scores, restraints = logits.copy(), restraints or LogitsConstraints()
     scores[list(draw.logit_bias)] += np.array(list(draw.logit_bias.values()), np.float32)
     seen, penalty = scores[restraints.repeated], np.float32(draw.repetition_penalty)
     scores[restraints.repeated] = np.where(seen > 0, seen / penalty, seen * penalty)
@@ -77,25 +79,25 @@ def _adjust(logits: Floats, draw: Draw, restraints: Restraints | None) -> Floats
 
 
 def costs_of_repeats(
-    draw: Draw, restraints: Restraints
+    draw: SamplingMetadata, restraints: LogitsConstraints
 ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """The tokens that the presence and frequency penalties apply to, and what each loses."""
     tokens, counts = np.unique(np.array(restraints.generated, np.int64), return_counts=True)
     return tokens, draw.frequency_penalty * counts + draw.presence_penalty
 
 
-def noise_source(draw: Draw, position: int) -> np.random.PCG64:
+def noise_source(draw: SamplingMetadata, position: int) -> np.random.PCG64:
     key = np.random.SeedSequence([draw.seed >> 32, draw.seed % 2**32, draw.choice, position])
     return np.random.PCG64(key)
 
 
-def uniform_noise(draw: Draw, position: int, tokens: int) -> NDArray[np.float64]:
+def uniform_noise(draw: SamplingMetadata, position: int, tokens: int) -> NDArray[np.float64]:
     """By token id, strictly between 0 and 1."""
     bits = noise_source(draw, position).random_raw(tokens) >> np.uint64(12)
     return (bits.view(np.int64) + 0.5) * 2.0**-52
 
 
-def _race(weights: Floats, best: int, draw: Draw, position: int) -> int:
+def _race(weights: Floats, best: int, draw: SamplingMetadata, position: int) -> int:
     """Gumbel-max without logarithms of the weights: the least of (exponential noise / weight)."""
     uniform = uniform_noise(draw, position, len(weights))
     # The noise is at least `uniform`, so few tokens can beat the likeliest, whose weight is 1.
@@ -104,7 +106,7 @@ def _race(weights: Floats, best: int, draw: Draw, position: int) -> int:
     return int(rivals[(-np.log1p(-uniform[rivals]) / weights[rivals]).argmin()])
 
 
-def _cutoff(weights: Floats, draw: Draw) -> float:
+def _cutoff(weights: Floats, draw: SamplingMetadata) -> float:
     """The lowest weight that min-p, then top-k, then top-p let through. Ties all pass."""
     cutoff = draw.min_p
     if 0 < draw.top_k < len(weights):

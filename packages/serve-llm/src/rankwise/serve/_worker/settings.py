@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rankwise.comm._collectives.meeting import Invitation
+from rankwise.comm.runtime.rendezvous import RendezvousInfo
 from rankwise.serve._models.model import Model
-from rankwise.serve._models.sharding import Shard
+from rankwise.serve._models.sharding import ModelShard
 
 # The interpreter is Triton's, and runs the GPU's code on CPU tensors.
 Device = Literal["cpu", "cuda", "interpreter"]
@@ -33,11 +33,11 @@ class StageSettings:
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerContext:
     """What is particular to one worker."""
 
-    stage: list[Shard]
+    stage: list[ModelShard]
     tensor_rank: int
-    invitation: Invitation | None  # to the stage's tensor group, if it has several ranks
+    invitation: RendezvousInfo | None  # to the stage's tensor group, if it has several ranks
     index_on_machine: int
     workers_on_machine: int

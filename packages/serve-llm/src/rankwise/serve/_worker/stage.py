@@ -7,25 +7,26 @@ import torch
 from torch import Tensor
 
 from rankwise.comm import Communicator
-from rankwise.comm._cores import share_of_cores, usable_cores
+from rankwise.comm.runtime.collectives import join
+from rankwise.comm.runtime.platform import share_of_cores, usable_cores
 from rankwise.serve._kernels.ops import Storage
-from rankwise.serve._models.checkpoint import Checksums
-from rankwise.serve._models.decoder import Decoder
-from rankwise.serve._models.weights import Weights
-from rankwise.serve._step import Chunk, Draw, Step, StepResult
+from rankwise.serve._models.layers.decoder import Decoder
+from rankwise.serve._models.loaders.safetensors import Checksums
+from rankwise.serve._models.loaders.weights import Weights
+from rankwise.serve._step import Chunk, SamplingMetadata, Step, StepResult
 from rankwise.serve._worker.cards import require_triton
 from rankwise.serve._worker.intake import Intake
 from rankwise.serve._worker.processor import Cpu, Pending, Processor
 from rankwise.serve._worker.sampling import Pick, Question, Score
-from rankwise.serve._worker.settings import Seat, StageSettings
+from rankwise.serve._worker.settings import StageSettings, WorkerContext
 
 
-class Stage:
+class Worker:
     """Loads in pieces, so that the driver sees progress: `begin`, each `load_layer`, `finish`."""
 
-    def begin(self, settings: StageSettings, seat: Seat, blocks: int) -> None:
+    def begin(self, settings: StageSettings, seat: WorkerContext, blocks: int) -> None:
         self._settings, self._seat, self._shard = settings, seat, seat.stage[seat.tensor_rank]
-        self._group: Communicator | None = seat.invitation.accept() if seat.invitation else None
+        self._group: Communicator | None = join(seat.invitation) if seat.invitation else None
         storage = Storage(
             getattr(torch, settings.weight_dtype), getattr(torch, settings.cache_dtype), blocks
         )
@@ -70,7 +71,10 @@ class Stage:
 
     def _warm_up(self) -> None:
         """Has Triton compile every kernel now, and not for the first request."""
-        draw, length = Draw(1.0, top_p=0.5, logprobs=1), min(2, self._settings.max_length)
+        draw, length = (
+            SamplingMetadata(1.0, top_p=0.5, logprobs=1),
+            min(2, self._settings.max_length),
+        )
         chunks = [Chunk([0] * count, 0, [0], draw) for count in (length, 1)]
         rows = torch.zeros(length + 1, self._settings.model.spec.hidden_size)
         self.step(Step(chunks), None if self._shard.is_first else rows)

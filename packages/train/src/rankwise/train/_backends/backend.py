@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankwise.comm import WorkerGroup
-from rankwise.comm._errors import name_ranks
-from rankwise.comm._workers.results import Late, gather
+from rankwise.comm.runtime.failures import name_ranks
+from rankwise.comm.runtime.threads import GatherTimeout, gather
 from rankwise.train._errors import logger
 
 
@@ -50,8 +50,8 @@ def shut_down(
 ) -> None:
     try:
         gather(worker_group.execute_async(function), timeout)
-    except Late as late:
-        ranks = name_ranks(worker_group.workers[index]._rank for index in late.indices)
+    except GatherTimeout as late:
+        ranks = name_ranks(worker_group.workers[index].rank for index in late.indices)
         logger.warning("%s did not shut down within %g s on %s; going on", what, timeout, ranks)
 
 
@@ -73,7 +73,7 @@ def reserve_port(ip: str) -> int:
 
 def reserve_addresses(worker_group: WorkerGroup, count: int) -> list[str]:
     """An address, as ip:port, on each of the first `count` workers."""
-    places = [worker._place for worker in worker_group.workers]
+    places = [worker.place for worker in worker_group.workers]
     ips = [place.listen_address(places) for place in places[:count]]
     ports = gather(
         [

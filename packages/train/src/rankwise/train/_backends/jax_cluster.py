@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankwise.comm import RankwiseError, WorkerGroup
-from rankwise.comm._workers.results import gather
+from rankwise.comm.runtime.threads import gather
 from rankwise.train import _environment
 from rankwise.train._backends.backend import Backend, BackendConfig, reserve_addresses, shut_down
 

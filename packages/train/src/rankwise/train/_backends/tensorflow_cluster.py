@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 
 from rankwise.comm import WorkerGroup
-from rankwise.comm._workers.results import gather
+from rankwise.comm.runtime.threads import gather
 from rankwise.train._backends.backend import Backend, BackendConfig, reserve_addresses
 
 

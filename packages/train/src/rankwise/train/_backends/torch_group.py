@@ -13,12 +13,11 @@ import torch
 import torch.distributed as dist
 
 from rankwise.comm import WorkerGroup
-from rankwise.comm._collectives import stores
-from rankwise.comm._collectives.choice import sharing
-from rankwise.comm._gpus import card_in_use, own_devices
-from rankwise.comm._place import Place, interface_with
-from rankwise.comm._workers.results import gather
-from rankwise.comm.devices._layout import local_ranks
+from rankwise.comm.runtime.collectives import sharing
+from rankwise.comm.runtime.platform import Place, gpu_id_in_use, interface_with, own_devices
+from rankwise.comm.runtime.rendezvous import as_timedelta, forget_stores, host_store
+from rankwise.comm.runtime.threads import gather
+from rankwise.comm.runtime.workers import local_ranks
 from rankwise.train import _environment
 from rankwise.train._backends.backend import Backend, BackendConfig, shut_down
 from rankwise.train._errors import logger
@@ -55,11 +54,9 @@ class TorchBackend(Backend):
 
     def on_start(self, worker_group: WorkerGroup, backend_config: TorchConfig) -> None:
         workers = worker_group.workers
-        places = [worker._place for worker in workers]
+        places = [worker.place for worker in workers]
         # Here and not on rank 0: it has its port from the start, and outlives any worker.
-        self._store = stores.host_store(
-            Place.here().listen_address(places), backend_config.timeout_s
-        )
+        self._store = host_store(Place.here().listen_address(places), backend_config.timeout_s)
         shared = {
             "MASTER_ADDR": self._store.host,
             "MASTER_PORT": self._store.port,
@@ -75,7 +72,7 @@ class TorchBackend(Backend):
                 "LOCAL_WORLD_SIZE": ranks.local_world_size,
                 "NODE_RANK": ranks.node_rank,
             }
-            ip = worker._place.listen_address(places)
+            ip = worker.place.listen_address(places)
             starts.append(worker.execute_async(_join, name, backend_config, variables, ip))
         gather(starts)
 
@@ -95,7 +92,7 @@ def _choose(asked: str | None, worker_group: WorkerGroup) -> str:
         )
     if asked not in (None, "nccl") or not has_gpus:
         return asked or "rankwise"
-    shared = sharing(worker_group.execute(card_in_use))
+    shared = sharing(worker_group.execute(gpu_id_in_use))
     if shared and asked:
         raise ValueError(
             f"{shared}, which NCCL refuses; give each worker a whole GPU, or leave "
@@ -120,7 +117,7 @@ def _join(name: str, config: TorchConfig, variables: dict[str, Any], ip: str) ->
             own_devices()[0]
         )  # for calls on this thread; the function's has its own
     address = f"tcp://{variables['MASTER_ADDR']}:{variables['MASTER_PORT']}"
-    timeout = stores.as_timedelta(config.timeout_s)
+    timeout = as_timedelta(config.timeout_s)
     # Later groups, such as a device mesh's, take these and not the default group's.
     for default in ("default_pg_timeout", "default_pg_nccl_timeout"):
         _undo.enter_context(mock.patch.object(dist.distributed_c10d, default, timeout))
@@ -137,7 +134,7 @@ def _leave() -> None:
     with _undo:
         if dist.is_initialized():
             dist.destroy_process_group()
-    stores.forget_stores()
+    forget_stores()
 
 
 def get_devices() -> list[torch.device]:

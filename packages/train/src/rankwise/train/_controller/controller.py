@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rankwise.comm import CollectiveTimeoutError, _clock
-from rankwise.comm._errors import describe, name_ranks
-from rankwise.comm._waiting import Deadline
-from rankwise.comm._workers.worker import Worker
+from rankwise.comm import CollectiveTimeoutError
+from rankwise.comm.runtime.failures import Deadline, describe, name_ranks
+from rankwise.comm.runtime.platform import now
+from rankwise.comm.runtime.workers import WorkerHandle
 from rankwise.train._backends.backend import BackendConfig
 from rankwise.train._config import FailureConfig, RunConfig, ScalingConfig
 from rankwise.train._controller.interrupts import Interrupts
@@ -29,7 +29,7 @@ from rankwise.train._errors import (
 )
 from rankwise.train._executor.attempt import Attempt
 from rankwise.train._executor.executor import deaths_as_worker_errors
-from rankwise.train._executor.roster import Roster
+from rankwise.train._executor.training_group import TrainingGroup
 from rankwise.train._progress import Progress, print_line
 from rankwise.train._protocol import Task
 from rankwise.train._storage.checkpoint import Checkpoint
@@ -64,7 +64,7 @@ class Controller:
         function: Callable[[], Any],
         datasets: Mapping[str, Any],
         context: RunContext,
-        roster: Roster,
+        roster: TrainingGroup,
         run: RunFolder,
         progress: Progress,
         interrupts: Interrupts,
@@ -77,8 +77,8 @@ class Controller:
         self._setbacks, self._reuse = Setbacks(), Reuse()
         self._attempt: Attempt | None = None
         self._publisher: Publisher | None = None
-        self._used: set[Worker] = set()  # those that have had the function
-        self._reused: set[Worker] = set()  # those that had it before this attempt
+        self._used: set[WorkerHandle] = set()  # those that have had the function
+        self._reused: set[WorkerHandle] = set()  # those that had it before this attempt
         self._suspects_reuse = False
         self._is_terminated = False
 
@@ -204,7 +204,7 @@ class Controller:
         return self._attempt, self._publisher
 
     def _follow(self, attempt: Attempt, publisher: Publisher) -> _Ending:
-        roster, start = self._roster, _clock.now()
+        roster, start = self._roster, now()
         grace: tuple[Deadline, int] | None = None  # and the round whose checkpoint ends it
         may_grow = functools.partial(should_grow, roster.scaling, len(roster.members))
         while not attempt.rounds.is_over:
@@ -227,7 +227,7 @@ class Controller:
                 return _Ending.PREEMPTED
             roster.tend_spares(self._function)
             is_fresh = publisher.checkpointed_round > checkpointed and not grace
-            if is_fresh and may_grow(len(roster.standing_by()), _clock.now() - start):
+            if is_fresh and may_grow(len(roster.spares()), now() - start):
                 return _Ending.GROWING
         return _Ending.PREEMPTED if attempt.was_cut_short else _Ending.FINISHED
 

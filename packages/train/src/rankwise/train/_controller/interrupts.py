@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from rankwise.comm._clock import now
+from rankwise.comm.runtime.platform import now
 
 _PATIENCE_SECONDS = 1.0
 _LOOK_SECONDS = 0.05

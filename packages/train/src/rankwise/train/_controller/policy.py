@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from rankwise.comm._failure import Failure
+from rankwise.comm.runtime.failures import Failure
 from rankwise.train._config import FailureConfig, ScalingConfig
 
 
@@ -31,14 +31,14 @@ class Reuse:
 
     def may_explain(self, failure: Failure, was_reused: bool) -> bool:
         # Its type and its stack. The message may hold a step or a time.
-        kind = failure.summary.partition(":")[0]
+        kind = failure.message.partition(":")[0]
         signature = (kind, *re.findall(r'^ *File ".*", line \d+', failure.trace, re.MULTILINE))
         if not was_reused:
             self._raised_when_new.add(signature)
         return signature not in self._raised_when_new and not failure.is_echo
 
 
-def should_grow(config: ScalingConfig, world_size: int, standing_by: int, seconds: float) -> bool:
+def should_grow(config: ScalingConfig, world_size: int, spares: int, seconds: float) -> bool:
     """Asked just after a checkpoint, `seconds` into an attempt, so that little work is lost."""
     is_due = seconds >= config.elastic_resize_monitor_interval_s
-    return is_due and standing_by > 0 and world_size < config.max_workers
+    return is_due and spares > 0 and world_size < config.max_workers

@@ -4,7 +4,7 @@ import collections
 import time
 from typing import Any
 
-from rankwise.comm._errors import name_ranks
+from rankwise.comm.runtime.failures import name_ranks
 from rankwise.train._errors import logger
 from rankwise.train._executor.rounds import Round, flaw, holders
 from rankwise.train._progress import Progress

@@ -14,7 +14,7 @@ from rankwise.train._controller.controller import CLOSING_SECONDS, Controller, R
 from rankwise.train._controller.interrupts import Interrupts
 from rankwise.train._data.shards import check_datasets, is_ray_dataset
 from rankwise.train._errors import StorageAccessError, logger
-from rankwise.train._executor.roster import Roster
+from rankwise.train._executor.training_group import TrainingGroup
 from rankwise.train._progress import Progress
 from rankwise.train._result import Result
 from rankwise.train._storage.checkpoint import Checkpoint
@@ -74,14 +74,14 @@ class DataParallelTrainer:
         failures = config.failure_config or FailureConfig()
         with Interrupts() as interrupts, contextlib.ExitStack() as owned:
 
-            def close(part: RunFolder | Progress | Roster) -> None:
+            def close(part: RunFolder | Progress | TrainingGroup) -> None:
                 with interrupts.patience(CLOSING_SECONDS):
                     part.close()
 
             owned.callback(close, run := RunFolder(storage / name, keeping, self._resume_from))
             owned.callback(close, progress := Progress(name))
             interrupts.check()
-            roster = Roster(context.scaling_config, context.backend_config, failures)
+            roster = TrainingGroup(context.scaling_config, context.backend_config, failures)
             owned.callback(close, roster)
             progress.note(f"saving to {run.location}")
             values = Controller(

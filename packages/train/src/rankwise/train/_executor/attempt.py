@@ -5,23 +5,21 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn
 
-from rankwise.comm._errors import ClosedError, WorkerDiedError
-from rankwise.comm._failure import Failure
-from rankwise.comm._waiting import PAUSE_SECONDS, Deadline, wait_for_futures
-from rankwise.comm._workers.results import gather
-from rankwise.comm.devices._layout import local_ranks
+from rankwise.comm import ClosedError, WorkerDiedError
+from rankwise.comm.runtime.failures import PAUSE_SECONDS, Deadline, Failure, diagnose, root_cause
+from rankwise.comm.runtime.threads import gather, wait_for_futures
+from rankwise.comm.runtime.workers import local_ranks
 from rankwise.train import _protocol as protocol
 from rankwise.train._config import FailureConfig
 from rankwise.train._errors import TrainingFailedError, TrainingWorkerError
 from rankwise.train._executor import stalls
 from rankwise.train._executor.inbox import Inbox
 from rankwise.train._executor.relay import Relay
-from rankwise.train._executor.roster import Roster
 from rankwise.train._executor.rounds import Rounds
+from rankwise.train._executor.training_group import TrainingGroup
 from rankwise.train._worker import session
 
-# How long the cause of a failure may lag behind its echoes.
-_DIAGNOSIS_SECONDS = 2.0
+_ANSWER_SECONDS = 2.0
 _NOTICE_SECONDS = 5.0
 _DRAIN_SECONDS = 0.5
 
@@ -29,7 +27,7 @@ _DRAIN_SECONDS = 0.5
 class Attempt:
     def __init__(
         self,
-        roster: Roster,
+        roster: TrainingGroup,
         config: FailureConfig,
         first_round: int,
         show: Callable[[int, protocol.Printed], None],
@@ -106,14 +104,14 @@ class Attempt:
         """By rank, once all have returned."""
         # A worker that is still answering a call would be killed, and not left to exit.
         alive = set(range(len(self._workers))) - self.lost
-        wait_for_futures([self._call(rank, int) for rank in alive], _DIAGNOSIS_SECONDS)
+        wait_for_futures([self._call(rank, int) for rank in alive], _ANSWER_SECONDS)
         if not self._unsent:
             return self.rounds.values_by_rank()
         rank, failure = min(self._unsent.items(), key=lambda each: each[0])
         cause = failure.error()
         raise TrainingFailedError(
-            f"training finished, but what {self._workers[rank]._name} returned can't be sent to "
-            f"the driver ({failure.summary}); return plain data, or put it in a checkpoint",
+            f"training finished, but what {self._workers[rank].name} returned can't be sent to "
+            f"the driver ({failure.message}); return plain data, or put it in a checkpoint",
             {rank: cause},
         ) from cause
 
@@ -143,25 +141,27 @@ class Attempt:
     def _explain(self) -> NoReturn:
         """A death comes before any error, and an error before its echoes."""
         answers = [worker.execute_async(session.status) for worker in self._workers]
-        deadline = Deadline(_DIAGNOSIS_SECONDS)
-        while not deadline.passed():
-            self._absorb(0.002)
+
+        def poll(pause: float) -> list[Exception | Failure]:
+            self._absorb(min(pause, 0.002))
             self.lost |= {rank for rank, a in enumerate(answers) if a.done() and a.exception()}
-            is_explained = self._casualties or not all(
-                each.is_echo for each in self._failures.values()
-            )
-            if is_explained and all(a.done() or r in self.lost for r, a in enumerate(answers)):
-                break
+            if not all(a.done() or rank in self.lost for rank, a in enumerate(answers)):
+                return []  # a rank that has yet to answer may have died
+            deaths = [self._death(rank, answers[rank]) for rank in self._casualties]
+            return [*deaths, *self._failures.values()]
+
+        diagnose(poll)
         if casualties := sorted(self._casualties):
             wait_for_futures([answers[rank] for rank in casualties], PAUSE_SECONDS)
             deaths = {rank: self._death(rank, answers[rank]) for rank in casualties}
             raise TrainingWorkerError("; ".join(map(str, deaths.values())), deaths)
 
-        rank = min(self._failures, key=lambda each: self._failures[each].is_echo)
-        failure, cause = self._failures[rank], self._failures[rank].error()
+        first = root_cause(self._failures.values())
+        rank, failure = next(each for each in self._failures.items() if each[1] is first)
+        cause = failure.error()
         self.raised = rank, failure
-        error = TrainingFailedError(f"{failure.origin} raised {failure.summary}", {rank: cause})
-        if "time" in failure.summary.lower():  # every backend words a timeout in its own way
+        error = TrainingFailedError(f"{failure.origin} raised {failure.message}", {rank: cause})
+        if "time" in failure.message.lower():  # every backend words a timeout in its own way
             for other in sorted(range(len(answers)) - self._failures.keys()):
                 status = stalls.answered(answers[other])
                 error.add_note(stalls.describe(self._workers[other], status))
@@ -172,7 +172,7 @@ class Attempt:
         if isinstance(error, WorkerDiedError):
             return error
         message = "died or can't be reached; look for the cause in its output"
-        return WorkerDiedError(f"{self._workers[rank]._name} {message}", rank)
+        return WorkerDiedError(f"{self._workers[rank].name} {message}", rank)
 
     def announce_preemption(self) -> int:
         """Returns the first round that can hold a checkpoint made because of it."""
@@ -203,7 +203,7 @@ class Attempt:
         gone = self.lost | self.preempted | self.stuck
         alive = set(range(len(self._workers))) - gone
         ends = {rank: self._call(rank, session.has_ended, seconds) for rank in alive}
-        deadline = Deadline(seconds + _DIAGNOSIS_SECONDS)
+        deadline = Deadline(seconds + _ANSWER_SECONDS)
         while not deadline.passed() and not all(
             e.done() or r in self.lost for r, e in ends.items()
         ):

@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from rankwise.comm import WorkerGroup
-from rankwise.comm._errors import WorkerDiedError, name_ranks
+from rankwise.comm import WorkerDiedError, WorkerGroup
+from rankwise.comm.runtime.failures import name_ranks
 from rankwise.train._backends.backend import BackendConfig
 from rankwise.train._config import FailureConfig, ScalingConfig
 from rankwise.train._errors import (
@@ -18,7 +18,7 @@ from rankwise.train._errors import (
     storage_errors,
 )
 from rankwise.train._executor.attempt import Attempt
-from rankwise.train._executor.roster import Roster
+from rankwise.train._executor.training_group import TrainingGroup
 from rankwise.train._progress import print_line
 from rankwise.train._protocol import Reported, Task
 from rankwise.train._storage.catalogue import mark_as_run
@@ -50,7 +50,7 @@ class BackendExecutor:
             num_workers=num_workers, resources_per_worker=resources_per_worker, **scaling
         )
         self._owned = contextlib.ExitStack()
-        self._roster: Roster | None = None
+        self._roster: TrainingGroup | None = None
         self._attempt: Attempt | None = None
         self._failure: TrainingFailedError | None = None
         self._is_paused = False
@@ -64,7 +64,7 @@ class BackendExecutor:
             self._storage = Location.of(path)
             with storage_errors(f"write to {self._storage}", "choose another storage_path"):
                 mark_as_run(self._storage)
-            roster = Roster(self._scaling, self._backend_config, FailureConfig())
+            roster = TrainingGroup(self._scaling, self._backend_config, FailureConfig())
             owned.callback(roster.close)
             with deaths_as_worker_errors():
                 roster.assemble(initialization_hook)
@@ -140,7 +140,7 @@ class BackendExecutor:
         self._roster = None
         self._owned.close()
 
-    def _active(self) -> Roster:
+    def _active(self) -> TrainingGroup:
         if self._roster is None:
             raise InactiveWorkerGroupError("the executor has no workers; call start() first")
         return self._roster

@@ -6,12 +6,10 @@ import threading
 from collections.abc import Callable, Sequence
 
 from rankwise.comm import RankwiseError
-from rankwise.comm._channels import Peer, Reader, open_reader
-from rankwise.comm._channels.codec import decode
-from rankwise.comm._failure import Failure
-from rankwise.comm._place import Place
-from rankwise.comm._waiting import PAUSE_SECONDS
-from rankwise.comm._workers.worker import Worker
+from rankwise.comm.runtime.channels import Peer, Reader, decode, open_reader
+from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
+from rankwise.comm.runtime.platform import Place
+from rankwise.comm.runtime.workers import WorkerHandle
 from rankwise.train._protocol import Event, Lost, Proposed, Returned
 
 # Ranks that get this far ahead of the driver wait for it, so that a failure is never far behind.
@@ -20,15 +18,15 @@ _RING_BYTES = 64 * 1024
 
 
 class Inbox:
-    def __init__(self, workers: Sequence[Worker], relay: Callable[[int, Event], None]) -> None:
+    def __init__(
+        self, workers: Sequence[WorkerHandle], relay: Callable[[int, Event], None]
+    ) -> None:
         """`relay` sees each event on arrival, on another thread, however busy the driver is."""
         self._relay = relay
         here = Place.here()
         self._events: queue.Queue[tuple[int, Event]] = queue.Queue(_MOST_EVENTS)
         self._is_closed = False
-        readers = [
-            open_reader(Peer(w._rank, w._name), here, w._place, _RING_BYTES) for w in workers
-        ]
+        readers = [open_reader(Peer(w.rank, w.name), here, w.place, _RING_BYTES) for w in workers]
         self.addresses = [reader.address for reader in readers]
         for reader in readers:
             threading.Thread(

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from rankwise.comm import WorkerMetadata, devices
-from rankwise.comm.devices._masks import gpu_variable, mask_update
+from rankwise.comm.runtime.platform import gpu_variable, mask_update
 from rankwise.train import _environment
 
 _CUDA, _HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"

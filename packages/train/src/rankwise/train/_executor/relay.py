@@ -5,13 +5,13 @@ import threading
 from collections.abc import Hashable, Sequence
 
 from rankwise.comm import ClosedError
-from rankwise.comm._workers.worker import Worker
+from rankwise.comm.runtime.workers import WorkerHandle
 from rankwise.train._protocol import Event, Proposed, Returned
 from rankwise.train._worker import session
 
 
 class Relay:
-    def __init__(self, workers: Sequence[Worker]) -> None:
+    def __init__(self, workers: Sequence[WorkerHandle]) -> None:
         self._workers = workers
         self._decided: set[Hashable] = set()
         # Held while the ranks are told to begin, so that none hears of an agreement before.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rankwise.comm._errors import name_ranks
+from rankwise.comm.runtime.failures import name_ranks
 from rankwise.train._protocol import Reported, Shard
 
 

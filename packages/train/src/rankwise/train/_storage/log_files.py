@@ -4,7 +4,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 
-from rankwise.comm._waiting import Deadline
+from rankwise.comm.runtime.failures import Deadline
 from rankwise.train._errors import logger
 from rankwise.train._storage import tensorboard
 from rankwise.train._storage.history import METRICS, PARTS

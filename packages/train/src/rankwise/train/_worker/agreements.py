@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from rankwise.comm._waiting import wait_until
+from rankwise.comm.runtime.failures import wait_until
 from rankwise.train._errors import logger
 from rankwise.train._protocol import Proposed
 

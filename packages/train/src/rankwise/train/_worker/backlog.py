@@ -3,8 +3,8 @@
 import math
 import threading
 
-from rankwise.comm._clock import now
-from rankwise.comm._waiting import PAUSE_SECONDS
+from rankwise.comm.runtime.failures import PAUSE_SECONDS
+from rankwise.comm.runtime.platform import now
 
 
 class Backlog:

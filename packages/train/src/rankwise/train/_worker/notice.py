@@ -6,7 +6,7 @@ question that gets a yes: one that no rank has asked yet.
 
 import threading
 
-from rankwise.comm._waiting import wait_until
+from rankwise.comm.runtime.failures import wait_until
 
 # A rank goes on without the driver's word after this long.
 _HOLD_SECONDS = 10.0

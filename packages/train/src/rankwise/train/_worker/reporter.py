@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from rankwise.comm._serial import SerialThread
+from rankwise.comm.runtime.threads import SerialExecutor
 from rankwise.train._errors import StorageError
 from rankwise.train._protocol import Reported, Seat, Shard, Task
 from rankwise.train._storage import transfer
@@ -27,7 +27,7 @@ class Reporter:
         self._run, self._attempt, self._post, self._backlog = task.run, seat.attempt, post, backlog
         self.round = task.first_round
         self._lock = threading.Lock()
-        self._background: SerialThread | None = None
+        self._background: SerialExecutor | None = None
         self._under_way: collections.deque[Future[None]] = collections.deque()
         self._room = threading.Semaphore(_MOST_BACKGROUND_UPLOADS)
         self._unsaved: tuple[Checkpoint, Reported] | None = None
@@ -120,7 +120,7 @@ class Reporter:
                     earlier.result()  # after a lost report, the driver would count the rounds wrong
                 function(*args)
 
-        self._background = self._background or SerialThread("rankwise-upload")
+        self._background = self._background or SerialExecutor("rankwise-upload")
         self._under_way.append(self._background.submit(run))
 
     def _settle(self, wait: bool) -> None:

@@ -16,11 +16,9 @@ from collections.abc import Callable
 from typing import Any
 
 from rankwise.comm import ClosedError, PeerLostError
-from rankwise.comm._channels import Peer, open_writer
-from rankwise.comm._channels.codec import encode
-from rankwise.comm._collectives.watch import open_watches
-from rankwise.comm._failure import Failure
-from rankwise.comm._waiting import PAUSE_SECONDS, wait_until
+from rankwise.comm.runtime.channels import Peer, encode, open_writer
+from rankwise.comm.runtime.collectives import open_watches
+from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure, wait_until
 from rankwise.train._data import randomness  # noqa: F401  it notes the seeds that no user set
 from rankwise.train._protocol import Event, Preempted, Raised, Returned, Seat, Status, Task
 from rankwise.train._worker import output

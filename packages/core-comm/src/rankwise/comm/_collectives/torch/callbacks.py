@@ -20,7 +20,7 @@ import torch
 from rankwise.comm._collectives.torch.compiler import never_traced
 from rankwise.comm._collectives.torch.outcome import Outcome
 from rankwise.comm._errors import describe
-from rankwise.comm._waiting import PAUSE_SECONDS
+from rankwise.comm.runtime.failures import PAUSE_SECONDS
 
 _logger = logging.getLogger("rankwise")
 

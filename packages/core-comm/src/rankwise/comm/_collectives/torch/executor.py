@@ -8,14 +8,13 @@ import torch.distributed as dist
 
 from rankwise.comm._collectives.communicator import Communicator
 from rankwise.comm._collectives.connect import init
-from rankwise.comm._collectives.lanes import Lanes
 from rankwise.comm._collectives.managed import ManagedCommunicator
 from rankwise.comm._collectives.torch.callbacks import Turn, current_turn
 from rankwise.comm._collectives.torch.errors import for_torch
 from rankwise.comm._collectives.torch.outcome import SUCCESS, Outcome
 from rankwise.comm._errors import CollectiveTimeoutError
-from rankwise.comm._serial import start_call
-from rankwise.comm._waiting import PAUSE_SECONDS, wait_for_futures, wait_until
+from rankwise.comm.runtime.failures import PAUSE_SECONDS, wait_until
+from rankwise.comm.runtime.threads import SerialExecutors, start_call, wait_for_futures
 
 Operation = Callable[[Communicator], object]
 
@@ -25,8 +24,8 @@ class _Queue:
 
     def __init__(self, name: str, comm: Communicator) -> None:
         self.name, self.comm = name, cast(ManagedCommunicator, comm)
-        self.watch = self.comm._watch
-        self.lanes = Lanes()
+        self.watch = self.comm.watch
+        self.lanes = SerialExecutors()
         self.in_use = threading.Lock()  # an interrupt that leaves it held also breaks the group
         self.thread: int | None = None
 
@@ -47,7 +46,7 @@ class Executor:
                 return SUCCESS
             queue.watch.check_open()
             outcome = Outcome()
-            job = queue.comm._aside(lambda: self._run_now(queue, operation, timeout))
+            job = queue.comm.for_background(lambda: self._run_now(queue, operation, timeout))
             queue.lanes.submit(queue.name, self._run_behind, queue, job, outcome)
             if not is_async:
                 outcome.result()

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from rankwise.comm._clock import now
 from rankwise.comm._collectives.torch.errors import CollectiveTimeoutError, PeerLostError
 from rankwise.comm._collectives.torch.point_to_point import Mailbox
+from rankwise.comm.runtime.platform import now
 
 _LABEL = (1, 0)
 

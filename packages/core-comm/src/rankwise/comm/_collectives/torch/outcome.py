@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from rankwise.comm._waiting import Notifier, wait_until
+from rankwise.comm.runtime.failures import wait_until
+from rankwise.comm.runtime.threads import Notifier
 
 
 class Outcome:

@@ -12,8 +12,8 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
+from rankwise.comm._collectives.control.watch import CUT_SHORT
 from rankwise.comm._collectives.torch.tensors import Tensors
-from rankwise.comm._collectives.watch import CUT_SHORT
 
 F = TypeVar("F", bound=Callable[..., Any])
 Timeout = timedelta | None

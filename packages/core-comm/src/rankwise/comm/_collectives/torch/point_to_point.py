@@ -13,18 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankwise.comm._clock import now
 from rankwise.comm._collectives import calls
 from rankwise.comm._collectives.calls import Call
 from rankwise.comm._collectives.checks import check_writable, dtype_code
-from rankwise.comm._collectives.lanes import Lanes
+from rankwise.comm._collectives.control.watch import Absence, News, judge
 from rankwise.comm._collectives.torch.errors import ClosedError, for_torch
 from rankwise.comm._collectives.torch.executor import Executor
 from rankwise.comm._collectives.torch.outcome import Outcome
-from rankwise.comm._collectives.watch import Absence, News, judge
-from rankwise.comm._errors import RankwiseError
-from rankwise.comm._tensors import DTYPES
-from rankwise.comm._waiting import PAUSE_SECONDS
+from rankwise.comm.runtime.failures import PAUSE_SECONDS
+from rankwise.comm.runtime.platform import now
+from rankwise.comm.runtime.tensors import DTYPES
+from rankwise.comm.runtime.threads import SerialExecutors
 
 # Whose a message is (0 for the user's), and its tag.
 Label = tuple[int, int]
@@ -50,12 +49,12 @@ class Receive(Outcome):
 class Mailbox:
     def __init__(self, executor: Executor) -> None:
         self._executor, self._comm = executor, executor.comm
-        self._watch = executor.watch
+        self.watch = executor.watch
         transport: Any = self._comm._transport
         self._has_message: Callable[[int, float], bool] = transport.has_message
         self.rank = self._comm.rank
         self.peers = [peer for peer in range(self._comm.world_size) if peer != self.rank]
-        self._senders, self._readers = Lanes(), Lanes()
+        self._senders, self._readers = SerialExecutors(), SerialExecutors()
         self._open: dict[Receive, bool] = {}  # oldest first
         self._kept: dict[int, dict[Label, deque[Tensor]]] = {peer: {} for peer in self.peers}
         self._woken: set[int] = set()
@@ -65,7 +64,9 @@ class Mailbox:
     def send(self, tensor: Tensor, peer: int, label: Label) -> Outcome:
         peer, outcome = self._comm._check_peer(peer), Outcome()
         header = torch.tensor([*label, dtype_code(tensor), tensor.numel()], device="cpu")
-        job = self._comm._aside(lambda: [self._comm.send(each, peer) for each in (header, tensor)])
+        job = self._comm.for_background(
+            lambda: [self._comm.send(each, peer) for each in (header, tensor)]
+        )
 
         def send() -> None:
             try:
@@ -76,7 +77,7 @@ class Mailbox:
                 outcome.finish()
 
         try:
-            self._watch.check_open()
+            self.watch.check_open()
             self._senders.submit(f"torch-send-{peer}", send)
             return outcome
         except BaseException as error:
@@ -91,7 +92,7 @@ class Mailbox:
         if tensor.is_cuda:  # the readers write on a stream of their own
             torch.cuda.current_stream(tensor.device).synchronize()
         try:
-            self._watch.check_open()
+            self.watch.check_open()
             self._open[receive] = True
             for sender in senders:
                 if sender not in self._woken:
@@ -168,9 +169,9 @@ class Mailbox:
 
     def _look_around(self, peer: int) -> None:
         """Ends the receives that wait for `peer` in vain."""
-        self._watch.check_open()
+        self.watch.check_open()
         # In this order, so that what a rank sent before it left is seen.
-        receives, news = self._open_to(peer), self._watch._news()
+        receives, news = self._open_to(peer), self.watch._news()
         if self._has_message(peer, 0.0):
             return
         if news.get(peer) is Absence.LEFT:
@@ -184,15 +185,15 @@ class Mailbox:
                     raise error
                 self._refuse([receive], for_torch(error))
 
-    def _judge(self, receive: Receive, peer: int, news: News) -> RankwiseError | None:
+    def _judge(self, receive: Receive, peer: int, news: News) -> Exception | None:
         senders, since = [peer], receive.awaited_since
         if receive.peer is None:
             senders = [each for each in self.peers if each not in self._left] or self.peers
         error = judge(self.rank, receive.call, news, [peer], [peer] if peer in senders else [])
         if error is None and since is not None:
-            self._watch._wait = (since, now())  # a trainer asks how long each rank has waited
+            self.watch._wait = (since, now())  # a trainer asks how long each rank has waited
             if now() - since >= self._executor.timeout:
-                return self._watch.timed_out(receive.call, senders)
+                return self.watch.timed_out(receive.call, senders)
         return error
 
     def _refuse(self, receives: list[Receive], error: BaseException) -> None:

@@ -26,8 +26,8 @@ from rankwise.comm._collectives.torch.reductions import NATIVE, reduction_of
 from rankwise.comm._collectives.torch.tensors import Tensors, all_movable
 from rankwise.comm._collectives.torch.work import Work, profiled
 from rankwise.comm._errors import RankwiseError
-from rankwise.comm._finalizers import finalize
-from rankwise.comm._waiting import check_timeout
+from rankwise.comm.runtime.failures import check_timeout
+from rankwise.comm.runtime.threads import finalize
 
 NAME = "rankwise"
 

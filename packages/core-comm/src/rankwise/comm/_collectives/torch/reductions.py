@@ -22,7 +22,7 @@ from rankwise.comm._collectives.torch.tensors import (
     unrecorded,
 )
 from rankwise.comm._errors import CollectiveMismatchError
-from rankwise.comm._tensors import flat_bytes, to_plain_memory
+from rankwise.comm.runtime.tensors import flat_bytes, to_plain_memory
 
 # What a communicator does by itself, under torch's name for it.
 NATIVE = {getattr(dist.ReduceOp, op.name): op for op in ReduceOp}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rankwise.comm._collectives.checks import dtype_code
 from rankwise.comm._collectives.communicator import Communicator
-from rankwise.comm._tensors import DTYPE_CODES
+from rankwise.comm.runtime.tensors import DTYPE_CODES
 
 Tensors = Sequence[Tensor]
 

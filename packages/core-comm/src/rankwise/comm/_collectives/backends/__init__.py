@@ -1,0 +1,1 @@
+"""What moves a communicator's data."""

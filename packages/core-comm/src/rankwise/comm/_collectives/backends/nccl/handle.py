@@ -1,0 +1,92 @@
+"""One of NCCL's communicators, which one thread may end while another is using it.
+
+CuPy's communicators are blocking ones, which NCCL forbids to abort while a thread is inside a call.
+So an abort waits for the call. If that never returns, only the end of the process can end it.
+"""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from rankwise.comm._collectives.control.watch import Watch
+from rankwise.comm.runtime.failures import wait_until
+from rankwise.comm.runtime.platform import Gpu, now
+from rankwise.comm.runtime.threads import start_call, wait_for_futures
+
+# A call gets until its deadline, within these bounds. Its peers are aborting, so more won't help.
+_LEAST_SECONDS, _MOST_SECONDS = 1.0, 10.0
+_LAST_WORDS_SECONDS = 1.0
+_EXIT_STATUS = os.EX_SOFTWARE
+
+
+class Handle:
+    def __init__(self, communicator: Any, gpu: Gpu, watch: Watch) -> None:
+        self._communicator, self._gpu, self.watch = communicator, gpu, watch
+        self._calling = threading.RLock()
+        self._called_at = 0.0
+        self._ending = threading.Lock()
+        self._has_ended = False
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[Any]:
+        """Gives NCCL's communicator. Do nothing else inside, since an abort has to wait for it."""
+        with self._calling:
+            if self._has_ended:
+                raise RuntimeError("NCCL's communicator was closed")
+            self._called_at = now()
+            yield self._communicator
+
+    def check(self) -> None:
+        with self._ending:
+            if not self._has_ended:
+                self._communicator.check_async_error()
+
+    def end(self, abort: bool) -> threading.Thread:
+        """On a thread of its own, as it may block until the peers, or other handles, end too."""
+        thread = threading.Thread(
+            target=self._end, args=(abort,), name="rankwise-nccl-end", daemon=True
+        )
+        thread.start()
+        return thread
+
+    def _end(self, abort: bool) -> None:
+        with self._ending:
+            had_ended, self._has_ended = self._has_ended, True
+        if had_ended:
+            return
+        was_idle = self._calling.acquire(blocking=False)
+        if not was_idle:
+            self._await_call()
+        self._calling.release()
+        with contextlib.suppress(RuntimeError):  # the GPU itself may be what failed
+            self._gpu.adopt_thread()
+        if abort or not was_idle:  # that call's kernel may wait for peers that are gone
+            self._communicator.abort()
+        else:
+            self._communicator.destroy()
+
+    def _await_call(self) -> None:
+        left = self._called_at + self.watch.timeout - now()
+        seconds = min(max(left, _LEAST_SECONDS), _MOST_SECONDS)
+        if not wait_until(lambda pause: self._calling.acquire(timeout=pause), seconds):
+            _end_process(
+                f"rank {self.watch.rank}'s communicator {self.watch.ending}, and a call has been "
+                f"inside NCCL for {now() - self._called_at:.0f} s. NCCL can't be aborted then, so "
+                "this process ends; mend that cause, and run with NCCL_DEBUG=WARN to see more"
+            )
+
+
+def _end_process(reason: str) -> NoReturn:
+    def say() -> None:
+        logging.getLogger("rankwise.comm").critical(reason)
+        sys.stdout.flush()
+
+    try:
+        # On another thread, since a log that nobody reads would block this one.
+        wait_for_futures([start_call("rankwise-nccl-exit", say)], _LAST_WORDS_SECONDS)
+    finally:
+        os._exit(_EXIT_STATUS)

@@ -1,0 +1,1 @@
+"""The `shm` backend: all ranks on one host, through shared memory."""

@@ -1,0 +1,65 @@
+"""The `shm` communicator's short cut for the call that most programs spend their time in."""
+
+import torch
+from torch import Tensor
+
+from rankwise.comm import _native
+from rankwise.comm._collectives.backends.shm.transport import ShmTransport
+from rankwise.comm._collectives.calls import ALLREDUCE, ReduceOp
+from rankwise.comm._collectives.checks import REDUCTIONS
+from rankwise.comm._collectives.communicator import Work
+from rankwise.comm._collectives.control.watch import CUT_SHORT
+from rankwise.comm._collectives.managed import ManagedCommunicator
+
+_STRIDED = torch.strided
+_FORMS = {key: (code, key[0].itemsize) for key, code in REDUCTIONS.items()}
+
+
+class ShmCommunicator(ManagedCommunicator):
+    _transport: ShmTransport
+
+    def allreduce(
+        self,
+        send_buf: Tensor,
+        recv_buf: Tensor | None = None,
+        op: ReduceOp = ReduceOp.SUM,
+        *,
+        async_op: bool = False,
+    ) -> Work | None:
+        # The same checks and the same native call as the general path, whose layers would take
+        # as long as a small all-reduce itself. Whatever is unusual, or wrong, goes there.
+        form = None
+        try:
+            if not (
+                recv_buf is None
+                and not (async_op or self._lanes.busy or self.watch.ending)
+                and type(send_buf) is Tensor
+                and type(op) is ReduceOp
+                and send_buf.is_cpu
+                and send_buf.layout is _STRIDED
+                and send_buf.is_contiguous()
+                and not send_buf.is_neg()
+                and (form := _FORMS.get((send_buf.dtype, op)))
+            ):
+                return super().allreduce(send_buf, recv_buf, op, async_op=async_op)
+            group, address, (code, size) = self._transport.group, send_buf.data_ptr(), form
+            if not _native.collective(
+                group.native,
+                group.on_wait,
+                ALLREDUCE,
+                send_buf.numel(),
+                code,
+                op,
+                0,
+                size,
+                address,
+                address,
+                None,
+            ):
+                raise group.mismatch()
+        except BaseException as error:
+            if form or not isinstance(error, Exception):  # the general path sees to its own errors
+                self.watch.ending = self.watch.ending or CUT_SHORT
+                self.watch.break_with(error)
+            raise
+        return None

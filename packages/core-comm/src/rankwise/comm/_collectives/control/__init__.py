@@ -1,0 +1,1 @@
+"""How ranks compare their calls, and learn of each other's failures."""

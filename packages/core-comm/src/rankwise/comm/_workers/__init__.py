@@ -1,1 +1,0 @@
-"""Worker processes, and the two launchers that start them."""

@@ -1,0 +1,238 @@
+"""A channel between hosts: one ZeroMQ connection, encrypted with CURVE.
+
+The reader makes a key pair for the channel. CURVE never sends the server's public key and drops a
+client that doesn't know it, so that key, handed to the writer alone, is the channel's password.
+"""
+
+import atexit
+import contextlib
+import functools
+import itertools
+import math
+import os
+import re
+import threading
+import weakref
+from collections.abc import Iterator
+
+import msgspec
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from rankwise.comm._errors import PeerLostError
+from rankwise.comm.runtime.channels.codec import Frames
+from rankwise.comm.runtime.channels.ends import End, Peer, Reader, Writer
+from rankwise.comm.runtime.failures import wait_until
+from rankwise.comm.runtime.platform import explaining_shortages, prepare_process
+from rankwise.comm.runtime.threads import finalize
+
+# The kernel's own probes find a cut link, and a frozen process's kernel still answers them.
+SILENT_LINK_SECONDS = 4
+_CONNECT_SECONDS = 30
+_QUEUED_MESSAGES = 16
+_LINGER_MS = 2000
+_GOODBYE = [b""]  # no message starts with an empty frame
+# A last frame that voids its message, which an interrupt cut short. ZeroMQ can't take one back.
+_VOID = bytes.fromhex("9d3f6c0e5b7a41c2a8e4d1f07b2c6e95")
+_ENDPOINT = re.compile(r"tcp://[0-9.]+:[0-9]+")
+
+_open_ends: "set[weakref.ref[_NetworkEnd]]" = set()
+_monitors = itertools.count()
+
+
+class NetworkAddress(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    endpoint: str
+    key: bytes
+
+
+@functools.cache
+def _context(pid: int) -> zmq.Context[zmq.Socket[bytes]]:
+    """One for each process: a context doesn't survive a fork."""
+    context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, 65_535)
+    atexit.register(_flush, context, pid)
+    return context
+
+
+def _flush(context: zmq.Context[zmq.Socket[bytes]], pid: int) -> None:
+    """Messages leave on ZeroMQ's thread, so the last ones would die with the process."""
+    if os.getpid() == pid:
+        for end in filter(None, [ref() for ref in _open_ends.copy()]):
+            end.close()
+        context.destroy()
+
+
+def _close_sockets(socket: zmq.Socket[bytes], events: zmq.Socket[bytes], pid: int) -> None:
+    """In this order: an event that nobody can take blocks ZeroMQ's thread, and so every channel."""
+    if os.getpid() == pid and not socket.closed:
+        socket.disable_monitor()
+        events.close(linger=0)
+        socket.close()
+
+
+class _NetworkEnd(End):
+    @explaining_shortages()
+    def __init__(self, peer: Peer, socket_type: int) -> None:
+        super().__init__(peer)
+        prepare_process()
+        context = _context(pid := os.getpid())
+        self._socket, self._events = socket, events = (
+            context.socket(socket_type),
+            context.socket(zmq.PAIR),
+        )
+        # For an end that an interrupt kept from being closed.
+        finalize(self, _close_sockets, socket, events, pid, at_exit=False)
+        self._public_key, socket.curve_secretkey = zmq.curve_keypair()
+        socket.curve_publickey = self._public_key
+        socket.set_hwm(_QUEUED_MESSAGES)
+        socket.linger = _LINGER_MS
+        socket.tcp_keepalive = socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = 1
+        socket.tcp_keepalive_cnt = SILENT_LINK_SECONDS - 1
+        socket.monitor(
+            monitor := f"inproc://rankwise-{next(_monitors)}",
+            zmq.EVENT_ACCEPTED
+            | zmq.EVENT_HANDSHAKE_SUCCEEDED
+            | zmq.EVENT_DISCONNECTED
+            | zmq.EVENT_CLOSED,
+        )
+        events.connect(monitor)
+        self._gone = False
+        # close() may come from another thread, and a ZeroMQ socket must not be in use then.
+        self._busy = threading.Lock()
+        _open_ends.add(weakref.ref(self, _open_ends.discard))
+
+    def close(self) -> None:
+        with self._busy:
+            if not self._socket.closed:
+                self._say_goodbye()
+                _close_sockets(self._socket, self._events, os.getpid())
+
+    def _say_goodbye(self) -> None:
+        pass
+
+    def _new_events(self) -> Iterator[tuple[int, int]]:
+        _skip_rest(self._events)
+        while self._events.poll(0):
+            event = recv_monitor_message(self._events)
+            yield event["event"], event["value"]
+
+
+def _skip_rest(socket: zmq.Socket[bytes]) -> None:
+    """Drops what an interrupt left of a message, so that it doesn't pass for a whole one."""
+    while socket.get(zmq.RCVMORE):
+        socket.recv(copy=False)
+
+
+class NetworkReader(_NetworkEnd, Reader):
+    @explaining_shortages()
+    def __init__(self, writer: Peer, ip: str) -> None:
+        super().__init__(writer, zmq.PULL)
+        self._socket.curve_server = True
+        self._socket.bind(f"tcp://{ip}:0")
+        self.address = NetworkAddress(self._socket.get_string(zmq.LAST_ENDPOINT), self._public_key)
+        self._poller = zmq.Poller()
+        self._poller.register(self._socket, zmq.POLLIN)
+        self._poller.register(self._events, zmq.POLLIN)
+        self._connections: set[int] = set()
+        self._maybe_writer: set[int] | None = None
+        self._writer_left = False
+
+    def take(self, seconds: float) -> list[bytearray] | None:
+        with self._busy:
+            if self._socket.closed:
+                raise self._closed()
+            _skip_rest(self._socket)
+            if not (self._gone or self._writer_left):
+                ready = dict(self._poller.poll(math.ceil(seconds * 1000)))
+                if self._events in ready:
+                    self._follow_connections()
+            try:
+                frames = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
+            except zmq.Again:
+                pass
+            else:
+                if frames[-1].buffer == _VOID:
+                    return None
+                if len(frames[0]):
+                    return [bytearray(frame.buffer) for frame in frames]
+                self._writer_left = True
+            if self._writer_left:
+                raise self._left()
+            if self._gone:
+                raise self._lost()
+            return None
+
+    def _follow_connections(self) -> None:
+        """Strangers may come and go. The writer is among those there when a handshake succeeds."""
+        for event, descriptor in self._new_events():
+            if event == zmq.EVENT_ACCEPTED:
+                self._connections.add(descriptor)
+            elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._maybe_writer = set(self._connections)
+            elif event == zmq.EVENT_DISCONNECTED:
+                self._connections.discard(descriptor)
+                if self._maybe_writer is not None:
+                    self._maybe_writer.discard(descriptor)
+                    self._gone = not self._maybe_writer
+
+
+class NetworkWriter(_NetworkEnd, Writer):
+    def __init__(self, reader: Peer, address: NetworkAddress) -> None:
+        # A peer chose it, and ZeroMQ would also connect to any file's socket.
+        if not _ENDPOINT.fullmatch(address.endpoint):
+            raise PeerLostError(
+                f"{reader.name} gave {address.endpoint!r}, which is no channel's address; run the "
+                "same version of Rankwise on both ends",
+                reader.rank,
+            )
+        super().__init__(reader, zmq.PUSH)
+        self._is_in_message = False
+        self._socket.curve_serverkey = address.key
+        self._socket.reconnect_ivl = -1  # a new connection could not replay what the old one lost
+        self._socket.connect(address.endpoint)
+        try:
+            self._await_handshake(address.endpoint)
+        except BaseException:
+            self._socket.linger = 0
+            self.close()
+            raise
+
+    def _await_handshake(self, endpoint: str) -> None:
+        """Until then the reader could not tell this process's death from its silence."""
+        wait_until(lambda pause: self._events.poll(math.ceil(pause * 1000)), _CONNECT_SECONDS)
+        if any(event == zmq.EVENT_HANDSHAKE_SUCCEEDED for event, _ in self._new_events()):
+            return
+        raise PeerLostError(
+            f"{self.peer.name} can't be reached at {endpoint}; check that it runs, and that no "
+            "firewall stands between the hosts",
+            self.peer.rank,
+        )
+
+    def put(self, frames: Frames, seconds: float) -> bool:
+        with self._busy:
+            if self._socket.closed:
+                raise self._closed()
+            if not self._gone and self._socket.poll(math.ceil(seconds * 1000), zmq.POLLOUT):
+                with contextlib.suppress(zmq.Again):
+                    self._send(frames)
+                    return True
+            self._gone = self._gone or any(self._new_events())
+            if self._gone:
+                raise self._lost()
+            return False
+
+    def _send(self, frames: Frames) -> None:
+        if self._is_in_message:
+            self._socket.send(_VOID, zmq.NOBLOCK)
+        self._is_in_message = True
+        try:
+            self._socket.send_multipart(frames, zmq.NOBLOCK)
+        except zmq.Again:  # only a first frame can find no room
+            self._is_in_message = False
+            raise
+        self._is_in_message = False
+
+    def _say_goodbye(self) -> None:
+        self._socket.sndhwm = 0  # the goodbye must not wait for room
+        with contextlib.suppress(zmq.Again):
+            self._send(_GOODBYE)

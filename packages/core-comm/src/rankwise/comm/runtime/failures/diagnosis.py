@@ -1,0 +1,40 @@
+"""Telling the cause of a failure from its echoes.
+
+When one rank fails, its peers fail too, with errors that only say that they lost a peer or a
+channel. Those are echoes. They often reach the driver first, so it waits briefly for the cause.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from rankwise.comm._errors import is_echo
+from rankwise.comm.runtime.failures.deadlines import Deadline
+from rankwise.comm.runtime.failures.failure import Failure
+
+E = TypeVar("E", bound=BaseException | Failure)
+
+DIAGNOSIS_SECONDS = 2.0
+
+
+def root_cause(errors: Iterable[E]) -> E | None:
+    """The first error that is not an echo or, failing that, the first echo."""
+    return min(errors, key=_is_echo, default=None)
+
+
+def diagnose(
+    poll: Callable[[float], Iterable[E]],
+    is_complete: Callable[[], bool] = bool,
+    seconds: float = DIAGNOSIS_SECONDS,
+) -> E | None:
+    """Waits for a cause, until `is_complete()` says that none can come, or `seconds` pass.
+
+    `poll(pause)` waits up to `pause` seconds for news, and returns all the errors known so far.
+    """
+    deadline, cause = Deadline(seconds), root_cause(poll(0.0))
+    while (cause is None or _is_echo(cause)) and not (is_complete() or deadline.passed()):
+        cause = root_cause(poll(deadline.pause()))
+    return cause
+
+
+def _is_echo(error: BaseException | Failure) -> bool:
+    return error.is_echo if isinstance(error, Failure) else is_echo(error)

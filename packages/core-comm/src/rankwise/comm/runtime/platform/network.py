@@ -1,0 +1,109 @@
+"""Where a process runs, and so how it can reach another."""
+
+import fcntl
+import ipaddress
+import os
+import socket
+import sys
+import termios
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from rankwise.comm._errors import RankwiseError
+from rankwise.comm.runtime.platform import ray_context
+
+LOOPBACK = "127.0.0.1"
+
+
+class Place(msgspec.Struct, frozen=True, array_like=True):
+    host: str  # processes that agree on this can see each other and share memory
+    network: str  # processes that agree on this have one loopback interface
+    label: str | None  # Ray's node id or RANKWISE_NODE_ID, which divide a host further
+    ip: str  # loopback if no better address is known
+
+    @classmethod
+    def here(cls, towards: str | None = None) -> "Place":
+        """`towards` is a host that the peers reach too; it picks among this one's addresses."""
+        boot = boot_id()
+        ray_node_id, ray_ip = ray_context.current_node() or (None, None)
+        return cls(
+            host=f"{boot}-{os.stat('/proc/self/ns/pid').st_ino}-{os.getuid()}",
+            network=f"{boot}-{os.stat('/proc/self/ns/net').st_ino}",
+            label=os.environ.get("RANKWISE_NODE_ID") or ray_node_id,
+            ip=_chosen_address() or ray_ip or (_address_towards(towards) if towards else LOOPBACK),
+        )
+
+    @property
+    def node_id(self) -> str:
+        return self.label or self.host
+
+    def shares_memory_with(self, other: "Place") -> bool:
+        divided = self.label and other.label and self.label != other.label
+        return self.host == other.host and not divided
+
+    def listen_address(self, peers: Sequence["Place"]) -> str:
+        """The narrowest address of this process that all `peers` can connect to."""
+        remote = [peer for peer in peers if peer.network != self.network]
+        if not remote:
+            return LOOPBACK
+        if not _is_loopback(self.ip):
+            return self.ip
+        for peer in remote:
+            if not _is_loopback(peer.ip):
+                return _address_towards(peer.ip)
+        raise RankwiseError(
+            "the ranks are on several hosts, and none knows an address beyond loopback; "
+            "set GLOO_SOCKET_IFNAME to the interface that joins them"
+        )
+
+
+def boot_id() -> str:
+    """Tells machines apart, whatever containers they run."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def _is_loopback(ip: str) -> bool:
+    return ipaddress.ip_address(ip).is_loopback
+
+
+def _address_towards(host: str) -> str:
+    # Connecting a datagram socket sends nothing; it only asks the routing table.
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((host, 9))
+        except OSError:
+            return LOOPBACK
+        return str(probe.getsockname()[0])
+
+
+def _chosen_address() -> str | None:
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    if not interface:
+        return None
+    if address := _interfaces().get(interface):
+        return address
+    raise RankwiseError(
+        f"GLOO_SOCKET_IFNAME names {interface!r}, which has no IPv4 address here; "
+        "pick one that `ip -4 address` lists"
+    )
+
+
+def interface_with(ip: str) -> str | None:
+    """None unless this is some interface's first address."""
+    return next((name for name, first in _interfaces().items() if first == ip), None)
+
+
+def _interfaces() -> dict[str, str | None]:
+    """Each interface's first IPv4 address."""
+    return {
+        name: next((each.address for each in found if each.family == socket.AF_INET), None)
+        for name, found in psutil.net_if_addrs().items()
+    }
+
+
+def unsent_bytes(connection: socket.socket) -> int:
+    """What the kernel holds that the peer has not yet acknowledged."""
+    return int.from_bytes(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4)), sys.byteorder)

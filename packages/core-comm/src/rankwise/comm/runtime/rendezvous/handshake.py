@@ -1,0 +1,169 @@
+"""How ranks first find each other: through a torch Store, which is polled and never waited on."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+import torch.distributed as dist
+
+from rankwise.comm._errors import (
+    CollectiveMismatchError,
+    CollectiveTimeoutError,
+    PeerLostError,
+    RankwiseError,
+    SetupError,
+    name_ranks,
+)
+from rankwise.comm.runtime.failures import Deadline, Failure
+from rankwise.comm.runtime.platform import Place, Process
+from rankwise.comm.runtime.rendezvous.stores import call_store
+from rankwise.comm.runtime.version import FIRST_RELEASE, HOSTNAME, VERSION, describe_mismatch
+
+T = TypeVar("T")
+
+_FIRST_POLL_SECONDS = 0.0005
+_FAILURE = "failure"
+# No msgpack value is this byte. Deleting the key would block a peer that is about to read it.
+_WITHDRAWN = b"\xc1"
+
+# The ranks that will never come, as the communicator that they are splitting knows. The first is
+# the one to blame.
+Gone = Callable[[], Sequence[int]]
+
+
+class Member(msgspec.Struct, frozen=True, array_like=True):
+    place: Place
+    process: Process
+    backend: str
+    world_size: int
+    gpu_id: str | None
+    # Every version looks for these two at this position, so new fields go after them.
+    version: str | None = VERSION
+    hostname: str = HOSTNAME
+
+
+class Rendezvous:
+    """Values in the store are msgpack, never pickles: a TCPStore lets anyone write."""
+
+    def __init__(
+        self, store: dist.Store, rank: int, me: Member, timeout: float, gone: Gone | None = None
+    ) -> None:
+        self._gone = gone or tuple
+        # Set once the peers listen to the communicator, and no longer poll the store.
+        self.on_give_up: Callable[[BaseException], None] | None = None
+        self.rank, self.world_size, self.timeout = rank, me.world_size, timeout
+        self.members: list[Member] = []
+        # Groups can follow each other on one store, because each rank counts its own.
+        counter = f"rankwise/groups/{rank}"
+        earlier = call_store(timeout, store.add, counter, 0)
+        self.store = dist.PrefixStore(f"rankwise/{earlier + 1}", store)
+
+        def withdraw() -> None:
+            """So that the next attempt meets the ranks that never came to this one."""
+            self.store.set(f"member/{rank}", _WITHDRAWN)  # type: ignore[arg-type]
+            store.set(counter, str(earlier))
+
+        try:
+            call_store(timeout, store.add, counter, 1)
+            self.members = self._admit(self.gather("member", me, list[Any]))
+        except BaseException as error:
+            if gone is None:
+                _on_the_way_out(withdraw)
+            else:  # a subgroup has no next attempt, and its ranks would blame this one
+                self.give_up(error)
+            raise
+        for peer, member in enumerate(self.members):
+            if (member.backend, member.world_size) != (me.backend, me.world_size):
+                raise CollectiveMismatchError(
+                    f"the ranks disagree: rank {rank} asked for {me.backend!r} with world size "
+                    f"{me.world_size}, and rank {peer} for {member.backend!r} with "
+                    f"{member.world_size}. Give every rank the same arguments"
+                )
+
+    def _admit(self, rows: list[list[Any]]) -> list[Member]:
+        """Checks each rank's version before it reads the rest of that rank's row."""
+        for rank, row in enumerate(rows):
+            version, hostname = row[5:7] or (FIRST_RELEASE, row[0][3])  # that one sent only its IP
+            if mismatch := describe_mismatch(f"rank {rank}", hostname, version):
+                # The first release reads only this key, and would otherwise wait for its timeout.
+                notice = msgspec.msgpack.encode(["Verdict", "mismatch", mismatch, []])
+                _on_the_way_out(self.store.set, "verdict", notice)
+                raise SetupError(mismatch)
+        return msgspec.convert(rows, list[Member])
+
+    def gather(self, name: str, value: object, kind: type[T]) -> list[T]:
+        """Every rank's value under `name`."""
+        keys = [f"{name}/{rank}" for rank in range(self.world_size)]
+        try:
+            call_store(self.timeout, self.store.set, keys[self.rank], msgspec.msgpack.encode(value))
+            values = [_WITHDRAWN]
+            while _WITHDRAWN in values:
+                self._await(keys)
+                values = call_store(self.timeout, lambda: [self.store.get(key) for key in keys])
+        except dist.DistError as error:
+            raise RankwiseError(
+                f"rank {self.rank} lost the store while the group formed ({error}); "
+                "check on the process that hosts it"
+            ) from error
+        return [msgspec.msgpack.decode(value, type=kind) for value in values]
+
+    def give_up(self, error: BaseException) -> None:
+        """Tells the ranks that wait for this one why it will not come."""
+        if self.on_give_up is not None:
+            self.on_give_up(error)
+        failure = msgspec.msgpack.encode(Failure.for_peers(error, self.rank))
+        _on_the_way_out(self.store.compare_set, _FAILURE, "", failure)
+
+    def _await(self, keys: list[str]) -> None:
+        deadline, pause = Deadline(self.timeout), _FIRST_POLL_SECONDS
+        missing = list(range(self.world_size))
+        while True:
+            dead = [*filter(self._is_dead, missing), *self._gone()]
+            missing, failure = call_store(self.timeout, self._look, keys, missing)
+            if not missing:
+                return
+            if failure:
+                raise msgspec.msgpack.decode(failure, type=Failure).error()
+            if lost := [rank for rank in dead if rank in missing]:
+                raise PeerLostError(
+                    f"rank {lost[0]} died or gave up while the group formed; "
+                    "look for the cause in its output",
+                    lost[0],
+                )
+            if deadline.passed():
+                raise CollectiveTimeoutError(
+                    f"rank {self.rank} waited {self.timeout:g} s for {name_ranks(missing)} to "
+                    "join the group; check that they started, or raise `timeout`",
+                    missing,
+                )
+            time.sleep(min(pause, deadline.pause()))
+            pause *= 1.3
+
+    def _look(self, keys: list[str], ranks: list[int]) -> tuple[list[int], bytes | None]:
+        """Which of the ranks have yet to set their keys, and any failure."""
+        missing = [rank for rank in ranks if not self._is_set(keys[rank])]
+        return missing, self.store.get(_FAILURE) if self.store.check([_FAILURE]) else None
+
+    def _is_set(self, key: str) -> bool:
+        return self.store.check([key]) and self.store.get(key) != _WITHDRAWN
+
+    def _is_dead(self, rank: int) -> bool:
+        if not self.members:
+            return False
+        member, me = self.members[rank], self.members[self.rank]
+        return member.place.host == me.place.host and not member.process.is_alive()
+
+    def nodes(self) -> list[list[int]]:
+        """The ranks of each node, nodes in order of first appearance."""
+        nodes: dict[tuple[str, str | None], list[int]] = {}
+        for rank, member in enumerate(self.members):
+            nodes.setdefault((member.place.host, member.place.label), []).append(rank)
+        return list(nodes.values())
+
+
+def _on_the_way_out(call: Callable[..., object], *args: object) -> None:
+    """The store may be the very thing that failed."""
+    with contextlib.suppress(RuntimeError, CollectiveTimeoutError):
+        call_store(0, call, *args)

@@ -1,0 +1,22 @@
+"""Moving a model's weights from the ranks that train it straight to the ranks that serve it."""
+
+from rankwise.comm.runtime.resharding.boxes import (
+    Part,
+    TransferChunk,
+    is_tiled,
+    route,
+    sizes,
+    volume,
+)
+from rankwise.comm.runtime.resharding.protocol import (
+    PATH,
+    Done,
+    Reply,
+    Route,
+    Routes,
+    ShardMetadata,
+    UpdateRequest,
+    trainer_name,
+)
+from rankwise.comm.runtime.resharding.push import push_weights
+from rankwise.comm.runtime.resharding.transfer import ChunkReceiver

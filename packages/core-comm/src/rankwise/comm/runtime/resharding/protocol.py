@@ -1,0 +1,65 @@
+"""What a training rank and a server say over HTTP: one request, answered in lines of JSON.
+
+The server answers with `Routes` and then `Done`, or at any point with `Failure`. A rank that hangs
+up calls the push off. Neither side unpickles anything, here or on the channels.
+"""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from rankwise.comm.runtime.channels import Address
+from rankwise.comm.runtime.failures import Failure
+from rankwise.comm.runtime.platform import Place
+from rankwise.comm.runtime.resharding.boxes import Box, TransferChunk
+
+PATH = "/push_weights"
+MAX_RANKS = 4096
+MAX_SECONDS = 3600.0
+
+
+class ShardMetadata(msgspec.Struct, frozen=True, array_like=True):
+    """One rank's part of one tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    box: Box
+
+
+class UpdateRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    job: str  # the same for the ranks that push together
+    rank: Annotated[int, msgspec.Meta(ge=0)]
+    world_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
+    timeout: Annotated[float, msgspec.Meta(gt=0, le=MAX_SECONDS)]
+    place: Place
+    holdings: list[ShardMetadata]
+
+    def __post_init__(self) -> None:
+        if self.rank >= self.world_size:
+            raise ValueError(f"there is no rank {self.rank} among {self.world_size}")
+
+
+class Route(msgspec.Struct, frozen=True):
+    """From one training rank to one serving rank."""
+
+    rank: int
+    name: str
+    address: Address
+    parcels: list[TransferChunk]
+
+
+class Routes(msgspec.Struct, frozen=True, tag=True):
+    dtype: Literal["float16", "bfloat16", "float32"]
+    routes: list[Route]
+
+
+class Done(msgspec.Struct, frozen=True, tag=True):
+    version: str
+
+
+Reply = Routes | Done | Failure
+
+
+def trainer_name(rank: int) -> str:
+    return f"training rank {rank}"

@@ -1,0 +1,63 @@
+"""`push_weights`: a training rank's side of a push."""
+
+import contextlib
+import secrets
+from collections.abc import Mapping
+
+from torch import Tensor, distributed, nn
+
+from rankwise.comm._errors import ClosedError, PeerLostError
+from rankwise.comm.runtime.failures import DEFAULT_TIMEOUT_SECONDS, Deadline
+from rankwise.comm.runtime.platform import Place
+from rankwise.comm.runtime.rendezvous import call_store
+from rankwise.comm.runtime.resharding.client import PushClient
+from rankwise.comm.runtime.resharding.local_shards import local_shards
+from rankwise.comm.runtime.resharding.protocol import MAX_SECONDS, Done, Routes, UpdateRequest
+from rankwise.comm.runtime.resharding.transfer import sending
+
+
+def push_weights(
+    model: nn.Module | Mapping[str, Tensor],
+    url: str,
+    key: str,
+    *,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+) -> str:
+    """Gives the server at `url` these weights. Returns once it answers with them.
+
+    If torch.distributed is initialised, every rank must call this. `model` is a plain, DDP or
+    FSDP2 module or its state dict, named as in the server's checkpoint. `key` is the server's
+    --weights-key. The result is the new version, as responses give it in `system_fingerprint`.
+    """
+    if not 0 < timeout <= MAX_SECONDS:
+        raise ValueError(f"timeout must be above 0 and at most {MAX_SECONDS:g} s, not {timeout!r}")
+    held, deadline = local_shards(model), Deadline(timeout)
+    with contextlib.closing(PushClient(url, key, timeout)) as server:
+        place, holdings = Place.here(server.host), [holding for holding, _ in held]
+        server.offer(UpdateRequest(*_seat(timeout), timeout, place, holdings))
+        plan = server.reply()
+        assert isinstance(plan, Routes)
+        with contextlib.ExitStack() as channels:
+            slabs = [(holding.box, tensor) for holding, tensor in held]
+            try:
+                channels.enter_context(sending(slabs, plan, deadline))
+            except (PeerLostError, ClosedError):
+                server.raise_cause()
+                raise
+            done = server.reply()
+    assert isinstance(done, Done)
+    return done.version
+
+
+def _seat(timeout: float) -> tuple[str, int, int]:
+    """The job's name, this rank and the world size.
+
+    The ranks meet at the server and not in a collective, so `timeout` bounds the wait for them
+    under any backend. They need only a name in common: the first that is written to their store.
+    """
+    name = secrets.token_hex(16)
+    if not distributed.is_initialized():
+        return name, 0, 1
+    store = distributed.distributed_c10d._get_default_store()
+    agreed = call_store(timeout, store.compare_set, "rankwise/push", "", name)
+    return agreed.decode(), distributed.get_rank(), distributed.get_world_size()

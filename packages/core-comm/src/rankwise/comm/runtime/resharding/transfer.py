@@ -1,0 +1,134 @@
+"""Both ends of the channels that carry parcels, as raw bytes."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+
+import torch
+from torch import Tensor
+
+from rankwise.comm._errors import PeerLostError, RankwiseError
+from rankwise.comm.runtime.channels import Address, Peer, Reader, Writer, open_reader, open_writer
+from rankwise.comm.runtime.failures import Deadline
+from rankwise.comm.runtime.platform import Place
+from rankwise.comm.runtime.resharding.boxes import (
+    PIECE_BYTES,
+    Box,
+    TransferChunk,
+    pieces,
+    sizes,
+    within,
+)
+from rankwise.comm.runtime.resharding.protocol import Routes, trainer_name
+from rankwise.comm.runtime.tensors import memory_of
+
+_RING_BYTES = 8 * PIECE_BYTES
+
+Slab = tuple[Box, Tensor]  # a box of some larger tensor, and its values
+
+
+@contextlib.contextmanager
+def sending(held: Sequence[Slab], plan: Routes, deadline: Deadline) -> Iterator[None]:
+    """Sends every parcel, or stops at the deadline. What is queued goes out during the block."""
+    dtype: torch.dtype = getattr(torch, plan.dtype)
+    with contextlib.ExitStack() as opened:
+        streams = []
+        for route in plan.routes:
+            writer = open_writer(Peer(route.rank, route.name), route.address)
+            opened.callback(writer.close)
+            streams.append(zip(itertools.repeat(writer), _views(held, route.parcels, dtype)))
+        # In turns, so that the receivers copy at the same time.
+        turns = itertools.chain.from_iterable(itertools.zip_longest(*streams))
+        for writer, view in filter(None, turns):
+            if not _put(writer, view.to(dtype).cpu().contiguous(), deadline):
+                break
+        yield
+
+
+def _views(
+    held: Sequence[Slab], parcels: Sequence[TransferChunk], dtype: torch.dtype
+) -> Iterator[Tensor]:
+    for parcel in parcels:
+        outer, tensor = held[parcel.held]
+        for piece in pieces(parcel.box, dtype.itemsize):
+            yield tensor[within(piece, outer)]
+
+
+def _put(writer: Writer, tensor: Tensor, deadline: Deadline) -> bool:
+    while not writer.put([memory_of(tensor)], deadline.pause()):
+        if deadline.passed():
+            return False
+    return True
+
+
+class ChunkReceiver:
+    """Fills `wanted` in the background, with a channel and a thread for each sender."""
+
+    def __init__(
+        self,
+        wanted: Sequence[Slab],
+        senders: Mapping[int, tuple[Place, Sequence[TransferChunk]]],
+        silence_seconds: float,
+    ) -> None:
+        self._wanted, self._silence_seconds = wanted, silence_seconds
+        self._readers: list[Reader] = []
+        self._arrivals: list[Future[None]] = []
+        self.addresses: dict[int, Address] = {}  # by sender
+        here = Place.here()
+        try:
+            for rank, (there, parcels) in senders.items():
+                reader = open_reader(Peer(rank, trainer_name(rank)), here, there, _RING_BYTES)
+                self._readers.append(reader)
+                self.addresses[rank] = reader.address
+                self._arrivals.append(arrival := Future[None]())
+                threading.Thread(
+                    target=self._run, args=(arrival, reader, parcels), daemon=True
+                ).start()
+        except BaseException:
+            self.close()
+            raise
+
+    def _run(self, arrival: Future[None], reader: Reader, parcels: Sequence[TransferChunk]) -> None:
+        try:
+            self._fill(reader, parcels)
+            arrival.set_result(None)
+        except Exception as error:
+            # A traceback would keep the tensors' memory until the next garbage collection.
+            arrival.set_exception(error.with_traceback(None))
+
+    def _fill(self, reader: Reader, parcels: Sequence[TransferChunk]) -> None:
+        for parcel in parcels:
+            outer, tensor = self._wanted[parcel.wanted]
+            for piece in pieces(parcel.box, tensor.itemsize):
+                target, frames = tensor[within(piece, outer)], self._take(reader)
+                if [len(frame) for frame in frames] != [target.nbytes]:
+                    raise RankwiseError(
+                        f"{reader.peer.name} sent a message of the wrong size; run the same "
+                        "version of Rankwise in the trainer and the server"
+                    )
+                target.copy_(torch.frombuffer(frames[0], dtype=tensor.dtype).view(sizes(piece)))
+
+    def _take(self, reader: Reader) -> list[bytearray]:
+        deadline = Deadline(self._silence_seconds)
+        while (frames := reader.take(deadline.pause())) is None:
+            if deadline.passed():
+                raise PeerLostError(
+                    f"{reader.peer.name} sent nothing for {self._silence_seconds:g} s; look for "
+                    "a frozen process, or a firewall between the hosts",
+                    reader.peer.rank,
+                )
+        return frames
+
+    def is_complete(self, seconds: float) -> bool:
+        """Waits for at most `seconds`. Raises if a sender has failed."""
+        done, pending = wait(self._arrivals, seconds, FIRST_EXCEPTION)
+        for arrival in done:
+            arrival.result()
+        return not pending
+
+    def close(self) -> None:
+        for reader in self._readers:
+            reader.close()
+        self._wanted = ()

@@ -1,0 +1,186 @@
+"""The one place that starts, ranks, replaces and stops workers."""
+
+import atexit
+import itertools
+import os
+import queue
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from typing import Any
+
+from rankwise.comm._errors import RankwiseError
+from rankwise.comm.devices._layout import rank_order
+from rankwise.comm.runtime.failures import PAUSE_SECONDS, Deadline
+from rankwise.comm.runtime.platform import (
+    explaining_shortages,
+    local_gpu_ids,
+    now,
+    prepare_process,
+    ray_is_in_use,
+)
+from rankwise.comm.runtime.threads import gather, start_call, wait_for_any, wait_for_futures
+from rankwise.comm.runtime.workers.handles import WorkerHandle
+from rankwise.comm.runtime.workers.launcher import Launcher
+from rankwise.comm.runtime.workers.local.launcher import LocalLauncher
+from rankwise.comm.runtime.workers.ranking import keep_ranks
+from rankwise.comm.runtime.workers.ray.launcher import RayLauncher
+from rankwise.comm.runtime.workers.request import WorkerRequest, choose_launcher
+
+_PLACEMENT_SECONDS = 60.0
+_START_SECONDS = 180.0
+# Once there are enough workers, how long the rest get before the group forms without them.
+_STRAGGLER_SECONDS = 5.0
+_PING_SECONDS = 5.0
+
+
+class ElasticWorkerGroup:
+    """Keeps a process in each of a request's slots. Those with a rank are members; the rest are
+    spares, or are still starting.
+
+    To form the group, or to form it again after `dismiss`, call `assign_ranks(await_workers())`.
+    A subclass sets its own start-up policy through `on_failed_start` and `on_waiting`.
+    """
+
+    @explaining_shortages()
+    def __init__(self, request: WorkerRequest, launcher: str) -> None:
+        prepare_process()
+        local_gpus = local_gpu_ids() if request.gpus else []
+        kind = choose_launcher(launcher, request, ray_is_in_use(), local_gpus)
+        self.launcher: Launcher = (RayLauncher if kind == "ray" else LocalLauncher)(request)
+        self.slots: list[WorkerHandle] = []
+        self.members: dict[int, WorkerHandle] = {}  # by rank
+        self.object_keys = itertools.count()
+        self._request, self._owner, self._has_formed = request, os.getpid(), False
+        self._warm_ups: dict[WorkerHandle, Future[Any]] = {}
+        # Shutdown runs on a thread, so that Ctrl-C can't leave it half done. The thread starts
+        # now, because none can be started at exit.
+        self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._stopper: int | None = None
+        self._stopped = start_call("rankwise-group", self._stop_when_told)
+        try:
+            atexit.register(self.shutdown)
+            for slot in range(request.count):
+                self.slots.append(self._start(slot))
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def on_failed_start(self, error: BaseException, earlier_failures: int) -> None:
+        """Raises to give up. If it returns, the worker is replaced."""
+        raise error
+
+    def on_waiting(self, running: int, seconds: float) -> None:
+        """Called repeatedly while too few workers run. Raises to give up."""
+        if seconds >= _PLACEMENT_SECONDS and (shortage := self.launcher.shortage()):
+            raise RankwiseError(
+                f"there was no room for {_PLACEMENT_SECONDS:g} s: {shortage}; "
+                "add nodes or ask for less"
+            )
+        if seconds >= _START_SECONDS:
+            late = [slot for slot, worker in enumerate(self.slots) if not worker.started.done()]
+            raise RankwiseError(
+                f"workers {late} did not start within {_START_SECONDS:g} s; "
+                "check the load on their machines, and their output"
+            )
+
+    def await_workers(self) -> list[WorkerHandle]:
+        """Waits until enough workers run, and lists them by the rank that each should have."""
+        request, start, failed_starts = self._request, now(), 0
+        stragglers: Deadline | None = None
+        # A spare may have died unnoticed, for example with the node of a member.
+        warm = [w for w in self.spares() if w in self._warm_ups and self._warm_ups[w].done()]
+        for worker in unresponsive(warm):
+            self._replace(worker)
+        while True:
+            failed_starts += self._replace_failed_starts(failed_starts)
+            starting = [w.started for w in self._non_members() if not w.started.done()]
+            ready = self.spares()
+            # PACK puts the first slots side by side, so the last ones should be the spares.
+            if request.gang and not self._has_formed:
+                ready = [w for w in ready if w in self.slots[: request.max_size]]
+            if (running := len(self.members) + len(ready)) < request.min_size:
+                self.on_waiting(running, now() - start)
+            else:
+                stragglers = stragglers or Deadline(_STRAGGLER_SECONDS)
+                if running >= request.max_size or stragglers.passed():
+                    ready = ready[: request.max_size - len(self.members)]
+                    newcomers = [ready[i] for i in rank_order([w.metadata for w in ready])]
+                    return keep_ranks(self.members, newcomers, request.max_size)
+            wait_for_any(starting, PAUSE_SECONDS)
+
+    def assign_ranks(self, workers: list[WorkerHandle]) -> None:
+        self.members, self._has_formed = dict(enumerate(workers)), True
+        gather([worker._set_rank(rank) for rank, worker in self.members.items()])
+
+    def spares(self) -> list[WorkerHandle]:
+        """The workers that run and have no rank: the warm ones first, then by slot."""
+        ready = [w for w in self._non_members() if w.started.done() and not w.started.exception()]
+        return sorted(ready, key=lambda worker: worker not in self._warm_ups)
+
+    def warm_up_spares(self, function: Callable[..., object], *args: Any) -> None:
+        """Starts the call on each spare that hasn't had one. It doesn't wait."""
+        self._replace_failed_starts(0)  # as when Ray sent one to a node that had just died
+        self._warm_ups = {
+            worker: self._warm_ups.get(worker) or worker.execute_async(function, *args)
+            for worker in self.spares()
+        }
+
+    def dismiss(self, ranks: Collection[int]) -> None:
+        """Kills these ranks' processes, and starts new ones in their slots."""
+        for rank in ranks:
+            self._replace(self.members.pop(rank))
+
+    def kill(self, ranks: Collection[int]) -> None:
+        """As `dismiss`, without replacements. Ranks that have already gone are skipped."""
+        for rank in ranks:
+            if worker := self.members.pop(rank, None):
+                worker._end(at_once=True)
+
+    def shutdown(self) -> None:
+        # The garbage collector may run a finaliser that calls this on any thread.
+        if os.getpid() != self._owner or threading.get_ident() == self._stopper:
+            return
+        self._stop.put(None)
+        self._stopped.result()
+        for worker in self.slots:
+            worker._join()
+
+    def _non_members(self) -> list[WorkerHandle]:
+        members = set(self.members.values())
+        return [worker for worker in self.slots if worker not in members]
+
+    def _replace_failed_starts(self, earlier: int) -> int:
+        errors = {w: w.started.exception() for w in self._non_members() if w.started.done()}
+        failed = {worker: error for worker, error in errors.items() if error is not None}
+        for worker, error in failed.items():
+            self.on_failed_start(error, earlier)
+            self._replace(worker)
+        return len(failed)
+
+    @explaining_shortages()
+    def _replace(self, worker: WorkerHandle) -> None:
+        slot = self.slots.index(worker)
+        worker._end(at_once=True)
+        self.slots[slot] = self._start(slot)
+
+    def _start(self, slot: int) -> WorkerHandle:
+        return WorkerHandle(self.launcher.start(slot), slot, self._request.interrupt_kills)
+
+    def _stop_when_told(self) -> None:
+        self._stop.get()
+        self._stopper = threading.get_ident()
+        try:
+            for worker in self.slots:
+                worker._end(at_once=False)
+            self.launcher.close()
+        finally:
+            self._stopper = None  # a later thread may get this id
+        atexit.unregister(self.shutdown)
+
+
+def unresponsive(workers: Collection[WorkerHandle]) -> list[WorkerHandle]:
+    """The workers that are dead, or don't answer a call within a few seconds."""
+    answers = {worker: worker.execute_async(int) for worker in workers}
+    wait_for_futures(answers.values(), _PING_SECONDS)
+    return [worker for worker, a in answers.items() if not a.done() or a.exception()]

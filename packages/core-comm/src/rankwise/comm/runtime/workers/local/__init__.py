@@ -1,0 +1,1 @@
+"""The `mp` launcher: workers on this machine, forked by a supervisor process."""

@@ -1,0 +1,84 @@
+"""The `mp` launcher: processes on this machine, forked by a supervisor that has imported torch.
+
+The driver itself never forks, since its threads and CUDA state would not survive that, and its
+main script is never imported again, so it needs no `__main__` guard.
+"""
+
+import contextlib
+import itertools
+import select
+import socket
+import threading
+
+from rankwise.comm.runtime.platform import share_of_cores, usable_cores
+from rankwise.comm.runtime.workers.launcher import WorkerGone
+from rankwise.comm.runtime.workers.local.framing import recv_frames, send_frames, socket_pair
+from rankwise.comm.runtime.workers.local.gpu_lease import GpuLease
+from rankwise.comm.runtime.workers.local.supervisor_handle import Supervisor
+from rankwise.comm.runtime.workers.request import WorkerRequest
+
+_WAKE_MS = 500
+
+
+class LocalLauncher:
+    def __init__(self, request: WorkerRequest) -> None:
+        self._busy_slots, self._timeout = request.max_size, request.timeout
+        self._gpus = GpuLease(request.count, request.gpus)
+        try:
+            self._supervisor = Supervisor(self._timeout)
+        except BaseException:
+            self._gpus.release()
+            raise
+        self._numbers = itertools.count()
+
+    def start(self, slot: int) -> "_LocalLink":
+        if self._supervisor.has_ended():
+            self._supervisor.close()
+            self._supervisor = Supervisor(self._timeout)
+        ours, theirs = socket_pair(socket.SOCK_STREAM)
+        number, gpus = next(self._numbers), " ".join(self._gpus.ids(slot))
+        threads = share_of_cores(usable_cores(), slot, self._busy_slots)
+        with theirs:
+            self._supervisor.order(f"start {number} {threads} {gpus}", theirs.fileno())
+        return _LocalLink(self._supervisor, number, ours)
+
+    def shortage(self) -> None:
+        return None
+
+    def close(self) -> None:
+        self._supervisor.close()
+        self._gpus.release()
+
+
+class _LocalLink:
+    def __init__(self, supervisor: Supervisor, number: int, stream: socket.socket) -> None:
+        self._supervisor, self._number, self._stream = supervisor, number, stream
+        self._in_use = threading.Lock()
+        self._has_started = False
+
+    def exchange(self, request: list[bytearray]) -> list[bytearray]:
+        try:
+            with self._in_use:
+                send_frames(self._stream, request)
+                if not self._has_started:
+                    self._await_start()
+                reply = recv_frames(self._stream)
+        except OSError:
+            raise WorkerGone(self._supervisor.ending_of(self._number)) from None
+        self._supervisor.has_answered = True
+        return reply
+
+    def _await_start(self) -> None:
+        answer = select.poll()
+        answer.register(self._stream, select.POLLIN)
+        while not answer.poll(_WAKE_MS):
+            self._supervisor.wake()
+        self._has_started = True
+
+    def end(self, at_once: bool) -> None:
+        if at_once:
+            self._supervisor.order(f"kill {self._number}")
+        with contextlib.suppress(OSError):
+            self._stream.shutdown(socket.SHUT_RDWR)
+        with self._in_use:
+            self._stream.close()

@@ -1,0 +1,93 @@
+"""The driver's handle on a supervisor process.
+
+A supervisor runs none of the user's code, so one that was stopped is simply woken when needed.
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+
+from rankwise.comm._errors import RankwiseError
+from rankwise.comm.runtime.platform import signal_on_input
+from rankwise.comm.runtime.workers.local import supervisor
+from rankwise.comm.runtime.workers.local.framing import socket_pair
+
+_BOOTSTRAP = (
+    "import json, sys; sys.path[:], arguments = json.loads(sys.argv[1]); "
+    f"from {supervisor.__name__} import main; main(*arguments)"
+)
+_REPORT_MS = 1000
+_MAX_REPORT_BYTES = 1024
+
+
+class Supervisor:
+    def __init__(self, timeout: float) -> None:
+        _check_working_directory()
+        self._control, theirs = socket_pair(socket.SOCK_SEQPACKET)
+        with theirs:
+            settings = [list(map(str, sys.path)), [os.getpid(), theirs.fileno(), float(timeout)]]
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(settings)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                # The terminal's Ctrl-C is for the driver, which ends the workers in good order.
+                start_new_session=True,
+            )
+            # The kernel wakes it for each order, and when this process ends, however that is.
+            signal_on_input(theirs.fileno(), self._process.pid, signal.SIGCONT)
+        self._endings: dict[int, str] = {}
+        self._reading_reports = threading.Lock()
+        self.has_answered = False
+
+    def order(self, text: str, *descriptors: int) -> None:
+        # If the supervisor is gone, so are its workers, and their links will say so.
+        with contextlib.suppress(OSError):
+            socket.send_fds(self._control, [text.encode()], descriptors)
+
+    def wake(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
+
+    def has_ended(self) -> bool:
+        """Its socket closes before its workers die, and only then can it be waited for."""
+        return self._shows(select.POLLHUP, 0)
+
+    def _shows(self, event: int, milliseconds: int) -> bool:
+        poller = select.poll()
+        poller.register(self._control, event)
+        return bool(poller.poll(milliseconds))
+
+    def ending_of(self, number: int) -> str:
+        self.wake()
+        with self._reading_reports, contextlib.suppress(OSError, ValueError):
+            while number not in self._endings and self._shows(select.POLLIN, _REPORT_MS):
+                worker, ending = self._control.recv(_MAX_REPORT_BYTES).decode().split(" ", 1)
+                self._endings[int(worker)] = ending
+        return self._endings.pop(number, "died with its supervisor process")
+
+    def close(self) -> None:
+        if not self.has_answered:
+            self._process.kill()  # it may still be importing, and nothing has run yet
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+        try:
+            self._process.wait(supervisor.GRACE_SECONDS + 2)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._control.close()
+
+
+def _check_working_directory() -> None:
+    """Without one, torch's libraries end the process that loads them."""
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise RankwiseError(
+            "workers can't start in a working directory that was deleted; change to one that exists"
+        ) from None

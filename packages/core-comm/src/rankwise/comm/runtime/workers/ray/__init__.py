@@ -1,0 +1,1 @@
+"""The `ray` launcher: workers as Ray actors."""

@@ -1,0 +1,179 @@
+"""The `ray` launcher: an actor for each worker, as a rule in a bundle of a placement group.
+
+A bundle outlives its actor, and Ray moves it if its node dies, so a replacement has a place.
+"""
+
+import importlib
+import os
+from typing import Any
+
+from rankwise.comm._errors import SetupError
+from rankwise.comm.runtime.channels import snapshot
+from rankwise.comm.runtime.platform import (
+    has_gpu_driver,
+    kill_when_this_process_ends,
+    local_gpu_ids,
+)
+from rankwise.comm.runtime.version import check_version, version_probe
+from rankwise.comm.runtime.workers import rpc
+from rankwise.comm.runtime.workers.launcher import WorkerGone, frozen
+from rankwise.comm.runtime.workers.ray import feasibility, ray_runtime
+from rankwise.comm.runtime.workers.ray.freeze_detector import FreezeDetector
+from rankwise.comm.runtime.workers.request import WorkerRequest
+
+# A bundle can't be empty, and workers that ask for nothing should fit anywhere.
+_TOKEN_RESOURCES = {"CPU": 0.001}
+_ANY_BUNDLE = -1
+
+
+def _actor_class() -> type:
+    """Nested, and so pickled by value: a node with another version can start it, and say so."""
+
+    class RankwiseWorker:
+        def prepare(self) -> tuple[str, int]:
+            return importlib.import_module(__name__)._prepare_actor()  # type: ignore[no-any-return]
+
+        def answer(self, request: list[bytearray]) -> object:
+            return importlib.import_module(__name__)._answer(request)
+
+    return RankwiseWorker
+
+
+def _prepare_actor() -> tuple[str, int]:
+    """Returns its node id and pid."""
+    # Its children die with it, even if Ray is no longer there to kill them.
+    if os.getpgrp() != os.getpid():
+        os.setpgrp()
+    kill_when_this_process_ends(-os.getpid())
+    return ray_runtime.load().get_runtime_context().get_node_id(), os.getpid()
+
+
+def _answer(request: list[bytearray]) -> list[bytearray]:
+    return rpc.answer(snapshot(request))  # Ray turns bytearrays into bytes
+
+
+def _connect_for(request: WorkerRequest) -> Any:
+    """On a cluster of our own, workers that have no place now would wait for one for ever."""
+    is_new = ray_runtime.would_start_cluster()
+    if is_new and (problem := feasibility.before_starting(request, _may_have_gpu())):
+        raise SetupError(problem)
+    ray = ray_runtime.connect()
+    node = ray_runtime.private_node()
+    if node and (problem := feasibility.on_one_node(request, node["Resources"], node["Labels"])):
+        if is_new:
+            ray.shutdown()  # or a corrected request would be sent there too
+        raise SetupError(problem)
+    return ray
+
+
+def _may_have_gpu() -> bool:
+    """Ray also finds GPUs that this torch can't use, and takes resources from a variable."""
+    return bool(local_gpu_ids() or has_gpu_driver() or os.environ.get("RAY_OVERRIDE_RESOURCES"))
+
+
+class RayLauncher:
+    def __init__(self, request: WorkerRequest) -> None:
+        self.ray = ray = _connect_for(request)
+        self._request, self._job = request, self._current_job()
+        self._actor_class = ray.remote(_actor_class())
+        self._resources = {name: n for name, n in request.resources.items() if n}
+        self._group: Any = None
+        self._owns_group = False
+        if ray.get_runtime_context().should_capture_child_tasks_in_placement_group:
+            self._group = ray.util.get_current_placement_group()
+        elif request.gang:
+            self._resources = self._resources or _TOKEN_RESOURCES
+            selectors = list(map(request.labels_of, range(request.count)))
+            self._group = ray.util.placement_group(
+                [self._resources] * request.count,
+                request.strategy,
+                bundle_label_selector=selectors if any(selectors) else None,
+            )
+            self._owns_group = True
+
+    def start(self, slot: int) -> "_RayConnection":
+        others = dict(self._resources)
+        strategy: Any = "SPREAD" if self._request.strategy == "SPREAD" else "DEFAULT"
+        if self._group is not None:
+            strategy = self.ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(
+                self._group, slot if self._owns_group else _ANY_BUNDLE
+            )
+        actor = self._actor_class.options(
+            num_cpus=others.pop("CPU", 0),
+            num_gpus=others.pop("GPU", 0),
+            memory=others.pop("memory", None),
+            resources=others,
+            scheduling_strategy=strategy,
+            label_selector=None if self._owns_group else self._request.labels_of(slot) or None,
+        ).remote()
+        return _RayConnection(self, actor, self._request.timeout)
+
+    def shortage(self) -> str | None:
+        request, group = self._request, self._group
+        labels = f" on nodes labelled {request.labels}" if request.labels else ""
+        asked = f"{request.count} workers with {self._resources} each{labels} are asked for"
+        if group is not None and not self._owns_group:
+            return f"{asked}, in a placement group of {group.bundle_specs}"
+        if group is not None and self.ray.util.placement_group_table(group)["state"] == "CREATED":
+            return None
+        if misspelt := feasibility.misspelling(request, self.ray.cluster_resources()):
+            return misspelt
+        total, free = (
+            {name: amounts.get(name, 0) for name in self._resources}
+            for amounts in (self.ray.cluster_resources(), self.ray.available_resources())
+        )
+        nodes = sum(node["Alive"] for node in self.ray.nodes())
+        return (
+            f"{asked}, placed {request.strategy}, and the cluster has {total} on {nodes} nodes, "
+            f"of which {free} is free"
+        )
+
+    def _current_job(self) -> tuple[str, str] | None:
+        if not self.ray.is_initialized():
+            return None
+        context = self.ray.get_runtime_context()
+        return context.get_node_id(), context.get_job_id()
+
+    def is_connected(self) -> bool:
+        """After `ray.shutdown()`, any call to Ray would start a new cluster."""
+        return self._current_job() == self._job
+
+    def close(self) -> None:
+        if self._owns_group and self.is_connected():
+            self.ray.util.remove_placement_group(self._group)
+
+
+class _RayConnection:
+    def __init__(self, launch: RayLauncher, actor: Any, timeout: float) -> None:
+        self._launch, self._ray, self._actor = launch, launch.ray, actor
+        self._version: Any = actor.__ray_call__.remote(version_probe())
+        self._location, self._timeout = actor.prepare.remote(), timeout
+
+    def exchange(self, request: list[bytearray]) -> list[bytearray]:
+        self._check_connected()
+        if self._version is not None:
+            check_version("a Ray worker", *self._await(self._version))
+            self._version = None
+            self._check_connected()
+        return snapshot(self._await(self._actor.answer.remote(request)))
+
+    def _await(self, reply: Any) -> Any:
+        detector = FreezeDetector(self._ray, self._location, self._timeout)
+        while True:
+            try:
+                return self._ray.get(reply, timeout=detector.interval)
+            except self._ray.exceptions.GetTimeoutError:
+                self._check_connected()
+            except self._ray.exceptions.RayError as error:
+                raise WorkerGone(f"died (Ray reports: {' '.join(str(error).split())})") from error
+            if detector.is_frozen():
+                self.end(at_once=True)
+                raise WorkerGone(frozen(self._timeout))
+
+    def _check_connected(self) -> None:
+        if not self._launch.is_connected():
+            raise WorkerGone("ended when Ray was shut down")
+
+    def end(self, at_once: bool) -> None:
+        if self._launch.is_connected():
+            self._ray.kill(self._actor)

@@ -1,0 +1,86 @@
+"""Which workers are wanted, and which launcher can provide them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rankwise.comm.devices._shares import WHOLE, check_gpu_amount, share_out
+from rankwise.comm.runtime.failures import DEFAULT_TIMEOUT_SECONDS, check_timeout
+
+STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
+
+Labels = Mapping[str, str] | Sequence[Mapping[str, str]] | None
+
+
+@dataclass(frozen=True)
+class WorkerRequest:
+    count: int
+    resources: Mapping[str, float]
+    strategy: str = "PACK"
+    labels: Labels = None
+    gang: bool = True  # all are placed at once or none is; otherwise each when there is room
+    min_workers: int = 1  # how many are enough, unless they are placed as a gang
+    spares: int = 0  # how many of `count` stand by without a rank or a share of the cores
+    timeout: float = DEFAULT_TIMEOUT_SECONDS  # how long one may be frozen
+    interrupt_kills: bool = False  # SIGINT ends a worker even in a call, which it otherwise fails
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.count, int) or self.count < 1:
+            raise ValueError(f"num_workers must be at least 1, not {self.count!r}")
+        if self.strategy not in STRATEGIES:
+            raise ValueError(
+                f"placement_strategy must be one of {STRATEGIES}, not {self.strategy!r}"
+            )
+        if any(not amount >= 0 for amount in self.resources.values()):
+            raise ValueError(f"resources_per_worker can't be negative: {self.resources}")
+        check_gpu_amount(self.gpus)
+        check_timeout(self.timeout)
+        if not isinstance(self.labels, Mapping | None) and len(self.labels) != self.count:
+            raise ValueError(
+                f"label_selector lists {len(self.labels)} selectors for {self.count} workers"
+            )
+
+    @property
+    def gpus(self) -> float:
+        return self.resources.get("GPU", 0)
+
+    @property
+    def max_size(self) -> int:
+        return self.count - self.spares
+
+    @property
+    def min_size(self) -> int:
+        return self.max_size if self.gang else self.min_workers
+
+    def labels_of(self, slot: int) -> dict[str, str]:
+        labels = self.labels or {}
+        return dict(labels if isinstance(labels, Mapping) else labels[slot])
+
+    def cluster_needs(self, local_gpus: Sequence[str]) -> list[str]:
+        """What is asked for that local processes can't give."""
+        others = [name for name, n in self.resources.items() if n and name not in ("CPU", "GPU")]
+        needs = [f"the resource {name}" for name in others]
+        if self.gpus and not share_out(dict.fromkeys(local_gpus, WHOLE), self.count, self.gpus):
+            needs.append(
+                f"{self.gpus:g} GPU for each of {self.count} workers, "
+                f"since torch sees {len(local_gpus)} on this machine"
+            )
+        if "SPREAD" in self.strategy:
+            needs.append(f"{self.strategy} placement")
+        if any(map(self.labels_of, range(self.count))):
+            needs.append("a label selector")
+        return needs
+
+
+def choose_launcher(
+    asked: str, request: WorkerRequest, ray_in_use: bool, local_gpus: Sequence[str] = ()
+) -> str:
+    if asked not in ("auto", "mp", "ray"):
+        raise ValueError(f"launcher must be auto, mp or ray, not {asked!r}")
+    needs = request.cluster_needs(local_gpus)
+    if asked == "mp" and needs:
+        raise ValueError(
+            f"the mp launcher can't provide {needs[0]}; use launcher='ray' on a cluster"
+        )
+    if asked == "auto":
+        return "ray" if ray_in_use or needs else "mp"
+    return asked

@@ -1,0 +1,100 @@
+"""Reading slices of a folder's safetensors files, and noticing when those files change."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+import xxhash
+from torch import Tensor
+
+from rankwise.comm import SetupError
+from rankwise.serve._errors import reason_of
+
+Header = tuple[tuple[int, ...], str]  # a weight's shape and dtype
+Checksums = Mapping[str, int]  # by file name
+
+_SAMPLES, _SAMPLE_BYTES = 32, 4096
+
+
+def sample_checksum(path: Path) -> int:
+    """Tells one checkpoint from another at once, but may miss a change to a few weights."""
+    with _explaining(path), path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        offsets = (size * index // _SAMPLES for index in range(_SAMPLES))
+        samples = b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, at) for at in offsets)
+    return xxhash.xxh3_64_intdigest(samples, seed=size)
+
+
+class SafetensorsReader:
+    def __init__(self, folder: Path, files: Checksums) -> None:
+        """`files` has each one's `sample_checksum`, from when the model was first read."""
+        self.folder = folder
+        self.headers: dict[str, Header] = {}
+        self._stamps = {name: _stamp(folder / name) for name in files}
+        self._hashes = {name: xxhash.xxh3_64() for name in files}
+        self._homes: dict[str, str] = {}
+        for name in sorted(files):  # as in transformers, the last file that has a weight counts
+            if sample_checksum(folder / name) != files[name]:
+                raise self._changed(name)
+            with _opened(folder / name) as file:
+                for key in file.keys():  # noqa: SIM118 (not a dict)
+                    part = file.get_slice(key)
+                    self._homes[key] = name
+                    self.headers[key] = (tuple(part.get_shape()), part.get_dtype())
+
+    def view(self, key: str) -> Tensor:
+        """The file is mapped for this one weight, so its pages don't add up in the process."""
+        with _opened(self.folder / self._homes[key]) as file:
+            whole: Tensor = file.get_tensor(key)  # nothing is read yet
+        self._check_stamp(self._homes[key])
+        return whole
+
+    def read(self, key: str, cuts: tuple[slice, ...]) -> Tensor:
+        """That part of a weight, which counts towards its file's checksum."""
+        part = self.view(key)[cuts].contiguous()
+        self._hashes[self._homes[key]].update(part.view(-1).view(torch.uint8).numpy().data)
+        return part
+
+    def verify(self, expected: Checksums | None) -> Checksums:
+        """The checksums of every byte read. `expected` are those of the same reads, earlier."""
+        found = {name: running.intdigest() for name, running in self._hashes.items()}
+        for name in found:
+            self._check_stamp(name)
+            if expected is not None and found[name] != expected[name]:
+                raise self._changed(name)
+        return found
+
+    def _check_stamp(self, name: str) -> None:
+        """A write between two reads would mix two versions."""
+        if _stamp(self.folder / name) != self._stamps[name]:
+            raise self._changed(name)
+
+    def _changed(self, name: str) -> SetupError:
+        return SetupError(
+            f"{self.folder / name} has changed since the model was first read, or differs between "
+            "nodes; start again to serve the new weights, and save later ones to another folder"
+        )
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    with _explaining(path):
+        status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    with _explaining(path), safetensors.safe_open(path, framework="pt") as file:
+        yield file
+
+
+@contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, safetensors.SafetensorError) as error:
+        raise SetupError(f"cannot read {path} ({reason_of(error)}); fetch it again") from error

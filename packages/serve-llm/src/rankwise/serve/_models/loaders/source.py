@@ -1,0 +1,141 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub."""
+
+import glob
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from rankwise.comm import SetupError
+from rankwise.comm.runtime.platform import Place
+from rankwise.serve._errors import reason_of
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "*.py"]
+_ADAPTER = "adapter_config.json"
+_INDEX = ".index.json"
+
+
+class ModelSource:
+    """Workers on other machines find the same files from `name` and `revision`."""
+
+    def __init__(self, name: str, revision: str | None = None, has_weights: bool = True) -> None:
+        folder = Path(name).expanduser()
+        self.is_local = folder.is_dir()
+        self.name = str(folder.absolute()) if self.is_local else name
+        self.revision, self.has_weights = revision, has_weights
+        self._downloads: dict[str, Path] = {}  # by host
+        if self.is_local and revision:
+            raise SetupError(f"{name} is a folder, so it has no revision {revision}")
+
+    def config_path(self) -> Path:
+        """Fetches the config alone."""
+        if self.is_local:
+            if not (path := Path(self.name, "config.json")).exists():
+                _refuse_adapter(path.parent)
+            return path
+        import huggingface_hub as hub
+
+        try:
+            path = Path(hub.hf_hub_download(self.name, "config.json", revision=self.revision))
+        except hub.errors.RemoteEntryNotFoundError as error:
+            _refuse_adapter(self._download([_ADAPTER]))
+            raise SetupError(f"{self.name} has no config.json; is it a model?") from error
+        except Exception as error:
+            raise SetupError(
+                f"{self.name} is not a folder, and can't be had from the Hugging Face hub "
+                f"({reason_of(error)}); check the name, and set HF_TOKEN if the model is gated"
+            ) from error
+        self.revision = path.parent.name  # the commit, so that all ranks load the same one
+        return path
+
+    def folder(self) -> Path:
+        """Downloads what is missing."""
+        if self.is_local:
+            if not Path(self.name).is_dir():
+                raise SetupError(f"{self.name} is missing here; every node needs it at that path")
+            return Path(self.name)
+        host = Place.here().host
+        if host not in self._downloads:
+            folder = self._download(_SMALL_FILES)
+            if self.has_weights:
+                _refuse_adapter(folder)
+                # The single file first, since an index beside it may be stale.
+                self._complete(folder, [_main_file(folder)])
+                self._complete(folder, weight_files(folder))
+            self._downloads[host] = folder
+        return self._downloads[host]
+
+    def _complete(self, folder: Path, names: list[str]) -> None:
+        if missing := [name for name in names if not (folder / name).exists()]:
+            self._download([glob.escape(name) for name in missing])
+
+    def _download(self, patterns: list[str]) -> Path:
+        from huggingface_hub import snapshot_download
+        from tqdm.auto import tqdm
+
+        class OnTerminalsOnly(tqdm):  # type: ignore[misc]
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__(*args, **{**kwargs, "disable": None, "leave": False})
+
+        try:
+            folder = snapshot_download(
+                self.name,
+                revision=self.revision,
+                allow_patterns=patterns,
+                tqdm_class=OnTerminalsOnly,
+            )
+        except Exception as error:
+            raise SetupError(f"cannot download {self.name}: {reason_of(error)}") from error
+        return Path(folder)
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The ones that transformers would read."""
+    _refuse_adapter(folder)
+    main = _main_file(folder)
+    if (folder / main).exists() and not main.endswith(_INDEX):
+        return [main]
+    index = folder / (main.removesuffix(_INDEX) + _INDEX)
+    if not index.exists():
+        raise SetupError(
+            f"{folder} has no {main}, and weights are read only from safetensors, not from .bin "
+            "or .gguf files; save the model with save_pretrained"
+        )
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise SetupError(f"{index} has no weight_map; fetch it again")
+    return sorted({_inside_folder(name, index) for name in shards.values()})
+
+
+def _main_file(folder: Path) -> str:
+    config = folder / "config.json"
+    named = read_json(config).get("transformers_weights")
+    return "model.safetensors" if named is None else _inside_folder(named, config)
+
+
+def _inside_folder(name: object, named_in: Path) -> str:
+    if not isinstance(name, str) or os.path.normpath(name).split("/")[0] in ("", ".", ".."):
+        raise SetupError(f"{named_in} names {name!r:.200}, which is no file of its folder")
+    return name
+
+
+def _refuse_adapter(folder: Path) -> None:
+    if (folder / _ADAPTER).exists():
+        raise SetupError(
+            f"{folder} has a PEFT adapter ({_ADAPTER}), which is not supported; merge it with "
+            "PEFT's merge_and_unload and save to a new folder, or move it away to serve without it"
+        )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise SetupError(
+            f"cannot read {path}: {error.strerror}; is this a model's folder?"
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} must hold a JSON object")
+    return content

@@ -1,0 +1,176 @@
+"""A model's weights by role, in one form whichever family's checkpoint holds them."""
+
+import itertools
+import math
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from rankwise.comm import SetupError
+from rankwise.comm.runtime.resharding import Part
+from rankwise.serve._models.loaders.safetensors import Checksums, Header, SafetensorsReader
+from rankwise.serve._models.model import Model
+from rankwise.serve._models.spec import ModelSpec
+
+Shape = tuple[int, ...]
+
+ALL = slice(None)
+# As safetensors names them, and as torch does.
+_FLOATS = ("F16", "BF16", "F32", "F64", "float", "bfloat")
+# Of one made-up weight, since drawing billions takes minutes. A prime, so that rows differ.
+_MOST_DRAWN = 1_000_003
+
+
+def _roles(spec: ModelSpec) -> Mapping[str, tuple[Shape, bool]]:
+    """Each role's shape, outputs first, and whether it has a bias. A family uses some of them."""
+    hidden, mlp = spec.hidden_size, spec.mlp_size
+    queries, kv = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+    return {
+        **dict.fromkeys(["embedding", "head"], ((spec.vocab_size, hidden), False)),
+        "positions": ((spec.max_positions, hidden), False),
+        **dict.fromkeys(["attention_norm", "mlp_norm", "final_norm"], ((hidden,), spec.layer_norm)),
+        "query": ((queries, hidden), spec.qkv_bias),
+        **dict.fromkeys(["key", "value"], ((kv, hidden), spec.qkv_bias)),
+        "qkv": ((queries + 2 * kv, hidden), spec.qkv_bias),
+        **dict.fromkeys(["query_norm", "key_norm"], ((spec.head_size,), False)),
+        "attention_out": ((hidden, queries), spec.attention_out_bias),
+        **dict.fromkeys(["gate", "up"], ((mlp, hidden), spec.mlp_bias)),
+        "down": ((hidden, mlp), spec.mlp_bias),
+    }
+
+
+class Weights:
+    """What it returns may be views of mapped files, so whoever keeps one must copy it."""
+
+    def __init__(self, model: Model, is_dummy: bool = False) -> None:
+        self._family, self._spec = model.family, model.spec
+        self._roles = _roles(model.spec)
+        self._shapes = dict(self._stored_shapes())
+        self.parts_read: dict[Part, None] = {}  # in order; a push must bring the same ones
+        self.pushed: Mapping[Part, Tensor] | None = None  # read in place of the checkpoint
+        self._checkpoint = None
+        if not is_dummy:
+            self._checkpoint = SafetensorsReader(model.source.folder(), model.files)
+            self._keys = {self.short_name(key): key for key in self._checkpoint.headers}
+            # As in transformers, a tied matrix may be stored under either of its names.
+            if self._spec.tied_embeddings and (head := self._keys.get(self._short_name_of("head"))):
+                self._keys.setdefault(self._short_name_of("embedding"), head)
+
+    def _short_name_of(self, role: str) -> str:
+        return self.short_name(f"{self._family.modules[role]}.weight")
+
+    def _stored_shapes(self) -> Iterator[tuple[str, Shape]]:
+        for role, module in self._family.modules.items():
+            if role == "head" and self._spec.tied_embeddings:
+                continue
+            shape, has_bias = self._roles[role]
+            stored = shape[::-1] if self._is_transposed(role) else shape
+            for layer in range(self._spec.layers if "{}" in module else 1):
+                yield f"{module.format(layer)}.weight", stored
+                if has_bias:
+                    yield f"{module.format(layer)}.bias", shape[:1]
+
+    def _is_transposed(self, role: str) -> bool:
+        is_matrix = len(self._roles[role][0]) == 2
+        return self._family.is_transposed and is_matrix and "{}" in self._family.modules[role]
+
+    def check(self) -> None:
+        if self._checkpoint is None:
+            return
+        headers, embedding = dict(self._checkpoint.headers), self._short_name_of("embedding")
+        if (key := self._keys.get(embedding)) and self.short_name(key) != embedding:
+            headers[embedding] = headers[key]
+        if problem := self.misfit(headers):
+            raise SetupError(
+                f"{self._checkpoint.folder} {problem}; check that config.json belongs to these "
+                "weights"
+            )
+
+    def verify(self, expected: Checksums | None) -> Checksums:
+        """After loading: raises if the files changed meanwhile, or since `expected` was made."""
+        return {} if self._checkpoint is None else self._checkpoint.verify(expected)
+
+    def misfit(self, headers: Mapping[str, Header]) -> str | None:
+        """Says so if a weight is missing, misshapen, doubled or left over."""
+        keys, layers = {self.short_name(key): key for key in headers}, range(self._spec.layers)
+        spare = {name.format(layer) for name in self._family.buffers for layer in layers}
+        shapes = dict(self._shapes)
+        if self._short_name_of("head") in keys:  # a tied head may be saved anyway
+            shapes[f"{self._family.modules['head']}.weight"] = self._roles["head"][0]
+        known = {self.short_name(name) for name in (*shapes, *spare)}
+        stranger = next((key for key in headers if self.short_name(key) not in known), None)
+        left_over = stranger and f"has the weight {stranger}, which the model has no place for"
+        for name, shape in shapes.items():
+            if (key := keys.get(self.short_name(name))) is None:
+                return f"lacks the weight {name}" + (f", and {left_over}" if left_over else "")
+            found, dtype = headers[key]
+            if found != shape or not dtype.startswith(_FLOATS):
+                return f"has {name} as {found} of {dtype}, not {shape} of floats"
+        for key in headers:
+            if (other := keys[self.short_name(key)]) != key:
+                return f"has one weight twice, as {key} and as {other}"
+        return left_over
+
+    def tied_parts(self, rows: int) -> dict[Part, Part]:
+        """The head's first rows in this rank's part of a tied embedding, each with that part."""
+        head, embedding = self._short_name_of("head"), self._short_name_of("embedding")
+        return {
+            Part(head, ((start, min(start + rows, stop)), columns)): part
+            for part in self.parts_read
+            if self._spec.tied_embeddings and part.name == embedding
+            for (start, stop), columns in [part.box]
+        }
+
+    def short_name(self, name: str) -> str:
+        return self._family.short_name(name)
+
+    def weight(
+        self, role: str, layer: int = 0, outputs: slice = ALL, inputs: slice = ALL
+    ) -> Tensor:
+        """A matrix is [outputs, inputs]."""
+        name = f"{self._family.modules[role].format(layer)}.weight"
+        if self._is_transposed(role):
+            return self._read(name, inputs, outputs).T
+        return self._read(name, outputs, inputs)
+
+    def bias(self, role: str, layer: int = 0, outputs: slice = ALL) -> Tensor | None:
+        name = f"{self._family.modules[role].format(layer)}.bias"
+        return self._read(name, outputs) if name in self._shapes else None
+
+    def qkv(self, layer: int, queries: slice, kv: slice) -> tuple[Tensor, Tensor | None]:
+        """Those rows of the queries, then of the keys and of the values; and their bias."""
+        if self._family.qkv_rows is None:
+            picks = [("query", queries), ("key", kv), ("value", kv)]
+        else:
+            query_rows, key_rows, value_rows = self._family.qkv_rows(self._spec)
+            fused = [*query_rows[queries], *key_rows[kv], *value_rows[kv]]
+            picks = [("qkv", run) for run in _runs(fused)]
+        biases = [b for role, rows in picks if (b := self.bias(role, layer, rows)) is not None]
+        weight = torch.cat([self.weight(role, layer, rows) for role, rows in picks])
+        return weight, torch.cat(biases) if biases else None
+
+    def _read(self, name: str, *cuts: slice) -> Tensor:
+        shape = self._shapes[name]
+        box = tuple(cut.indices(size)[:2] for cut, size in zip(cuts, shape, strict=False))
+        part = Part(self.short_name(name), box)
+        if self.pushed is not None:
+            return self.pushed[part]
+        self.parts_read[part] = None
+        if self._checkpoint is not None:
+            return self._checkpoint.read(self._keys[part.name], cuts[: len(shape)])
+        return self._made_up(name)[cuts[: len(shape)]]
+
+    def _made_up(self, name: str) -> Tensor:
+        """Seeded by name, so that every layout makes up the same model."""
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        count = math.prod(self._shapes[name])
+        drawn = torch.empty(min(count, _MOST_DRAWN)).uniform_(-0.03, 0.03, generator=generator)
+        return drawn.repeat(-(-count // _MOST_DRAWN))[:count].view(self._shapes[name])
+
+
+def _runs(rows: Sequence[int]) -> Iterator[slice]:
+    for offset, run in itertools.groupby(range(len(rows)), lambda index: rows[index] - index):
+        indices = list(run)
+        yield slice(indices[0] + offset, indices[-1] + offset + 1)

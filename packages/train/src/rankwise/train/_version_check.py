@@ -1,0 +1,1 @@
+../../../../dag/src/rankwise/dag/_version_check.py
