@@ -11,7 +11,17 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from rankwise.comm.runtime.failures import Failure, name_ranks
-from rankwise.comm.runtime.resharding import Done, Reply, Routes, UpdateRequest, trainer_name
+from rankwise.comm.runtime.resharding import (
+    HEADERS,
+    VERSION_HEADER,
+    Done,
+    Reply,
+    Routes,
+    UpdateRequest,
+    push_mismatch,
+    trainer_name,
+)
+from rankwise.comm.runtime.version import warn_of_mismatch
 from rankwise.serve._api.timers import Timer
 from rankwise.serve._api.waiting import on_this_loop, until_hang_up
 from rankwise.serve._engine.protocol import CallOff, Push, PushNews
@@ -44,21 +54,26 @@ class Pushes:
         self._line: list[_Party] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        offer = self._admit(await Request(scope, receive).body())
+        request = Request(scope, receive)
+        host = request.client.host if request.client else "its host"
+        mismatch = push_mismatch("the trainer", host, request.headers.get(VERSION_HEADER))
+        offer = self._admit(await request.body(), mismatch)
+        if mismatch:
+            warn_of_mismatch(mismatch)
         party, replies = self._join(offer)
         try:
-            answer = StreamingResponse(_lines(replies), media_type="application/x-ndjson")
+            answer = StreamingResponse(_lines(replies), 200, HEADERS, "application/x-ndjson")
             await until_hang_up(answer.stream_response(send), receive)
         finally:
             self._call_off(party, Failure("broken", f"{trainer_name(offer.rank)} died or gave up"))
 
-    def _admit(self, body: bytes) -> UpdateRequest:
+    def _admit(self, body: bytes, mismatch: str | None) -> UpdateRequest:
         try:
             offer = msgspec.json.decode(body, type=UpdateRequest)
         except msgspec.DecodeError as error:
             raise RequestError(
                 f"the push can't be read ({error!s:.200}); send it with comm.push_weights, from "
-                "the server's version of Rankwise"
+                f"the server's version of Rankwise{f' ({mismatch})' if mismatch else ''}"
             ) from None
         if self._switchboard.failure is not None:
             raise self._switchboard.failure.error()

@@ -17,14 +17,14 @@ def push_of(offers: Sequence[UpdateRequest], weights: Weights) -> Push | Failure
             f"the pushed model {problem}; push the model that the server was started with, "
             "from every training rank",
         )
-    held = [[Part(weights.short_name(h.name), h.box) for h in offer.holdings] for offer in offers]
+    held = [[Part(weights.short_name(h.name), h.box) for h in offer.shards] for offer in offers]
     return Push([offer.place for offer in offers], held)
 
 
 def _problem(offers: Sequence[UpdateRequest], weights: Weights) -> str | None:
     by_name: dict[str, list[ShardMetadata]] = defaultdict(list)
     for offer in offers:
-        for holding in offer.holdings:
+        for holding in offer.shards:
             by_name[weights.short_name(holding.name)].append(holding)
     for own in by_name.values():
         if len({(holding.name, holding.shape, holding.dtype) for holding in own}) > 1:

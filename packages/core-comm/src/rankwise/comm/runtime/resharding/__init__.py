@@ -9,13 +9,16 @@ from rankwise.comm.runtime.resharding.boxes import (
     volume,
 )
 from rankwise.comm.runtime.resharding.protocol import (
+    HEADERS,
     PATH,
+    VERSION_HEADER,
     Done,
     Reply,
     Route,
     Routes,
     ShardMetadata,
     UpdateRequest,
+    push_mismatch,
     trainer_name,
 )
 from rankwise.comm.runtime.resharding.push import push_weights

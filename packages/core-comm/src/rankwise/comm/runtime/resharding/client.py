@@ -12,8 +12,10 @@ import msgspec
 from rankwise.comm._errors import CollectiveTimeoutError, PeerLostError, RankwiseError, SetupError
 from rankwise.comm.runtime.failures import Failure
 from rankwise.comm.runtime.platform import now, raise_if_shortage
+from rankwise.comm.runtime.resharding import protocol
 from rankwise.comm.runtime.resharding.protocol import PATH, Done, Reply, Routes, UpdateRequest
 from rankwise.comm.runtime.threads import start_call, wait_for_futures
+from rankwise.comm.runtime.version import warn_of_mismatch
 
 T = TypeVar("T")
 
@@ -51,11 +53,12 @@ class PushClient:
         self._opened = contextlib.ExitStack()
         self._opened.callback(self._connection.close)
 
-    def offer(self, offer: UpdateRequest) -> None:
+    def send(self, request: UpdateRequest) -> None:
         headers = {"Authorization": self._authorization, "Content-Type": b"application/json"}
 
         def post() -> http.client.HTTPResponse:
-            self._connection.request("POST", self._path, msgspec.json.encode(offer), headers)
+            body = msgspec.json.encode(request)
+            self._connection.request("POST", self._path, body, {**headers, **protocol.HEADERS})
             return self._connection.getresponse()
 
         with self._explaining():
@@ -66,6 +69,9 @@ class PushClient:
             if (status := self._response.status) != 200:
                 said = self._in_time(lambda: self._response.read(1000)).decode(errors="replace")
                 raise SetupError(f"{self._server} answered {status}; {_REMEDIES.get(status, said)}")
+        version = self._response.getheader(protocol.VERSION_HEADER)
+        if mismatch := protocol.push_mismatch("the server", self.host, version):
+            warn_of_mismatch(mismatch)
 
     def reply(self) -> Routes | Done:
         with self._explaining():
@@ -88,7 +94,7 @@ class PushClient:
         try:
             self.reply()
         except CollectiveTimeoutError:
-            if now() < self._ends_at:  # the server's word, and not its silence
+            if now() < self._ends_at:  # the server reported a timeout, and didn't just stay silent
                 raise
 
     def _in_time(self, call: Callable[[], T]) -> T:

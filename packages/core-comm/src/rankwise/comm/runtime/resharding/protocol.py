@@ -1,10 +1,14 @@
 """What a training rank and a server say over HTTP: one request, answered in lines of JSON.
 
 The server answers with `Routes` and then `Done`, or at any point with `Failure`. A rank that hangs
-up calls the push off. Neither side unpickles anything, here or on the channels.
+up cancels the push. Neither side unpickles anything, here or on the channels.
+
+A trainer and a server are upgraded separately, so this JSON never changes. Each side gives its
+version in a header, which older ones ignore.
 """
 
 from typing import Annotated, Literal
+from urllib.parse import quote
 
 import msgspec
 
@@ -12,8 +16,11 @@ from rankwise.comm.runtime.channels import Address
 from rankwise.comm.runtime.failures import Failure
 from rankwise.comm.runtime.platform import Place
 from rankwise.comm.runtime.resharding.boxes import Box, TransferChunk
+from rankwise.comm.runtime.version import FIRST_RELEASE, VERSION, describe_mismatch
 
 PATH = "/push_weights"
+VERSION_HEADER = "Rankwise-Version"
+HEADERS = {VERSION_HEADER: VERSION or "unknown"}
 MAX_RANKS = 4096
 MAX_SECONDS = 3600.0
 
@@ -33,7 +40,7 @@ class UpdateRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     world_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
     timeout: Annotated[float, msgspec.Meta(gt=0, le=MAX_SECONDS)]
     place: Place
-    holdings: list[ShardMetadata]
+    shards: list[ShardMetadata] = msgspec.field(name="holdings")
 
     def __post_init__(self) -> None:
         if self.rank >= self.world_size:
@@ -46,7 +53,7 @@ class Route(msgspec.Struct, frozen=True):
     rank: int
     name: str
     address: Address
-    parcels: list[TransferChunk]
+    chunks: list[TransferChunk] = msgspec.field(name="parcels")
 
 
 class Routes(msgspec.Struct, frozen=True, tag=True):
@@ -63,3 +70,9 @@ Reply = Routes | Done | Failure
 
 def trainer_name(rank: int) -> str:
     return f"training rank {rank}"
+
+
+def push_mismatch(who: str, hostname: str, header: str | None) -> str | None:
+    """What to say if the other end's version header differs from ours."""
+    version = quote(header or FIRST_RELEASE, safe="+!")[:100]  # it goes into a log
+    return describe_mismatch(who, hostname, None if version == "unknown" else version)

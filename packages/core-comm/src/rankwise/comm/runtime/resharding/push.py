@@ -33,12 +33,12 @@ def push_weights(
         raise ValueError(f"timeout must be above 0 and at most {MAX_SECONDS:g} s, not {timeout!r}")
     held, deadline = local_shards(model), Deadline(timeout)
     with contextlib.closing(PushClient(url, key, timeout)) as server:
-        place, holdings = Place.here(server.host), [holding for holding, _ in held]
-        server.offer(UpdateRequest(*_seat(timeout), timeout, place, holdings))
+        place, shards = Place.here(server.host), [shard for shard, _ in held]
+        server.send(UpdateRequest(*_identity(timeout), timeout, place, shards))
         plan = server.reply()
         assert isinstance(plan, Routes)
         with contextlib.ExitStack() as channels:
-            slabs = [(holding.box, tensor) for holding, tensor in held]
+            slabs = [(shard.box, tensor) for shard, tensor in held]
             try:
                 channels.enter_context(sending(slabs, plan, deadline))
             except (PeerLostError, ClosedError):
@@ -49,10 +49,10 @@ def push_weights(
     return done.version
 
 
-def _seat(timeout: float) -> tuple[str, int, int]:
+def _identity(timeout: float) -> tuple[str, int, int]:
     """The job's name, this rank and the world size.
 
-    The ranks meet at the server and not in a collective, so `timeout` bounds the wait for them
+    The server gathers the ranks, and no collective does, so `timeout` bounds the wait for them
     under any backend. They need only a name in common: the first that is written to their store.
     """
     name = secrets.token_hex(16)

@@ -1,4 +1,4 @@
-"""Both ends of the channels that carry parcels, as raw bytes."""
+"""Both ends of the channels that carry chunks, as raw bytes."""
 
 import contextlib
 import itertools
@@ -31,14 +31,14 @@ Slab = tuple[Box, Tensor]  # a box of some larger tensor, and its values
 
 @contextlib.contextmanager
 def sending(held: Sequence[Slab], plan: Routes, deadline: Deadline) -> Iterator[None]:
-    """Sends every parcel, or stops at the deadline. What is queued goes out during the block."""
+    """Sends every chunk, or stops at the deadline. What is queued goes out during the block."""
     dtype: torch.dtype = getattr(torch, plan.dtype)
     with contextlib.ExitStack() as opened:
         streams = []
         for route in plan.routes:
             writer = open_writer(Peer(route.rank, route.name), route.address)
             opened.callback(writer.close)
-            streams.append(zip(itertools.repeat(writer), _views(held, route.parcels, dtype)))
+            streams.append(zip(itertools.repeat(writer), _views(held, route.chunks, dtype)))
         # In turns, so that the receivers copy at the same time.
         turns = itertools.chain.from_iterable(itertools.zip_longest(*streams))
         for writer, view in filter(None, turns):
@@ -48,11 +48,11 @@ def sending(held: Sequence[Slab], plan: Routes, deadline: Deadline) -> Iterator[
 
 
 def _views(
-    held: Sequence[Slab], parcels: Sequence[TransferChunk], dtype: torch.dtype
+    held: Sequence[Slab], chunks: Sequence[TransferChunk], dtype: torch.dtype
 ) -> Iterator[Tensor]:
-    for parcel in parcels:
-        outer, tensor = held[parcel.held]
-        for piece in pieces(parcel.box, dtype.itemsize):
+    for chunk in chunks:
+        outer, tensor = held[chunk.held]
+        for piece in pieces(chunk.box, dtype.itemsize):
             yield tensor[within(piece, outer)]
 
 
@@ -78,30 +78,30 @@ class ChunkReceiver:
         self.addresses: dict[int, Address] = {}  # by sender
         here = Place.here()
         try:
-            for rank, (there, parcels) in senders.items():
+            for rank, (there, chunks) in senders.items():
                 reader = open_reader(Peer(rank, trainer_name(rank)), here, there, _RING_BYTES)
                 self._readers.append(reader)
                 self.addresses[rank] = reader.address
                 self._arrivals.append(arrival := Future[None]())
                 threading.Thread(
-                    target=self._run, args=(arrival, reader, parcels), daemon=True
+                    target=self._run, args=(arrival, reader, chunks), daemon=True
                 ).start()
         except BaseException:
             self.close()
             raise
 
-    def _run(self, arrival: Future[None], reader: Reader, parcels: Sequence[TransferChunk]) -> None:
+    def _run(self, arrival: Future[None], reader: Reader, chunks: Sequence[TransferChunk]) -> None:
         try:
-            self._fill(reader, parcels)
+            self._fill(reader, chunks)
             arrival.set_result(None)
         except Exception as error:
             # A traceback would keep the tensors' memory until the next garbage collection.
             arrival.set_exception(error.with_traceback(None))
 
-    def _fill(self, reader: Reader, parcels: Sequence[TransferChunk]) -> None:
-        for parcel in parcels:
-            outer, tensor = self._wanted[parcel.wanted]
-            for piece in pieces(parcel.box, tensor.itemsize):
+    def _fill(self, reader: Reader, chunks: Sequence[TransferChunk]) -> None:
+        for chunk in chunks:
+            outer, tensor = self._wanted[chunk.wanted]
+            for piece in pieces(chunk.box, tensor.itemsize):
                 target, frames = tensor[within(piece, outer)], self._take(reader)
                 if [len(frame) for frame in frames] != [target.nbytes]:
                     raise RankwiseError(
