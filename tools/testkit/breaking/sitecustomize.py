@@ -42,7 +42,7 @@ def _check_step(_, step, rows):
 
 _PLANTS = {
     "_worker.sampling": lambda m: _before(m, "sample", lambda _, d, *__: _raise_for(SAMPLER, [d])),
-    "_worker.stage": lambda m: _before(m.Stage, "_sample", _check_step),
+    "_worker.stage": lambda m: _before(m.Worker, "_sample", _check_step),
     "_engine.sequence": lambda m: (
         _before(m.Sequence, "_restraints", lambda s: _raise_for(CHUNK, [s.job.draw], Panic)),
         _before(m.Sequence, "advance", lambda s, _: _raise_for(ADVANCE, [s.job.draw], Panic)),

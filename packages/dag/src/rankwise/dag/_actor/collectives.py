@@ -10,14 +10,14 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
 import torch
 from torch import Tensor
 
 from rankwise.comm import CollectiveMismatchError
-from rankwise.comm.runtime.channels import TensorLayout
+from rankwise.comm.runtime.channels import TensorLayout, decode, encode
 from rankwise.comm.runtime.collectives import GRAPH_NODE, ManagedCommunicator, dtype_code
 from rankwise.comm.runtime.failures import Failure
+from rankwise.comm.runtime.messages import Message
 from rankwise.comm.runtime.tensors import DTYPES, check_storage
 from rankwise.dag._actor.failures import failure_of
 from rankwise.dag._planning.steps import Collective
@@ -26,7 +26,7 @@ from rankwise.dag._planning.steps import Collective
 _COPIED_BYTES = 32 * 1024
 
 
-class Offer(msgspec.Struct, array_like=True):
+class Offer(Message):
     """What one participant brings."""
 
     failure: Failure | None
@@ -40,7 +40,7 @@ class _Sealed(NamedTuple):
 
     @classmethod
     def of(cls, offer: Offer) -> "_Sealed":
-        text = msgspec.msgpack.encode(offer)
+        (text,) = encode(offer)
         digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
         return cls(offer, text, [len(text), digest])
 
@@ -137,7 +137,7 @@ def _exchange(communicator: ManagedCommunicator, own: _Sealed) -> list[Offer] | 
         GRAPH_NODE, array.array("q", own.text.ljust(longest)).tolist()
     )
     return [
-        msgspec.msgpack.decode(array.array("q", words).tobytes()[:size], type=Offer)
+        decode([bytearray(array.array("q", words))[:size]])
         for words, (size, _) in zip(texts, summaries, strict=True)
     ]
 
