@@ -1,5 +1,6 @@
 """The pytest plugin: `--all`, seeded hypothesis, and test code that workers can run."""
 
+import gc
 import os
 import signal
 from pathlib import Path
@@ -24,8 +25,19 @@ def pytest_configure():
     os.environ.pop("RAY_ADDRESS", None)
     # torch's stores look up their host's name, and a lost answer would stall a test for 5 s.
     os.environ.setdefault("RES_OPTIONS", "timeout:1 attempts:5")
-    tools = str(Path(__file__).parent.parent)
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [tools, os.environ.get("PYTHONPATH")]))
+    # Or NumPy's threads spin for a tenth of a second in each new process.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    kit = Path(__file__).parent
+    paths = [kit.parent, kit / "startup", os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that a test's own `gc.collect()` needn't walk all that was imported
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
 
 
 def pytest_collection_modifyitems(config, items):
