@@ -8,6 +8,7 @@ import enum
 import importlib
 import importlib.metadata
 import inspect
+import pickle
 import pkgutil
 import re
 from pathlib import Path
@@ -18,6 +19,25 @@ from rankwise import comm
 
 PACKAGES = ["comm", "dag", "serve", "train"]
 ONLY_RANKWISE_MAKES = {"Work", "CompiledGraph", "ResultRef", "TrainContext"}
+# A pickle names its class by module, and users keep these in their checkpoints and results.
+PICKLED = {
+    "comm._collectives.calls": "ReduceOp",
+    "comm._errors": "ClosedError CollectiveMismatchError CollectiveTimeoutError "
+    "PeerLostError RankwiseError",
+    "comm.devices._layout": "WorkerMetadata",
+    "serve._llm": "CompletionOutput Logprob RequestOutput",
+    "serve._params": "SamplingParams StructuredOutputsParams",
+    "train._backends.jax_cluster": "JaxConfig",
+    "train._backends.tensorflow_cluster": "TensorflowConfig",
+    "train._backends.torch_group": "TorchConfig",
+    "train._config": "CheckpointConfig FailureConfig RunConfig ScalingConfig",
+    "train._data.sampler": "ResumableSampler",
+    "train._errors": "InactiveWorkerGroupError TrainBackendError "
+    "TrainingFailedError TrainingWorkerError",
+    "train._result": "Result",
+    "train._storage.checkpoint": "Checkpoint",
+    "train._worker.api": "CheckpointUploadMode",
+}
 
 
 def is_public(name):
@@ -101,6 +121,12 @@ def test_all_errors_are_of_one_family():
     errors = [getattr(m, name) for m in modules for name in m.__all__ if name.endswith("Error")]
     assert errors
     assert all(issubclass(error, comm.RankwiseError) for error in errors)
+
+
+def test_released_pickles_still_find_their_classes():
+    for module, names in PICKLED.items():
+        for name in names.split():
+            assert pickle.loads(f"crankwise.{module}\n{name}\n.".encode()).__name__ == name
 
 
 if __name__ == "__main__":
