@@ -20,7 +20,7 @@ from gpu_check.stages import STAGES, Stage, seconds_for, why_not
 from testkit import processes
 
 COMMAND = ROOT / "tools/gpu-check"
-NO_CARD = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def stage(name, source, **fields):
@@ -55,7 +55,7 @@ def test_a_stage_that_fails_crashes_or_hangs_costs_only_itself(tmp_path, monkeyp
         stage("fails", "raise ValueError('```\\n# no heading')"),
         stage("crashes", "import ctypes; ctypes.string_at(0)"),
         stage("hangs", hang),
-        Stage("card only", 1, ("-c", "")),
+        Stage("GPU only", 1, ("-c", "")),
         stage("measures", "print('12 tokens a second')", stand_in="a double", has_figures=True),
     ]
     monkeypatch.setattr(
@@ -68,7 +68,7 @@ def test_a_stage_that_fails_crashes_or_hangs_costs_only_itself(tmp_path, monkeyp
         "fails": "FAILED",
         "crashes": "CRASHED",
         "hangs": "TIMED OUT",
-        "card only": "not run",
+        "GPU only": "not run",
         "measures": "rehearsed",
     }
     assert f"torch: {torch.__version__}" in section(tmp_path, "Versions")
@@ -103,16 +103,16 @@ def test_a_skipped_test_proves_nothing():
     assert result.is_fault
 
 
-def test_one_card_is_enough_for_all_but_the_allreduce_benchmark():
+def test_one_gpu_is_enough_for_all_but_the_allreduce_benchmark():
     assert [each.name for each in STAGES if why_not(each, 1, False)] == ["benchmark: allreduce"]
     assert not any(why_not(each, 2, False) for each in STAGES)
 
 
-def test_every_stage_selects_tests_that_need_no_more_than_one_card():
+def test_every_stage_selects_tests_that_need_no_more_than_one_gpu():
     selections = [
-        (each.name, arguments is each.on_card, list(arguments[2:]))
+        (each.name, arguments is each.on_gpu, list(arguments[2:]))
         for each in STAGES
-        for arguments in (each.on_card, each.rehearsal)
+        for arguments in (each.on_gpu, each.rehearsal)
         if arguments and arguments[1] == "pytest"
     ]
     source = f"""
@@ -127,13 +127,13 @@ def test_every_stage_selects_tests_that_need_no_more_than_one_card():
     """
     result = processes.run(processes.python(source), cwd=ROOT, env=environment_with(None))
     found = ast.literal_eval(result.stdout.splitlines()[-1])
-    for (name, is_on_card, _), tests in zip(selections, found, strict=True):
+    for (name, is_on_gpu, _), tests in zip(selections, found, strict=True):
         assert tests, name
-        assert all(("gpu" in marks) == is_on_card and "multi_gpu" not in marks for marks in tests)
+        assert all(("gpu" in marks) == is_on_gpu and "multi_gpu" not in marks for marks in tests)
 
 
-def test_without_a_card_it_says_so_and_claims_nothing(tmp_path):
-    result = processes.run([sys.executable, COMMAND], cwd=tmp_path, env=NO_CARD)
+def test_without_a_gpu_it_says_so_and_claims_nothing(tmp_path):
+    result = processes.run([sys.executable, COMMAND], cwd=tmp_path, env=NO_GPU)
     assert result.returncode == 2
     assert "torch sees no GPU" in result.stderr
     verdicts = table(tmp_path / "gpu-check")

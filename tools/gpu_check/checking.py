@@ -16,7 +16,7 @@ _LEAST_SECONDS = 1.0
 
 
 def environment_with(packages: Path | None) -> dict[str, str]:
-    """No stage may reach a hub or a Ray cluster, nor take Triton's interpreter for a card."""
+    """No stage may reach a hub or a Ray cluster, nor take Triton's interpreter for a GPU."""
     unwanted = ("RAY_ADDRESS", "TRITON_INTERPRET", "PYTEST_ADDOPTS")
     paths = [packages, ROOT / "tools", os.environ.get("PYTHONPATH")]
     return {name: value for name, value in os.environ.items() if name not in unwanted} | {
@@ -36,7 +36,7 @@ class Check:
         self._deadline = deadline - processes.ENDING_SECONDS
         self._versions: dict[str, object] = {}
         self.results: dict[str, Result] = {}
-        self.cards = 0
+        self.gpus = 0
         (out / "log.txt").write_text("")
 
     def run(self, stages: Sequence[Stage]) -> None:
@@ -44,8 +44,8 @@ class Check:
             *(Result(each, NOT_RUN, "the check ended first") for each in [_MACHINE, *stages])
         )
         self._find_versions(stages)
-        refusals = {each.name: why_not(each, self.cards, self._is_rehearsal) for each in stages}
-        if not (self.cards or self._is_rehearsal):
+        refusals = {each.name: why_not(each, self.gpus, self._is_rehearsal) for each in stages}
+        if not (self.gpus or self._is_rehearsal):
             refusals[stages[0].name] = None  # it may say why there is none
         self._note(*(Result(each, NOT_RUN, why) for each in stages if (why := refusals[each.name])))
         waiting = [each for each in stages if not refusals[each.name]]
@@ -56,7 +56,7 @@ class Check:
         if run := self._run_one(_MACHINE, later):
             lines = [line for line in run.stdout.splitlines() if line.startswith('["')]
             self._versions = dict(map(json.loads, lines))
-            self.cards = int(str(self._versions.get("GPUs", 0)))
+            self.gpus = int(str(self._versions.get("GPUs", 0)))
 
     def _run_one(self, stage: Stage, later: Sequence[Stage]) -> processes.Run | None:
         seconds = seconds_for(stage, later, self._deadline - time.monotonic())
@@ -64,7 +64,7 @@ class Check:
             self._note(Result(stage, "OUT OF TIME", "the earlier stages took all of it"))
             return None
         print(f"{stage.name}: ", end="", flush=True)
-        arguments = (self._is_rehearsal and stage.rehearsal) or stage.on_card
+        arguments = (self._is_rehearsal and stage.rehearsal) or stage.on_gpu
         run = processes.run([sys.executable, *arguments], self._environment, seconds)
         with (self._out / "log.txt").open("a", encoding="utf-8") as log:
             log.write(f"===== {stage.name}\n{run.stdout}\n{run.stderr}\n")

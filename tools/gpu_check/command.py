@@ -55,7 +55,7 @@ def _check(options: argparse.Namespace, packages: Path) -> int:
     finally:
         results = list(check.results.values())
         print(f"\n{report.summary(results, options.rehearse)} See {options.out / 'report.md'}")
-    if not (check.cards or options.rehearse):
+    if not (check.gpus or options.rehearse):
         print(
             "torch sees no GPU; check nvidia-smi and torch's build, or give --rehearse",
             file=sys.stderr,

@@ -21,10 +21,10 @@ Arguments = Sequence[str]  # Python's
 class Stage:
     name: str
     usual_seconds: float  # an estimate
-    on_card: Arguments
+    on_gpu: Arguments
     rehearsal: Arguments | None = None
     stand_in: str = ""  # what a rehearsal runs on, if that is not the real thing
-    cards: int = 1
+    gpus: int = 1
     has_figures: bool = False  # on its standard output
 
 
@@ -33,30 +33,30 @@ def _pytest(marks: str, names: str, *files: str) -> Arguments:
     return ("-m", "pytest", *options, "-pno:cacheprovider", "-m", marks, "-k", names, *files)
 
 
-def _on_card(names: str, *files: str) -> Arguments:
+def _on_gpu(names: str, *files: str) -> Arguments:
     return _pytest("gpu", names, *files)
 
 
-def _off_card(names: str, *files: str) -> Arguments:
+def _off_gpu(names: str, *files: str) -> Arguments:
     return _pytest("not gpu and not multi_gpu", names, *files)
 
 
 def _both(name: str, seconds: float, stand_in: str, names: str, *files: str) -> Stage:
-    """For tests that have a form for a card and one for a machine without."""
-    return Stage(name, seconds, _on_card(names, *files), _off_card(names, *files), stand_in)
+    """For tests that have a form for a GPU and one for a machine without."""
+    return Stage(name, seconds, _on_gpu(names, *files), _off_gpu(names, *files), stand_in)
 
 
-def _benchmark(part: str, seconds: float, cards: int) -> Stage:
+def _benchmark(part: str, seconds: float, gpus: int) -> Stage:
     common = (_BENCHMARK, "--only", part, "--rounds", "1", "--without-vllm")
     stand_in = "a tiny shape on the CPU, so its figures mean nothing"
     rehearsal = (*common, "--rehearse")
-    return Stage(f"benchmark: {part}", seconds, common, rehearsal, stand_in, cards, True)
+    return Stage(f"benchmark: {part}", seconds, common, rehearsal, stand_in, gpus, True)
 
 
 def _training(name: str, strategy: str) -> Stage:
-    on_card = _on_card(f"test_gpus_train and {strategy}", _TRAIN)
-    rehearsal = _off_card(f"test_cpus_train and {strategy}", _TRAIN)
-    return Stage(name, 25, on_card, rehearsal, "CPUs, not NCCL")
+    on_gpu = _on_gpu(f"test_gpus_train and {strategy}", _TRAIN)
+    rehearsal = _off_gpu(f"test_cpus_train and {strategy}", _TRAIN)
+    return Stage(name, 25, on_gpu, rehearsal, "CPUs, not NCCL")
 
 
 _COLLECTIVES = "nccl and (uneven_splits or keep_their_order or same_bits or half_types or overlap)"
@@ -87,7 +87,7 @@ STAGES = [
     Stage(
         "NCCL: capture, a death, and host memory",
         20,
-        _on_card("test_", f"{_COMM}/test_gpu_workers.py", f"{_COMM}/test_streams.py"),
+        _on_gpu("test_", f"{_COMM}/test_gpu_workers.py", f"{_COMM}/test_streams.py"),
     ),
     _both("compiled graphs", 20, _DOUBLES, _GRAPHS, "packages/dag/tests/test_gpu_graphs.py"),
     _training("DDP", "ddp"),
@@ -95,20 +95,20 @@ STAGES = [
     Stage(
         "layouts of several ranks",
         45,
-        _on_card("2-2-False or 2-1-False", f"{_SERVE}/test_gpu_engine.py"),
-        _off_card("2-2-False", f"{_SERVE}/test_gpu_engine.py"),
+        _on_gpu("2-2-False or 2-1-False", f"{_SERVE}/test_gpu_engine.py"),
+        _off_gpu("2-2-False", f"{_SERVE}/test_gpu_engine.py"),
         _INTERPRETER,
     ),
-    _benchmark("serve", 80, cards=1),
-    _benchmark("allreduce", 15, cards=2),
+    _benchmark("serve", 80, gpus=1),
+    _benchmark("allreduce", 15, gpus=2),
 ]
 
 
-def why_not(stage: Stage, cards: int, is_rehearsal: bool) -> str | None:
+def why_not(stage: Stage, gpus: int, is_rehearsal: bool) -> str | None:
     if is_rehearsal:
         return "needs a GPU" if stage.rehearsal is None else None
-    if cards < stage.cards:
-        return f"needs {stage.cards} GPU(s), and torch sees {cards}"
+    if gpus < stage.gpus:
+        return f"needs {stage.gpus} GPU(s), and torch sees {gpus}"
     return None
 
 
