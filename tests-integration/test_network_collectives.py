@@ -51,8 +51,8 @@ def reduce_for_ever(c):
 
 
 def test_collectives_work_across_ray_nodes_and_name_the_rank_that_is_cut_off(tmp_path):
-    def work(invitation):
-        exercise(c := join(invitation))
+    def work(info):
+        exercise(c := join(info))
         c.barrier()
         (tmp_path / f"{c.rank} {c.backend} {os.uname().nodename}").touch()
         reduce_for_ever(c)
@@ -60,9 +60,9 @@ def test_collectives_work_across_ray_nodes_and_name_the_rank_that_is_cut_off(tmp
     def drive():
         hosts = [{"host": f"host-{n}"} for n in (0, 1, 0)]
         with comm.WorkerGroup(3, label_selector=hosts) as group:
-            meeting = RendezvousServer([worker.place for worker in group.workers])
-            seats = zip(group.workers, meeting.new_group(3), strict=True)
-            yield timed_failure(gather, [w.execute_async(work, seat) for w, seat in seats])
+            server = RendezvousServer([worker.place for worker in group.workers])
+            ranks = zip(group.workers, server.new_group(3), strict=True)
+            yield timed_failure(gather, [w.execute_async(work, info) for w, info in ranks])
 
     with network(2) as net:
         net.start_ray(1, 1)
@@ -163,9 +163,9 @@ def test_a_cut_before_a_group_forms_names_the_peer():
         hosts = [{"host": f"host-{n}"} for n in range(2)]
         with comm.WorkerGroup(2, label_selector=hosts) as group:
             yield
-            meeting = RendezvousServer([worker.place for worker in group.workers])
-            seat = meeting.new_group(2, timeout=5)[0]
-            yield group.workers[0].execute_async(join, seat).exception()
+            server = RendezvousServer([worker.place for worker in group.workers])
+            info = server.new_group(2, timeout=5)[0]
+            yield group.workers[0].execute_async(join, info).exception()
             yield group.workers[1].execute_async(os.getpid).exception()
 
     with network(2) as net:

@@ -1,4 +1,4 @@
-"""Serving's GPU code in a worker: on a card, or on CPU tensors under Triton's interpreter.
+"""Serving's GPU code in a worker: on a GPU, or on CPU tensors under Triton's interpreter.
 
 Triton decides between the two when it is imported, so no test imports it in pytest's own process.
 """
@@ -42,7 +42,7 @@ def gpu_worker(place):
 def _on_device(place, function, *args):
     if place == "card":
         return function(torch.device("cuda", torch.cuda.current_device()), *args)
-    if place == "compiler":  # neither interpreted nor on a card
+    if place == "compiler":  # neither interpreted nor on a GPU
         return function(torch.device("meta"), *args)
     torch.set_num_threads(1)
     with poisoned_memory(), recorded_graphs():

@@ -21,7 +21,7 @@ ON_GPUS = pytest.param("nccl on GPUs", marks=pytest.mark.gpu)
 
 
 def pass_for_another_host(name=None):
-    """NCCL lets ranks share a card if it takes them to be on different hosts."""
+    """NCCL lets ranks share a GPU if it takes them to be on different hosts."""
     os.environ.update(NCCL_HOSTID=f"host-{name or os.getpid()}", NCCL_SOCKET_IFNAME="lo")
 
 
@@ -42,18 +42,18 @@ def start_ranks(workers, backend, function, *args, timeout=60, nodes=None):
     count = {"gloo": size, "hierarchical": 2}.get(backend, 1)
     nodes = nodes or [rank % count for rank in range(size)]
     on_gpus = backend == ON_GPUS.values[0]
-    meeting = RendezvousServer([worker.place for worker in workers])
+    server = RendezvousServer([worker.place for worker in workers])
     futures = [
-        worker.execute_async(_run, invitation, node, on_gpus, timeout, function, args)
-        for worker, invitation, node in zip(
+        worker.execute_async(_run, info, node, on_gpus, timeout, function, args)
+        for worker, info, node in zip(
             workers,
-            meeting.new_group(size, "nccl" if on_gpus else backend, 60),
+            server.new_group(size, "nccl" if on_gpus else backend, 60),
             nodes,
             strict=True,
         )
     ]
     for future in futures:
-        future.meeting = meeting  # its store must outlive the ranks' calls
+        future.server = server  # its store must outlive the ranks' calls
     return futures
 
 
@@ -61,15 +61,15 @@ def on_ranks(workers, backend, function, *args, **options):
     return gather(start_ranks(workers, backend, function, *args, **options))
 
 
-def _run(invitation, node, on_gpus, timeout, function, args):
+def _run(info, node, on_gpus, timeout, function, args):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, RANKWISE_NODE_ID=f"node-{node}"))
         if on_gpus:
-            torch.cuda.set_device(invitation.rank % torch.cuda.device_count())
+            torch.cuda.set_device(info.rank % torch.cuda.device_count())
             stack.enter_context(torch.device("cuda"))
-        elif invitation.backend == "nccl":
+        elif info.backend == "nccl":
             stack.enter_context(pretend.gpus())
-            torch.cuda.set_device(invitation.rank)
-        communicator = stack.enter_context(join(invitation))
+            torch.cuda.set_device(info.rank)
+        communicator = stack.enter_context(join(info))
         communicator.watch.timeout = timeout  # only now, or a slow start would use it up
         return function(communicator, *args)

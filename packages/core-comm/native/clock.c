@@ -45,12 +45,12 @@ static void in_child(void) {
 }
 static void follow_forks(void) { pthread_atfork(before_fork, in_parent, in_child); }
 
-/* If no thread can be had, all time counts, and the next reading tries again. */
+/* If the thread can't be started, suspensions count too, and the next reading tries again. */
 static void start_ticking(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, follow_forks);
 
-    /* The thread inherits this mask, so that it takes no signal that should wake another. */
+    /* The thread inherits this mask, so that it takes no signal meant to wake another thread. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -66,7 +66,7 @@ static void start_ticking(void) {
 }
 
 FASTCALL(py_now) {
-    (void)module, (void)args;
+    (void)args;
     if (!has_arity(nargs, 0)) return NULL;
     int64_t reading = read_clock();
     if (!is_ticking) start_ticking(); /* the GIL lets only one thread get here */

@@ -8,9 +8,9 @@
 #include <time.h>
 #include <unistd.h>
 
-/* Spinning wins when the peer has a core of its own, and yielding when it needs ours. A sleep
- * costs tens of microseconds to end, so it starts only once that no longer matters. */
-enum { SPINS_ALONE = 512, WAITS_PER_LOOK = 64 };
+/* Spinning is fastest when the peer has its own core, and yielding when it needs ours. Waking from
+ * a sleep takes tens of microseconds, so we sleep only once that is small beside the wait. */
+enum { SPINS_ALONE = 512, WAITS_PER_SAMPLE = 64 };
 static const double YIELD_SECONDS = 200e-6;
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the futex is the counter's low half");
@@ -39,14 +39,14 @@ void counter_raise(counter_t *counter, uint64_t value) {
     if (atomic_load(&counter->sleepers)) counter_wake(counter);
 }
 
-/* Whether this thread has lately had its core to itself: few of its yields found another to run. */
+/* Whether this thread recently had its core to itself, going by its context switches. */
 static bool is_alone(void) {
     static _Thread_local struct { long switches; unsigned waits; bool alone; } seen;
-    if (++seen.waits % WAITS_PER_LOOK == 0) {
+    if (++seen.waits % WAITS_PER_SAMPLE == 0) {
         struct rusage usage;
         getrusage(RUSAGE_THREAD, &usage);
         long switches = usage.ru_nivcsw + usage.ru_nvcsw;
-        seen.alone = switches - seen.switches < WAITS_PER_LOOK / 8;
+        seen.alone = switches - seen.switches < WAITS_PER_SAMPLE / 8;
         seen.switches = switches;
     }
     return seen.alone;

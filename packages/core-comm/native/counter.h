@@ -15,7 +15,7 @@ static inline uint64_t counter_value(counter_t *counter) {
 
 void counter_raise(counter_t *counter, uint64_t value);
 
-/* Ends every sleep on the counter, so that the sleepers look around. */
+/* Wakes every sleeper, so that each can check for an abort or a closed channel. */
 void counter_wake(counter_t *counter);
 
 /* Spins, yields, then sleeps once. Returns whether the counter reached `target`; it may give up

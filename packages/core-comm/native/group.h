@@ -10,13 +10,13 @@
 
 enum { GROUP_HEADER_BYTES = 128, SLOT_HEADER_BYTES = 128, MAX_RANKS = 512 };
 
-/* Mirrors `Kind` in `_collectives/calls.py`. */
+/* Mirrors the kinds of call in `_collectives/calls.py`. */
 enum {
     ALLREDUCE, REDUCESCATTER, REDUCE, ALLGATHER, BROADCAST, ALLTOALL, BARRIER, ALLTOALL_SIZES, SPLIT,
     GRAPH_NODE, KIND_COUNT
 };
 
-/* What a rank believes it is doing. `count` is the elements that one rank gives another. */
+/* The signature that ranks compare. `count` is the elements that one rank gives another. */
 typedef struct {
     uint64_t count;
     uint32_t root;
@@ -38,15 +38,15 @@ typedef struct group {
     uint64_t round;
     call_t call;
     bool mismatched;
-    /* Called whenever a wait gives up. Returns false to end the operation. */
+    /* Called after each pause of a wait. Returns false to end the operation. */
     bool (*keep_waiting)(struct group *);
-    double slice_seconds;
+    double pause_seconds;
 } group_t;
 
-/* Where one peer's share of an all-to-all lies, in bytes. */
+/* Where one peer's slice of an all-to-all lies, in bytes. */
 typedef struct {
     uint64_t send_offset, send_size, recv_offset, recv_size;
-} share_t;
+} peer_slice_t;
 
 static inline slot_t *group_slot(const group_t *group, int rank, uint64_t round) {
     size_t index = 2 * (size_t)rank + round % 2;
@@ -56,4 +56,4 @@ static inline slot_t *group_slot(const group_t *group, int rank, uint64_t round)
 
 /* Carries out `group->call`. Returns false if calls differ or a wait was given up. */
 bool group_run(group_t *group, const char *send, char *recv, size_t element_bytes,
-               const share_t *shares);
+               const peer_slice_t *slices);

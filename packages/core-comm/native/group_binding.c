@@ -19,7 +19,7 @@ static void release(PyObject *capsule) {
     PyMem_Free(handle);
 }
 
-/* Python decides: it knows the deadline and the peers, and raises to end the wait. */
+/* Calls `on_wait`, which knows the deadline and the peers' health, and raises to end the wait. */
 static bool ask_python(group_t *group) {
     handle_t *handle = (handle_t *)group;
     PyEval_RestoreThread(handle->thread);
@@ -31,11 +31,10 @@ static bool ask_python(group_t *group) {
 }
 
 FASTCALL(py_group_open) {
-    (void)module;
     if (!has_arity(nargs, 5)) return NULL;
     long rank = PyLong_AsLong(args[1]), size = PyLong_AsLong(args[2]);
     size_t slot_bytes = PyLong_AsSize_t(args[3]);
-    double slice_seconds = PyFloat_AsDouble(args[4]);
+    double pause_seconds = PyFloat_AsDouble(args[4]);
     if (PyErr_Occurred()) return NULL;
     if (size > MAX_RANKS)
         return PyErr_Format(PyExc_ValueError, "at most %d ranks can share a host", MAX_RANKS);
@@ -55,13 +54,12 @@ FASTCALL(py_group_open) {
     } else {
         handle->group = (group_t){.memory = handle->memory.buf, .rank = (int)rank, .size = (int)size,
                                   .slot_bytes = slot_bytes, .keep_waiting = ask_python,
-                                  .slice_seconds = slice_seconds};
+                                  .pause_seconds = pause_seconds};
     }
     return capsule;
 }
 
 FASTCALL(py_group_wake) {
-    (void)module;
     handle_t *handle = has_arity(nargs, 1) ? unwrap(args[0]) : NULL;
     if (!handle) return NULL;
     for (int slot = 0; slot < 2 * handle->group.size; slot++)
@@ -70,7 +68,6 @@ FASTCALL(py_group_wake) {
 }
 
 FASTCALL(py_group_calls) {
-    (void)module;
     handle_t *handle = has_arity(nargs, 1) ? unwrap(args[0]) : NULL;
     if (!handle) return NULL;
     group_t *group = &handle->group;
@@ -87,7 +84,6 @@ FASTCALL(py_group_calls) {
 }
 
 FASTCALL(py_collective) {
-    (void)module;
     handle_t *handle = has_arity(nargs, 11) ? unwrap(args[0]) : NULL;
     if (!handle) return NULL;
     group_t *group = &handle->group;
@@ -96,13 +92,13 @@ FASTCALL(py_collective) {
     long type = PyLong_AsLong(args[4]), op = PyLong_AsLong(args[5]), root = PyLong_AsLong(args[6]);
     size_t element = PyLong_AsSize_t(args[7]);
     char *send = PyLong_AsVoidPtr(args[8]), *recv = PyLong_AsVoidPtr(args[9]);
-    const share_t *shares = kind == ALLTOALL ? (const share_t *)PyBytes_AsString(args[10]) : NULL;
+    const peer_slice_t *slices = kind == ALLTOALL ? (const peer_slice_t *)PyBytes_AsString(args[10]) : NULL;
     if (PyErr_Occurred()) return NULL;
     if (kind < 0 || kind >= KIND_COUNT || root < 0 || root >= group->size || !element ||
         (kind <= REDUCE && !can_reduce(type, op)) ||
-        (shares && (size_t)PyBytes_Size(args[10]) != sizeof *shares * (size_t)group->size))
+        (slices && (size_t)PyBytes_Size(args[10]) != sizeof *slices * (size_t)group->size))
         return PyErr_Format(PyExc_ValueError, "no such collective");
-    if (count && !shares && (!send || !recv))
+    if (count && !slices && (!send || !recv))
         return PyErr_Format(PyExc_ValueError, "the tensor has no memory of its own");
     if (handle->on_wait)
         return PyErr_Format(PyExc_RuntimeError, "two threads are in a collective on one "
@@ -111,7 +107,7 @@ FASTCALL(py_collective) {
     group->call = (call_t){count, (uint32_t)root, (uint16_t)kind, (uint8_t)type, (uint8_t)op};
     handle->on_wait = args[1];
     handle->thread = PyEval_SaveThread();
-    bool done = group_run(group, send, recv, element, shares);
+    bool done = group_run(group, send, recv, element, slices);
     PyEval_RestoreThread(handle->thread);
     handle->on_wait = NULL;
     return PyErr_Occurred() ? NULL : PyBool_FromLong(done);

@@ -6,8 +6,7 @@
 #include "group.h"
 #include "ring.h"
 
-static FASTCALL(py_memory_at) {
-    (void)module;
+FASTCALL(py_memory_at) {
     if (!has_arity(nargs, 2)) return NULL;
     char *address = PyLong_AsVoidPtr(args[0]);
     Py_ssize_t size = PyLong_AsSsize_t(args[1]);
@@ -17,23 +16,16 @@ static FASTCALL(py_memory_at) {
     return PyMemoryView_FromMemory(address, size, PyBUF_WRITE);
 }
 
-static FASTCALL(py_die_with_parent) {
-    (void)module, (void)args;
+FASTCALL(py_die_with_parent) {
+    (void)args;
     if (!has_arity(nargs, 0)) return NULL;
     if (prctl(PR_SET_PDEATHSIG, SIGKILL)) return PyErr_SetFromErrno(PyExc_OSError);
     Py_RETURN_NONE;
 }
 
-#define METHOD(name) {#name, (PyCFunction)(void (*)(void))py_##name, METH_FASTCALL, NULL}
+#define METHOD(name) {#name, (PyCFunction)(void (*)(void))py_##name, METH_FASTCALL, NULL},
 
-static PyMethodDef methods[] = {
-    METHOD(ring_write), METHOD(ring_read), METHOD(ring_has_room), METHOD(ring_has_message),
-    METHOD(ring_spill), METHOD(ring_read_spilled), METHOD(ring_read_onto),
-    METHOD(ring_wake), METHOD(group_open), METHOD(group_wake), METHOD(group_calls),
-    METHOD(collective), METHOD(reduce), METHOD(memory_at), METHOD(die_with_parent),
-    METHOD(now),
-    {NULL, NULL, 0, NULL},
-};
+static PyMethodDef methods[] = {FOR_EACH_FUNCTION(METHOD){NULL, NULL, 0, NULL}};
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native",
                                         .m_methods = methods};

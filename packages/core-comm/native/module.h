@@ -3,22 +3,17 @@
 #include <Python.h>
 #include <stdbool.h>
 
-#define FASTCALL(name) PyObject *name(PyObject *module, PyObject *const *args, Py_ssize_t nargs)
+#define FASTCALL(name) \
+    PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t nargs)
 
-FASTCALL(py_ring_write);
-FASTCALL(py_ring_read);
-FASTCALL(py_ring_read_onto);
-FASTCALL(py_ring_spill);
-FASTCALL(py_ring_read_spilled);
-FASTCALL(py_ring_has_room);
-FASTCALL(py_ring_has_message);
-FASTCALL(py_ring_wake);
-FASTCALL(py_group_open);
-FASTCALL(py_group_wake);
-FASTCALL(py_group_calls);
-FASTCALL(py_collective);
-FASTCALL(py_reduce);
-FASTCALL(py_now);
+/* Function `name` is defined as `FASTCALL(py_name)`, and module.c exports it. */
+#define FOR_EACH_FUNCTION(X)                                                                  \
+    X(ring_write) X(ring_read) X(ring_read_onto) X(ring_spill) X(ring_read_spilled)           \
+    X(ring_has_room) X(ring_has_message) X(ring_wake) X(group_open) X(group_wake)             \
+    X(group_calls) X(collective) X(reduce) X(memory_at) X(die_with_parent) X(now)
+
+#define DECLARE(name) FASTCALL(py_##name);
+FOR_EACH_FUNCTION(DECLARE)
 
 static inline bool has_arity(Py_ssize_t given, Py_ssize_t wanted) {
     if (given != wanted) PyErr_Format(PyExc_TypeError, "expected %zd arguments", wanted);

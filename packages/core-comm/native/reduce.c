@@ -96,7 +96,6 @@ void reduce(void *result, const void *const *sources, int source_count, size_t c
 }
 
 FASTCALL(py_reduce) {
-    (void)module;
     if (!has_arity(nargs, 5)) return NULL;
     void *result = PyLong_AsVoidPtr(args[0]);
     Py_ssize_t source_count = PyList_Size(args[1]);

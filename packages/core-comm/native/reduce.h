@@ -3,7 +3,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* Both lists mirror `_collectives/calls.py`. */
+/* These mirror ReduceOp in `_collectives/calls.py`, and the dtypes in `runtime/tensors.py`. */
 enum { OP_SUM, OP_PRODUCT, OP_MIN, OP_MAX, OP_AVG, OP_COUNT };
 enum { F32, F64, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64, BOOL, REDUCIBLE_TYPES };
 

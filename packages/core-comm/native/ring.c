@@ -55,7 +55,6 @@ static bool has_room(ring_t *ring, uint64_t size, double seconds) {
 }
 
 FASTCALL(py_ring_has_room) {
-    (void)module;
     if (!has_arity(nargs, 3)) return NULL;
     size_t size = PyLong_AsSize_t(args[1]);
     double seconds = PyFloat_AsDouble(args[2]);
@@ -112,7 +111,6 @@ static void write_frames(ring_t *ring, frames_t *frames, uint64_t piece) {
 }
 
 FASTCALL(py_ring_write) {
-    (void)module;
     if (!has_arity(nargs, 3)) return NULL;
     double seconds = PyFloat_AsDouble(args[2]);
     ring_t ring;
@@ -133,7 +131,6 @@ FASTCALL(py_ring_write) {
 
 /* One call, so that no exception can come between a marker and its message. */
 FASTCALL(py_ring_spill) {
-    (void)module;
     if (!has_arity(nargs, 6)) return NULL;
     uint64_t marker[4] = {PyLong_AsSize_t(args[3]), PyLong_AsSize_t(args[4])};
     double seconds = PyFloat_AsDouble(args[5]);
@@ -145,12 +142,12 @@ FASTCALL(py_ring_spill) {
     if (ring_borrow(&spill, args[1])) {
         if (frames_borrow(&frames, args[2])) {
             marker[2] = counter_value(&spill.header->written), marker[3] = frames.count;
-            frames_t note = {.few = {{.buf = marker}, {.buf = marker, .len = sizeof marker}}, .count = 2};
-            note.items = note.few;
+            frames_t mark = {.few = {{.buf = marker}, {.buf = marker, .len = sizeof marker}}, .count = 2};
+            mark.items = mark.few;
             bool can = frames.message_bytes <= spill.capacity &&
                        has_room(&ring, 3 * sizeof(uint64_t) + sizeof marker, seconds) &&
                        has_room(&spill, frames.message_bytes, seconds);
-            if (can) write_frames(&ring, &note, UINT64_MAX), write_frames(&spill, &frames, SPILL_PIECE);
+            if (can) write_frames(&ring, &mark, UINT64_MAX), write_frames(&spill, &frames, SPILL_PIECE);
             result = PyBool_FromLong(can);
             frames_release(&frames);
         }
@@ -160,7 +157,7 @@ FASTCALL(py_ring_spill) {
     return result;
 }
 
-/* Goes on from wherever an earlier call stopped, which `frames` and the ring's counter record. */
+/* Resumes where an earlier call stopped, which `frames` and the ring's counter record. */
 static bool read_spilled(ring_t *ring, PyObject *frames, uint64_t position, Py_ssize_t count, double seconds) {
     counter_t *written = &ring->header->written, *consumed = &ring->header->consumed;
     position += sizeof(uint64_t);
@@ -189,7 +186,6 @@ static bool read_spilled(ring_t *ring, PyObject *frames, uint64_t position, Py_s
 }
 
 FASTCALL(py_ring_read_spilled) {
-    (void)module;
     if (!has_arity(nargs, 5)) return NULL;
     uint64_t position = PyLong_AsSize_t(args[2]);
     Py_ssize_t count = PyLong_AsSsize_t(args[3]);
@@ -206,7 +202,6 @@ static bool has_message(ring_t *ring, double seconds) {
 }
 
 FASTCALL(py_ring_has_message) {
-    (void)module;
     if (!has_arity(nargs, 2)) return NULL;
     double seconds = PyFloat_AsDouble(args[1]);
     ring_t ring;
@@ -239,7 +234,6 @@ static PyObject *read_frames(ring_t *ring, double seconds, PyObject *into, Py_bu
 }
 
 FASTCALL(py_ring_read) {
-    (void)module;
     if (!has_arity(nargs, 3)) return NULL;
     double seconds = PyFloat_AsDouble(args[1]);
     ring_t ring;
@@ -259,7 +253,6 @@ FASTCALL(py_ring_read) {
 
 /* One call, so that no exception can come between reading a message and keeping it. */
 FASTCALL(py_ring_read_onto) {
-    (void)module;
     if (!has_arity(nargs, 3)) return NULL;
     double seconds = PyFloat_AsDouble(args[1]);
     ring_t ring;
@@ -271,7 +264,6 @@ FASTCALL(py_ring_read_onto) {
 }
 
 FASTCALL(py_ring_wake) {
-    (void)module;
     ring_t ring;
     if (!has_arity(nargs, 1) || !ring_borrow(&ring, args[0])) return NULL;
     counter_wake(&ring.header->written);

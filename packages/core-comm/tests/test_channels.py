@@ -17,10 +17,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwise import comm
+from rankwise.comm.runtime.channels.base import Peer
 from rankwise.comm.runtime.channels.codec import decode, encode, snapshot
-from rankwise.comm.runtime.channels.ends import Peer
+from rankwise.comm.runtime.channels.factory import open_writer
 from rankwise.comm.runtime.channels.network import NetworkAddress, NetworkReader
-from rankwise.comm.runtime.channels.opening import open_writer
 from rankwise.comm.runtime.channels.ring import RingReader
 from rankwise.comm.runtime.messages import Message
 from testkit.values import assert_identical, awkward_values

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from rankwise import comm
-from rankwise.comm.runtime.channels.ends import Peer
+from rankwise.comm.runtime.channels.base import Peer
+from rankwise.comm.runtime.channels.factory import open_writer
 from rankwise.comm.runtime.channels.network import NetworkAddress
-from rankwise.comm.runtime.channels.opening import open_writer
 from rankwise.comm.runtime.platform.shared_memory import Segment, SegmentAddress, _memfd_create
 from rankwise.comm.runtime.workers.ray.ray_runtime import private_cluster
 from testkit import processes

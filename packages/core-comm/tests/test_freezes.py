@@ -114,13 +114,13 @@ def test_a_broken_communicator_leaves_no_thread_in_gloo(group):
 
     def work(c):
         if c.rank == 1:
-            c._transport.mover.collective = lambda *_: freeze()
+            c._transport.backend.collective = lambda *_: freeze()
         else:
             threading.Thread(target=abort_once_frozen, args=(c,)).start()
         c.allreduce(torch.ones(1))
 
     def abort_once_frozen(c):
-        processes.eventually(lambda: is_stopped(victim) and c._transport._lanes.busy, 60)
+        processes.eventually(lambda: is_stopped(victim) and c._transport._executors.busy, 60)
         c.abort()
 
     def has_none():

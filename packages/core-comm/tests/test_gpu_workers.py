@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise import comm
-from rankwise.comm.devices._shares import WHOLE, share_out
 from rankwise.comm.runtime.platform import gpus
+from rankwise.comm.runtime.workers.gpu_allocation import WHOLE, allocate_gpus
 from testkit import pretend
 from testkit.processes import eventually
 from testkit.ranks import ON_GPUS, real_gpu_workers, start_ranks
@@ -40,8 +40,8 @@ def masks(group):
     ],
 )
 def test_gpus_are_shared_out_as_ray_does(workers, amount, expected):
-    holdings = share_out(dict.fromkeys("abc", WHOLE), workers, amount)
-    assert (holdings and list(map("".join, holdings))) == expected
+    allocations = allocate_gpus(dict.fromkeys("abc", WHOLE), workers, amount)
+    assert (allocations and list(map("".join, allocations))) == expected
 
 
 @given(
@@ -50,9 +50,11 @@ def test_gpus_are_shared_out_as_ray_does(workers, amount, expected):
     st.floats(0.001, 1) | st.sampled_from([2, 3]),
 )
 def test_no_gpu_is_given_out_twice(free, workers, amount):
-    holdings = share_out(free, workers, amount) or []
-    assert all(sum(each.get(gpu, 0) for each in holdings) <= free[gpu] for gpu in free)
-    assert all(sum(each.values()) / WHOLE == pytest.approx(amount, abs=1e-4) for each in holdings)
+    allocations = allocate_gpus(free, workers, amount) or []
+    assert all(sum(each.get(gpu, 0) for each in allocations) <= free[gpu] for gpu in free)
+    assert all(
+        sum(each.values()) / WHOLE == pytest.approx(amount, abs=1e-4) for each in allocations
+    )
 
 
 def test_local_workers_get_gpus_from_the_drivers_mask_and_give_them_back(monkeypatch):
@@ -79,11 +81,11 @@ def test_a_worker_finds_its_own_device_under_any_mask(monkeypatch):
     monkeypatch.setenv(MASK, "2,GPU-5,MIG-7-b")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     with gpu_group(3, 1) as group:
-        cards = ["0000:02", "0000:05", "0000:07"]
+        buses = ["0000:02", "0000:05", "0000:07"]
         alone = group.execute(lambda: find(os.environ[MASK]))
-        assert alone == [(0, card) for card in cards]
+        assert alone == [(0, bus) for bus in buses]
         shared = group.execute(find, "MIG-7-b,0,2,MIG-7-a,GPU-5")
-        assert shared == list(zip([2, 4, 0], cards, strict=True))
+        assert shared == list(zip([2, 4, 0], buses, strict=True))
 
 
 def add_ones(c):

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from rankwise import comm
-from rankwise.comm.runtime.channels.ends import Peer
+from rankwise.comm.runtime.channels.base import Peer
+from rankwise.comm.runtime.channels.factory import open_writer
 from rankwise.comm.runtime.channels.network import NetworkReader
-from rankwise.comm.runtime.channels.opening import open_writer
 from rankwise.comm.runtime.workers import rpc
 from testkit import processes
 from testkit.interrupts import interrupt_at

@@ -24,7 +24,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise import comm
-from rankwise.comm._collectives.backends.nccl.arithmetic import reduction
+from rankwise.comm._collectives.backends.nccl.reductions import reduction
 from rankwise.comm.runtime.threads.gathering import gather
 from testkit import pretend, processes
 from testkit.pretend import cuda, nccl
@@ -431,7 +431,7 @@ def test_auto_warns_once_of_gpu_tensors_that_go_through_host_memory(joined, back
 
 
 @pytest.mark.parametrize("masks", [("1", "1"), ("GPU-1", "1,0"), ("MIG-1-a", "MIG-1-b")])
-def test_ranks_on_one_card_are_refused_or_go_through_host_memory(joined, masks):
+def test_ranks_on_one_gpu_are_refused_or_go_through_host_memory(joined, masks):
     def prepare(rank, patch):
         patch.setenv("CUDA_VISIBLE_DEVICES", masks[rank])
         torch.cuda.set_device(0)

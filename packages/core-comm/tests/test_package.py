@@ -20,7 +20,7 @@ def test_local_work_imports_neither_ray_nor_cupy():
     assert (result.stdout, result.stderr) == ("set() [set(), set()]\n", "")
 
 
-def test_doctor_reports_and_says_what_to_mend():
+def test_doctor_reports_and_says_what_to_fix():
     result = processes.run(
         ["rankwise", "doctor"], env=os.environ | {"NEURON_RT_VISIBLE_CORES": "3-1"}
     )

@@ -34,7 +34,7 @@ def being_filled(place, value):
         yield values
 
 
-PLACES = ["pretend", pytest.param("card", marks=pytest.mark.gpu)]
+PLACES = ["pretend", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("place", PLACES)

@@ -47,8 +47,8 @@ def test_a_wait_goes_on_after_a_longer_suspension(workers, tmp_path, place, seco
 
     def work(c):
         if c.rank == 1 and place == "inside" and c.backend in ("gloo", "hierarchical"):
-            move = c._transport.mover.collective
-            c._transport.mover.collective = lambda *args: hold_up(c) or move(*args)
+            move = c._transport.backend.collective
+            c._transport.backend.collective = lambda *args: hold_up(c) or move(*args)
         elif c.rank == 1:
             hold_up(c)
         c.allreduce(value := torch.ones(1))

@@ -33,8 +33,8 @@ def test_each_wanted_number_is_sent_once_and_no_other(shards, copies, slices):
         counts, expected = torch.zeros(SHAPE), torch.zeros(SHAPE)
         expected[within(wanted, WHOLE)] = 1
         for (part,), by_receiver in zip(held, routes, strict=True):
-            for parcel in by_receiver[receiver]:
-                counts[within(part.box, WHOLE)][within(parcel.box, part.box)] += 1
+            for chunk in by_receiver[receiver]:
+                counts[within(part.box, WHOLE)][within(chunk.box, part.box)] += 1
         assert torch.equal(counts, expected)
 
 
@@ -57,7 +57,7 @@ def test_copies_share_the_work_and_the_near_one_goes_first():
 
 def test_wrappers_leave_no_trace_in_the_names():
     state = {"module._orig_mod.a.weight": torch.ones(1), "module.b._orig_mod.bias": torch.ones(1)}
-    assert [holding.name for holding, _ in local_shards(state)] == ["a.weight", "b.bias"]
+    assert [shard.name for shard, _ in local_shards(state)] == ["a.weight", "b.bias"]
 
 
 @pytest.fixture

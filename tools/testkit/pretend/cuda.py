@@ -25,7 +25,7 @@ from rankwise.comm.runtime.platform import cuda_driver, gpus
 from rankwise.comm.runtime.platform.gpus import Gpu
 
 _here = threading.local()
-_state = types.SimpleNamespace(cards=0, is_initialized=False, capture=None, defaults={}, pools={})
+_state = types.SimpleNamespace(count=0, is_initialized=False, capture=None, defaults={}, pools={})
 streams = weakref.WeakValueDictionary()  # by pointer
 _pointers = itertools.count(1)
 _pointed_to = weakref.WeakValueDictionary()  # storages, by address
@@ -110,7 +110,7 @@ class _Driver:
 
     def cuDeviceGet(self, device, ordinal):
         device.contents.value = ordinal
-        return 0 if ordinal < len(_cards()) else 101
+        return 0 if ordinal < len(_gpu_ids()) else 101
 
     def cuDevicePrimaryCtxRetain(self, context, device):
         context.contents.value = device.value + 1
@@ -188,11 +188,11 @@ def on_host(tensor):
     return tensor
 
 
-def _cards():
-    """The card behind each device. In a mask, GPU-3 is card 3, and MIG-3-a a slice of it."""
+def _gpu_ids():
+    """The GPU behind each device. In a mask, GPU-3 is GPU 3, and MIG-3-a a slice of it."""
     mask = visible_ids("CUDA_VISIBLE_DEVICES", os.environ)
     if mask is None:
-        return list(range(_state.cards))
+        return list(range(_state.count))
     return [int(each if each.isdecimal() else each.split("-")[1]) for each in mask]
 
 
@@ -201,19 +201,19 @@ def current_device():
     return getattr(_here, "device", 0)
 
 
-def current_card():
-    return _cards()[current_device()]
+def current_gpu():
+    return _gpu_ids()[current_device()]
 
 
 def _set_device(device):
     index = getattr(device, "index", device)
-    assert 0 <= index < len(_cards()), "invalid device ordinal"
+    assert 0 <= index < len(_gpu_ids()), "invalid device ordinal"
     _here.device, _state.is_initialized = index, True
 
 
 def _properties(index):
     _state.is_initialized = True
-    return types.SimpleNamespace(pci_domain_id=0, pci_bus_id=_cards()[index], pci_device_id=0)
+    return types.SimpleNamespace(pci_domain_id=0, pci_bus_id=_gpu_ids()[index], pci_device_id=0)
 
 
 def current_stream(device=None):
@@ -294,8 +294,8 @@ def _is_new(result, args):
 
 
 @contextlib.contextmanager
-def installed(cards):
-    _state.cards, _state.is_initialized, _state.defaults = cards, False, {}
+def installed(count):
+    _state.count, _state.is_initialized, _state.defaults = count, False, {}
     _state.pools, driver = {}, _Driver()
     functions = {
         "CUDAGraph": Graph,
@@ -303,11 +303,11 @@ def installed(cards):
         "Stream": _from_pool,
         "current_device": current_device,
         "current_stream": current_stream,
-        "device_count": lambda: len(_cards()),
+        "device_count": lambda: len(_gpu_ids()),
         "get_device_properties": _properties,
         "graph": _graph,
         "init": current_device,
-        "is_available": lambda: bool(_cards()),
+        "is_available": lambda: bool(_gpu_ids()),
         "is_current_stream_capturing": lambda: current_stream()._is_capturing(),
         "is_initialized": lambda: _state.is_initialized,
         "set_device": _set_device,

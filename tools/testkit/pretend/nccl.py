@@ -93,8 +93,8 @@ class NcclCommunicator:
         self._wires = Wires(bytes(byte % 256 for byte in commId[:16]).hex(), rank, ndev)
         self._calling, self._last, self._connected = threading.Lock(), None, set()
         self.error = None
-        cards = self._wires.exchange("start", "start", [cuda.current_card()] * ndev)
-        _require(len(set(cards)) == ndev, "duplicate GPU detected")
+        gpus = self._wires.exchange("start", "start", [cuda.current_gpu()] * ndev)
+        _require(len(set(gpus)) == ndev, "duplicate GPU detected")
         alive.add(self)
 
     def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):

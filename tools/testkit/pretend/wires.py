@@ -18,42 +18,42 @@ class Wires:
     def __init__(self, name, rank, size):
         self._rank, self._size = rank, size
         self._inbox = collections.defaultdict(collections.deque)
-        self._news, self.closed = threading.Condition(), threading.Event()
+        self._changed, self.closed = threading.Condition(), threading.Event()
         self._sockets = {}
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(f"\0{name}-{rank}")
             listener.listen(size)
             for peer in range(rank):
-                self._sockets[peer] = link = socket.socket(socket.AF_UNIX)
-                while link.connect_ex(f"\0{name}-{peer}"):
+                self._sockets[peer] = connection = socket.socket(socket.AF_UNIX)
+                while connection.connect_ex(f"\0{name}-{peer}"):
                     time.sleep(0.01)
-                link.send(bytes([rank]))
+                connection.send(bytes([rank]))
             for _ in range(rank + 1, size):
-                link = listener.accept()[0]
-                self._sockets[link.recv(1)[0]] = link
+                connection = listener.accept()[0]
+                self._sockets[connection.recv(1)[0]] = connection
         for peer in self._sockets:
             threading.Thread(target=self._listen, args=(peer,), daemon=True).start()
 
     def _listen(self, peer):
         with contextlib.suppress(OSError):
             while True:
-                self._file(peer, *pickle.loads(recv_frames(self._sockets[peer])[0]))
+                self._deliver(peer, *pickle.loads(recv_frames(self._sockets[peer])[0]))
 
-    def _file(self, peer, topic, form, data):
-        with self._news:
+    def _deliver(self, peer, topic, form, data):
+        with self._changed:
             self._inbox[peer, topic].append((form, data))
-            self._news.notify_all()
+            self._changed.notify_all()
 
     def put(self, peer, topic, form, data):
         if peer == self._rank:
-            self._file(peer, topic, form, data)
+            self._deliver(peer, topic, form, data)
         else:
             with contextlib.suppress(OSError):
                 send_frames(self._sockets[peer], [pickle.dumps((topic, form, data))])
 
     def take(self, peer, topic, form):
-        with self._news:
-            self._news.wait_for(lambda: self._inbox[peer, topic] or self.closed.is_set())
+        with self._changed:
+            self._changed.wait_for(lambda: self._inbox[peer, topic] or self.closed.is_set())
             if self.closed.is_set():
                 raise Aborted
             theirs, data = self._inbox[peer, topic].popleft()
@@ -68,9 +68,9 @@ class Wires:
         return [self.take(peer, topic, form) for peer in range(self._size)]
 
     def close(self):
-        with self._news:
+        with self._changed:
             self.closed.set()
-            self._news.notify_all()
-        for link in self._sockets.values():
-            with link, contextlib.suppress(OSError):
-                link.shutdown(socket.SHUT_RDWR)
+            self._changed.notify_all()
+        for connection in self._sockets.values():
+            with connection, contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)

@@ -1,6 +1,5 @@
-"""`rankwise doctor`: what this machine has, whether two ranks work on it, and what to mend."""
+"""`rankwise doctor`: what this machine has, whether two ranks work on it, and what to fix."""
 
-import importlib.metadata
 import os
 import platform
 import time
@@ -17,6 +16,7 @@ from rankwise.comm._errors import RankwiseError
 from rankwise.comm._spawn import spawn
 from rankwise.comm.devices._masks import ACCELERATORS, visible_ids
 from rankwise.comm.runtime.platform import Segment, cpu_flags, has_gpu_driver, usable_cores
+from rankwise.comm.runtime.version import VERSION, version_probe
 
 _CPU_FEATURES = ("avx512f", "avx2", "fma", "f16c", "asimd")
 _RANKS_PLANNED_FOR = 8
@@ -29,7 +29,7 @@ class Finding:
 
 
 def doctor() -> None:
-    """Show what this machine has, run a two-rank self-test, and say what to mend."""
+    """Show what this machine has, run a two-rank self-test, and say what to fix."""
     checks: dict[str, Callable[[], Iterator[Finding]]] = {
         "software": _software,
         "CPU": _cpu,
@@ -51,16 +51,9 @@ def doctor() -> None:
         raise typer.Exit(1)
 
 
-def _version(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def _software() -> Iterator[Finding]:
     yield Finding(
-        f"rankwise-comm {_version('rankwise-comm')}, torch {torch.__version__}, "
+        f"rankwise-comm {VERSION}, torch {torch.__version__}, "
         f"Python {platform.python_version()}, Linux {platform.release()}"
     )
 
@@ -116,11 +109,11 @@ def _shared_memory() -> Iterator[Finding]:
         yield Finding(str(error), True)
     else:
         need = f"{size / 2**20:.1f} MiB for {_RANKS_PLANNED_FOR} ranks"
-        yield Finding(f"{need} can be had; /dev/shm is not used")
+        yield Finding(f"{need} is available; /dev/shm is not used")
 
 
 def _ray() -> Iterator[Finding]:
-    version, address = _version("ray"), os.environ.get("RAY_ADDRESS")
+    (_, version), address = version_probe()(package="ray"), os.environ.get("RAY_ADDRESS")
     if version:
         yield Finding(f"{version}, with RAY_ADDRESS {address or 'unset'}")
     elif address:

@@ -40,11 +40,11 @@ class SetupError(RankwiseError, ValueError):
 
 
 class WorkerDiedError(PeerLostError):
-    """A worker process is known to have died. A plain PeerLostError may only follow from that."""
+    """A worker process is known to have died. A plain PeerLostError may be only a side effect."""
 
 
 def is_echo(error: BaseException) -> bool:
-    """Whether the error only follows from a failure in another process."""
+    """Whether the error is only a side effect of a failure in another process."""
     return isinstance(error, PeerLostError | ClosedError) and type(error) is not WorkerDiedError
 
 
@@ -55,7 +55,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 @contextlib.contextmanager
 def unless_interrupted() -> Iterator[None]:
-    """Suppresses whatever a user's code raises, SystemExit too, but lets Ctrl-C arrive."""
+    """Suppresses every exception that a user's code raises, even SystemExit, except Ctrl-C."""
     try:
         yield
     except KeyboardInterrupt:
@@ -65,7 +65,7 @@ def unless_interrupted() -> Iterator[None]:
 
 
 def describe(error: BaseException) -> str:
-    """`str(error)` as text that can be encoded, whatever the error's own `__str__` does."""
+    """`str(error)` as valid UTF-8, even if the error's own `__str__` raises."""
     with unless_interrupted():
         return encodable(str(error))
     return "<its message can't be printed>"

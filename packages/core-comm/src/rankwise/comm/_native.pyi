@@ -13,7 +13,7 @@ def ring_write(ring: Buffer, frames: Sequence[Buffer], seconds: float, /) -> boo
     """True if written, False if still full, or the message's size if it can never fit."""
 
 def ring_read(ring: Buffer, seconds: float, into: Buffer | None, /) -> list[bytearray] | None:
-    """The next message, or None. Its last frame is `into` itself if their sizes agree."""
+    """The next message, or None. Its last frame is read straight into `into` if the sizes match."""
 
 def ring_read_onto(ring: Buffer, seconds: float, held: list[Any], /) -> list[bytearray] | None:
     """The next message, or None. It is also appended to `held`."""
@@ -21,7 +21,7 @@ def ring_read_onto(ring: Buffer, seconds: float, held: list[Any], /) -> list[byt
 def ring_spill(
     ring: Buffer, spill: Buffer, frames: Sequence[Buffer], offset: int, size: int, seconds: float, /
 ) -> bool:
-    """Writes a marker, then the message to `spill`; or nothing, if there is no room.
+    """Writes a marker to `ring` and the message to `spill`, or nothing if either lacks room.
 
     The marker is an empty frame, then `offset`, `size`, the message's position and its frame count.
     """
@@ -29,7 +29,7 @@ def ring_spill(
 def ring_read_spilled(
     spill: Buffer, frames: list[bytearray], position: int, count: int, seconds: float, /
 ) -> bool:
-    """Adds to `frames`, and returns whether they are whole. If not, call it again."""
+    """Reads into `frames`, and returns whether the message is complete. If not, call again."""
 
 def ring_has_room(ring: Buffer, size: int, seconds: float, /) -> bool: ...
 def ring_has_message(ring: Buffer, seconds: float, /) -> bool: ...
@@ -50,7 +50,7 @@ def collective(
     element_bytes: int,
     send: int,
     recv: int,
-    shares: bytes | None,
+    slices: bytes | None,
     /,
 ) -> bool:
     """False if the ranks' calls differ. `on_wait(round)` runs at each pause, and may raise."""
@@ -61,4 +61,4 @@ def memory_at(address: int, size: int, /) -> memoryview:
 
 def die_with_parent() -> None: ...
 def now() -> float:
-    """Monotonic seconds, less those for which this process was suspended."""
+    """Monotonic seconds, leaving out any time for which this process was suspended."""

@@ -37,17 +37,11 @@ def spawn(
     with WorkerGroup(
         world_size, launcher=launcher, resources_per_worker=resources, timeout=timeout
     ) as group:
-        meeting = RendezvousServer([worker.place for worker in group.workers])
-        return gather(
-            [
-                worker.execute_async(_run, function, invitation)
-                for worker, invitation in zip(
-                    group.workers, meeting.new_group(world_size, backend, timeout), strict=True
-                )
-            ]
-        )
+        server = RendezvousServer([worker.place for worker in group.workers])
+        ranks = zip(group.workers, server.new_group(world_size, backend, timeout), strict=True)
+        return gather([worker.execute_async(_run, function, info) for worker, info in ranks])
 
 
-def _run(function: Callable[[Communicator], T], invitation: RendezvousInfo) -> T:
-    with join(invitation) as communicator:
+def _run(function: Callable[[Communicator], T], info: RendezvousInfo) -> T:
+    with join(info) as communicator:
         return function(communicator)

@@ -1,4 +1,4 @@
-"""What a rank asks for, in a form that ranks can compare."""
+"""The signature of a rank's call, in a form that ranks can compare."""
 
 import enum
 from collections import defaultdict
@@ -19,22 +19,9 @@ class ReduceOp(enum.IntEnum):
 
 
 # Plain numbers, as in `native/group.h`: an enum's lookups would show in a 2 µs all-reduce.
-(
-    ALLREDUCE,
-    REDUCESCATTER,
-    REDUCE,
-    ALLGATHER,
-    BROADCAST,
-    ALLTOALL,
-    BARRIER,
-    ALLTOALL_SIZES,
-    SPLIT,
-    GRAPH_NODE,
-    SEND,
-    RECV,
-    CONNECT,
-    DEVICE_WAIT,
-) = range(14)
+ALLREDUCE, REDUCESCATTER, REDUCE, ALLGATHER, BROADCAST, ALLTOALL, BARRIER = range(7)
+ALLTOALL_SIZES, SPLIT, GRAPH_NODE = range(7, 10)  # all-gathers of a few integers
+SEND, RECV, CONNECT, DEVICE_WAIT = range(10, 14)  # not collectives, so unknown to C
 
 _FORMS = {
     ALLREDUCE: "allreduce({count} x {dtype}, op={op})",
@@ -72,7 +59,7 @@ class Call(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return _FORMS[self.kind].format(count=self.count, dtype=dtype, op=op, root=self.root)
 
 
-class Share(msgspec.Struct, frozen=True):
+class PeerSlice(msgspec.Struct, frozen=True):
     """Where one peer's part of an all-to-all lies in this rank's buffers, in bytes."""
 
     send_offset: int

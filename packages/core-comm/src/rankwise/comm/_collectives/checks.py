@@ -1,4 +1,4 @@
-"""Checks on one rank's arguments. They raise before anything is sent, so nothing breaks."""
+"""Argument checks. They raise before anything is sent, so the communicator stays usable."""
 
 import itertools
 import operator
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rankwise.comm._collectives.calls import ReduceOp, Share
+from rankwise.comm._collectives.calls import PeerSlice, ReduceOp
 from rankwise.comm._errors import CollectiveMismatchError
 from rankwise.comm.runtime.tensors import DTYPE_CODES, REDUCIBLE_DTYPES
 
@@ -99,11 +99,11 @@ def check_alltoall(sizes: list[list[int]]) -> int:
     return max(map(max, sizes))
 
 
-def shares(send_sizes: list[int], recv_sizes: list[int], element_bytes: int) -> list[Share]:
+def slices(send_sizes: list[int], recv_sizes: list[int], element_bytes: int) -> list[PeerSlice]:
     columns = (
         itertools.accumulate(send_sizes, initial=0),
         send_sizes,
         itertools.accumulate(recv_sizes, initial=0),
         recv_sizes,
     )
-    return [Share(*(n * element_bytes for n in row)) for row in zip(*columns, strict=False)]
+    return [PeerSlice(*(n * element_bytes for n in row)) for row in zip(*columns, strict=False)]

@@ -8,10 +8,10 @@ from rankwise.comm._errors import name_ranks
 BACKENDS = ("auto", "host", "shm", "gloo", "hierarchical", "nccl")
 
 # Each rank's GPU, as `Gpu.global_id` names it, or None.
-Cards = Sequence[str | None]
+GpuIds = Sequence[str | None]
 
 
-def choose_backend(asked: str, ranks_per_node: list[int], cards: Cards) -> str:
+def choose_backend(asked: str, ranks_per_node: list[int], gpu_ids: GpuIds) -> str:
     if asked == "shm" and len(ranks_per_node) > 1:
         raise ValueError(
             f"the shm backend needs all ranks on one host, but they are on {len(ranks_per_node)}; "
@@ -19,34 +19,34 @@ def choose_backend(asked: str, ranks_per_node: list[int], cards: Cards) -> str:
         )
     if asked not in ("auto", "host"):
         return asked
-    if asked == "auto" and suits_nccl(cards):
+    if asked == "auto" and suits_nccl(gpu_ids):
         return "nccl"
     if len(ranks_per_node) == 1:
         return "shm"
     return "hierarchical" if max(ranks_per_node) > 1 else "gloo"
 
 
-def suits_nccl(cards: Cards) -> bool:
-    return None not in cards and len(set(cards)) == len(cards) > 1
+def suits_nccl(gpu_ids: GpuIds) -> bool:
+    return None not in gpu_ids and len(set(gpu_ids)) == len(gpu_ids) > 1
 
 
-def check_nccl(cards: Cards, may_share: bool) -> None:
-    if None in cards:
-        bare = name_ranks(rank for rank, card in enumerate(cards) if card is None)
+def check_nccl(gpu_ids: GpuIds, may_share: bool) -> None:
+    if None in gpu_ids:
+        bare = name_ranks(rank for rank, gpu_id in enumerate(gpu_ids) if gpu_id is None)
         raise ValueError(
             f"the nccl backend needs an NVIDIA GPU and a CUDA build of torch on every rank, and "
             f"found none on {bare}; run `rankwise doctor` there, or use backend='auto'"
         )
-    if not may_share and (shared := sharing(cards)):
+    if not may_share and (shared := sharing(gpu_ids)):
         raise ValueError(
             f"{shared}, which NCCL refuses; give each rank its own, with torch.cuda.set_device() "
             "before this call, or go through host memory with backend='auto'"
         )
 
 
-def sharing(cards: Cards) -> str | None:
+def sharing(gpu_ids: GpuIds) -> str | None:
     """Names ranks that share a GPU, if any do."""
-    for first, second in itertools.combinations(range(len(cards)), 2):
-        if cards[first] is not None and cards[first] == cards[second]:
-            return f"ranks {first} and {second} share the GPU at {cards[first]}"
+    for first, second in itertools.combinations(range(len(gpu_ids)), 2):
+        if gpu_ids[first] is not None and gpu_ids[first] == gpu_ids[second]:
+            return f"ranks {first} and {second} share the GPU at {gpu_ids[first]}"
     return None

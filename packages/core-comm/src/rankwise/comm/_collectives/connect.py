@@ -1,4 +1,4 @@
-"""Making a communicator: meet the other ranks, pick a backend, start it."""
+"""Making a communicator: rendezvous with the other ranks, pick a backend, and start it."""
 
 import os
 import warnings
@@ -18,7 +18,7 @@ from rankwise.comm._collectives.backends.shm.transport import ShmTransport
 from rankwise.comm._collectives.checks import check_rank
 from rankwise.comm._collectives.choice import BACKENDS, check_nccl, choose_backend, sharing
 from rankwise.comm._collectives.communicator import Communicator
-from rankwise.comm._collectives.managed import ManagedCommunicator, Subgroup
+from rankwise.comm._collectives.managed import ManagedCommunicator, SubgroupFactory
 from rankwise.comm._collectives.transport import Transport
 from rankwise.comm.runtime.failures import DEFAULT_TIMEOUT_SECONDS, check_timeout
 from rankwise.comm.runtime.platform import (
@@ -30,7 +30,7 @@ from rankwise.comm.runtime.platform import (
     prepare_process,
 )
 from rankwise.comm.runtime.rendezvous import (
-    Gone,
+    LostRanks,
     Member,
     Rendezvous,
     RendezvousInfo,
@@ -40,10 +40,10 @@ from rankwise.comm.runtime.rendezvous import (
 
 BackendSpec = str | Callable[[int, int, dist.Store], Communicator]
 
-_DETOUR = (
+_STAGING_WARNING = (
     "tensors on a device go through host memory, which is slow, because not every rank had an "
     "NVIDIA GPU of its own when the communicator was made; use backend='nccl', or backend='host' "
-    "if this is meant"
+    "if this is intended"
 )
 
 
@@ -107,14 +107,14 @@ def _connect(
     store: dist.Store,
     timeout: float,
     gpu: Gpu | None,
-    gone: Gone | None = None,
+    gone: LostRanks | None = None,
 ) -> Communicator:
     asked = backend if isinstance(backend, str) else Communicator.backend
-    place, card = Place.here(store_host(store)), None if gpu is None else gpu.global_id
-    me = Member(place, Process.current(), asked, world_size, card)
+    place, gpu_id = Place.here(store_host(store)), None if gpu is None else gpu.global_id
+    me = Member(place, Process.current(), asked, world_size, gpu_id)
     rendezvous = Rendezvous(store, rank, me, timeout, gone)
 
-    def subgroup(prefix: str, rank: int, world_size: int, gone: Gone) -> Communicator:
+    def subgroup(prefix: str, rank: int, world_size: int, gone: LostRanks) -> Communicator:
         store = dist.PrefixStore(prefix, rendezvous.store)
         with explaining_shortages():
             return _connect(backend, rank, world_size, store, timeout, gpu, gone)
@@ -127,15 +127,15 @@ def _connect(
 
 
 def _make(
-    backend: BackendSpec, rendezvous: Rendezvous, subgroup: Subgroup, gpu: Gpu | None
+    backend: BackendSpec, rendezvous: Rendezvous, subgroup: SubgroupFactory, gpu: Gpu | None
 ) -> Communicator:
     rank, size, members = rendezvous.rank, rendezvous.world_size, rendezvous.members
-    asked, cards = members[rank].backend, [member.gpu_id for member in members]
-    name = choose_backend(asked, [len(ranks) for ranks in rendezvous.nodes()], cards)
+    asked, gpu_ids = members[rank].backend, [member.gpu_id for member in members]
+    name = choose_backend(asked, [len(ranks) for ranks in rendezvous.nodes()], gpu_ids)
     if name == "nccl":
-        check_nccl(cards, may_share=os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1")
+        check_nccl(gpu_ids, may_share=os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1")
         assert gpu is not None
-        # `auto` was the caller's way not to care where its tensors are.
+        # With `auto` the caller didn't ask for NCCL, so CPU tensors must work too.
         return NcclCommunicator(
             rank, size, NcclTransport(rendezvous, gpu), subgroup, gpu, asked == "auto"
         )
@@ -144,8 +144,8 @@ def _make(
     kind = ShmCommunicator if name == "shm" else ManagedCommunicator
     communicator = kind(rank, size, name, transport, subgroup)
     if asked == "auto" and size > 1:
-        if not (shared := sharing(cards)):
-            communicator._detour = _DETOUR
+        if not (shared := sharing(gpu_ids)):
+            communicator._staging_warning = _STAGING_WARNING
         elif rank == 0:
             warnings.warn(f"{shared}, so their tensors go through host memory", stacklevel=4)
     return communicator

@@ -1,5 +1,8 @@
 """The communicator that `init` returns: checks, staging, async operations and broken state."""
 
+# `_run` returns a Work or the operation's result, as `async_op` says.
+# mypy: disable-error-code="no-any-return"
+
 import contextlib
 import functools
 import operator
@@ -13,30 +16,30 @@ import torch
 from torch import Tensor
 
 from rankwise.comm._collectives import calls, checks
-from rankwise.comm._collectives.calls import ALLREDUCE, Call, ReduceOp, Share
+from rankwise.comm._collectives.calls import ALLREDUCE, Call, PeerSlice, ReduceOp
 from rankwise.comm._collectives.communicator import Allocator, Communicator, Work
-from rankwise.comm._collectives.control.watch import CUT_SHORT
+from rankwise.comm._collectives.control.watch import INTERRUPTED
 from rankwise.comm._collectives.streams import after_queued_work, gpus_of
 from rankwise.comm._collectives.transport import Transport
 from rankwise.comm._errors import CollectiveTimeoutError, PeerLostError, name_ranks
 from rankwise.comm.runtime.platform import Gpu
-from rankwise.comm.runtime.rendezvous import Gone
+from rankwise.comm.runtime.rendezvous import LostRanks
 from rankwise.comm.runtime.tensors import to_plain_memory
 from rankwise.comm.runtime.threads import SerialExecutors, finalize
 
 T = TypeVar("T")
-Method = TypeVar("Method", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Any])
 
 _NOTHING = torch.empty(0, device="cpu")
 _COLLECTIVES = "collectives"
 
-# Connects the subgroup with this name: (name, rank, world size, which of its ranks are gone).
-Subgroup = Callable[[str, int, int, Gone], Communicator]
+# Connects a subgroup, given its name, this rank in it, its size, and its lost ranks.
+SubgroupFactory = Callable[[str, int, int, LostRanks], Communicator]
 
 
-def _broken_by_interrupts(method: Method) -> Method:
-    """The caller can't know whether an interrupted call took place. If it guessed wrong, its next
-    one would be paired with another of its peers', and give a wrong result.
+def _broken_by_interrupts(method: F) -> F:
+    """Makes Ctrl-C break the communicator. The caller can't know whether an interrupted call took
+    place, and a wrong guess would pair its next call with the wrong call of its peers.
     """
 
     @functools.wraps(method)
@@ -46,19 +49,24 @@ def _broken_by_interrupts(method: Method) -> Method:
         except Exception:
             raise
         except BaseException as interrupt:
-            self.watch.ending = self.watch.ending or CUT_SHORT
+            self.watch.ending = self.watch.ending or INTERRUPTED
             self.watch.break_with(interrupt)
             raise
 
-    return cast(Method, guarded)
+    return cast(F, guarded)
 
 
 class ManagedCommunicator(Communicator):
     _device: torch.device | None = None  # of the tensors that `recv` makes
-    _detour: str | None = None  # the warning for the first tensor that goes through host memory
+    _staging_warning: str | None = None  # given once, when a tensor goes through host memory
 
     def __init__(
-        self, rank: int, world_size: int, backend: str, transport: Transport, subgroup: Subgroup
+        self,
+        rank: int,
+        world_size: int,
+        backend: str,
+        transport: Transport,
+        subgroup: SubgroupFactory,
     ) -> None:
         super().__init__(rank, world_size)
         self.backend = backend
@@ -66,11 +74,11 @@ class ManagedCommunicator(Communicator):
         self.watch = transport.watch
         self._subgroup = subgroup
         self._splits = 0
-        self._lanes = SerialExecutors()
+        self._executors = SerialExecutors()
         # A user's backend gets tensors on their own device.
         self._through_host = backend != Communicator.backend
         self._pid = os.getpid()
-        self._release = finalize(self, _release, transport, self._lanes, self._pid)
+        self._release = finalize(self, _release, transport, self._executors, self._pid)
 
     @_broken_by_interrupts
     def allreduce(
@@ -147,12 +155,10 @@ class ManagedCommunicator(Communicator):
         def exchange() -> None:
             sizes = self._transport.gather(calls.ALLTOALL_SIZES, sent + expected)
             call = Call(calls.ALLTOALL, checks.check_alltoall(sizes), dtype)
-            shares = checks.shares(sent, expected, send_buf.element_size())
-            self._collective(call, send_buf, recv_buf, shares)
+            slices = checks.slices(sent, expected, send_buf.element_size())
+            self._collective(call, send_buf, recv_buf, slices)
 
-        return self._run(  # type: ignore[no-any-return]
-            _COLLECTIVES, async_op, (send_buf, recv_buf), exchange
-        )
+        return self._run(_COLLECTIVES, async_op, (send_buf, recv_buf), exchange)
 
     @_broken_by_interrupts
     def barrier(self, *, async_op: bool = False) -> Work | None:
@@ -163,7 +169,7 @@ class ManagedCommunicator(Communicator):
         dtype = checks.dtype_code(value)
         call, peer = Call(calls.SEND, value.numel(), dtype), self._check_peer(peer_rank)
         self.check_devices(value)
-        return self._run(  # type: ignore[no-any-return]
+        return self._run(
             f"send-{peer}",
             async_op,
             (value,),
@@ -200,7 +206,7 @@ class ManagedCommunicator(Communicator):
             self._unstage(staged, tensor)
             return tensor
 
-        return self._run(f"recv-{peer}", async_op, (tensor,), receive)  # type: ignore[no-any-return]
+        return self._run(f"recv-{peer}", async_op, (tensor,), receive)
 
     @_broken_by_interrupts
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
@@ -216,7 +222,7 @@ class ManagedCommunicator(Communicator):
         def gone() -> list[int]:
             return [members.index(peer) for peer in watch.gone() if peer in members]
 
-        # The caller has yet to see the new group's ranks, so errors give this one's.
+        # The caller doesn't know the new group's numbering yet, so errors use this group's.
         try:
             return self._subgroup(name, members.index(self.rank), len(members), gone)
         except PeerLostError as error:
@@ -236,14 +242,14 @@ class ManagedCommunicator(Communicator):
 
     def destroy(self) -> None:
         try:
-            self._lanes.drain()
+            self._executors.drain()
         finally:
             if os.getpid() == self._pid:
                 self.leave()  # `_release` runs only once, even if it is interrupted
             self._release()
 
     def leave(self) -> None:
-        """Ends this rank's waits, on any thread, without calling the communicator broken."""
+        """Ends this rank's waits, from any thread, without marking the communicator broken."""
         self.watch.end("was destroyed", None)
 
     def synchronize(self) -> None:
@@ -252,17 +258,17 @@ class ManagedCommunicator(Communicator):
             torch.cuda.current_stream().synchronize()
 
     def confirm(self) -> None:
-        """Waits until the operations so far are known to have worked, as on a CPU they are."""
+        """Waits until the operations so far are known to have succeeded. A no-op on the CPU."""
 
     def is_on_host(self, tensor: Tensor) -> bool:
         return tensor.is_cpu
 
     def unchecked(self) -> AbstractContextManager[None]:
-        """For calls that the ranks are known to agree on, with tensors of the current stream."""
+        """Skips comparing calls. The ranks must agree, and use only the current stream."""
         return contextlib.nullcontext()
 
     def for_background(self, job: Callable[[], T]) -> Callable[[], T]:
-        """The job, fit to run on another thread while this one computes."""
+        """Wraps `job` to run on another thread, after the GPU work that is queued so far."""
         gpu = Gpu.in_use() if torch.cuda.is_initialized() else None
         return after_queued_work(job, [gpu] if gpu else [])
 
@@ -270,10 +276,8 @@ class ManagedCommunicator(Communicator):
         """Raises for a tensor on a device that the backend doesn't serve."""
 
     def gather_numbers(self, kind: int, numbers: list[int]) -> list[list[int]]:
-        """Every rank's `numbers`, whatever operations a user's backend lacks."""
-        return self._run(  # type: ignore[no-any-return]
-            _COLLECTIVES, False, (), self._transport.gather, kind, numbers
-        )
+        """All-gathers a few integers. It works even if a user's backend lacks `allgather`."""
+        return self._run(_COLLECTIVES, False, (), self._transport.gather, kind, numbers)
 
     def _check_peer(self, peer_rank: int) -> int:
         peer = checks.check_rank("peer_rank", peer_rank, self.world_size)
@@ -286,13 +290,13 @@ class ManagedCommunicator(Communicator):
             checks.check_writable(recv)
         if call.kind != calls.BARRIER:
             self.check_devices(send, recv)
-        return self._run(  # type: ignore[no-any-return]
+        return self._run(
             _COLLECTIVES, async_op, (send, recv), self._collective, call, send, recv, None
         )
 
     def _run(
         self,
-        lane: str,
+        queue: str,
         async_op: bool,
         tensors: Sequence[Tensor],
         operation: Callable[..., Any],
@@ -301,9 +305,9 @@ class ManagedCommunicator(Communicator):
         if async_op:
             self.watch.check_open()
             operation = after_queued_work(operation, gpus_of(tensors))
-            return Work(self._lanes.submit(lane, self._attempt, operation, args))
-        if self._lanes.busy:
-            self._lanes.drain(lane)
+            return Work(self._executors.submit(queue, self._attempt, operation, args))
+        if self._executors.busy:
+            self._executors.drain(queue)
         return self._attempt(operation, args)
 
     def _attempt(self, operation: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -313,21 +317,21 @@ class ManagedCommunicator(Communicator):
         except NotImplementedError:
             raise  # a user's backend lacks it on every rank alike, so the ranks stay in step
         except BaseException as error:
-            self.watch.ending = self.watch.ending or CUT_SHORT
+            self.watch.ending = self.watch.ending or INTERRUPTED
             self.watch.break_with(error)
             raise
 
     def _collective(
-        self, call: Call, send: Tensor, recv: Tensor, shares: Sequence[Share] | None
+        self, call: Call, send: Tensor, recv: Tensor, slices: Sequence[PeerSlice] | None
     ) -> None:
         target = recv if recv is _NOTHING else self._stage(recv)
-        if send is target and shares is None:
+        if send is target and slices is None:
             self._transport.collective(call, send, recv, None)
             return
         source = target if send is recv else self._stage(send)
         if _overlap(source, target) and not _overlap_is_safe(call, source, target, self.rank):
             source = source.detach().clone()
-        self._transport.collective(call, source, target, shares)
+        self._transport.collective(call, source, target, slices)
         if call.writes_on(self.rank):
             self._unstage(target, recv)
 
@@ -335,9 +339,9 @@ class ManagedCommunicator(Communicator):
         if not tensor.is_cpu:
             if not self._through_host:
                 return tensor.contiguous()
-            if self._detour is not None:
-                warnings.warn(self._detour, stacklevel=2)
-                self._detour = None
+            if self._staging_warning is not None:
+                warnings.warn(self._staging_warning, stacklevel=2)
+                self._staging_warning = None
         return to_plain_memory(tensor)
 
     def _unstage(self, staged: Tensor, tensor: Tensor) -> None:
@@ -351,7 +355,7 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
 
 def _overlap_is_safe(call: Call, send: Tensor, recv: Tensor, rank: int) -> bool:
-    """True in place: the smaller buffer is this rank's own part of the larger."""
+    """True for the in-place form, where the smaller buffer is this rank's part of the larger."""
     offset = recv.data_ptr() - send.data_ptr()
     if call.kind == calls.REDUCESCATTER:
         return offset == rank * recv.nbytes
@@ -360,8 +364,8 @@ def _overlap_is_safe(call: Call, send: Tensor, recv: Tensor, rank: int) -> bool:
     return offset == 0 and call.kind != calls.ALLTOALL
 
 
-def _release(transport: Transport, lanes: SerialExecutors, pid: int) -> None:
-    if os.getpid() == pid:  # a forked child that exits must not speak for its parent
+def _release(transport: Transport, executors: SerialExecutors, pid: int) -> None:
+    if os.getpid() == pid:  # a forked child's exit must not close its parent's communicator
         transport.watch.end("was destroyed", None)
-        lanes.stop()
+        executors.stop()
         transport.close()

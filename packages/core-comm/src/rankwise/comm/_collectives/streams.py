@@ -20,7 +20,7 @@ def gpus_of(tensors: Sequence[Tensor]) -> list[Gpu]:
 
 
 def on_current_streams(job: Callable[..., T], gpus: list[Gpu]) -> Callable[..., T]:
-    """For a caller that waits meanwhile: the job queues its work as if the caller had run it."""
+    """Wraps `job` to use the caller's current streams. For a caller that blocks until it ends."""
     if not gpus:
         return job
     streams = [gpu.stream() for gpu in gpus]
@@ -33,7 +33,7 @@ def on_current_streams(job: Callable[..., T], gpus: list[Gpu]) -> Callable[..., 
 
 
 def after_queued_work(job: Callable[..., T], gpus: list[Gpu]) -> Callable[..., T]:
-    """For a caller that goes on: the job starts after what is queued now, and runs to its end."""
+    """Wraps `job` to start after the work queued so far, and return once the GPU finishes it."""
     if not gpus:
         return job
     events = [gpu.stream().record_event() for gpu in gpus]

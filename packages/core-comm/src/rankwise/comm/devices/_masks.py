@@ -13,7 +13,7 @@ _MAX_RANGE = 65_536
 
 
 def _until_invalid(entries: list[str]) -> list[str]:
-    """As CUDA reads it: an invalid entry, such as -1 or NoDevFiles, ends the list."""
+    """As in CUDA, an invalid entry such as -1 or NoDevFiles ends the list."""
     valid = re.compile(r"[0-9]+|(GPU|MIG)-.+").fullmatch
     return list(itertools.takewhile(valid, entries))
 
@@ -41,10 +41,10 @@ def _indices(entries: list[str]) -> list[str]:
 @dataclass(frozen=True)
 class Accelerator:
     name: str
-    resource: str  # what Ray calls it
+    resource: str  # Ray's resource name
     variable: str
     parse: Callable[[list[str]], list[str]]
-    # Variables that its runtime takes to mean the same, and that must therefore agree.
+    # Other variables that the device's runtime reads as the same mask, so they must agree.
     synonyms: tuple[str, ...] = ()
 
 
@@ -84,7 +84,7 @@ def _read(variable: str, environ: Mapping[str, str]) -> list[str] | None:
 
 
 def _rocm_ids(hip: list[str] | None, environ: Mapping[str, str]) -> list[str] | None:
-    """HIP honours CUDA's variable too, and its indices count what ROCR's variable leaves."""
+    """HIP also reads CUDA's variable, and its indices count among the devices that ROCR shows."""
     cuda, runtime = _read(_CUDA, environ), _read(_ROCR, environ)
     if hip is not None and cuda is not None and hip != cuda:
         raise _conflict(_HIP, _CUDA, environ, "both select ROCm devices")
@@ -131,14 +131,11 @@ def shared_visible_ids(workers: Sequence[WorkerMetadata], accelerator: str) -> l
 
 
 def device_indices(own_ids: Iterable[str | int], visible: Sequence[str] | None) -> list[int]:
-    """What a process calls its own devices (the N of `cuda:N`) when `visible` are shown to it."""
+    """The N of `cuda:N` for each of `own_ids`, under a mask that shows `visible`."""
     own = [str(each) for each in own_ids]
-    if unknown := [
-        each
-        for each in own
-        if (each not in visible if visible is not None else not each.isdecimal())
-    ]:
-        raise ValueError(f"device {unknown[0]} is not among the visible devices, {visible}")
+    for each in own:
+        if not (each.isdecimal() if visible is None else each in visible):
+            raise ValueError(f"device {each} is not among the visible devices, {visible}")
     return [int(each) if visible is None else visible.index(each) for each in own]
 
 

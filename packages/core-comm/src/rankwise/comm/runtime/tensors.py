@@ -4,7 +4,7 @@ import torch
 
 from rankwise.comm import _native
 
-# A dtype's index is its code. The first thirteen mirror `native/reduce.h`.
+# A dtype's code is its index in DTYPES. The reducible ones mirror `native/reduce.h`.
 _REDUCIBLE = (
     *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
     *(torch.int8, torch.int16, torch.int32, torch.int64),
@@ -27,11 +27,6 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
     return _native.memory_at(tensor.data_ptr(), tensor.nbytes)
 
 
-def is_plain_memory(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's bytes, in order, are its values."""
-    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-
-
 def check_storage(tensor: torch.Tensor) -> None:
     """Reading a strided tensor whose storage was shrunk, as FSDP does, could crash the process."""
     size = tensor.nbytes
@@ -48,7 +43,8 @@ def check_storage(tensor: torch.Tensor) -> None:
 
 
 def to_plain_memory(tensor: torch.Tensor) -> torch.Tensor:
-    if is_plain_memory(tensor):
+    """The tensor, or a CPU copy of it, whose bytes in order are exactly its values."""
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor
     return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
 

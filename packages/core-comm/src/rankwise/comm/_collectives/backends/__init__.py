@@ -1,1 +1,1 @@
-"""What moves a communicator's data."""
+"""The backends that move a communicator's data."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rankwise.comm._collectives import calls
-from rankwise.comm._collectives.calls import Call, ReduceOp, Share
+from rankwise.comm._collectives.calls import Call, PeerSlice, ReduceOp
 from rankwise.comm._collectives.communicator import Communicator
 
 
@@ -20,7 +20,7 @@ class CustomBackend:
 
     @torch.inference_mode()  # so that it can write to any tensor
     def collective(
-        self, call: Call, send: Tensor, recv: Tensor, shares: Sequence[Share] | None
+        self, call: Call, send: Tensor, recv: Tensor, slices: Sequence[PeerSlice] | None
     ) -> None:
         backend, op = self.backend, ReduceOp(call.op)
         if call.kind == calls.ALLREDUCE:
@@ -33,10 +33,10 @@ class CustomBackend:
             backend.allgather(send, recv)
         elif call.kind == calls.BROADCAST:
             backend.broadcast(recv, call.root)
-        elif shares is not None:
+        elif slices is not None:
             size = send.element_size()
-            sent = [share.send_size // size for share in shares]
-            expected = [share.recv_size // size for share in shares]
+            sent = [part.send_size // size for part in slices]
+            expected = [part.recv_size // size for part in slices]
             backend.alltoall(send.view(-1), recv.view(-1), sent, expected)
         elif type(backend).barrier is not Communicator.barrier:
             backend.barrier()  # otherwise comparing the calls was the barrier

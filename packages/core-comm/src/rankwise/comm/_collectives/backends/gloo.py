@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rankwise.comm import _native
 from rankwise.comm._collectives import calls
-from rankwise.comm._collectives.calls import Call, Share
+from rankwise.comm._collectives.calls import Call, PeerSlice
 from rankwise.comm.runtime.rendezvous import as_timedelta, store_host
 from rankwise.comm.runtime.tensors import flat, flat_bytes, memory_of
 
@@ -23,7 +23,7 @@ PIECE_BYTES = 4 * 1024 * 1024
 # Below this, one exchange of whole tensors beats two exchanges of parts.
 _SMALL_BYTES = 32 * 1024
 _COLLECTIVE_TAG, _POINT_TO_POINT_TAG, _UNUSED_TAG = range(3)
-# Gloo's timeouts know nothing of progress, and count a suspension. The guard has the deadline.
+# Gloo's timeouts ignore progress, and count suspensions. GuardedTransport keeps the deadline.
 _NO_TIMEOUT = as_timedelta(math.inf)
 
 
@@ -39,9 +39,9 @@ class GlooGroup:
         # By address, because the hostname may not resolve.
         options._devices = [gloo.create_device(hostname=ip)]
         options._threads = 1
-        # For connecting. Ours comes first, and this only ends the thread that is left behind.
+        # Only for connecting. Our deadline passes first; this one ends the abandoned thread.
         options._timeout = as_timedelta(2 * timeout + 10)
-        # Its wait for a rank that never comes would hold up every other use of the connection.
+        # Gloo's wait for a missing rank would block every other user of the store's connection.
         if store_host(store):
             store = store.clone()  # type: ignore[attr-defined]
         self._gloo = gloo(store, rank, size, options)
@@ -51,12 +51,12 @@ class GlooGroup:
         self.progress = 0
 
     def collective(
-        self, call: Call, send: Tensor, recv: Tensor, shares: Sequence[Share] | None
+        self, call: Call, send: Tensor, recv: Tensor, slices: Sequence[PeerSlice] | None
     ) -> None:
         send, recv = flat(send), flat(recv)
         if call.kind == calls.ALLTOALL:
-            assert shares is not None
-            self.alltoall(send, recv, dict(enumerate(shares)))
+            assert slices is not None
+            self.alltoall(send, recv, dict(enumerate(slices)))
         elif call.kind == calls.ALLGATHER:
             self.allgather(send, recv.view(self.size, call.count).unbind())
         elif call.kind == calls.BROADCAST:
@@ -106,15 +106,13 @@ class GlooGroup:
             self._gloo.broadcast([data[piece]], options).wait()
             self.progress += 1
 
-    def alltoall(self, send: Tensor, recv: Tensor, shares: Mapping[int, Share]) -> None:
+    def alltoall(self, send: Tensor, recv: Tensor, slices: Mapping[int, PeerSlice]) -> None:
         source, target = flat_bytes(send), flat_bytes(recv)
-        outgoing = {
-            peer: source.narrow(0, s.send_offset, s.send_size) for peer, s in shares.items()
-        }
-        incoming = {
-            peer: target.narrow(0, s.recv_offset, s.recv_size) for peer, s in shares.items()
-        }
-        if self.rank in shares:
+        outgoing, incoming = {}, {}
+        for peer, part in slices.items():
+            outgoing[peer] = source.narrow(0, part.send_offset, part.send_size)
+            incoming[peer] = target.narrow(0, part.recv_offset, part.recv_size)
+        if self.rank in slices:
             _copy(incoming.pop(self.rank), outgoing.pop(self.rank))
         self._exchange(outgoing, incoming)
 
@@ -145,8 +143,8 @@ class GlooGroup:
             self.progress += 1
 
     def close(self, aborted: bool) -> None:
-        # Gloo has no abort, but a wait that times out closes every connection, and so ends all
-        # other waits. One that ended later, while Python exits, would crash the process.
+        # Gloo has no abort, but a wait that times out closes every connection, which ends all other
+        # waits. A wait that ended later, while Python exits, would crash the process.
         for peer in self._peers if aborted else ():
             with contextlib.suppress(RuntimeError):
                 self._gloo.recv([self._scratch[:1]], peer, _UNUSED_TAG).wait(as_timedelta(0.001))

@@ -1,8 +1,8 @@
-"""Makes a backend that can't be trusted to fail safe to use.
+"""Adds call checking, deadlines and abort to a backend that lacks them: Gloo, or a user's own.
 
-Gloo aborts the process on a count mismatch, ignores `abort()`, and blocks when destroyed broken.
-So the ranks first compare calls over the mesh, the backend runs on another thread while this one
-watches, and it is closed on another thread too.
+Gloo aborts the process on a count mismatch, ignores `abort()`, and blocks when destroyed broken. So
+the ranks first compare calls over the control plane, the backend runs on another thread while the
+caller watches for failures, and it is closed on another thread too.
 """
 
 import threading
@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from rankwise.comm._collectives import calls
-from rankwise.comm._collectives.calls import Call, Share
+from rankwise.comm._collectives.calls import Call, PeerSlice
 from rankwise.comm._collectives.control.agreement import SILENCE_SECONDS, Agreement
 from rankwise.comm._collectives.control.plane import ControlPlane
-from rankwise.comm._collectives.control.watch import Absence, Watch
+from rankwise.comm._collectives.control.watch import PeerExit, Watch
 from rankwise.comm._collectives.streams import gpus_of, on_current_streams
 from rankwise.comm._collectives.transport import CollectiveBackend
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
@@ -34,13 +34,13 @@ class GuardedTransport:
     ) -> None:
         self.watch = ControlPlane(rendezvous)
         self._agreement = Agreement(self.watch)
-        self._lanes = SerialExecutors()
-        self._mover: CollectiveBackend | None = None
+        self._executors = SerialExecutors()
+        self._backend: CollectiveBackend | None = None
         try:
             start = Call(calls.CONNECT)
             self._agreement.on_collective(start, [])
-            self._mover = self._run_collective(start, connect, self.watch)
-            # Or a rank that is done at once would close a connection that its peer still sets up.
+            self._backend = self._run_collective(start, connect, self.watch)
+            # A barrier, or a fast rank could close a connection that its peer is still setting up.
             self._agreement.on_collective(start, [])
         except BaseException as error:
             self.watch.end("failed to start", Failure.for_peers(error, rendezvous.rank))
@@ -48,46 +48,46 @@ class GuardedTransport:
             raise
 
     @property
-    def mover(self) -> CollectiveBackend:
-        mover = self._mover
+    def backend(self) -> CollectiveBackend:
+        backend = self._backend
         self.watch.check_open()
-        assert mover is not None
-        return mover
+        assert backend is not None
+        return backend
 
     def collective(
-        self, call: Call, send: Tensor, recv: Tensor, shares: Sequence[Share] | None
+        self, call: Call, send: Tensor, recv: Tensor, slices: Sequence[PeerSlice] | None
     ) -> None:
         self._agreement.on_collective(call, [])
-        self._run_collective(call, self.mover.collective, call, send, recv, shares)
+        self._run_collective(call, self.backend.collective, call, send, recv, slices)
 
     def gather(self, kind: int, numbers: list[int]) -> list[list[int]]:
         return self._agreement.on_collective(Call(kind), numbers)
 
     def send(self, call: Call, tensor: Tensor, peer: int) -> None:
         self.watch.announce(call, [], peer)
-        self._run(f"send-{peer}", call, peer, self.mover.send, call, tensor, peer)
+        self._run(f"send-{peer}", call, peer, self.backend.send, call, tensor, peer)
 
     def recv(self, call: Call, tensor: Tensor, peer: int) -> None:
         self._agreement.on_recv(call, peer)
-        self._run(f"recv-{peer}", call, peer, self.mover.recv, call, tensor, peer)
+        self._run(f"recv-{peer}", call, peer, self.backend.recv, call, tensor, peer)
 
     def has_message(self, peer: int, seconds: float) -> bool:
         """Whether `peer` has begun a send, after a wait of at most `seconds`."""
-        link = self.watch.links[peer]
-        link.listen(seconds, link.sends.__len__)
-        return bool(link.sends)
+        connection = self.watch.connections[peer]
+        connection.listen(seconds, connection.sends.__len__)
+        return bool(connection.sends)
 
     def close(self) -> None:
-        aborted = self.watch.broken
-        if self._mover is not None:
-            self._lanes.submit("close", self._mover.close, aborted)
-            self._mover = None
+        aborted, stop = self.watch.broken, self._executors.stop
+        if self._backend is not None:
+            self._executors.submit("close", self._backend.close, aborted)
+            self._backend = None
         if aborted and threading.main_thread().is_alive():
             # The caller need not wait, but Python's exit must: a thread that comes back from
             # Gloo in the middle of it crashes the process.
-            threading.Thread(target=self._lanes.stop, args=(_CLOSE_SECONDS,), daemon=False).start()
+            threading.Thread(target=stop, args=(_CLOSE_SECONDS,), daemon=False).start()
         else:
-            self._lanes.stop(_CLOSE_SECONDS)
+            stop(_CLOSE_SECONDS)
         self.watch.close()
 
     def _run_collective(self, call: Call, function: Callable[..., T], *args: Any) -> T:
@@ -97,14 +97,14 @@ class GuardedTransport:
             self._agreement.finish_collective()
 
     def _run(
-        self, lane: str, call: Call, peer: int | None, function: Callable[..., T], *args: Any
+        self, queue: str, call: Call, peer: int | None, function: Callable[..., T], *args: Any
     ) -> T:
         """Runs the backend's part of a call with `peer`, or of a collective."""
-        agreement, links = self._agreement, self.watch.links
-        needed = list(links) if peer is None else [peer]
+        agreement, connections = self._agreement, self.watch.connections
+        needed = list(connections) if peer is None else [peer]
         # A user's backend gets tensors on their GPU.
         gpus = gpus_of([arg for arg in args if isinstance(arg, Tensor)])
-        future = self._lanes.submit(lane, on_current_streams(function, gpus), *args)
+        future = self._executors.submit(queue, on_current_streams(function, gpus), *args)
         since, progress = now(), self._progress()
 
         def missing() -> list[int]:
@@ -113,13 +113,13 @@ class GuardedTransport:
             if peer is None:
                 return agreement.silent(agreement.unfinished())
             # A peer that has left may have done its part; if not, the backend fails by itself.
-            return [] if links[peer].fate is Absence.LEFT else [peer]
+            return [] if connections[peer].status is PeerExit.LEFT else [peer]
 
         while not wait_for_any([future], PAUSE_SECONDS):
             if progress != (progress := self._progress()):
                 since = now()
             if peer is None:
-                agreement.show_work()
+                agreement.heartbeat_waiting_peers()
             self.watch.check(call, since, needed, missing)
             if now() - since >= self.watch.timeout + SILENCE_SECONDS:
                 raise self.watch.timed_out(call, missing())
@@ -130,4 +130,4 @@ class GuardedTransport:
         return future.result()
 
     def _progress(self) -> int:
-        return self._mover.progress if self._mover else 0
+        return self._backend.progress if self._backend else 0

@@ -13,7 +13,7 @@ from torch import Tensor
 from rankwise.comm._collectives import calls
 from rankwise.comm._collectives.backends.gloo import GlooGroup, pieces
 from rankwise.comm._collectives.backends.shm.group import ShmGroup
-from rankwise.comm._collectives.calls import Call, ReduceOp, Share
+from rankwise.comm._collectives.calls import Call, PeerSlice, ReduceOp
 from rankwise.comm._collectives.control.watch import Watch
 from rankwise.comm.runtime.rendezvous import Rendezvous
 from rankwise.comm.runtime.tensors import DTYPE_CODES, flat
@@ -25,7 +25,7 @@ class HierarchicalGroup:
         self._nodes = rendezvous.nodes()
         self._node_of = {rank: node for node, ranks in enumerate(self._nodes) for rank in ranks}
         self._node = self._node_of[self._rank]
-        self._neighbours = self._nodes[self._node]
+        self._local_ranks = self._nodes[self._node]
         self._local_steps = 0
 
         def connect(name: str, rank: int, size: int) -> GlooGroup:
@@ -33,15 +33,15 @@ class HierarchicalGroup:
                 dist.PrefixStore(name, rendezvous.store), rank, size, ip, watch.timeout
             )
 
-        # The guard judges the peers; this only has to stop once the guard has given up.
+        # GuardedTransport watches the peers. The local group only has to stop once that gives up.
         self._local = ShmGroup(
             memory,
-            self._neighbours.index(self._rank),
-            len(self._neighbours),
+            self._local_ranks.index(self._rank),
+            len(self._local_ranks),
             lambda *_: watch.check_open(),
         )
         self._world = connect("world", self._rank, self._size)
-        is_leader = self._rank == self._neighbours[0]
+        is_leader = self._rank == self._local_ranks[0]
         self._leaders = connect("leaders", self._node, len(self._nodes)) if is_leader else None
 
     @property
@@ -50,13 +50,13 @@ class HierarchicalGroup:
 
     @torch.inference_mode()
     def collective(
-        self, call: Call, send: Tensor, recv: Tensor, shares: Sequence[Share] | None
+        self, call: Call, send: Tensor, recv: Tensor, slices: Sequence[PeerSlice] | None
     ) -> None:
         send, recv = flat(send), flat(recv)
         if call.kind == calls.ALLTOALL:
-            assert shares is not None
-            self._local.collective(call, send, recv, [shares[rank] for rank in self._neighbours])
-            remote = {rank: s for rank, s in enumerate(shares) if rank not in self._neighbours}
+            assert slices is not None
+            self._local.collective(call, send, recv, [slices[rank] for rank in self._local_ranks])
+            remote = {rank: s for rank, s in enumerate(slices) if rank not in self._local_ranks}
             self._world.alltoall(send, recv, remote)
             return
         by_rank = call.kind in (calls.ALLGATHER, calls.REDUCESCATTER)
@@ -95,11 +95,11 @@ class HierarchicalGroup:
             rows[rank] = row
 
     def _broadcast(self, buffer: Tensor, root: int) -> None:
-        if root in self._neighbours:
-            self._in_node(calls.BROADCAST, buffer, buffer, root=self._neighbours.index(root))
+        if root in self._local_ranks:
+            self._in_node(calls.BROADCAST, buffer, buffer, root=self._local_ranks.index(root))
         if self._leaders:
             self._leaders.broadcast(buffer, self._node_of[root])
-        if root not in self._neighbours:
+        if root not in self._local_ranks:
             self._in_node(calls.BROADCAST, buffer, buffer)
 
     def _in_node(self, kind: int, send: Tensor, recv: Tensor, op: int = 0, root: int = 0) -> None:
@@ -108,14 +108,14 @@ class HierarchicalGroup:
         self._local_steps += 1
 
     def send(self, call: Call, tensor: Tensor, peer: int) -> None:
-        if peer in self._neighbours:
-            self._local.send(call, tensor, self._neighbours.index(peer))
+        if peer in self._local_ranks:
+            self._local.send(call, tensor, self._local_ranks.index(peer))
         else:
             self._world.send(call, tensor, peer)
 
     def recv(self, call: Call, tensor: Tensor, peer: int) -> None:
-        if peer in self._neighbours:
-            self._local.recv(call, tensor, self._neighbours.index(peer))
+        if peer in self._local_ranks:
+            self._local.recv(call, tensor, self._local_ranks.index(peer))
         else:
             self._world.recv(call, tensor, peer)
 

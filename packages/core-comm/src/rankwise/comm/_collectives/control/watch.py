@@ -1,4 +1,4 @@
-"""Deciding when a wait is hopeless, and whom to blame.
+"""Failure detection: decides when a wait can no longer succeed, and which rank to blame.
 
 The first rank to give up tells the others why. They raise the same error, so nobody blames a rank
 that only left because of the real culprit.
@@ -22,48 +22,48 @@ from rankwise.comm.runtime.platform import now
 
 # An `except` clause stores this as `Watch.ending` before it calls anything, since a second Ctrl-C
 # can land in any call and would leave a half-done operation unmarked.
-CUT_SHORT = "was interrupted"
+INTERRUPTED = "was interrupted"
 
 
-class Absence(enum.Enum):
+class PeerExit(enum.Enum):
     DIED = "died or can't be reached"
     LEFT = "destroyed its communicator"
 
 
-News = Mapping[int, Failure | Absence]
+PeerStatuses = Mapping[int, Failure | PeerExit]
 
 
-def judge(
-    rank: int, call: Call, news: News, needed: Collection[int], missing: list[int]
+def peer_error(
+    rank: int, call: Call, statuses: PeerStatuses, needed: Collection[int], missing: list[int]
 ) -> Exception | None:
-    """The error that `news` means for a wait on `missing`, in a call that involves `needed`."""
-    for report in news.values():
+    """The error to raise, if any, in a wait for `missing` in a call that involves `needed`."""
+    for report in statuses.values():
         if isinstance(report, Failure):
             return report.error()
     # A rank that left in good order has done its part, unless it is the one waited for.
-    culprits = [peer for peer in needed if news.get(peer) is Absence.DIED] if missing else []
-    culprits += [peer for peer in missing if peer in news]
+    culprits = [peer for peer in needed if statuses.get(peer) is PeerExit.DIED] if missing else []
+    culprits += [peer for peer in missing if peer in statuses]
     if not culprits:
         return None
-    absence = news[culprits[0]]
-    assert isinstance(absence, Absence)
+    how = statuses[culprits[0]]
+    assert isinstance(how, PeerExit)
     return PeerLostError(
-        f"rank {culprits[0]} {absence.value} while rank {rank} was in {call}; "
+        f"rank {culprits[0]} {how.value} while rank {rank} was in {call}; "
         "look for the cause in its output, then make a new communicator",
         culprits[0],
     )
 
 
-def by_blame(news: News) -> list[int]:
-    """The ranks in `news`, with those that may only have followed another at the end."""
+def by_blame(statuses: PeerStatuses) -> list[int]:
+    """The ranks, the likeliest cause first. Ranks that only relayed a failure come last."""
 
-    def innocence(peer: int) -> int:
-        report = news[peer]
+    def blame_order(peer: int) -> int:
+        report = statuses[peer]
         if isinstance(report, Failure):
             return 1 if peer in report.ranks else 3
-        return 0 if report is Absence.DIED else 2
+        return 0 if report is PeerExit.DIED else 2
 
-    return sorted(news, key=innocence)
+    return sorted(statuses, key=blame_order)
 
 
 class Watch(ABC):
@@ -74,41 +74,41 @@ class Watch(ABC):
         self.timeout = timeout
         self.ending: str | None = None  # why this rank's communicator can't be used
         self.broken = False
-        self._outcome: tuple[str, Failure | None] | None = None  # as `end` was first given it
-        self._has_told = False
+        self._outcome: tuple[str, Failure | None] | None = None  # the first `end` call's arguments
+        self._has_notified = False
         self.unreported: Exception | None = None  # found in the background, for the next caller
-        self._wait = (0.0, 0.0)  # when the latest wait began, and when it was last seen to go on
+        self._wait = (0.0, 0.0)  # when the latest wait began, and when it was last checked
         _watches.add(weakref.ref(self, _watches.discard))
 
     @abstractmethod
-    def _news(self) -> News: ...
+    def peer_statuses(self) -> PeerStatuses: ...
 
     @abstractmethod
-    def _tell(self, failure: Failure | None) -> None:
+    def _notify_peers(self, failure: Failure | None) -> None:
         """Tells the peers why this rank stops (None: it is done), and wakes all who wait."""
 
     def end(self, reason: str, failure: Failure | None) -> None:
-        """The first call decides. A later one finishes what an interrupt cut short."""
+        """Closes the communicator. Later calls only finish what an interrupt cut short."""
         self._outcome = self._outcome or (reason, failure)
         reason, failure = self._outcome
         self.broken, self.ending = failure is not None, reason
-        if not self._has_told:
-            self._tell(failure)
-            self._has_told = True
+        if not self._has_notified:
+            self._notify_peers(failure)
+            self._has_notified = True
 
     def break_with(self, error: BaseException) -> None:
         reason = f"was broken by {type(error).__name__} ({describe(error)})"
         self.end(reason, Failure.for_peers(error, self.rank))
 
     def fail(self, error: Exception) -> None:
-        """As `break_with`, for a thread that has no caller to tell."""
+        """Like `break_with`, for a background thread. The next caller gets the error."""
         if self.ending is None:
             self.unreported = error
             self.break_with(error)
 
     def check_open(self) -> None:
         if self.ending is not None:
-            if not self._has_told:
+            if not self._has_notified:
                 self.break_with(KeyboardInterrupt())
             error, self.unreported = self.unreported, None
             if error is not None:
@@ -120,10 +120,10 @@ class Watch(ABC):
     ) -> None:
         """Raises if the wait that began at `since` should end."""
         self.check_open()
-        # News first: a peer that did its part and then exited is no longer missing afterwards.
-        news = self._news()
+        # Statuses first: a peer that did its part and then exited must not count as missing.
+        statuses = self.peer_statuses()
         absent = missing()
-        if error := judge(self.rank, call, news, needed, absent):
+        if error := peer_error(self.rank, call, statuses, needed, absent):
             raise error
         if absent:
             self._wait = (since, now())
@@ -137,10 +137,10 @@ class Watch(ABC):
 
     def gone(self) -> list[int]:
         """The peers that died, left or gave up."""
-        return by_blame(self._news())
+        return by_blame(self.peer_statuses())
 
     def seconds_waited(self) -> float:
-        """Zero unless a wait is under way."""
+        """How long the current wait has lasted, or zero if there is none."""
         since, seen = self._wait
         return seen - since if now() - seen < 10 * PAUSE_SECONDS else 0.0
 
@@ -153,7 +153,7 @@ class Watch(ABC):
         )
 
 
-# No WeakSet, whose callback is Python code, and so could swallow Ctrl-C.
+# Not a WeakSet, whose callback is Python code, and so could swallow Ctrl-C.
 _watches: set[weakref.ref[Watch]] = set()
 
 

@@ -1,9 +1,9 @@
 """Futures whose callbacks may block, and may make collectives of their own.
 
-torch runs a callback on the thread that completes the future or, if that is past, on the one that
-adds the callback. Which it is, and so where its collectives fall among the program's, differs from
-rank to rank. So we mark callbacks on either thread. Their collectives go over a communicator of
-their own, in the order in which the program added the callbacks.
+torch runs a callback on the thread that completes the future or, if the future is already done, on
+the thread that adds the callback. That differs from rank to rank, and so would the order of the
+collectives. So each callback gets a ticket, and callbacks' collectives use a separate communicator,
+in the order in which the program added the callbacks.
 """
 
 # mypy: disable-error-code="override"
@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from rankwise.comm._collectives.torch.compiler import never_traced
+from rankwise.comm._collectives.torch.dynamo import never_traced
 from rankwise.comm._collectives.torch.outcome import Outcome
 from rankwise.comm._errors import describe
 from rankwise.comm.runtime.failures import PAUSE_SECONDS
@@ -25,38 +25,38 @@ from rankwise.comm.runtime.failures import PAUSE_SECONDS
 _logger = logging.getLogger("rankwise")
 
 
-class Turn:
-    """A callback's place among those that one thread has added, and those that they add."""
+class CallbackTicket:
+    """A callback's position among those that one thread has added, including nested ones."""
 
     def __init__(self) -> None:
-        if (parent := current_turn()) is None:
+        if (parent := current_ticket()) is None:
             self.thread = threading.get_ident()
-            self.place: tuple[int, ...] = (next(_added), 0)
+            self.order: tuple[int, ...] = (next(_added), 0)
         else:
             self.thread = parent.thread
             # After what the parent has done so far, and before the rest of it.
-            self.place = (*parent.place, 0)
-            parent.place = (*parent.place[:-1], parent.place[-1] + 1)
+            self.order = (*parent.order, 0)
+            parent.order = (*parent.order[:-1], parent.order[-1] + 1)
         self.ended = Outcome()
 
-    def has_come(self, pause: float) -> bool:
-        """Whether every earlier callback has returned. If not, waits a while for one."""
+    def is_next(self, pause: float) -> bool:
+        """Whether every earlier callback has returned. If not, waits up to `pause` for one."""
         earlier = [
-            t for t in _open_turns.copy() if t.thread == self.thread and t.place < self.place
+            t for t in _open_tickets.copy() if t.thread == self.thread and t.order < self.order
         ]
         if earlier:
             earlier[0].ended.pause(pause)
         return not earlier
 
     def end(self) -> None:
-        _open_turns.discard(self)
+        _open_tickets.discard(self)
         self.ended.finish()
 
 
 _added = itertools.count()
-_open_turns: set[Turn] = set()
-_turn: contextvars.ContextVar[Turn | None] = contextvars.ContextVar("turn", default=None)
-current_turn = _turn.get
+_open_tickets: set[CallbackTicket] = set()
+_ticket = contextvars.ContextVar[CallbackTicket | None]("ticket", default=None)
+current_ticket = _ticket.get
 
 
 @never_traced
@@ -77,31 +77,31 @@ class CallbackFuture(torch.futures.Future[Any]):
         return super().wait()
 
     def then(self, callback: Callable[["CallbackFuture"], object]) -> "CallbackFuture":
-        following, turn = CallbackFuture(), Turn()
+        following, ticket = CallbackFuture(), CallbackTicket()
 
         def call() -> object:
-            _turn.set(turn)
+            _ticket.set(ticket)
             return callback(self)
 
         def run() -> None:
             try:
                 value = contextvars.copy_context().run(call)
             except BaseException as error:
-                turn.end()
+                ticket.end()
                 following.set_exception(as_runtime_error(error))
                 if not isinstance(error, Exception):
                     raise
             else:
-                turn.end()
+                ticket.end()
                 following.set_result(value)
 
         try:
-            _open_turns.add(turn)
+            _open_tickets.add(ticket)
             if self.done() or not self._outcome.add_listener(lambda: start_thread(run)):
                 run()
             return following
         except BaseException:
-            turn.end()
+            ticket.end()
             raise
 
     def add_done_callback(self, callback: Callable[["CallbackFuture"], object]) -> None:
@@ -115,15 +115,15 @@ class CallbackFuture(torch.futures.Future[Any]):
 
 
 def start_thread(function: Callable[[], object]) -> None:
-    """No daemon: a thread that is inside torch when the interpreter ends aborts the process."""
+    """Not a daemon: a thread that is inside torch when Python exits aborts the process."""
     try:
         threading.Thread(target=function, name="rankwise-callback", daemon=False).start()
-    except RuntimeError:  # there is no room for another thread, or Python is exiting
+    except RuntimeError:  # no more threads can be started, or Python is exiting
         function()
 
 
 def as_runtime_error(error: BaseException) -> RuntimeError:
-    """What torch's own futures raise."""
+    """Wraps the error in a RuntimeError, as torch's own futures do."""
     if isinstance(error, RuntimeError):
         return error
     wrapped = RuntimeError(f"{type(error).__name__}: {describe(error)}")

@@ -1,40 +1,42 @@
-"""Our errors in a form that `except RuntimeError` catches too, as it does Gloo's."""
+"""Our errors as subclasses of torch's too, so `except RuntimeError` catches them as with Gloo."""
 
 import torch.distributed as dist
 
 from rankwise.comm import _errors
 
 
-class PeerLostError(_errors.PeerLostError, dist.DistBackendError):
+class TorchPeerLostError(_errors.PeerLostError, dist.DistBackendError):
     pass
 
 
-class CollectiveTimeoutError(_errors.CollectiveTimeoutError, dist.DistBackendError):
+class TorchCollectiveTimeoutError(_errors.CollectiveTimeoutError, dist.DistBackendError):
     pass
 
 
-class CollectiveMismatchError(_errors.CollectiveMismatchError, dist.DistBackendError):
+class TorchCollectiveMismatchError(_errors.CollectiveMismatchError, dist.DistBackendError):
     pass
 
 
-class ClosedError(_errors.ClosedError, dist.DistBackendError):
+class TorchClosedError(_errors.ClosedError, dist.DistBackendError):
     pass
 
 
-_FORMS: dict[type[BaseException], type[Exception]] = {
-    form.__bases__[0]: form
-    for form in (PeerLostError, CollectiveTimeoutError, CollectiveMismatchError, ClosedError)
+_TORCH_TYPES: dict[type[BaseException], type[Exception]] = {
+    _errors.PeerLostError: TorchPeerLostError,
+    _errors.CollectiveTimeoutError: TorchCollectiveTimeoutError,
+    _errors.CollectiveMismatchError: TorchCollectiveMismatchError,
+    _errors.ClosedError: TorchClosedError,
 }
-# torch's own tests, and so perhaps scripts, know a timeout by the bare word.
+# torch's own tests, and perhaps users' scripts, look for the word "timeout" in the message.
 _TIMED_OUT = "the timeout has passed: "
 
 
 def for_torch(error: BaseException) -> BaseException:
-    if (form := _FORMS.get(type(error))) is None:
+    if (torch_type := _TORCH_TYPES.get(type(error))) is None:
         return error
     message = str(error)
-    if form is CollectiveTimeoutError:
+    if torch_type is TorchCollectiveTimeoutError:
         message = _TIMED_OUT + message.removeprefix(_TIMED_OUT)
-    converted = form(message)
+    converted = torch_type(message)
     vars(converted).update(vars(error))
     return converted.with_traceback(error.__traceback__)

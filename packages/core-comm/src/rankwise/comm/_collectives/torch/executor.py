@@ -1,4 +1,4 @@
-"""Runs a process group's collectives in order, on the caller's thread or behind it."""
+"""Runs a process group's collectives in order, on the caller's thread or in the background."""
 
 import threading
 from collections.abc import Callable
@@ -9,14 +9,14 @@ import torch.distributed as dist
 from rankwise.comm._collectives.communicator import Communicator
 from rankwise.comm._collectives.connect import init
 from rankwise.comm._collectives.managed import ManagedCommunicator
-from rankwise.comm._collectives.torch.callbacks import Turn, current_turn
+from rankwise.comm._collectives.torch.callbacks import CallbackTicket, current_ticket
 from rankwise.comm._collectives.torch.errors import for_torch
 from rankwise.comm._collectives.torch.outcome import SUCCESS, Outcome
 from rankwise.comm._errors import CollectiveTimeoutError
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, wait_until
 from rankwise.comm.runtime.threads import SerialExecutors, start_call, wait_for_futures
 
-Operation = Callable[[Communicator], object]
+CollectiveFn = Callable[[Communicator], object]
 
 
 class _Queue:
@@ -25,36 +25,36 @@ class _Queue:
     def __init__(self, name: str, comm: Communicator) -> None:
         self.name, self.comm = name, cast(ManagedCommunicator, comm)
         self.watch = self.comm.watch
-        self.lanes = SerialExecutors()
+        self.executors = SerialExecutors()
         self.in_use = threading.Lock()  # an interrupt that leaves it held also breaks the group
         self.thread: int | None = None
 
 
-class Executor:
+class CollectiveExecutor:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         comm = init("host", rank=rank, world_size=size, store=store, timeout=timeout)
         self._main, self.timeout = _Queue("torch", comm), timeout
-        self._queues = [self._main]  # and, once they have made a collective, the callbacks'
+        self._queues = [self._main]  # the callbacks' queue is added on first use
         self.comm, self.watch = self._main.comm, self._main.watch
 
-    def run(self, operation: Operation, is_async: bool, timeout: float | None) -> Outcome:
+    def run(self, operation: CollectiveFn, is_async: bool, timeout: float | None) -> Outcome:
         """Unless `is_async`, waits for the operation and raises its error."""
         try:
-            queue = self._main if (turn := current_turn()) is None else self._await_turn(turn)
-            if not (is_async or queue.lanes.busy) or queue.thread == threading.get_ident():
+            queue = self._main if (ticket := current_ticket()) is None else self._await_turn(ticket)
+            if not (is_async or queue.executors.busy) or queue.thread == threading.get_ident():
                 self._run_now(queue, operation, timeout)
                 return SUCCESS
             queue.watch.check_open()
             outcome = Outcome()
             job = queue.comm.for_background(lambda: self._run_now(queue, operation, timeout))
-            queue.lanes.submit(queue.name, self._run_behind, queue, job, outcome)
+            queue.executors.submit(queue.name, self._run_in_background, queue, job, outcome)
             if not is_async:
                 outcome.result()
             return outcome
         except BaseException as error:
             raise self.fail(error) from error.__cause__
 
-    def _run_now(self, queue: _Queue, operation: Operation, timeout: float | None) -> None:
+    def _run_now(self, queue: _Queue, operation: CollectiveFn, timeout: float | None) -> None:
         while not queue.in_use.acquire(True, PAUSE_SECONDS):
             queue.watch.check_open()
         try:
@@ -65,31 +65,35 @@ class Executor:
             queue.watch.timeout = self.timeout
             queue.in_use.release()
 
-    def _run_behind(self, queue: _Queue, job: Callable[[], None], outcome: Outcome) -> None:
+    def _run_in_background(self, queue: _Queue, job: Callable[[], None], outcome: Outcome) -> None:
         queue.thread = threading.get_ident()
+        try:
+            self.settle(outcome, job)
+        finally:
+            queue.thread = None
+
+    def settle(self, outcome: Outcome, job: Callable[[], object]) -> None:
         try:
             job()
         except BaseException as error:
             outcome.finish(self.fail(error))
         else:
             outcome.finish()
-        finally:
-            queue.thread = None
 
     def fail(self, error: BaseException) -> BaseException:
-        """Breaks the group, which may be part of the way through a call. Gives what to raise."""
+        """Breaks the group, which may be in the middle of a call. Returns the error to raise."""
         # These come from checks on arguments, before anything is sent.
         if not isinstance(error, TypeError | ValueError):
             for queue in self._queues:
                 queue.watch.break_with(error)
         return for_torch(error)
 
-    def _await_turn(self, turn: Turn) -> _Queue:
-        def has_come(pause: float) -> bool:
+    def _await_turn(self, ticket: CallbackTicket) -> _Queue:
+        def is_next(pause: float) -> bool:
             self.watch.check_open()
-            return turn.has_come(pause)
+            return ticket.is_next(pause)
 
-        if not wait_until(has_come, self.timeout):
+        if not wait_until(is_next, self.timeout):
             raise CollectiveTimeoutError(
                 f"a future's callback on rank {self.comm.rank} waited {self.timeout:g} s to make "
                 "a collective, for a callback that was added before it; add the callbacks that "
@@ -97,7 +101,7 @@ class Executor:
                 [self.comm.rank],
             )
         if len(self._queues) == 1:
-            # Out of Ctrl-C's reach: the peers would wait on a communicator that was half made.
+            # On a thread that Ctrl-C can't reach, or peers could wait on a half-made communicator.
             made = start_call("rankwise-connect", self._connect_callbacks)
             while not wait_for_futures([made], PAUSE_SECONDS):
                 self.watch.check_open()
@@ -123,11 +127,11 @@ class Executor:
 
     def drain(self) -> None:
         for queue in self._queues:
-            queue.lanes.drain()
+            queue.executors.drain()
 
     def stop(self, wait_seconds: float) -> None:
         for queue in self._queues:
-            queue.lanes.stop(wait_seconds)
+            queue.executors.stop(wait_seconds)
 
     def destroy(self) -> None:
         for queue in self._queues:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from rankwise.comm._collectives.torch.errors import CollectiveTimeoutError, PeerLostError
+from rankwise.comm._collectives.torch.errors import TorchCollectiveTimeoutError, TorchPeerLostError
 from rankwise.comm._collectives.torch.point_to_point import Mailbox
 from rankwise.comm.runtime.platform import now
 
@@ -40,7 +40,7 @@ def allow_for(kind: type[Any]) -> None:
 def monitor(mailbox: Mailbox, seconds: float, wait_all_ranks: bool) -> None:
     """Rank 0's part."""
     if seconds <= 0 and mailbox.peers:
-        raise CollectiveTimeoutError(
+        raise TorchCollectiveTimeoutError(
             "Rank 0 timed out in monitoredBarrier after 0 ms; give it a timeout above zero",
             mailbox.peers,
         )
@@ -58,8 +58,8 @@ def monitor(mailbox: Mailbox, seconds: float, wait_all_ranks: bool) -> None:
         release.result()
 
 
-def attend(mailbox: Mailbox) -> None:
-    """Another rank's part. As in Gloo it has the group's timeout, since rank 0 may come late."""
+def report_to_rank_0(mailbox: Mailbox) -> None:
+    """The other ranks' part. As in Gloo it has the group's timeout, since rank 0 may be late."""
     try:
         mailbox.send(_token(), 0, _LABEL).result()
         release = mailbox.receive(_token(), 0, _LABEL)
@@ -79,10 +79,10 @@ def _failure(
     ranks = f"{'Ranks' if wait_all_ranks else 'Rank'} {', '.join(map(str, failures))}"
     message = f"[Rank 0]: {ranks} failed to pass monitoredBarrier in {seconds * 1000:.0f} ms"
     for error in failures.values():
-        if isinstance(error, PeerLostError):
-            return PeerLostError(f"{message}: {error}", error.rank)
+        if isinstance(error, TorchPeerLostError):
+            return TorchPeerLostError(f"{message}: {error}", error.rank)
     cause = next(filter(None, failures.values()), "find what holds that up, or raise `timeout`")
-    return CollectiveTimeoutError(f"{message}; {cause}", failures)
+    return TorchCollectiveTimeoutError(f"{message}; {cause}", failures)
 
 
 def _token() -> torch.Tensor:

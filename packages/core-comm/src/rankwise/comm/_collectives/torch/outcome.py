@@ -1,4 +1,4 @@
-"""How an operation ended. There is no lock here, so that Ctrl-C can leave none held."""
+"""A lock-free future for an operation's success or error, so that Ctrl-C can leak no lock."""
 
 from collections.abc import Callable
 
@@ -26,7 +26,7 @@ class Outcome:
             self._finished.notify_all()
 
     def add_listener(self, listener: Callable[[], object]) -> bool:
-        """False if it is too late, and the listener will not be called. It must not block."""
+        """False if already finished, and then `listener` isn't called. Listeners must not block."""
         self._listeners[listener] = True
         return not (self._is_known and self._listeners.pop(listener, False))
 

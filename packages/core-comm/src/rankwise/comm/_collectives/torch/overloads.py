@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from rankwise.comm._collectives.control.watch import CUT_SHORT
+from rankwise.comm._collectives.control.watch import INTERRUPTED
 from rankwise.comm._collectives.torch.tensors import Tensors
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -26,10 +26,9 @@ _OPTIONS = frozenset(kind for name, kind in vars(c10d).items() if name.endswith(
 def entry(
     short_form: Callable[..., Arguments] | None = None, needs_tensor: bool = True
 ) -> Callable[[F], F]:
-    """Lets a method take its short form, and has an interrupt in it break the group.
+    """Lets a method take its short form, and makes an interrupt in it break the group.
 
-    The caller can't know whether an interrupted call took place. If it guessed wrong, its next one
-    would be paired with another of its peers', and give a wrong result.
+    `managed._broken_by_interrupts` says why.
     """
 
     def decorate(method: F) -> F:
@@ -43,7 +42,7 @@ def entry(
                 raise
             except BaseException as interrupt:
                 watch = self._executor.watch
-                watch.ending = watch.ending or CUT_SHORT
+                watch.ending = watch.ending or INTERRUPTED
                 self._executor.fail(interrupt)
                 raise
 

@@ -15,16 +15,16 @@ from torch._C import _distributed_c10d as c10d
 from torch._C._autograd import _profiler_enabled
 
 from rankwise.comm._collectives.checks import REDUCTIONS
-from rankwise.comm._collectives.torch import monitored_barrier, moves, overloads, reductions
-from rankwise.comm._collectives.torch.compiler import never_traced
+from rankwise.comm._collectives.torch import data_movement, monitored_barrier, overloads, reductions
+from rankwise.comm._collectives.torch.dynamo import never_traced
 from rankwise.comm._collectives.torch.errors import for_torch
-from rankwise.comm._collectives.torch.executor import Executor, Operation
+from rankwise.comm._collectives.torch.executor import CollectiveExecutor, CollectiveFn
 from rankwise.comm._collectives.torch.outcome import Outcome
 from rankwise.comm._collectives.torch.overloads import entry
 from rankwise.comm._collectives.torch.point_to_point import Mailbox
 from rankwise.comm._collectives.torch.reductions import NATIVE, reduction_of
-from rankwise.comm._collectives.torch.tensors import Tensors, all_movable
-from rankwise.comm._collectives.torch.work import Work, profiled
+from rankwise.comm._collectives.torch.tensors import Tensors, all_sendable
+from rankwise.comm._collectives.torch.work import RankwiseWork, profiled
 from rankwise.comm._errors import RankwiseError
 from rankwise.comm.runtime.failures import check_timeout
 from rankwise.comm.runtime.threads import finalize
@@ -41,7 +41,7 @@ class RankwiseProcessGroup(dist.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._store, self._rank, self._size = store, rank, size
         try:
-            self._executor = Executor(store, rank, size, timeout.total_seconds())
+            self._executor = CollectiveExecutor(store, rank, size, timeout.total_seconds())
         except RankwiseError as error:
             raise for_torch(error) from error.__cause__
         self._mailbox = Mailbox(self._executor)
@@ -51,8 +51,8 @@ class RankwiseProcessGroup(dist.ProcessGroup):
         self._stop = finalize(self, _stop, self._executor, self._mailbox)
 
     def _start(
-        self, name: str, operation: Operation, inputs: Tensors, result: Sequence[Any], opts: Any
-    ) -> Work:
+        self, name: str, operation: CollectiveFn, inputs: Tensors, result: Sequence[Any], opts: Any
+    ) -> RankwiseWork:
         limit, is_async = opts.timeout, opts.asyncOp
         seconds = limit.total_seconds() if limit > _NO_TIME else None
         self._collectives += 1
@@ -60,10 +60,10 @@ class RankwiseProcessGroup(dist.ProcessGroup):
             return _work(
                 name, lambda: self._executor.run(operation, is_async, seconds), inputs, result
             )
-        return Work(name, self._executor.run(operation, False, seconds), list(result))
+        return RankwiseWork(name, self._executor.run(operation, False, seconds), list(result))
 
     @entry(overloads.allreduce, needs_tensor=False)
-    def allreduce(self, tensors: Tensors | Tensor, opts: Any) -> Work:
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any) -> RankwiseWork:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         tensor, op = tensors[0] if len(tensors) == 1 else None, NATIVE.get(opts.reduceOp.op)
         # The call that most programs spend their time in goes straight to the communicator.
@@ -81,13 +81,13 @@ class RankwiseProcessGroup(dist.ProcessGroup):
         return self._start(name, operation, tensors, tensors, opts)
 
     @entry()
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> RankwiseWork:
         opts = opts or c10d.AllreduceCoalescedOptions()
         operation = reductions.all_reduce_coalesced(tensors, reduction_of(opts))
         return self._start("all_reduce", operation, tensors, tensors, opts)
 
     @entry(overloads.reduce)
-    def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
+    def reduce(self, tensors: Tensors, opts: Any = None) -> RankwiseWork:
         opts = opts or c10d.ReduceOptions()
         if opts.rootTensor:
             raise ValueError(f"reduce takes one tensor, so rootTensor is 0, not {opts.rootTensor}")
@@ -97,7 +97,7 @@ class RankwiseProcessGroup(dist.ProcessGroup):
     @entry(overloads.reduce_scatter)
     def reduce_scatter(
         self, output_tensors: Tensors, input_tensors: Sequence[Tensors], opts: Any = None
-    ) -> Work:
+    ) -> RankwiseWork:
         opts = opts or c10d.ReduceScatterOptions()
         operation = reductions.reduce_scatter(
             output_tensors, input_tensors, reduction_of(opts), self._rank, self._size
@@ -107,58 +107,60 @@ class RankwiseProcessGroup(dist.ProcessGroup):
     @entry()
     def reduce_scatter_single(
         self, outputTensor: Tensor, inputTensor: Tensor, opts: Any = None
-    ) -> Work:
+    ) -> RankwiseWork:
         return self.reduce_scatter_single_coalesced([outputTensor], [inputTensor], opts)
 
     @entry()
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
+    ) -> RankwiseWork:
         opts = opts or c10d.ReduceScatterOptions()
         reduction = reduction_of(opts)
         operation = reductions.reduce_scatter_single(outputs, inputs, reduction, self._size)
         return self._start("reduce_scatter", operation, inputs, outputs, opts)
 
     @entry(overloads.broadcast)
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> RankwiseWork:
         opts = opts or c10d.BroadcastOptions()
-        operation = moves.broadcast(tensors, opts.rootRank, opts.rootTensor, self._size)
+        operation = data_movement.broadcast(tensors, opts.rootRank, opts.rootTensor, self._size)
         return self._start("broadcast", operation, tensors, tensors, opts)
 
     @entry(overloads.allgather)
     def allgather(
         self, output_tensors: Sequence[Tensors], input_tensors: Tensors, opts: Any = None
-    ) -> Work:
+    ) -> RankwiseWork:
         opts = opts or c10d.AllgatherOptions()
-        operation = moves.all_gather(output_tensors, input_tensors, self._rank, self._size)
+        operation = data_movement.all_gather(output_tensors, input_tensors, self._rank, self._size)
         return self._start("all_gather", operation, input_tensors, _unnested(output_tensors), opts)
 
     @entry()
     def allgather_coalesced(
         self, output_lists: Sequence[Tensors], input_list: Tensors, opts: Any = None
-    ) -> Work:
+    ) -> RankwiseWork:
         opts = opts or c10d.AllgatherOptions()
-        operation = moves.all_gather_coalesced(output_lists, input_list, self._rank, self._size)
+        operation = data_movement.all_gather_coalesced(
+            output_lists, input_list, self._rank, self._size
+        )
         return self._start("all_gather", operation, input_list, _unnested(output_lists), opts)
 
     @entry()
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> RankwiseWork:
         return self.all_gather_single_coalesced([output], [input], opts)
 
     @entry()
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
+    ) -> RankwiseWork:
         opts = opts or c10d.AllgatherOptions()
-        operation = moves.all_gather_single(outputs, inputs, self._size)
+        operation = data_movement.all_gather_single(outputs, inputs, self._size)
         return self._start("all_gather", operation, inputs, outputs, opts)
 
     @entry(overloads.gather)
     def gather(
         self, output_tensors: Sequence[Tensors], input_tensors: Tensors, opts: Any = None
-    ) -> Work:
+    ) -> RankwiseWork:
         opts = opts or c10d.GatherOptions()
-        operation = moves.gather(
+        operation = data_movement.gather(
             output_tensors, input_tensors, opts.rootRank, self._rank, self._size
         )
         return self._start("gather", operation, input_tensors, _unnested(output_tensors), opts)
@@ -166,9 +168,9 @@ class RankwiseProcessGroup(dist.ProcessGroup):
     @entry(overloads.scatter)
     def scatter(
         self, output_tensors: Tensors, input_tensors: Sequence[Tensors], opts: Any = None
-    ) -> Work:
+    ) -> RankwiseWork:
         opts = opts or c10d.ScatterOptions()
-        operation = moves.scatter(
+        operation = data_movement.scatter(
             output_tensors, input_tensors, opts.rootRank, self._rank, self._size
         )
         return self._start("scatter", operation, _unnested(input_tensors), output_tensors, opts)
@@ -181,20 +183,22 @@ class RankwiseProcessGroup(dist.ProcessGroup):
         output_split_sizes: Sequence[int],
         input_split_sizes: Sequence[int],
         opts: Any,
-    ) -> Work:
-        operation = moves.all_to_all_single(
+    ) -> RankwiseWork:
+        operation = data_movement.all_to_all_single(
             output, input, output_split_sizes, input_split_sizes, self._size
         )
         return self._start("all_to_all", operation, [input], [output], opts)
 
     @entry()
-    def alltoall(self, output_tensors: Tensors, input_tensors: Tensors, opts: Any = None) -> Work:
+    def alltoall(
+        self, output_tensors: Tensors, input_tensors: Tensors, opts: Any = None
+    ) -> RankwiseWork:
         opts = opts or c10d.AllToAllOptions()
-        operation = moves.all_to_all(output_tensors, input_tensors, self._size)
+        operation = data_movement.all_to_all(output_tensors, input_tensors, self._size)
         return self._start("all_to_all", operation, input_tensors, output_tensors, opts)
 
     @entry(overloads.barrier, needs_tensor=False)
-    def barrier(self, opts: Any) -> Work:
+    def barrier(self, opts: Any) -> RankwiseWork:
         return self._start("barrier", lambda comm: comm.barrier(), [], [], opts)
 
     @entry()
@@ -208,28 +212,28 @@ class RankwiseProcessGroup(dist.ProcessGroup):
             if self._rank == 0:
                 monitored_barrier.monitor(self._mailbox, seconds, wait_all_ranks)
             else:
-                monitored_barrier.attend(self._mailbox)
+                monitored_barrier.report_to_rank_0(self._mailbox)
         except BaseException as error:
             raise self._executor.fail(error) from error.__cause__
 
     @entry()
-    def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
-        (tensor,), label = all_movable(tensors, 1), (0, operator.index(tag))
+    def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> RankwiseWork:
+        (tensor,), label = all_sendable(tensors, 1), (0, operator.index(tag))
         return self._transfer("send", lambda: self._mailbox.send(tensor, dstRank, label), tensors)
 
     @entry()
-    def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> Work:
+    def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> RankwiseWork:
         return self._receive("recv", tensors, operator.index(srcRank), tag)
 
     @entry()
-    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> RankwiseWork:
         return self._receive("recvAnySource", tensors, None, tag)
 
-    def _receive(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
-        (tensor,), label = all_movable(tensors, 1), (0, operator.index(tag))
+    def _receive(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> RankwiseWork:
+        (tensor,), label = all_sendable(tensors, 1), (0, operator.index(tag))
         return self._transfer(name, lambda: self._mailbox.receive(tensor, peer, label), tensors)
 
-    def _transfer(self, name: str, start: Callable[[], Outcome], tensors: Tensors) -> Work:
+    def _transfer(self, name: str, start: Callable[[], Outcome], tensors: Tensors) -> RankwiseWork:
         work = _work(name, start, tensors, tensors)
         # An interrupted `dist.recv` would go on unseen, and take the message meant for the next.
         work.on_interrupt = self._executor.fail
@@ -293,9 +297,11 @@ class RankwiseProcessGroup(dist.ProcessGroup):
         self._description = description
 
 
-def _work(name: str, start: Callable[[], Outcome], inputs: Tensors, result: Sequence[Any]) -> Work:
+def _work(
+    name: str, start: Callable[[], Outcome], inputs: Tensors, result: Sequence[Any]
+) -> RankwiseWork:
     outcome = profiled(name, inputs, start) if _profiler_enabled() else start()
-    work = Work(name, outcome, list(result))
+    work = RankwiseWork(name, outcome, list(result))
     if c10d._allow_inflight_collective_as_graph_input():
         for each in result:
             for tensor in [each] if isinstance(each, Tensor) else each:
@@ -308,6 +314,6 @@ def _unnested(lists: Sequence[Tensors]) -> Sequence[Any]:
     return lists[0] if len(lists) == 1 else lists
 
 
-def _stop(executor: Executor, mailbox: Mailbox) -> None:
+def _stop(executor: CollectiveExecutor, mailbox: Mailbox) -> None:
     mailbox.stop(_STOP_SECONDS)
     executor.stop(_STOP_SECONDS)

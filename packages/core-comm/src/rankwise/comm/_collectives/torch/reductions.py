@@ -11,20 +11,20 @@ from torch import Tensor
 from rankwise.comm._collectives import checks
 from rankwise.comm._collectives.calls import ReduceOp
 from rankwise.comm._collectives.communicator import Communicator
-from rankwise.comm._collectives.torch.executor import Operation
+from rankwise.comm._collectives.torch.executor import CollectiveFn
 from rankwise.comm._collectives.torch.tensors import (
     Tensors,
     check_alike,
     check_one_dtype,
-    joined,
+    flatten,
+    in_inference_mode,
     local,
-    spread,
-    unrecorded,
+    unflatten_into,
 )
 from rankwise.comm._errors import CollectiveMismatchError
 from rankwise.comm.runtime.tensors import flat_bytes, to_plain_memory
 
-# What a communicator does by itself, under torch's name for it.
+# The operators that a communicator has natively, by torch's ReduceOp.
 NATIVE = {getattr(dist.ReduceOp, op.name): op for op in ReduceOp}
 
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
@@ -39,7 +39,7 @@ _PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 _PIECE_BYTES = 1024 * 1024
 
 
-class Reduction:
+class TorchReduction:
     """One of torch's reductions, in terms of a communicator's."""
 
     def __init__(self, theirs: Any) -> None:
@@ -70,7 +70,7 @@ class Reduction:
     def scaled(self, tensor: Tensor) -> Tensor:
         return tensor if self._factor is None else (tensor * self._factor).to(tensor.dtype)
 
-    def across(self, comm: Communicator, tensor: Tensor, result: Tensor) -> None:
+    def all_reduce(self, comm: Communicator, tensor: Tensor, result: Tensor) -> None:
         """Gives every rank the reduction of `tensor`, in `result`, which may be the same."""
         if self.op is not None:
             source = self.scaled(tensor)
@@ -85,57 +85,57 @@ class Reduction:
         result.copy_(total.view(result.shape))
 
 
-_PLAIN = {op: Reduction(dist.ReduceOp(op)) for op in NATIVE}
+_PLAIN = {op: TorchReduction(dist.ReduceOp(op)) for op in NATIVE}
 
 
-def reduction_of(opts: Any) -> Reduction:
+def reduction_of(opts: Any) -> TorchReduction:
     theirs = opts.reduceOp
-    return _PLAIN.get(theirs.op) or Reduction(theirs)
+    return _PLAIN.get(theirs.op) or TorchReduction(theirs)
 
 
-def all_reduce(tensors: Tensors, reduction: Reduction) -> Operation:
+def all_reduce(tensors: Tensors, reduction: TorchReduction) -> CollectiveFn:
     """As in Gloo, all of a rank's tensors take part, and each gets the one result."""
     if tensors and local(tensors[0]).is_sparse:
         return _sparse_all_reduce([local(tensor) for tensor in tensors], reduction)
     check_alike(*(operands := reduction.operands(tensors)))
     first, *others = operands
 
-    @unrecorded
+    @in_inference_mode
     def run(comm: Communicator) -> None:
         alike = [other.reshape(first.shape) for other in others]
         own = functools.reduce(_PAIRWISE[reduction.name], alike, first)
         if others and reduction.name == "AVG":
             own /= len(operands)
-        reduction.across(comm, own, first)
+        reduction.all_reduce(comm, own, first)
         for other in others:
             other.copy_(first.reshape(other.shape))
 
     return run
 
 
-def all_reduce_coalesced(tensors: Tensors, reduction: Reduction) -> Operation:
+def all_reduce_coalesced(tensors: Tensors, reduction: TorchReduction) -> CollectiveFn:
     # Functional collectives and `_coalescing_manager` may mix dtypes.
     by_dtype: dict[torch.dtype, list[Tensor]] = {}
     for tensor in tensors:
         (operand,) = reduction.operands([tensor])
         by_dtype.setdefault(operand.dtype, []).append(operand)
 
-    @unrecorded
+    @in_inference_mode
     def run(comm: Communicator) -> None:
         for operands in by_dtype.values():
-            reduction.across(comm, values := joined(operands), values)
-            spread(values, operands)
+            reduction.all_reduce(comm, values := flatten(operands), values)
+            unflatten_into(values, operands)
 
     return run
 
 
-def reduce(tensors: Tensors, reduction: Reduction, root: int, size: int) -> Operation:
+def reduce(tensors: Tensors, reduction: TorchReduction, root: int, size: int) -> CollectiveFn:
     (tensor,), root = reduction.operands(tensors, 1), checks.check_rank("the root", root, size)
 
-    @unrecorded
+    @in_inference_mode
     def run(comm: Communicator) -> None:
         if reduction.op is None:
-            reduction.across(comm, tensor, total := torch.empty_like(tensor))
+            reduction.all_reduce(comm, tensor, total := torch.empty_like(tensor))
         else:
             comm.reduce(total := reduction.scaled(tensor), root, reduction.op)
         if total is not tensor and comm.rank == root:
@@ -145,8 +145,8 @@ def reduce(tensors: Tensors, reduction: Reduction, root: int, size: int) -> Oper
 
 
 def reduce_scatter(
-    outputs: Tensors, inputs: Sequence[Tensors], reduction: Reduction, rank: int, size: int
-) -> Operation:
+    outputs: Tensors, inputs: Sequence[Tensors], reduction: TorchReduction, rank: int, size: int
+) -> CollectiveFn:
     """Rank r's `outputs[i]` gets the reduction of `inputs[i][r]`. The parts' sizes may differ."""
     if len(inputs) != len(outputs):
         raise ValueError(f"expected a list of inputs for each output, and not {len(inputs)}")
@@ -157,24 +157,24 @@ def reduce_scatter(
     for output, parts in pairs:
         check_alike(output, parts[rank])
 
-    @unrecorded
+    @in_inference_mode
     def run(comm: Communicator) -> None:
         for output, parts in pairs:
-            _scatter_reduced(comm, reduction, joined(parts), [p.numel() for p in parts], output)
+            _scatter_reduced(comm, reduction, flatten(parts), [p.numel() for p in parts], output)
 
     return run
 
 
 def reduce_scatter_single(
-    outputs: Tensors, inputs: Tensors, reduction: Reduction, size: int
-) -> Operation:
+    outputs: Tensors, inputs: Tensors, reduction: TorchReduction, size: int
+) -> CollectiveFn:
     if len(inputs) != len(outputs):
         raise ValueError(f"expected an input for each output, and not {len(inputs)}")
     pairs = [reduction.operands(pair) for pair in zip(outputs, inputs, strict=True)]
     for output, whole in pairs:
         checks.check_pair(whole, output, checks.equal_part("the input", whole, size))
 
-    @unrecorded
+    @in_inference_mode
     def run(comm: Communicator) -> None:
         for output, whole in pairs:
             _scatter_reduced(comm, reduction, whole, [output.numel()] * size, output)
@@ -183,16 +183,16 @@ def reduce_scatter_single(
 
 
 def _scatter_reduced(
-    comm: Communicator, reduction: Reduction, whole: Tensor, counts: list[int], output: Tensor
+    comm: Communicator, reduction: TorchReduction, whole: Tensor, counts: list[int], output: Tensor
 ) -> None:
     if reduction.op is not None and len(set(counts)) == 1:
         comm.reducescatter(reduction.scaled(whole), output, reduction.op)
     else:
-        reduction.across(comm, whole, total := whole.new_empty(whole.numel()))
-        spread(total.split(counts)[comm.rank], [output])
+        reduction.all_reduce(comm, whole, total := whole.new_empty(whole.numel()))
+        unflatten_into(total.split(counts)[comm.rank], [output])
 
 
-def _sparse_all_reduce(tensors: list[Tensor], reduction: Reduction) -> Operation:
+def _sparse_all_reduce(tensors: list[Tensor], reduction: TorchReduction) -> CollectiveFn:
     if reduction.name != "SUM":
         raise ValueError(f"sparse tensors can only be summed, and have no {reduction.name}")
     check_alike(*tensors)
@@ -230,7 +230,7 @@ def _gathered_rows(comm: Communicator, rows: Tensor, counts: list[int]) -> Tenso
 
 
 def _check_same(comm: Communicator, call: str, numbers: list[int]) -> None:
-    """For what the communicator can't compare, because it sees only the steps of a call."""
+    """Compares a call that is made of several collectives, which the communicator can't check."""
     for rank, theirs in enumerate(_gathered(comm, numbers).tolist()):
         if theirs != numbers:
             raise CollectiveMismatchError(

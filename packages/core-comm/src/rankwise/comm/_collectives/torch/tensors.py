@@ -15,7 +15,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def local(tensor: Tensor) -> Tensor:
-    """A tensor whose data pointer leads to its values, which a subclass's need not."""
+    """The plain tensor that holds the values. A subclass's data pointer may not lead to them."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"expected a torch.Tensor, not {type(tensor).__name__}")
     if not tensor._python_dispatch:  # type: ignore[attr-defined]
@@ -28,7 +28,7 @@ def local(tensor: Tensor) -> Tensor:
     )
 
 
-def movable(tensor: Tensor) -> Tensor:
+def sendable(tensor: Tensor) -> Tensor:
     """The same memory, under a dtype that a communicator knows."""
     tensor = local(tensor)
     if tensor.dtype not in DTYPE_CODES and not tensor.is_quantized:
@@ -37,10 +37,10 @@ def movable(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def all_movable(tensors: Iterable[Tensor], count: int | None = None) -> list[Tensor]:
+def all_sendable(tensors: Iterable[Tensor], count: int | None = None) -> list[Tensor]:
     if isinstance(tensors, Tensor):
         raise TypeError("expected a list of tensors, not one tensor")
-    found = [movable(tensor) for tensor in tensors]
+    found = [sendable(tensor) for tensor in tensors]
     if count is not None and len(found) != count:
         raise ValueError(f"expected a list of {count} tensors, not of {len(found)}")
     return found
@@ -60,21 +60,21 @@ def check_alike(*tensors: Tensor) -> None:
         raise ValueError(f"the tensors must have equally many elements, not {sorted(counts)}")
 
 
-def joined(tensors: Tensors) -> Tensor:
+def flatten(tensors: Tensors) -> Tensor:
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-def spread(values: Tensor, tensors: Tensors) -> None:
-    """The reverse of `joined`."""
+def unflatten_into(values: Tensor, tensors: Tensors) -> None:
+    """The reverse of `flatten`."""
     for tensor, part in zip(tensors, values.split([t.numel() for t in tensors]), strict=True):
         tensor.copy_(part.view(tensor.shape))
 
 
-def unrecorded(run: Callable[[Communicator], None]) -> Callable[[Communicator], None]:
-    """Lets `run` write to any tensor. torch's decorator takes as long as a small collective."""
+def in_inference_mode(run: Callable[[Communicator], None]) -> Callable[[Communicator], None]:
+    """Lets `run` write to any tensor. torch's decorator costs as much as a small collective."""
 
-    def in_inference_mode(comm: Communicator) -> None:
+    def wrapped(comm: Communicator) -> None:
         with torch._C._InferenceMode(True):
             run(comm)
 
-    return in_inference_mode
+    return wrapped

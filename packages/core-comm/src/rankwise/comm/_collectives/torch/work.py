@@ -18,10 +18,10 @@ from rankwise.comm._collectives.torch.callbacks import (
     as_runtime_error,
     start_thread,
 )
-from rankwise.comm._collectives.torch.compiler import never_traced
-from rankwise.comm._collectives.torch.errors import CollectiveTimeoutError
+from rankwise.comm._collectives.torch.dynamo import never_traced
+from rankwise.comm._collectives.torch.errors import TorchCollectiveTimeoutError
 from rankwise.comm._collectives.torch.outcome import Outcome
-from rankwise.comm._collectives.torch.point_to_point import Receive
+from rankwise.comm._collectives.torch.point_to_point import RecvRequest
 
 # By each operation's name in a profile, which is Gloo's where it has one.
 _OP_TYPES = {
@@ -42,7 +42,7 @@ _OP_TYPES = {
 
 
 @never_traced
-class Work(dist.Work):
+class RankwiseWork(dist.Work):
     _future: CallbackFuture | None = None
     on_interrupt: Callable[[BaseException], object] | None = None
 
@@ -70,13 +70,13 @@ class Work(dist.Work):
         if seconds is None:
             self._start_deadline()
         if not self._outcome.wait(seconds):
-            raise CollectiveTimeoutError(
+            raise TorchCollectiveTimeoutError(
                 f"the timeout of wait() has passed: {self._name} goes on after {seconds:g} s; "
                 "find the rank that holds it up, or wait again"
             )
 
     def _start_deadline(self) -> None:
-        if isinstance(self._outcome, Receive):
+        if isinstance(self._outcome, RecvRequest):
             self._outcome.start_deadline()
 
     def is_completed(self) -> bool:
@@ -93,7 +93,7 @@ class Work(dist.Work):
         return self._result
 
     def _source_rank(self) -> int:
-        if not isinstance(self._outcome, Receive):
+        if not isinstance(self._outcome, RecvRequest):
             raise RuntimeError(f"only a receive has a source rank, and this is {self._name}")
         return self._outcome.source
 

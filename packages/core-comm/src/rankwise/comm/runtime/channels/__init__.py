@@ -1,8 +1,9 @@
 """Ordered messages from one process to another: a ring on one host, ZeroMQ between hosts.
 
-The reader opens first, and its `address` goes to the writer by some trusted way.
+Open the reader first. Its `address` grants access, so pass it to the writer over a trusted path.
 """
 
+from rankwise.comm.runtime.channels.base import Peer, Reader, Writer
 from rankwise.comm.runtime.channels.codec import (
     Frames,
     TensorLayout,
@@ -12,6 +13,5 @@ from rankwise.comm.runtime.channels.codec import (
     is_dense,
     snapshot,
 )
-from rankwise.comm.runtime.channels.ends import Peer, Reader, Writer
+from rankwise.comm.runtime.channels.factory import Address, open_reader, open_writer
 from rankwise.comm.runtime.channels.network import NetworkAddress, NetworkReader, NetworkWriter
-from rankwise.comm.runtime.channels.opening import Address, open_reader, open_writer

@@ -1,4 +1,4 @@
-"""Values as frames of bytes: a tagged head, then one frame of raw memory for each array.
+"""Values as frames of bytes: a tagged header, then one frame of raw memory for each array.
 
 Control messages (`Message`) are msgpack. Users' values are pickled, which keeps their exact types.
 """
@@ -28,7 +28,7 @@ from rankwise.comm.runtime.tensors import (
 
 Frames = list[Any]
 
-_PICKLE = pickle.PROTO[0]  # how every pickle begins, so it needs no tag of ours
+_PICKLE = pickle.PROTO[0]  # the first byte of every pickle, which serves as its tag
 _TENSOR, _MESSAGE = b"TM"
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
@@ -53,14 +53,14 @@ class TensorLayout(msgspec.Struct, array_like=True):
         return torch.empty(self.shape, dtype=DTYPES[self.dtype], device=self._destination())
 
     def _destination(self) -> torch.device | str:
-        """This process's device of the sender's kind, if it has one."""
+        """This process's device of the same type as the sender's, or else the CPU."""
         if not (self.device and torch.get_device_module(self.device).is_available()):
             return "cpu"
         return (own_device() if self.device == "cuda" else None) or self.device
 
 
 class _BorrowedFrames(list[Any]):
-    """Frames that point into tensors, and so keep those alive."""
+    """Frames that point into tensors' memory. The list keeps the tensors alive."""
 
     __slots__ = ("tensors",)
     tensors: list[torch.Tensor]
@@ -71,7 +71,7 @@ _decode_layout = msgspec.msgpack.Decoder(TensorLayout).decode
 
 
 def encode(value: object) -> Frames:
-    """The frames may share memory with `value`, so write them before it changes."""
+    """The frames may share memory with `value`, so send them before `value` changes."""
     if type(value) in _ATOMS:
         return [pickle.dumps(value, 5)]
     frames = _BorrowedFrames((b"",))
@@ -135,7 +135,7 @@ def _build_tensor(layout: TensorLayout, memory: bytearray) -> torch.Tensor:
     else:
         tensor = torch.frombuffer(memory, dtype=dtype)
         if len(layout.shape) != 1:
-            tensor.resize_(layout.shape)  # unlike a view, this leaves it free to change in place
+            tensor.resize_(layout.shape)  # not a view, which would restrict in-place changes
     return layout.restore(tensor)
 
 

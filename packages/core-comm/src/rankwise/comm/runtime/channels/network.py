@@ -20,19 +20,20 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from rankwise.comm._errors import PeerLostError
+from rankwise.comm.runtime.channels.base import ChannelEnd, Peer, Reader, Writer
 from rankwise.comm.runtime.channels.codec import Frames
-from rankwise.comm.runtime.channels.ends import End, Peer, Reader, Writer
 from rankwise.comm.runtime.failures import wait_until
 from rankwise.comm.runtime.platform import explaining_shortages, prepare_process
 from rankwise.comm.runtime.threads import finalize
 
-# The kernel's own probes find a cut link, and a frozen process's kernel still answers them.
+# TCP keepalive detects a cut network. A frozen process's kernel still answers the probes.
 SILENT_LINK_SECONDS = 4
 _CONNECT_SECONDS = 30
 _QUEUED_MESSAGES = 16
 _LINGER_MS = 2000
 _GOODBYE = [b""]  # no message starts with an empty frame
-# A last frame that voids its message, which an interrupt cut short. ZeroMQ can't take one back.
+# Sent as the last frame of a message that an interrupt cut short, so that the reader drops it.
+# ZeroMQ can't recall frames.
 _VOID = bytes.fromhex("9d3f6c0e5b7a41c2a8e4d1f07b2c6e95")
 _ENDPOINT = re.compile(r"tcp://[0-9.]+:[0-9]+")
 
@@ -47,7 +48,7 @@ class NetworkAddress(msgspec.Struct, frozen=True, array_like=True, tag=True):
 
 @functools.cache
 def _context(pid: int) -> zmq.Context[zmq.Socket[bytes]]:
-    """One for each process: a context doesn't survive a fork."""
+    """A ZeroMQ context for each process, since a context doesn't survive a fork."""
     context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, 65_535)
     atexit.register(_flush, context, pid)
@@ -55,7 +56,7 @@ def _context(pid: int) -> zmq.Context[zmq.Socket[bytes]]:
 
 
 def _flush(context: zmq.Context[zmq.Socket[bytes]], pid: int) -> None:
-    """Messages leave on ZeroMQ's thread, so the last ones would die with the process."""
+    """Runs at exit. ZeroMQ sends on its own thread, so the last messages would be lost."""
     if os.getpid() == pid:
         for end in filter(None, [ref() for ref in _open_ends.copy()]):
             end.close()
@@ -63,14 +64,14 @@ def _flush(context: zmq.Context[zmq.Socket[bytes]], pid: int) -> None:
 
 
 def _close_sockets(socket: zmq.Socket[bytes], events: zmq.Socket[bytes], pid: int) -> None:
-    """In this order: an event that nobody can take blocks ZeroMQ's thread, and so every channel."""
+    """The monitor goes first: an event with no receiver blocks ZeroMQ's thread, for all sockets."""
     if os.getpid() == pid and not socket.closed:
         socket.disable_monitor()
         events.close(linger=0)
         socket.close()
 
 
-class _NetworkEnd(End):
+class _NetworkEnd(ChannelEnd):
     @explaining_shortages()
     def __init__(self, peer: Peer, socket_type: int) -> None:
         super().__init__(peer)
@@ -80,7 +81,7 @@ class _NetworkEnd(End):
             context.socket(socket_type),
             context.socket(zmq.PAIR),
         )
-        # For an end that an interrupt kept from being closed.
+        # In case an interrupt keeps `close` from being called.
         finalize(self, _close_sockets, socket, events, pid, at_exit=False)
         self._public_key, socket.curve_secretkey = zmq.curve_keypair()
         socket.curve_publickey = self._public_key
@@ -118,7 +119,7 @@ class _NetworkEnd(End):
 
 
 def _skip_rest(socket: zmq.Socket[bytes]) -> None:
-    """Drops what an interrupt left of a message, so that it doesn't pass for a whole one."""
+    """Drops the rest of a half-read message, which would otherwise look like a whole one."""
     while socket.get(zmq.RCVMORE):
         socket.recv(copy=False)
 
@@ -163,7 +164,7 @@ class NetworkReader(_NetworkEnd, Reader):
             return None
 
     def _follow_connections(self) -> None:
-        """Strangers may come and go. The writer is among those there when a handshake succeeds."""
+        """Anyone may connect. The writer is among the connections open at a good handshake."""
         for event, descriptor in self._new_events():
             if event == zmq.EVENT_ACCEPTED:
                 self._connections.add(descriptor)
@@ -178,7 +179,7 @@ class NetworkReader(_NetworkEnd, Reader):
 
 class NetworkWriter(_NetworkEnd, Writer):
     def __init__(self, reader: Peer, address: NetworkAddress) -> None:
-        # A peer chose it, and ZeroMQ would also connect to any file's socket.
+        # The peer chose this address, and ZeroMQ would also accept the path of any Unix socket.
         if not _ENDPOINT.fullmatch(address.endpoint):
             raise PeerLostError(
                 f"{reader.name} gave {address.endpoint!r}, which is no channel's address; run the "
@@ -198,7 +199,7 @@ class NetworkWriter(_NetworkEnd, Writer):
             raise
 
     def _await_handshake(self, endpoint: str) -> None:
-        """Until then the reader could not tell this process's death from its silence."""
+        """Before the handshake, the reader can't tell a dead writer from a silent one."""
         wait_until(lambda pause: self._events.poll(math.ceil(pause * 1000)), _CONNECT_SECONDS)
         if any(event == zmq.EVENT_HANDSHAKE_SUCCEEDED for event, _ in self._new_events()):
             return
@@ -227,7 +228,7 @@ class NetworkWriter(_NetworkEnd, Writer):
         self._is_in_message = True
         try:
             self._socket.send_multipart(frames, zmq.NOBLOCK)
-        except zmq.Again:  # only a first frame can find no room
+        except zmq.Again:  # only the first frame can be refused, so nothing was sent
             self._is_in_message = False
             raise
         self._is_in_message = False

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rankwise.comm import _native
+from rankwise.comm.runtime.channels.base import ChannelEnd, Peer, Reader, Writer
 from rankwise.comm.runtime.channels.codec import Frames
-from rankwise.comm.runtime.channels.ends import End, Peer, Reader, Writer
 from rankwise.comm.runtime.platform import (
     Process,
     Segment,
@@ -41,7 +41,7 @@ class _Spill(NamedTuple):
     memory: mmap.mmap | None
 
 
-class _RingEnd(End):
+class _RingEnd(ChannelEnd):
     _own_flag: int
 
     def _map(self, segment: Segment, size: int) -> None:
@@ -88,7 +88,7 @@ class RingReader(_RingEnd, Reader):
         size = whole_pages(size)
         self._map(Segment.create(size), size)
         self.address = RingAddress(self._segment.address, size, Process.current())
-        # What has left the ring and is not yet the caller's: a message, or a marker.
+        # A message or marker that was read from the ring, but not yet consumed by the caller.
         self._held: list[Any] = []
 
     def take(self, seconds: float) -> list[bytearray] | None:
@@ -112,17 +112,17 @@ class RingReader(_RingEnd, Reader):
         wait = 0.0 if self._states[_WRITER_CLOSED] else seconds
         frames = held[0] if held else _native.ring_read_onto(ring, wait, held)
         if frames is None:
-            if (ending := self._writer_ending()) is None:
+            if (error := self._writer_error()) is None:
                 return None
-            if not _native.ring_has_message(ring, 0.0):  # it may have written before it went
-                raise ending
+            if not _native.ring_has_message(ring, 0.0):  # it may have written before it ended
+                raise error
             return self.peek(0.0)
         return frames if frames[0] else self._read_spilled(frames, seconds)
 
     def advance(self) -> None:
         self._held.clear()
 
-    def _writer_ending(self) -> Exception | None:
+    def _writer_error(self) -> Exception | None:
         states = self._states
         dead = states[_WRITER_KNOWN] and not _is_alive(
             Process(*_PAIR.unpack_from(states, _WRITER_PROCESS))
@@ -130,7 +130,7 @@ class RingReader(_RingEnd, Reader):
         return self._left() if states[_WRITER_CLOSED] else self._lost() if dead else None
 
     def _read_spilled(self, marker: list[Any], seconds: float) -> list[bytearray] | None:
-        """Goes on where an earlier call stopped: the frames read so far are kept in `marker`."""
+        """Resumes where an earlier call stopped. The frames read so far are kept in `marker`."""
         offset, size, position, count = _MARKER.unpack(marker[1])
         if len(marker) == 2:
             marker.append([])
@@ -141,10 +141,10 @@ class RingReader(_RingEnd, Reader):
             memory = self._map_spill(offset, size, is_new=False)
         frames: list[bytearray] = marker[2]
         if not _native.ring_read_spilled(memory, frames, position, count, seconds):
-            ending = self._writer_ending()
+            error = self._writer_error()
             if not _native.ring_read_spilled(memory, frames, position, count, 0.0):
-                if ending is not None:
-                    raise ending
+                if error is not None:
+                    raise error
                 return None
         self._held[0] = frames
         return frames

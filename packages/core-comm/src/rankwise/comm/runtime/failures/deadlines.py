@@ -1,4 +1,4 @@
-"""Deadlines. A wait runs in short pauses, and checks between them whether it should end."""
+"""Deadlines. A wait sleeps in short pauses, and checks between them whether to give up."""
 
 import math
 from collections.abc import Callable

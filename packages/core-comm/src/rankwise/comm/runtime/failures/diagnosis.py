@@ -26,9 +26,9 @@ def diagnose(
     is_complete: Callable[[], bool] = bool,
     seconds: float = DIAGNOSIS_SECONDS,
 ) -> E | None:
-    """Waits for a cause, until `is_complete()` says that none can come, or `seconds` pass.
+    """Waits for an error that is not an echo, until `is_complete()` or `seconds` pass.
 
-    `poll(pause)` waits up to `pause` seconds for news, and returns all the errors known so far.
+    `poll(pause)` waits up to `pause` seconds for a new error, and returns all errors so far.
     """
     deadline, cause = Deadline(seconds), root_cause(poll(0.0))
     while (cause is None or _is_echo(cause)) and not (is_complete() or deadline.passed()):

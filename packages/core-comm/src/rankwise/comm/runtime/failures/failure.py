@@ -1,6 +1,6 @@
 """The one form in which an error travels to another process.
 
-Any method of a user's exception may itself raise, so every step has a plainer one to fall back on.
+Any method of a user's exception may itself raise, so every step has a simpler fallback.
 """
 
 import pickle
@@ -24,23 +24,25 @@ from rankwise.comm._errors import (
 )
 from rankwise.comm.runtime.messages import Message, Pickle
 
-_LONGEST_PEER_MESSAGE = 1000  # it must fit a rank's notice in shared memory
+_LONGEST_PEER_MESSAGE = 1000  # it must fit a rank's status record in shared memory
 
 
 # Release 0.1.0 reads and writes this tag and the first three fields in a weight push.
 class Failure(Message, array_like=False, omit_defaults=True, tag="Failed"):
-    """Stays bytes and text until `error` is called, so that any process can pass it on."""
+    """A serialised error. Nothing is unpickled until `error`, so any process can forward it."""
 
     kind: Literal["lost", "late", "mismatch", "refused", "broken"]
     message: str
-    ranks: tuple[int, ...] = msgspec.field(default=(), name="missing_ranks")  # lost or late
+    ranks: tuple[int, ...] = msgspec.field(
+        default=(), name="missing_ranks"
+    )  # the lost or late ones
     origin: str = ""
     trace: str = ""
     pickled: Pickle | None = None
 
     @classmethod
     def of(cls, error: BaseException, origin: str) -> "Failure":
-        """With the exception itself and its traceback, for a process that trusts this one."""
+        """Includes the pickled exception and its traceback, so the receiver must trust us."""
         plain = f"{type(error).__qualname__}: {describe(error)}"
         summary = _formatted(lambda: traceback.format_exception_only(error)) or plain
         trace = _formatted(lambda: traceback.format_exception(error)) or _formatted(
@@ -82,7 +84,7 @@ class Failure(Message, array_like=False, omit_defaults=True, tag="Failed"):
         note = f"Raised on {self.origin}:\n{self.trace}"
         with unless_interrupted():
             error = pickle.loads(pickled)
-            # Futures, and much other code, take an exception whose truth value is false for none.
+            # Futures, and much other code, mistake an exception that is falsy for no exception.
             if isinstance(error, Exception) and error:
                 # Not `add_note`, which a frozen dataclass refuses.
                 vars(error)["__notes__"] = [*vars(error).get("__notes__", ()), note]
@@ -116,7 +118,7 @@ def _rebuild(kind: type[Exception], args: tuple[Any, ...], state: dict[str, Any]
 
 
 def _pickle(error: BaseException) -> bytes:
-    """The most faithful form that survives the trip, or nothing."""
+    """The most complete pickle that loads again with the same message, or b"" if none does."""
     message = describe(error)
     forms: list[Callable[[], object]] = [
         lambda: error,

@@ -1,5 +1,6 @@
 """All that is particular to Linux or to a device: processes, memory, addresses, cores and GPUs."""
 
+from rankwise.comm._native import die_with_parent
 from rankwise.comm.devices._masks import gpu_variable, mask_update
 from rankwise.comm.runtime.platform.clock import now
 from rankwise.comm.runtime.platform.cores import cpu_flags, share_of_cores, usable_cores

@@ -1,10 +1,8 @@
-"""The clock that every deadline counts on.
+"""The clock that every deadline uses.
 
-It stands still while this process is suspended, as by `scontrol suspend` or `docker pause`: a rank
-is not late for a time in which nobody ran. A suspension counts for 0.2 s at most. Each process has
-its own readings, so never send one to another.
+It stops while this process is suspended, as by `scontrol suspend` or `docker pause`, so that a
+suspended job doesn't time out. A suspension counts for 0.2 s at most. Readings can't be compared
+between processes.
 """
 
-from rankwise.comm._native import now
-
-__all__ = ["now"]
+from rankwise.comm._native import now as now

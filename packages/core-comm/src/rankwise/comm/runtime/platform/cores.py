@@ -14,7 +14,7 @@ def usable_cores() -> int:
 
 
 def share_of_cores(cores: int, index: int, processes: int) -> int:
-    """The threads for one of `processes` that share `cores`."""
+    """The thread count of process `index`, when `processes` share `cores`."""
     return max(1, cores // processes + (index < cores % processes))
 
 

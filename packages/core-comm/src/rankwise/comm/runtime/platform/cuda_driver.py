@@ -1,4 +1,4 @@
-"""The few calls to CUDA's driver that torch has no form of."""
+"""The few CUDA driver calls that torch doesn't expose."""
 
 import ctypes
 import functools
@@ -19,17 +19,17 @@ def _call(name: str, *arguments: object) -> None:
 
 
 def query_event(event: int) -> int:
-    """CUDA's status: 0 once it is reached."""
+    """The event's CUDA status: 0 once it has completed."""
     return int(_driver().cuEventQuery(ctypes.c_void_p(event)))
 
 
 def relax_capture_mode() -> None:
-    """For this thread."""
+    """Lets this thread call CUDA while another thread captures a graph."""
     _driver().cuThreadExchangeStreamCaptureMode(ctypes.pointer(ctypes.c_int(_RELAXED_CAPTURE_MODE)))
 
 
 def create_stream(index: int, priority: int) -> int:
-    """In the context that torch uses, which may not be current on this thread yet."""
+    """Creates a stream in torch's CUDA context, which may not be current on this thread yet."""
     device, context, stream = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_void_p()
     _call("cuDeviceGet", ctypes.pointer(device), index)
     _call("cuDevicePrimaryCtxRetain", ctypes.pointer(context), device)

@@ -1,4 +1,4 @@
-"""This process's GPUs: which it was given, and what torch calls them."""
+"""This process's GPUs: which ones it was assigned, and their torch devices."""
 
 import collections
 import contextlib
@@ -13,36 +13,38 @@ from rankwise.comm.devices._masks import device_indices, gpu_variable, mask_upda
 from rankwise.comm.runtime.platform import cuda_driver, ray_context
 from rankwise.comm.runtime.platform.network import boot_id
 
-_AHEAD_OF_COMPUTE = -1
+_HIGH_PRIORITY = -1
 _DRIVER_FILES = {"NVIDIA": "nvidiactl", "AMD": "kfd", "Intel": "dri", "WSL": "dxg"}
 
 _claimed: list[str] = []
-# By device. None is ever destroyed, since torch's allocator remembers each.
+# By device. They are never destroyed, since torch's allocator remembers every stream.
 _spare_streams: dict[int, list[torch.cuda.Stream]] = collections.defaultdict(list)
 
 
-def has_gpu_driver(*makers: str) -> bool:
-    """Whether this machine has one, by default of any maker, whether or not torch can use it."""
-    return any(os.path.exists(f"/dev/{_DRIVER_FILES[maker]}") for maker in makers or _DRIVER_FILES)
+def has_gpu_driver(*vendors: str) -> bool:
+    """Whether a driver of one of `vendors` (by default, any) is loaded, even if torch lacks it."""
+    return any(
+        os.path.exists(f"/dev/{_DRIVER_FILES[vendor]}") for vendor in vendors or _DRIVER_FILES
+    )
 
 
 def local_gpu_ids() -> list[str]:
-    """The GPUs that this process may hand to workers, as a mask names them."""
+    """The GPUs that this process may give to workers, as ids for CUDA_VISIBLE_DEVICES."""
     count = torch.cuda.device_count()
     visible = visible_ids(gpu_variable(os.environ), os.environ) if count else None
     return [str(index) for index in range(count)] if visible is None else visible[:count]
 
 
 def claim_gpus(ids: list[str]) -> None:
-    """Makes these a new local worker's own, and hides the others."""
+    """Assigns these GPUs to this new local worker, and hides the others."""
     _claimed[:] = ids
     os.environ.update(mask_update(gpu_variable(os.environ), ids, os.environ))
-    # Its peers are on this machine, and NCCL would listen on the network.
+    # A local worker's peers are on this machine, so keep NCCL from listening on the network.
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
 def accelerator_ids() -> dict[str, list[str]]:
-    """What this worker's launcher gave it, by Ray's resource name."""
+    """The accelerators that the launcher assigned to this worker, by Ray's resource name."""
     return {"GPU": list(_claimed)} if _claimed else ray_context.accelerator_ids()
 
 
@@ -56,7 +58,7 @@ def own_devices() -> list[torch.device]:
 
 
 def own_device() -> torch.device | None:
-    """The current device if it is this worker's, which under a shared mask it needn't be."""
+    """The current device if it is this worker's, else its first. A shared mask shows others too."""
     own = own_devices()
     if len(own) < 2:
         return next(iter(own), None)
@@ -71,7 +73,7 @@ class Gpu:
 
     @classmethod
     def in_use(cls) -> "Gpu | None":
-        """The one that this process was given or has begun to use, if any."""
+        """The GPU that this process was assigned or has begun to use, if any."""
         return cls.current() if own_devices() or torch.cuda.is_initialized() else None
 
     @classmethod
@@ -87,7 +89,7 @@ class Gpu:
 
     @property
     def global_id(self) -> str:
-        """The same in every process, under any mask. As for NCCL, a card's MIG slices are one."""
+        """The same in every process, under any mask. As in NCCL, a GPU's MIG slices share it."""
         found: Any = torch.cuda.get_device_properties(self.index)
         address = f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}"
         return f"{address} of machine {os.environ.get('NCCL_HOSTID') or boot_id()[:13]}"
@@ -97,17 +99,17 @@ class Gpu:
 
     @contextlib.contextmanager
     def own_stream(self) -> Iterator[torch.cuda.Stream]:
-        """One that nothing else uses meanwhile, and that goes first, since a peer waits too.
+        """Lends an exclusive stream. It has high priority, since a peer waits for its work.
 
-        `torch.cuda.Stream()` deals out the same 32 in turn, and a kernel that waits for a peer
-        would hold up whoever else was dealt its stream.
+        `torch.cuda.Stream()` cycles through a pool of 32, so a kernel that waits for a peer there
+        would block other users of the same stream.
         """
         spares = _spare_streams[self.index]
         try:
             stream = spares.pop()
         except IndexError:
             torch.cuda.init()
-            pointer = cuda_driver.create_stream(self.index, _AHEAD_OF_COMPUTE)
+            pointer = cuda_driver.create_stream(self.index, _HIGH_PRIORITY)
             stream = torch.cuda.ExternalStream(pointer, self.index)
         try:
             yield stream
@@ -123,7 +125,7 @@ class Gpu:
         return status == 0 or (status != cuda_driver.NOT_READY and event.query())
 
     def adopt_thread(self) -> None:
-        """For a background thread, whose look at an event would spoil another's graph capture."""
+        """Prepares a background thread, whose event queries would break a graph capture."""
         torch.cuda.set_device(self.index)
         cuda_driver.relax_capture_mode()
 

@@ -10,7 +10,7 @@ import psutil
 
 from rankwise.comm._errors import RankwiseError, describe
 
-# Not the hard limit, which may be a billion: some programs that inherit it close each in turn.
+# Not the hard limit, which may be a billion: some child programs close every number below it.
 _WANTED_DESCRIPTORS = 65_536
 
 
@@ -19,8 +19,8 @@ class ShortageError(RankwiseError, OSError):
 
 
 def prepare_process() -> None:
-    """Fills closed standard streams and raises the limit on open files. Can be repeated."""
-    # Otherwise a socket of ours would take a closed stream's number, and get what libraries print.
+    """Points closed standard streams at /dev/null, and raises the open-file limit. Idempotent."""
+    # Otherwise one of our sockets could become descriptor 1 or 2, and get what libraries print.
     with contextlib.suppress(OSError):
         while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
             os.set_inheritable(descriptor, True)
@@ -41,7 +41,7 @@ def open_descriptors() -> int:
 
 
 def explain_shortage(error: BaseException) -> BaseException:
-    """An error that names the resource and the remedy, or `error` itself if it is no shortage."""
+    """If `error` means that a resource ran out, a ShortageError with the remedy; else `error`."""
     if isinstance(error, RankwiseError) or (number := _error_number(error)) is None:
         return error
     shortage = ShortageError(f"process {os.getpid()} {describe_shortage(number)}")
@@ -90,5 +90,5 @@ def _error_number(error: BaseException) -> int | None:
     texts["can't start new thread"] = errno.EAGAIN
     if not isinstance(error, RuntimeError) and type(error).__module__ != "zmq.error":
         return None
-    said = describe(error).lower()
-    return next((number for text, number in texts.items() if text.lower() in said), None)
+    message = describe(error).lower()
+    return next((number for text, number in texts.items() if text.lower() in message), None)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import psutil
 
-# For cgroup v2 and v1: the hierarchy's folder, the limit, the use, and the part of the use that
-# is page cache, which the kernel gives up on demand.
+# For cgroup v2 and v1: the hierarchy's folder, the files with the limit and the usage, and the
+# statistics for page cache, which counts as used but which the kernel frees on demand.
 _V2 = ("", "memory.max", "memory.current", ("inactive_file", "active_file"))
 _V1 = (
     "memory",
@@ -37,10 +37,10 @@ def free_memory(root: Path = Path("/")) -> int:
 
 
 def anonymous_memory(size: int, huge_pages: bool) -> mmap.mmap:
-    """Zeroed. It takes up memory only where it is touched."""
+    """A zeroed mapping, which takes up memory only where it is touched."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if huge_pages:
-        with contextlib.suppress(OSError):  # a kernel built without them
+        with contextlib.suppress(OSError):  # the kernel may lack huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
 

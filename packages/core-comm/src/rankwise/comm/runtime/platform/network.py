@@ -19,14 +19,14 @@ LOOPBACK = "127.0.0.1"
 
 
 class Place(msgspec.Struct, frozen=True, array_like=True):
-    host: str  # processes that agree on this can see each other and share memory
-    network: str  # processes that agree on this have one loopback interface
+    host: str  # equal for processes that can see each other and share memory
+    network: str  # equal for processes that share a loopback interface
     label: str | None  # Ray's node id or RANKWISE_NODE_ID, which divide a host further
     ip: str  # loopback if no better address is known
 
     @classmethod
     def here(cls, towards: str | None = None) -> "Place":
-        """`towards` is a host that the peers reach too; it picks among this one's addresses."""
+        """`towards` is a host that the peers also reach; the route to it picks our address."""
         boot = boot_id()
         ray_node_id, ray_ip = ray_context.current_node() or (None, None)
         return cls(
@@ -45,7 +45,7 @@ class Place(msgspec.Struct, frozen=True, array_like=True):
         return self.host == other.host and not divided
 
     def listen_address(self, peers: Sequence["Place"]) -> str:
-        """The narrowest address of this process that all `peers` can connect to."""
+        """Loopback if all `peers` share it, or else our address on the network that joins them."""
         remote = [peer for peer in peers if peer.network != self.network]
         if not remote:
             return LOOPBACK
@@ -61,7 +61,7 @@ class Place(msgspec.Struct, frozen=True, array_like=True):
 
 
 def boot_id() -> str:
-    """Tells machines apart, whatever containers they run."""
+    """Identifies the machine: all of its containers have the same id."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
@@ -92,7 +92,7 @@ def _chosen_address() -> str | None:
 
 
 def interface_with(ip: str) -> str | None:
-    """None unless this is some interface's first address."""
+    """The interface whose first IPv4 address is `ip`, if there is one."""
     return next((name for name, first in _interfaces().items() if first == ip), None)
 
 
@@ -105,5 +105,5 @@ def _interfaces() -> dict[str, str | None]:
 
 
 def unsent_bytes(connection: socket.socket) -> int:
-    """What the kernel holds that the peer has not yet acknowledged."""
+    """The bytes in the socket's send queue that the peer has not yet acknowledged."""
     return int.from_bytes(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4)), sys.byteorder)

@@ -22,10 +22,10 @@ class Process(msgspec.Struct, frozen=True, array_like=True):
 
 
 def kill_when_this_process_ends(pid: int) -> None:
-    """However this one ends, even by SIGKILL. A negative `pid` is a process group."""
+    """Kills `pid` however this process ends, even by SIGKILL. A negative `pid` is a group."""
     with contextlib.suppress(ProcessLookupError):
         for end in map(io.FileIO, os.pipe()):
-            os.register_at_fork(after_in_child=end.close)  # which also keeps it open here
+            os.register_at_fork(after_in_child=end.close)  # the hook also keeps `end` alive
             signal_on_input(end.fileno(), pid, signal.SIGKILL)
 
 
@@ -37,7 +37,7 @@ def signal_on_input(descriptor: int, pid: int, number: signal.Signals) -> None:
 
 
 def _start_tick(pid: int) -> int | None:
-    """None unless it runs. psutil's `create_time` won't do: it moves when the clock is set."""
+    """None if the process is gone. psutil's `create_time` would change when the clock is set."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
             # The name, in parentheses, may itself hold spaces and parentheses.

@@ -1,4 +1,4 @@
-"""Anonymous shared memory. It has no name, so it goes with its last user, however that ends."""
+"""Anonymous shared memory (memfd). The kernel frees it when its last user exits or dies."""
 
 import ctypes
 import mmap
@@ -65,11 +65,11 @@ class Segment:
             ) from error
 
     def reserve(self, offset: int, size: int) -> None:
-        """Takes the pages now: a shortage found on first touch would be a SIGBUS."""
+        """Allocates the pages now, since running out of memory on first touch would be a SIGBUS."""
         try:
             os.posix_fallocate(self._file.fileno(), offset, size)
         except OSError as error:
-            if error.errno is None:  # a signal handler's, such as a TimeoutError
+            if error.errno is None:  # raised by a signal handler, as a TimeoutError may be
                 raise
             raise RankwiseError(
                 f"cannot reserve {offset + size:,} bytes of shared memory ({error.strerror}); "
@@ -91,7 +91,7 @@ def _is_segment(link: str, name: str) -> bool:
 
 
 def _memfd_create(name: str) -> int:
-    """Conda's Pythons are built against a glibc from before this call, so their `os` lacks it."""
+    """Conda's Pythons are built against an old glibc, so they lack `os.memfd_create`."""
     descriptor: int = _LIBC.memfd_create(name.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(number := ctypes.get_errno(), os.strerror(number))

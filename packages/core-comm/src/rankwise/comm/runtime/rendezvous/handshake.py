@@ -1,4 +1,4 @@
-"""How ranks first find each other: through a torch Store, which is polled and never waited on."""
+"""The ranks' first exchange, through a torch Store. The store is polled, so every wait can end."""
 
 import contextlib
 import time
@@ -25,12 +25,12 @@ T = TypeVar("T")
 
 _FIRST_POLL_SECONDS = 0.0005
 _FAILURE = "failure"
-# No msgpack value is this byte. Deleting the key would block a peer that is about to read it.
+# Marks a withdrawn key, and is invalid msgpack. Deleting the key would block a peer that reads it.
 _WITHDRAWN = b"\xc1"
 
-# The ranks that will never come, as the communicator that they are splitting knows. The first is
-# the one to blame.
-Gone = Callable[[], Sequence[int]]
+# When a communicator is split: lists the ranks that it knows will never join, the likeliest cause
+# first.
+LostRanks = Callable[[], Sequence[int]]
 
 
 class Member(msgspec.Struct, frozen=True, array_like=True):
@@ -48,10 +48,15 @@ class Rendezvous:
     """Values in the store are msgpack, never pickles: a TCPStore lets anyone write."""
 
     def __init__(
-        self, store: dist.Store, rank: int, me: Member, timeout: float, gone: Gone | None = None
+        self,
+        store: dist.Store,
+        rank: int,
+        me: Member,
+        timeout: float,
+        gone: LostRanks | None = None,
     ) -> None:
         self._gone = gone or tuple
-        # Set once the peers listen to the communicator, and no longer poll the store.
+        # Set once the peers watch the communicator for failures, and no longer poll the store.
         self.on_give_up: Callable[[BaseException], None] | None = None
         self.rank, self.world_size, self.timeout = rank, me.world_size, timeout
         self.members: list[Member] = []
@@ -61,16 +66,16 @@ class Rendezvous:
         self.store = dist.PrefixStore(f"rankwise/{earlier + 1}", store)
 
         def withdraw() -> None:
-            """So that the next attempt meets the ranks that never came to this one."""
+            """Undoes this attempt, so that a retry meets the ranks that missed it."""
             self.store.set(f"member/{rank}", _WITHDRAWN)  # type: ignore[arg-type]
             store.set(counter, str(earlier))
 
         try:
             call_store(timeout, store.add, counter, 1)
-            self.members = self._admit(self.gather("member", me, list[Any]))
+            self.members = self._decode_members(self.gather("member", me, list[Any]))
         except BaseException as error:
             if gone is None:
-                _on_the_way_out(withdraw)
+                _best_effort(withdraw)
             else:  # a subgroup has no next attempt, and its ranks would blame this one
                 self.give_up(error)
             raise
@@ -82,14 +87,14 @@ class Rendezvous:
                     f"{member.world_size}. Give every rank the same arguments"
                 )
 
-    def _admit(self, rows: list[list[Any]]) -> list[Member]:
+    def _decode_members(self, rows: list[list[Any]]) -> list[Member]:
         """Checks each rank's version before it reads the rest of that rank's row."""
         for rank, row in enumerate(rows):
-            version, hostname = row[5:7] or (FIRST_RELEASE, row[0][3])  # that one sent only its IP
+            version, hostname = row[5:7] or (FIRST_RELEASE, row[0][3])  # 0.1.0 sent only its IP
             if mismatch := describe_mismatch(f"rank {rank}", hostname, version):
                 # The first release reads only this key, and would otherwise wait for its timeout.
                 notice = msgspec.msgpack.encode(["Verdict", "mismatch", mismatch, []])
-                _on_the_way_out(self.store.set, "verdict", notice)
+                _best_effort(self.store.set, "verdict", notice)
                 raise SetupError(mismatch)
         return msgspec.convert(rows, list[Member])
 
@@ -110,18 +115,18 @@ class Rendezvous:
         return [msgspec.msgpack.decode(value, type=kind) for value in values]
 
     def give_up(self, error: BaseException) -> None:
-        """Tells the ranks that wait for this one why it will not come."""
+        """Tells the ranks that wait for this one why it has failed."""
         if self.on_give_up is not None:
             self.on_give_up(error)
         failure = msgspec.msgpack.encode(Failure.for_peers(error, self.rank))
-        _on_the_way_out(self.store.compare_set, _FAILURE, "", failure)
+        _best_effort(self.store.compare_set, _FAILURE, "", failure)
 
     def _await(self, keys: list[str]) -> None:
         deadline, pause = Deadline(self.timeout), _FIRST_POLL_SECONDS
         missing = list(range(self.world_size))
         while True:
             dead = [*filter(self._is_dead, missing), *self._gone()]
-            missing, failure = call_store(self.timeout, self._look, keys, missing)
+            missing, failure = call_store(self.timeout, self._poll, keys, missing)
             if not missing:
                 return
             if failure:
@@ -141,8 +146,8 @@ class Rendezvous:
             time.sleep(min(pause, deadline.pause()))
             pause *= 1.3
 
-    def _look(self, keys: list[str], ranks: list[int]) -> tuple[list[int], bytes | None]:
-        """Which of the ranks have yet to set their keys, and any failure."""
+    def _poll(self, keys: list[str], ranks: list[int]) -> tuple[list[int], bytes | None]:
+        """The ranks that have not yet set their keys, and the failure that any rank has stored."""
         missing = [rank for rank in ranks if not self._is_set(keys[rank])]
         return missing, self.store.get(_FAILURE) if self.store.check([_FAILURE]) else None
 
@@ -163,7 +168,7 @@ class Rendezvous:
         return list(nodes.values())
 
 
-def _on_the_way_out(call: Callable[..., object], *args: object) -> None:
-    """The store may be the very thing that failed."""
+def _best_effort(call: Callable[..., object], *args: object) -> None:
+    """A store call during error handling, when the store itself may be what failed."""
     with contextlib.suppress(RuntimeError, CollectiveTimeoutError):
         call_store(0, call, *args)

@@ -34,7 +34,7 @@ class RendezvousInfo:
 class RendezvousServer:
     """Hosts a store that processes at `places` can reach.
 
-    Keep it for as long as their communicators may split.
+    Keep the server alive for as long as their communicators may call `split`.
     """
 
     def __init__(self, places: Sequence[Place]) -> None:

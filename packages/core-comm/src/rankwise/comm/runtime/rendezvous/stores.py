@@ -1,4 +1,4 @@
-"""TCP stores that listen only where they must, and calls to them that end."""
+"""TCP stores that listen on one address only, and store calls with a deadline."""
 
 import datetime
 import os
@@ -25,7 +25,7 @@ def as_timedelta(seconds: float) -> datetime.timedelta:
 
 
 def call_store(timeout: float, call: Callable[..., T], *args: Any) -> T:
-    """A store's own timeout covers waits for keys, but not a host that is frozen or cut off."""
+    """Runs a store call with a deadline. A store's own timeout misses a frozen or cut-off host."""
     answer = start_call("rankwise-store", call, *args)
     seconds = min(max(timeout, _SHORTEST_ANSWER_SECONDS), _LONGEST_TIMEOUT_SECONDS)
     if not wait_for_futures([answer], seconds):
@@ -37,7 +37,8 @@ def call_store(timeout: float, call: Callable[..., T], *args: Any) -> T:
 
 
 def host_store(ip: str, timeout: float, port: int = 0) -> dist.TCPStore:
-    # Left to itself a TCPStore listens on every interface, so it gets a socket of ours.
+    # By default a TCPStore listens on every interface, so we give it a socket that is already
+    # bound.
     try:
         listener = socket.create_server((ip, port), backlog=socket.SOMAXCONN)
     except OSError as error:
@@ -76,7 +77,7 @@ def join_store(host: str, port: int, timeout: float) -> dist.TCPStore:
     except CollectiveTimeoutError as error:
         raise CollectiveTimeoutError(
             f"{error}. Or no name server answers, since torch looks up the name of {host} to "
-            "connect; then mend /etc/resolv.conf, or raise `timeout`"
+            "connect; then fix /etc/resolv.conf, or raise `timeout`"
         ) from None
 
 
@@ -101,7 +102,7 @@ def store_from_environment(rank: int, timeout: float) -> dist.Store:
 
 
 def forget_stores() -> None:
-    """For a process whose MASTER_PORT is about to name another store."""
+    """Drops the cached stores. Call it before MASTER_PORT is reused for a new store."""
     _stores.clear()
 
 
@@ -111,5 +112,5 @@ def store_host(store: dist.Store) -> str | None:
     return store.host if isinstance(store, dist.TCPStore) else None
 
 
-# Kept for the life of the process: a peer may call_store for its next group before this rank does.
+# Kept for the life of the process: a peer may start its next group before this rank does.
 _stores: dict[tuple[str, int], dist.Store] = {}

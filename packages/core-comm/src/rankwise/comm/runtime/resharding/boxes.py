@@ -1,4 +1,4 @@
-"""Rectangular parts of tensors, and who sends which to whom. Pure functions."""
+"""Boxes (rectangular slices of tensors), and which rank sends each to which. Pure functions."""
 
 import math
 from collections import Counter, defaultdict
@@ -20,7 +20,7 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
 
 
 class TransferChunk(msgspec.Struct, frozen=True, array_like=True):
-    """A box that lies in the sender's part number `held` and the receiver's number `wanted`."""
+    """A box to send. `held` indexes the sender's parts, and `wanted` the receiver's."""
 
     held: int
     wanted: int
@@ -44,7 +44,7 @@ def within(box: Box, outer: Box) -> tuple[slice, ...]:
 
 
 def pieces(box: Box, item_bytes: int) -> Iterator[Box]:
-    """Runs of whole rows, one for each message. Both ends cut alike, so messages need no head."""
+    """Cuts a box into messages of whole rows. Both ends cut alike, so no header is needed."""
     (start, stop), *rest = box
     rows = max(1, PIECE_BYTES // (volume(tuple(rest)) * item_bytes))
     for first in range(start, stop, rows):
@@ -52,7 +52,7 @@ def pieces(box: Box, item_bytes: int) -> Iterator[Box]:
 
 
 def is_tiled(shape: Sequence[int], boxes: Collection[Box]) -> bool:
-    """Whether the boxes, bar repeated and empty ones, are the cells of a grid over `shape`."""
+    """Whether the boxes, ignoring repeated and empty ones, form a grid that covers `shape`."""
     if any(len(box) != len(shape) for box in boxes):
         return False
     cells = {box for box in boxes if min(sizes(box), default=1) > 0}
@@ -68,10 +68,10 @@ def route(
     wanted: Sequence[Sequence[Part]],
     is_near: Callable[[int, int], bool],
 ) -> list[list[list[TransferChunk]]]:
-    """By sender, then by receiver. Each number that a receiver wants reaches it once.
+    """The chunks to send, by sender and then by receiver. Each wanted element is sent once.
 
-    Of the senders that hold copies of a part, one near the receiver goes first, and then the one
-    that has the least to send so far.
+    If several senders hold a part, one near the receiver is preferred, and then the one with the
+    least to send so far.
     """
     copies: dict[str, dict[Box, dict[int, int]]] = defaultdict(lambda: defaultdict(dict))
     for sender, parts in enumerate(held):

@@ -19,7 +19,8 @@ from rankwise.comm.runtime.version import warn_of_mismatch
 
 T = TypeVar("T")
 
-# The server ends a late push itself, since it knows what was late. This is its time to say so.
+# The server times a push out itself, since it knows which rank was late. The client waits this much
+# longer for that report.
 _GRACE_SECONDS = 5.0
 _CONNECTIONS = {
     "http": (http.client.HTTPConnection, 80),
@@ -65,17 +66,19 @@ class PushClient:
             self._connection.connect()
             self._connection.sock.settimeout(None)
             self._socket = self._connection.sock
-            self._response = self._opened.enter_context(self._in_time(post))
+            self._response = self._opened.enter_context(self._with_deadline(post))
             if (status := self._response.status) != 200:
-                said = self._in_time(lambda: self._response.read(1000)).decode(errors="replace")
-                raise SetupError(f"{self._server} answered {status}; {_REMEDIES.get(status, said)}")
+                body = self._with_deadline(lambda: self._response.read(1000)).decode(
+                    errors="replace"
+                )
+                raise SetupError(f"{self._server} answered {status}; {_REMEDIES.get(status, body)}")
         version = self._response.getheader(protocol.VERSION_HEADER)
         if mismatch := protocol.push_mismatch("the server", self.host, version):
             warn_of_mismatch(mismatch)
 
     def reply(self) -> Routes | Done:
         with self._explaining():
-            if not (line := self._in_time(self._response.readline)):
+            if not (line := self._with_deadline(self._response.readline)):
                 raise ConnectionError("it hung up")
         try:
             reply: Reply = msgspec.json.decode(line, type=Reply)
@@ -89,7 +92,7 @@ class PushClient:
         return reply
 
     def raise_cause(self) -> None:
-        """After a channel has broken: the server usually knows why, and soon says so."""
+        """After a channel has broken, waits briefly for the server's error, which says why."""
         self._ends_at = min(self._ends_at, now() + _GRACE_SECONDS)
         try:
             self.reply()
@@ -97,8 +100,8 @@ class PushClient:
             if now() < self._ends_at:  # the server reported a timeout, and didn't just stay silent
                 raise
 
-    def _in_time(self, call: Callable[[], T]) -> T:
-        """On another thread, since a socket's own timeout would count a suspension."""
+    def _with_deadline(self, call: Callable[[], T]) -> T:
+        """Runs `call` on another thread, since a socket's own timeout would count a suspension."""
         answer = start_call("rankwise-push", call)
         if not wait_for_futures([answer], self._ends_at - now()):
             raise TimeoutError
@@ -122,5 +125,5 @@ class PushClient:
     def close(self) -> None:
         if self._socket is not None:
             with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)  # which ends a call that was left behind
+                self._socket.shutdown(socket.SHUT_RDWR)  # unblocks a call that timed out
         self._opened.close()

@@ -1,4 +1,4 @@
-"""The parts of a model that this rank holds, found without asking any other."""
+"""The shards of a model that this rank holds, found without any communication."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -38,7 +38,7 @@ def _local_parts(name: str, tensor: Any) -> Iterator[tuple[ShardMetadata, Tensor
     if not hasattr(tensor, "to_local"):
         yield ShardMetadata(name, shape, dtype, tuple((0, size) for size in shape)), tensor
         return
-    # A DTensor, which says where its shard lies as it does to torch.distributed.checkpoint.
+    # A DTensor. Its shard is located with the hook that torch.distributed.checkpoint uses.
     if any(placement.is_partial() for placement in tensor.placements):
         raise ValueError(f"{name} is a sum that is still pending; redistribute it first")
     if tensor.device_mesh.get_coordinate() is not None:

@@ -73,6 +73,6 @@ def trainer_name(rank: int) -> str:
 
 
 def push_mismatch(who: str, hostname: str, header: str | None) -> str | None:
-    """What to say if the other end's version header differs from ours."""
+    """A warning's text, if the other end's version header differs from ours."""
     version = quote(header or FIRST_RELEASE, safe="+!")[:100]  # it goes into a log
     return describe_mismatch(who, hostname, None if version == "unknown" else version)

@@ -38,9 +38,9 @@ def push_weights(
         plan = server.reply()
         assert isinstance(plan, Routes)
         with contextlib.ExitStack() as channels:
-            slabs = [(shard.box, tensor) for shard, tensor in held]
+            boxed = [(shard.box, tensor) for shard, tensor in held]
             try:
-                channels.enter_context(sending(slabs, plan, deadline))
+                channels.enter_context(sending(boxed, plan, deadline))
             except (PeerLostError, ClosedError):
                 server.raise_cause()
                 raise
@@ -52,8 +52,8 @@ def push_weights(
 def _identity(timeout: float) -> tuple[str, int, int]:
     """The job's name, this rank and the world size.
 
-    The server gathers the ranks, and no collective does, so `timeout` bounds the wait for them
-    under any backend. They need only a name in common: the first that is written to their store.
+    The server waits for the ranks, with no collective, so `timeout` holds under any backend. The
+    ranks need only agree on a name, and take the first one that is written to their store.
     """
     name = secrets.token_hex(16)
     if not distributed.is_initialized():

@@ -26,12 +26,12 @@ from rankwise.comm.runtime.tensors import memory_of
 
 _RING_BYTES = 8 * PIECE_BYTES
 
-Slab = tuple[Box, Tensor]  # a box of some larger tensor, and its values
+BoxedTensor = tuple[Box, Tensor]  # a box of some larger tensor, and its values
 
 
 @contextlib.contextmanager
-def sending(held: Sequence[Slab], plan: Routes, deadline: Deadline) -> Iterator[None]:
-    """Sends every chunk, or stops at the deadline. What is queued goes out during the block."""
+def sending(held: Sequence[BoxedTensor], plan: Routes, deadline: Deadline) -> Iterator[None]:
+    """Sends every chunk, or stops at the deadline. The channels stay open to flush in the block."""
     dtype: torch.dtype = getattr(torch, plan.dtype)
     with contextlib.ExitStack() as opened:
         streams = []
@@ -39,7 +39,7 @@ def sending(held: Sequence[Slab], plan: Routes, deadline: Deadline) -> Iterator[
             writer = open_writer(Peer(route.rank, route.name), route.address)
             opened.callback(writer.close)
             streams.append(zip(itertools.repeat(writer), _views(held, route.chunks, dtype)))
-        # In turns, so that the receivers copy at the same time.
+        # Round-robin, so that the receivers copy at the same time.
         turns = itertools.chain.from_iterable(itertools.zip_longest(*streams))
         for writer, view in filter(None, turns):
             if not _put(writer, view.to(dtype).cpu().contiguous(), deadline):
@@ -48,7 +48,7 @@ def sending(held: Sequence[Slab], plan: Routes, deadline: Deadline) -> Iterator[
 
 
 def _views(
-    held: Sequence[Slab], chunks: Sequence[TransferChunk], dtype: torch.dtype
+    held: Sequence[BoxedTensor], chunks: Sequence[TransferChunk], dtype: torch.dtype
 ) -> Iterator[Tensor]:
     for chunk in chunks:
         outer, tensor = held[chunk.held]
@@ -68,7 +68,7 @@ class ChunkReceiver:
 
     def __init__(
         self,
-        wanted: Sequence[Slab],
+        wanted: Sequence[BoxedTensor],
         senders: Mapping[int, tuple[Place, Sequence[TransferChunk]]],
         silence_seconds: float,
     ) -> None:

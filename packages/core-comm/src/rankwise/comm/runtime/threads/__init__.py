@@ -8,5 +8,10 @@ from rankwise.comm.runtime.threads.futures import (
     wait_for_futures,
 )
 from rankwise.comm.runtime.threads.gathering import GatherTimeout, gather
-from rankwise.comm.runtime.threads.serial import SerialExecutor, settle, start_call, submit_to_each
-from rankwise.comm.runtime.threads.serial_executors import SerialExecutors
+from rankwise.comm.runtime.threads.serial import (
+    SerialExecutor,
+    SerialExecutors,
+    settle,
+    start_call,
+    submit_to_each,
+)

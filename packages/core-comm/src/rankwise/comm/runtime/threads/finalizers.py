@@ -14,37 +14,37 @@ from typing import Any
 from rankwise.comm.runtime.threads.futures import SafeFuture
 from rankwise.comm.runtime.threads.serial import start_call
 
-# By the id of a weak reference to each owner: all that is to be let go when the owner is.
+# What is released when an owner is collected, by the id of a weak reference to that owner.
 _held: dict[int, tuple[object, ...]] = {}
 
 
-class _StandIn:
+class _Proxy:
     pass
 
 
 def finalize(
     owner: object, function: Callable[..., object], *args: Any, at_exit: bool = True
 ) -> Callable[[], object]:
-    """As `weakref.finalize`: runs once, when it is called, `owner` is dropped, or Python exits."""
-    stand_in = _StandIn()
-    finalizer = weakref.finalize(stand_in, function, *args)
+    """Like `weakref.finalize`: runs once, on a call, when `owner` is collected, or at exit."""
+    proxy = _Proxy()
+    finalizer = weakref.finalize(proxy, function, *args)
     finalizer.atexit = at_exit
     dropped = weakref.ref(owner, _inbox(os.getpid()).put)
     # The arguments too, since they may have finalisers of their own.
-    _held[id(dropped)] = (dropped, stand_in, args)
+    _held[id(dropped)] = (dropped, proxy, args)
     return finalizer
 
 
 @functools.cache
 def _inbox(pid: int) -> queue.SimpleQueue[object]:
-    """One for each process: a thread doesn't survive a fork."""
+    """The finaliser thread's queue. Each process has its own: a thread doesn't survive a fork."""
     inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-    start_call("rankwise-finalizers", _let_go, inbox)
+    start_call("rankwise-finalizers", _release_collected, inbox)
     atexit.register(_flush, inbox, pid)
     return inbox
 
 
-def _let_go(inbox: queue.SimpleQueue[object]) -> None:
+def _release_collected(inbox: queue.SimpleQueue[object]) -> None:
     while True:
         if isinstance(item := inbox.get(), SafeFuture):
             item.set_result(None)

@@ -28,7 +28,7 @@ def wait_for_futures(futures: Iterable[Future[Any]], seconds: float | None) -> b
 
 
 def wait_for_any(futures: list[Future[Any]], pause: float) -> bool:
-    """Whether one is done after at most `pause` seconds."""
+    """Whether any of the futures is done, after a wait of at most `pause` seconds."""
     notifiers = [future._settled for future in futures if isinstance(future, SafeFuture)]
     if len(notifiers) < len(futures):
         wait(futures, pause, _base.FIRST_COMPLETED)
@@ -71,7 +71,7 @@ def _sleep(notifiers: list[Notifier], pause: float, is_ready: Callable[[], objec
 class SafeFuture(Future[T]):
     """A Future that is read and awaited without its lock, so Ctrl-C may come at any point.
 
-    Its timeouts count on our clock, and it raises even an exception whose truth value is false.
+    Its timeouts leave out suspensions, and it raises its exception even if that is falsy.
     """
 
     def __init__(self) -> None:

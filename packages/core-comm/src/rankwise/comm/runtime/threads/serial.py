@@ -1,4 +1,4 @@
-"""Threads that run calls. Starting one and giving it a call take no lock, for Ctrl-C's sake."""
+"""Background threads that run calls in order. Nothing here takes a lock that Ctrl-C could leak."""
 
 import _thread
 import queue
@@ -17,11 +17,11 @@ _current = threading.local()
 
 
 class SerialExecutor:
-    """Unlike a ThreadPoolExecutor, a call that is stuck here can't keep the process alive."""
+    """One daemon thread. Unlike in a ThreadPoolExecutor, a stuck call can't block exit."""
 
     def __init__(self, name: str) -> None:
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        # Whatever is not a call stops the thread, as this does when the handle is dropped.
+        # Any item that is not a call stops the thread, so collecting this executor stops it.
         dropped = weakref.ref(self, self._calls.put)
         self._ended = start_call(name, _drain, self._calls, dropped)
 
@@ -45,6 +45,42 @@ class SerialExecutor:
         return getattr(_current, "calls", None) is self._calls
 
 
+class SerialExecutors:
+    """Named queues. The calls in a queue keep their order; queues don't wait for each other."""
+
+    def __init__(self) -> None:
+        self._threads: dict[str, SerialExecutor] = {}
+        self.busy: dict[object, str] = {}  # the queue of each unfinished call
+
+    def submit(self, name: str, function: Callable[..., T], *args: Any) -> Future[T]:
+        thread = self._threads.get(name) or self._threads.setdefault(
+            name, SerialExecutor(f"rankwise-{name}")
+        )
+        token = object()
+        self.busy[token] = name  # first, so that no call runs which `drain` doesn't know of
+        return thread.submit(_run_tracked, self.busy, token, function, args)
+
+    def drain(self, name: str | None = None) -> None:
+        """Waits for the calls in the queue `name`, or in all queues."""
+        for each in set(self.busy.copy().values()):
+            if name in (None, each) and (thread := self._threads.get(each)):
+                thread.flush()
+
+    def stop(self, wait_seconds: float = 0.0) -> None:
+        threads, self._threads = self._threads, {}
+        for thread in threads.values():
+            thread.stop(wait_seconds)
+
+
+def _run_tracked(
+    busy: dict[object, str], token: object, function: Callable[..., T], args: tuple[Any, ...]
+) -> T:
+    try:
+        return function(*args)
+    finally:
+        del busy[token]
+
+
 def submit_to_each(
     threads: Sequence[SerialExecutor], functions: Sequence[Callable[..., T]], *args: Any
 ) -> list[Future[T]]:
@@ -56,9 +92,9 @@ def submit_to_each(
 
 
 def start_call(name: str, function: Callable[..., T], *args: Any) -> Future[T]:
-    """One call on a thread of its own, which can be left behind if it never returns."""
+    """Runs one call on a new daemon thread, which can be abandoned if the call never returns."""
     future: Future[T] = SafeFuture()
-    # `Thread.start` waits on a Condition, so it is called where no interrupt can reach it.
+    # `Thread.start` waits on a Condition, so a raw thread calls it, out of Ctrl-C's reach.
     _thread.start_new_thread(_start, (name, (future, function, *args)))
     return future
 
@@ -66,7 +102,7 @@ def start_call(name: str, function: Callable[..., T], *args: Any) -> Future[T]:
 def _start(name: str, call: tuple[Any, ...]) -> None:
     try:
         threading.Thread(target=settle, args=call, name=name, daemon=True).start()
-    except RuntimeError:  # there is no room for another thread
+    except RuntimeError:  # no more threads can be started
         settle(*call)
 
 

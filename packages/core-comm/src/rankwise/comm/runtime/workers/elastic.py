@@ -35,11 +35,11 @@ _PING_SECONDS = 5.0
 
 
 class ElasticWorkerGroup:
-    """Keeps a process in each of a request's slots. Those with a rank are members; the rest are
-    spares, or are still starting.
+    """Keeps a worker process in each slot of a request.
 
-    To form the group, or to form it again after `dismiss`, call `assign_ranks(await_workers())`.
-    A subclass sets its own start-up policy through `on_failed_start` and `on_waiting`.
+    Workers with a rank are members; the rest are spares, or are still starting. To form the group,
+    or to re-form it after `dismiss`, call `assign_ranks(await_workers())`. A subclass sets its own
+    start-up policy through `on_failed_start` and `on_waiting`.
     """
 
     @explaining_shortages()
@@ -67,7 +67,7 @@ class ElasticWorkerGroup:
             raise
 
     def on_failed_start(self, error: BaseException, earlier_failures: int) -> None:
-        """Raises to give up. If it returns, the worker is replaced."""
+        """Called when a worker fails to start. Raise to give up, or return to replace it."""
         raise error
 
     def on_waiting(self, running: int, seconds: float) -> None:
@@ -114,12 +114,12 @@ class ElasticWorkerGroup:
         gather([worker._set_rank(rank) for rank, worker in self.members.items()])
 
     def spares(self) -> list[WorkerHandle]:
-        """The workers that run and have no rank: the warm ones first, then by slot."""
+        """The running workers that have no rank: warmed-up ones first, then by slot."""
         ready = [w for w in self._non_members() if w.started.done() and not w.started.exception()]
         return sorted(ready, key=lambda worker: worker not in self._warm_ups)
 
     def warm_up_spares(self, function: Callable[..., object], *args: Any) -> None:
-        """Starts the call on each spare that hasn't had one. It doesn't wait."""
+        """Starts the call on each spare that is not yet warmed up, without waiting for it."""
         self._replace_failed_starts(0)  # as when Ray sent one to a node that had just died
         self._warm_ups = {
             worker: self._warm_ups.get(worker) or worker.execute_async(function, *args)

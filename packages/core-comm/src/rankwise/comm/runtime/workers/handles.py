@@ -21,18 +21,18 @@ class WorkerHandle:
     metadata: WorkerMetadata
     place: Place
 
-    def __init__(self, link: WorkerConnection, slot: int, interrupt_kills: bool) -> None:
-        self._link = link
+    def __init__(self, connection: WorkerConnection, slot: int, interrupt_kills: bool) -> None:
+        self._connection = connection
         self.rank, self.name = slot, f"worker {slot}"
         self._thread = SerialExecutor(f"rankwise-worker-{slot}")
         self._in_call = False
         self._closed = False
-        # Once this is done, the worker runs and has its metadata.
-        self.started = self._thread.submit(self._introduce, interrupt_kills)
+        # Completes when the worker is running, and `metadata` and `place` are set.
+        self.started = self._thread.submit(self._initialize, interrupt_kills)
 
-    def _introduce(self, interrupt_kills: bool) -> None:
+    def _initialize(self, interrupt_kills: bool) -> None:
         request = snapshot(
-            encode((rpc.introduce, (HOSTNAME, VERSION, sys.path, interrupt_kills), {}))
+            encode((rpc.initialize, (HOSTNAME, VERSION, sys.path, interrupt_kills), {}))
         )
         self.metadata, self.place = self._call(request)
 
@@ -46,7 +46,7 @@ class WorkerHandle:
         self._in_call = True
         try:
             self._check_open()
-            reply = self._link.exchange(request)
+            reply = self._connection.exchange(request)
         except WorkerGone as how:
             self._check_open()
             raise WorkerDiedError(
@@ -69,7 +69,7 @@ class WorkerHandle:
 
     def _end(self, at_once: bool) -> None:
         self._closed = True
-        self._link.end(at_once or self._in_call)
+        self._connection.end(at_once or self._in_call)
         self._thread.stop()
 
     def _join(self) -> None:
@@ -85,7 +85,7 @@ def call_each(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> list[Future[T]]:
-    """An interrupt leaves the call with all of the workers or none, so their collectives agree."""
+    """Submits a call to all workers or, if interrupted, to none, so collectives stay matched."""
     request = snapshot(encode((function, args, kwargs)))
     threads, calls = [each._thread for each in workers], [each._call for each in workers]
     for worker in workers:

@@ -1,8 +1,8 @@
-"""What a launcher gives: slots for processes, and a link to the process in each."""
+"""The interface of the `mp` and `ray` launchers: start a process in a slot, and connect to it."""
 
 from typing import Protocol
 
-# Added to a request's timeout, so that a wait which knows more about a freeze reports it first.
+# Added to the freeze timeout, so that a collective's more precise timeout error comes first.
 FROZEN_GRACE_SECONDS = 5.0
 
 
@@ -16,18 +16,18 @@ class WorkerGone(Exception):
 
 class WorkerConnection(Protocol):
     def exchange(self, request: list[bytearray]) -> list[bytearray]:
-        """Has the worker answer, once it has started. For one thread."""
+        """Sends a request, once the worker has started, and returns its reply. Not thread-safe."""
 
     def end(self, at_once: bool) -> None:
-        """Ends the worker, and so the exchange. An idle one may be left to exit in good order."""
+        """Ends the worker and any exchange. Unless `at_once`, an idle worker may exit cleanly."""
 
 
 class Launcher(Protocol):
     def start(self, slot: int) -> WorkerConnection:
-        """Doesn't wait. The slot's earlier process, if any, must have been ended."""
+        """Starts a worker without waiting. The slot's previous worker must have been ended."""
 
     def shortage(self) -> str | None:
-        """What is asked for and what exists, unless all slots are known to have a place."""
+        """Compares the resources asked for with those available. None if every slot is placed."""
 
     def close(self) -> None:
-        """Frees what the launch made, after its links were ended."""
+        """Frees the launcher's resources. ChannelEnd its workers first."""

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rankwise.comm.devices._shares import WHOLE, check_gpu_amount, share_out
 from rankwise.comm.runtime.failures import DEFAULT_TIMEOUT_SECONDS, check_timeout
+from rankwise.comm.runtime.workers.gpu_allocation import WHOLE, allocate_gpus, check_gpu_amount
 
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 
@@ -17,11 +17,11 @@ class WorkerRequest:
     resources: Mapping[str, float]
     strategy: str = "PACK"
     labels: Labels = None
-    gang: bool = True  # all are placed at once or none is; otherwise each when there is room
+    gang: bool = True  # place all at once or none; if False, each when there is room
     min_workers: int = 1  # how many are enough, unless they are placed as a gang
     spares: int = 0  # how many of `count` stand by without a rank or a share of the cores
-    timeout: float = DEFAULT_TIMEOUT_SECONDS  # how long one may be frozen
-    interrupt_kills: bool = False  # SIGINT ends a worker even in a call, which it otherwise fails
+    timeout: float = DEFAULT_TIMEOUT_SECONDS  # how long a worker may be frozen
+    interrupt_kills: bool = False  # SIGINT kills a busy worker, instead of failing its call
 
     def __post_init__(self) -> None:
         if not isinstance(self.count, int) or self.count < 1:
@@ -56,10 +56,10 @@ class WorkerRequest:
         return dict(labels if isinstance(labels, Mapping) else labels[slot])
 
     def cluster_needs(self, local_gpus: Sequence[str]) -> list[str]:
-        """What is asked for that local processes can't give."""
+        """The parts of the request that only a Ray cluster can provide."""
         others = [name for name, n in self.resources.items() if n and name not in ("CPU", "GPU")]
         needs = [f"the resource {name}" for name in others]
-        if self.gpus and not share_out(dict.fromkeys(local_gpus, WHOLE), self.count, self.gpus):
+        if self.gpus and not allocate_gpus(dict.fromkeys(local_gpus, WHOLE), self.count, self.gpus):
             needs.append(
                 f"{self.gpus:g} GPU for each of {self.count} workers, "
                 f"since torch sees {len(local_gpus)} on this machine"

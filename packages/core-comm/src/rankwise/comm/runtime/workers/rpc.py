@@ -29,16 +29,16 @@ def _failure_of(error: BaseException) -> Failure:
     origin = _name or f"process {os.getpid()}"
     try:
         return Failure.of(error, origin)
-    except KeyboardInterrupt:  # a signal's, or from the error's own methods
+    except KeyboardInterrupt:  # from a signal, or from the error's own methods
         return Failure.of(KeyboardInterrupt(f"while it reported {type(error).__name__}"), origin)
 
 
 def outcome(reply: list[bytearray], origin: str) -> Any:
-    """What the driver makes of an answer. It runs on no main thread, and so meets no Ctrl-C."""
+    """Decodes a reply in the driver. This never runs on the main thread, so it sees no Ctrl-C."""
     try:
         result, failure = decode(reply)
     except BaseException as error:
-        # Through a Failure, so that a SystemExit from the value's own code ends nothing.
+        # Wrapped in a Failure, so that a SystemExit from the value's own code can't end the driver.
         unreadable = Failure.of(error, "the driver").error()
         vars(unreadable)["__notes__"].append(f"The result from {origin} can't be unpickled here.")
         raise unreadable from None
@@ -47,14 +47,14 @@ def outcome(reply: list[bytearray], origin: str) -> Any:
     return result
 
 
-def introduce(
+def initialize(
     driver_host: str, driver_version: str | None, driver_path: list[str], interrupt_kills: bool
 ) -> tuple[WorkerMetadata, Place]:
     """A new worker's first call."""
     check_version("the driver", driver_host, driver_version)  # it may have been upgraded since
     if interrupt_kills:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # Functions travel by name if they come from a module, so the same modules must be found.
+    # A module's functions are pickled by name, so the worker must find the driver's modules.
     sys.path += [entry for entry in driver_path if entry not in sys.path]
     place = Place.here()
     metadata = WorkerMetadata(

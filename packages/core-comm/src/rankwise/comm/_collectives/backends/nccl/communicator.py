@@ -1,7 +1,7 @@
-"""Which stream an operation runs on, and which tensors it takes.
+"""The `nccl` communicator: picks each operation's CUDA stream, and checks its tensors' devices.
 
 An operation starts after all that is queued on the caller's stream. Without `async_op`, that stream
-then waits for it, and the host doesn't. With it, only `Work.wait()` does.
+then waits for the operation, and the host doesn't. With `async_op`, only `Work.wait()` waits.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rankwise.comm._collectives.backends.nccl.transport import NcclTransport
-from rankwise.comm._collectives.managed import ManagedCommunicator, Subgroup
+from rankwise.comm._collectives.managed import ManagedCommunicator, SubgroupFactory
 from rankwise.comm.runtime.platform import Gpu
 from rankwise.comm.runtime.threads import finalize
 
@@ -28,7 +28,7 @@ class NcclCommunicator(ManagedCommunicator):
         rank: int,
         world_size: int,
         transport: NcclTransport,
-        subgroup: Subgroup,
+        subgroup: SubgroupFactory,
         gpu: Gpu,
         takes_host_tensors: bool,
     ) -> None:
@@ -38,7 +38,7 @@ class NcclCommunicator(ManagedCommunicator):
             transport.watchdog.borrow_stream() for _ in range(3)
         )
         self._own_streams = {"send": self.send_stream, "recv": self.recv_stream}
-        # Made after the base class's finaliser, so that it runs before.
+        # Finalisers run in reverse order, so this one runs before the base class's.
         self._finish = finalize(self, _finish, transport, os.getpid())
 
     def barrier(self, *, async_op: bool = False) -> Any:
@@ -47,7 +47,7 @@ class NcclCommunicator(ManagedCommunicator):
 
     def destroy(self) -> None:
         try:
-            self._lanes.drain()
+            self._executors.drain()
             self._finish()
         finally:
             super().destroy()
@@ -84,32 +84,35 @@ class NcclCommunicator(ManagedCommunicator):
 
     def _run(
         self,
-        lane: str,
+        queue: str,
         async_op: bool,
         tensors: Sequence[Tensor],
         operation: Callable[..., Any],
         *args: Any,
     ) -> Any:
-        # One lane for all peers, so that a stream takes its calls in the order that they were made.
-        lane = lane.partition("-")[0]
-        stream = self._own_streams.get(lane)
+        # All peers share one queue, so that a stream gets its calls in program order.
+        queue = queue.partition("-")[0]
+        stream = self._own_streams.get(queue)
         if async_op:
             _refuse_capture("async_op=True")
             job = self._after_now(stream or self._side_stream, lambda: operation(*args))
-            return super()._run(lane, True, (), job)
+            return super()._run(queue, True, (), job)
         if stream is None:
-            return super()._run(lane, False, (), operation, *args)
-        self._lanes.drain(lane)  # first, or the earlier calls would queue behind this wait
+            return super()._run(queue, False, (), operation, *args)
+        self._executors.drain(queue)  # first, or the earlier calls would queue behind this wait
         current = self._gpu.stream()
         stream.wait_stream(current)
         try:
             with torch.cuda.stream(stream):
-                return super()._run(lane, False, (), operation, *args)
+                return super()._run(queue, False, (), operation, *args)
         finally:
             current.wait_stream(stream)
 
     def _after_now(self, stream: torch.cuda.Stream, job: Callable[[], T]) -> Callable[[], T]:
-        """The job for another thread: on `stream`, after what is queued now, and to its end."""
+        """Wraps `job` for another thread: it runs on `stream`, after the work queued so far.
+
+        The wrapper returns once the GPU has finished the job.
+        """
         start = self._gpu.stream().record_event()
 
         def run() -> T:
@@ -131,12 +134,12 @@ class NcclCommunicator(ManagedCommunicator):
 
     def _unstage(self, staged: Tensor, tensor: Tensor) -> None:
         if not self._gpu.holds(tensor):
-            self._transport.finish()  # the copy would wait too, but not tell of an abort
+            self._transport.finish()  # the copy would wait too, but would not report an abort
         super()._unstage(staged, tensor)
 
 
 def _finish(transport: NcclTransport, pid: int) -> None:
-    """The peers may need what is still queued."""
+    """Waits for the queued operations before closing, since the peers may need them."""
     watch = transport.watch
     if os.getpid() == pid and (watch.ending is None or watch.unreported is not None):
         try:

@@ -1,7 +1,7 @@
-"""One of NCCL's communicators, which one thread may end while another is using it.
+"""An NCCL communicator that one thread may abort while another is using it.
 
-CuPy's communicators are blocking ones, which NCCL forbids to abort while a thread is inside a call.
-So an abort waits for the call. If that never returns, only the end of the process can end it.
+CuPy's communicators are blocking, and NCCL forbids aborting those while a thread is inside a call.
+So an abort waits for the call, and exits the process if the call never returns.
 """
 
 import contextlib
@@ -17,23 +17,24 @@ from rankwise.comm.runtime.failures import wait_until
 from rankwise.comm.runtime.platform import Gpu, now
 from rankwise.comm.runtime.threads import start_call, wait_for_futures
 
-# A call gets until its deadline, within these bounds. Its peers are aborting, so more won't help.
+# An abort waits for a call until its deadline, within these bounds. The peers are aborting too, so
+# a longer wait won't help.
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 10.0
-_LAST_WORDS_SECONDS = 1.0
+_LOG_SECONDS = 1.0
 _EXIT_STATUS = os.EX_SOFTWARE
 
 
-class Handle:
+class NcclHandle:
     def __init__(self, communicator: Any, gpu: Gpu, watch: Watch) -> None:
         self._communicator, self._gpu, self.watch = communicator, gpu, watch
         self._calling = threading.RLock()
         self._called_at = 0.0
-        self._ending = threading.Lock()
+        self._closing = threading.Lock()
         self._has_ended = False
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[Any]:
-        """Gives NCCL's communicator. Do nothing else inside, since an abort has to wait for it."""
+        """Yields NCCL's communicator. Keep the block short, since an abort has to wait for it."""
         with self._calling:
             if self._has_ended:
                 raise RuntimeError("NCCL's communicator was closed")
@@ -41,12 +42,12 @@ class Handle:
             yield self._communicator
 
     def check(self) -> None:
-        with self._ending:
+        with self._closing:
             if not self._has_ended:
                 self._communicator.check_async_error()
 
     def end(self, abort: bool) -> threading.Thread:
-        """On a thread of its own, as it may block until the peers, or other handles, end too."""
+        """Aborts or destroys on a new thread: it may block until peers or other handles do too."""
         thread = threading.Thread(
             target=self._end, args=(abort,), name="rankwise-nccl-end", daemon=True
         )
@@ -54,7 +55,7 @@ class Handle:
         return thread
 
     def _end(self, abort: bool) -> None:
-        with self._ending:
+        with self._closing:
             had_ended, self._has_ended = self._has_ended, True
         if had_ended:
             return
@@ -76,17 +77,17 @@ class Handle:
             _end_process(
                 f"rank {self.watch.rank}'s communicator {self.watch.ending}, and a call has been "
                 f"inside NCCL for {now() - self._called_at:.0f} s. NCCL can't be aborted then, so "
-                "this process ends; mend that cause, and run with NCCL_DEBUG=WARN to see more"
+                "this process ends; fix that cause, and run with NCCL_DEBUG=WARN to see more"
             )
 
 
 def _end_process(reason: str) -> NoReturn:
-    def say() -> None:
+    def log() -> None:
         logging.getLogger("rankwise.comm").critical(reason)
         sys.stdout.flush()
 
     try:
         # On another thread, since a log that nobody reads would block this one.
-        wait_for_futures([start_call("rankwise-nccl-exit", say)], _LAST_WORDS_SECONDS)
+        wait_for_futures([start_call("rankwise-nccl-exit", log)], _LOG_SECONDS)
     finally:
         os._exit(_EXIT_STATUS)

@@ -9,7 +9,7 @@ from rankwise.comm._errors import RankwiseError
 
 
 @dataclass(frozen=True)
-class Library:
+class NcclLibrary:
     nccl: Any  # `cupy.cuda.nccl`
     major: int  # CuPy's version
 
@@ -17,13 +17,13 @@ class Library:
         return list(self.nccl.get_unique_id())
 
     def connect(self, size: int, unique_id: list[int], rank: int) -> Any:
-        """Blocks until all `size` ranks have called it, and nothing can end that."""
+        """Blocks until all `size` ranks have called it, and can't be interrupted."""
         form = bytes if self.major >= 14 else tuple
         return self.nccl.NcclCommunicator(size, form(unique_id), rank)
 
 
-def load(without: str = "go through host memory with backend='host'") -> Library:
-    """For a process whose torch is a CUDA build. `without` is how to do without CuPy."""
+def load(without: str = "go through host memory with backend='host'") -> NcclLibrary:
+    """Needs a CUDA build of torch. `without` is the alternative that the error suggests."""
     cuda = int(str(torch.version.cuda).partition(".")[0])
     install = f"`pip install cupy-cuda{cuda}x` (the cuda{cuda} extra of rankwise-comm)"
     try:
@@ -42,4 +42,4 @@ def load(without: str = "go through host memory with backend='host'") -> Library
         )
     if not nccl.available:
         raise RankwiseError(f"CuPy finds no NCCL library; run `pip install nvidia-nccl-cu{cuda}`")
-    return Library(nccl, int(cupy.__version__.partition(".")[0]))
+    return NcclLibrary(nccl, int(cupy.__version__.partition(".")[0]))

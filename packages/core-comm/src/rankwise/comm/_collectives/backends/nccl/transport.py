@@ -1,9 +1,9 @@
 """Compares the ranks' calls on the host, then queues them on torch's current stream.
 
 NCCL runs a communicator's calls one after another, whatever their streams. So that a send and a
-receive needn't wait for each other or for a collective, each sender and receiver have a
-communicator of their own, made at their first send. A send is queued only once its receive is,
-since a kernel that waits would hold up whatever synchronises the device.
+receive needn't wait for each other or for a collective, each (sender, receiver) pair has an NCCL
+communicator of its own, made at its first send. A send is queued only once its receive is, since a
+waiting kernel would block anything that synchronises the device.
 """
 
 import os
@@ -15,11 +15,11 @@ from torch import Tensor
 
 from rankwise.comm._collectives import calls
 from rankwise.comm._collectives.backends.nccl import library
-from rankwise.comm._collectives.backends.nccl.handle import Handle
-from rankwise.comm._collectives.backends.nccl.launches import Launcher
-from rankwise.comm._collectives.backends.nccl.pending import Pending
-from rankwise.comm._collectives.backends.nccl.watchdog import Watchdog
-from rankwise.comm._collectives.calls import Call, Share
+from rankwise.comm._collectives.backends.nccl.handle import NcclHandle
+from rankwise.comm._collectives.backends.nccl.ops import NcclOps
+from rankwise.comm._collectives.backends.nccl.pending import PendingCall
+from rankwise.comm._collectives.backends.nccl.watchdog import NcclWatchdog
+from rankwise.comm._collectives.calls import Call, PeerSlice
 from rankwise.comm._collectives.control.agreement import Agreement
 from rankwise.comm._collectives.control.plane import ControlPlane
 from rankwise.comm._errors import CollectiveMismatchError
@@ -38,18 +38,18 @@ class NcclTransport:
         self.checks_calls = _checks_calls()
         self.holds_tensors = True
         rank, size = rendezvous.rank, rendezvous.world_size
-        self._launcher = Launcher(self._library.nccl, gpu, rank, size)
-        self._pairs: dict[tuple[int, int], Handle] = {}  # by this rank's role, and the peer
+        self._ops = NcclOps(self._library.nccl, gpu, rank, size)
+        self._pairs: dict[tuple[int, int], NcclHandle] = {}  # by this rank's role, and the peer
         self.watch = ControlPlane(rendezvous)
-        self._peers = list(self.watch.links)
+        self._peers = list(self.watch.connections)
         self._agreement = Agreement(self.watch)
-        self.watchdog = Watchdog(self.watch, self._agreement, gpu)
+        self.watchdog = NcclWatchdog(self.watch, self._agreement, gpu)
         try:
             start, settings = Call(calls.CONNECT), [self._library.major, int(self.checks_calls)]
             _check_alike(self._agreement.on_collective(start, settings))
             ids = self._agreement.on_collective(start, [] if rank else self._library.new_id())
-            self._everyone = self._connect(
-                Pending(start, self._peers), lambda: self._join(size, ids[0], rank)
+            self._world = self._connect(
+                PendingCall(start, self._peers), lambda: self._join(size, ids[0], rank)
             )
         except BaseException as error:
             self.watch.end("failed to start", Failure.for_peers(error, rank))
@@ -57,7 +57,7 @@ class NcclTransport:
             raise
 
     def collective(
-        self, call: Call, send: Tensor, recv: Tensor, shares: Sequence[Share] | None
+        self, call: Call, send: Tensor, recv: Tensor, slices: Sequence[PeerSlice] | None
     ) -> None:
         if call.kind == calls.BARRIER:
             self.synchronize()
@@ -66,8 +66,8 @@ class NcclTransport:
         if self._is_checked():
             self._agreement.on_collective(call, [])
         if call.count:
-            launch = (self._launcher.collective, self._everyone, call, send, recv, shares)
-            self._queue(Pending(call, self._peers, (send, recv)), *launch)
+            launch = (self._ops.collective, self._world, call, send, recv, slices)
+            self._queue(PendingCall(call, self._peers, (send, recv)), *launch)
 
     def gather(self, kind: int, numbers: list[int]) -> list[list[int]]:
         return self._agreement.on_collective(Call(kind), numbers)
@@ -95,11 +95,11 @@ class NcclTransport:
         self._await_stream(self._peers)
 
     def finish(self) -> None:
-        """Waits for the current stream, on which every call that needs a peer is being watched."""
+        """Waits for the current stream. The watchdog already follows each call on it."""
         self._await_stream([])
 
     def _await_stream(self, peers: list[int]) -> None:
-        pending = Pending(Call(calls.DEVICE_WAIT), peers)
+        pending = PendingCall(Call(calls.DEVICE_WAIT), peers)
         with self.watchdog.watching(pending):
             pending.end = self._gpu.stream().record_event()
         self.watchdog.await_one(pending)
@@ -121,13 +121,13 @@ class NcclTransport:
 
     def _transfer(self, call: Call, role: int, peer: int, tensor: Tensor) -> None:
         if call.count:
-            pending = Pending(call, [peer], [tensor])
-            self._queue(pending, self._mover(role), self._pairs[role, peer], tensor, 1 - role)
+            pending = PendingCall(call, [peer], [tensor])
+            self._queue(pending, self._transfer_op(role), self._pairs[role, peer], tensor, 1 - role)
 
-    def _mover(self, role: int) -> Callable[..., None]:
-        return self._launcher.send if role == _SENDER else self._launcher.recv
+    def _transfer_op(self, role: int) -> Callable[..., None]:
+        return self._ops.send if role == _SENDER else self._ops.recv
 
-    def _queue(self, pending: Pending, launch: Callable[..., None], *args: Any) -> None:
+    def _queue(self, pending: PendingCall, launch: Callable[..., None], *args: Any) -> None:
         if torch.cuda.is_current_stream_capturing():
             self.watchdog.was_captured = True
             launch(*args)
@@ -141,23 +141,23 @@ class NcclTransport:
     def _pair_up(self, call: Call, role: int, peer: int, unique_id: list[int]) -> None:
         stream = self._gpu.stream()
 
-        def connect() -> Handle:
+        def connect() -> NcclHandle:
             handle = self._join(2, unique_id, role)
             # NCCL's first transfer blocks until the peer makes its own, so it is made here.
             with torch.cuda.stream(stream):
                 byte = torch.empty(1, dtype=torch.uint8, device=self._gpu.device)
-                self._mover(role)(handle, byte, 1 - role)
+                self._transfer_op(role)(handle, byte, 1 - role)
             return handle
 
-        self._pairs[role, peer] = self._connect(Pending(call, [peer]), connect)
+        self._pairs[role, peer] = self._connect(PendingCall(call, [peer]), connect)
 
-    def _join(self, size: int, unique_id: list[int], rank: int) -> Handle:
+    def _join(self, size: int, unique_id: list[int], rank: int) -> NcclHandle:
         self._gpu.adopt_thread()
         communicator = self._library.connect(size, unique_id, rank)
-        return self.watchdog.adopt(Handle(communicator, self._gpu, self.watch))
+        return self.watchdog.adopt(NcclHandle(communicator, self._gpu, self.watch))
 
-    def _connect(self, pending: Pending, connect: Callable[[], Handle]) -> Handle:
-        """On another thread, which is left behind if a peer never comes."""
+    def _connect(self, pending: PendingCall, connect: Callable[[], NcclHandle]) -> NcclHandle:
+        """Runs `connect` on another thread, which is abandoned if a peer never joins."""
         future = start_call("rankwise-nccl-connect", connect)
         with self.watchdog.watching(pending):
             while not wait_for_any([future], PAUSE_SECONDS):

@@ -1,4 +1,4 @@
-"""The `shm` communicator's short cut for the call that most programs spend their time in."""
+"""The `shm` communicator, which adds a fast path for the commonest call: in-place all-reduce."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from rankwise.comm._collectives.backends.shm.transport import ShmTransport
 from rankwise.comm._collectives.calls import ALLREDUCE, ReduceOp
 from rankwise.comm._collectives.checks import REDUCTIONS
 from rankwise.comm._collectives.communicator import Work
-from rankwise.comm._collectives.control.watch import CUT_SHORT
+from rankwise.comm._collectives.control.watch import INTERRUPTED
 from rankwise.comm._collectives.managed import ManagedCommunicator
 
 _STRIDED = torch.strided
@@ -26,13 +26,13 @@ class ShmCommunicator(ManagedCommunicator):
         *,
         async_op: bool = False,
     ) -> Work | None:
-        # The same checks and the same native call as the general path, whose layers would take
-        # as long as a small all-reduce itself. Whatever is unusual, or wrong, goes there.
+        # The same checks and native call as the general path, whose layers take as long as a small
+        # all-reduce itself. Unusual or invalid arguments fall back to that path.
         form = None
         try:
             if not (
                 recv_buf is None
-                and not (async_op or self._lanes.busy or self.watch.ending)
+                and not (async_op or self._executors.busy or self.watch.ending)
                 and type(send_buf) is Tensor
                 and type(op) is ReduceOp
                 and send_buf.is_cpu
@@ -58,8 +58,8 @@ class ShmCommunicator(ManagedCommunicator):
             ):
                 raise group.mismatch()
         except BaseException as error:
-            if form or not isinstance(error, Exception):  # the general path sees to its own errors
-                self.watch.ending = self.watch.ending or CUT_SHORT
+            if form or not isinstance(error, Exception):  # the general path handles its own errors
+                self.watch.ending = self.watch.ending or INTERRUPTED
                 self.watch.break_with(error)
             raise
         return None

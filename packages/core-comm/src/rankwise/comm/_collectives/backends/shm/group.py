@@ -1,7 +1,7 @@
 """Moving data among the ranks of one host, through memory that they all map.
 
-The memory holds the native group's slots, then a ring for each ordered pair of ranks, then a
-notice for each rank. Its size depends on the number of ranks alone.
+The memory holds the native group's slots, then a ring for each ordered pair of ranks, then a status
+record for each rank. Its size depends only on the number of ranks.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from rankwise.comm import _native
-from rankwise.comm._collectives.calls import Call, Share, check_received, mismatch
+from rankwise.comm._collectives.calls import Call, PeerSlice, check_received, mismatch
 from rankwise.comm._errors import PeerLostError, RankwiseError
 from rankwise.comm.runtime.failures import PAUSE_SECONDS
 from rankwise.comm.runtime.platform import Segment, SegmentAddress, now
@@ -24,7 +24,7 @@ from rankwise.comm.runtime.tensors import DTYPES, memory_of
 
 # A slot, its source and its destination fit the second-level cache together.
 SLOT_BYTES = 128 * 1024
-NOTICE_BYTES = 8192
+STATUS_BYTES = 8192
 _RING_BYTES_FOR_EACH_RANK = 512 * 1024
 _SMALLEST_RING_BYTES = 16 * 1024
 _ELEMENT_BYTES = [dtype.itemsize for dtype in DTYPES]
@@ -33,8 +33,8 @@ _INT64 = DTYPES.index(torch.int64)
 _encode_call = msgspec.msgpack.Encoder().encode
 _decode_call = msgspec.msgpack.Decoder(Call).decode
 
-# As `Watch.check`: it raises to end a wait.
-Check = Callable[[Call, float, Collection[int], Callable[[], list[int]]], None]
+# Has the signature of `Watch.check`, and raises to end a wait.
+WaitCheck = Callable[[Call, float, Collection[int], Callable[[], list[int]]], None]
 
 
 class _Sizes:
@@ -45,8 +45,8 @@ class _Sizes:
         self.rings_start = _native.GROUP_HEADER_BYTES + 2 * ranks * (
             _native.SLOT_HEADER_BYTES + SLOT_BYTES
         )
-        self.notices_start = self.rings_start + pairs * self.ring
-        self.total = self.notices_start + ranks * NOTICE_BYTES
+        self.statuses_start = self.rings_start + pairs * self.ring
+        self.total = self.statuses_start + ranks * STATUS_BYTES
 
 
 def bytes_needed(ranks: int) -> int:
@@ -57,9 +57,9 @@ def share_memory(rendezvous: Rendezvous, ranks: list[int]) -> memoryview:
     """Every rank of the world calls this, with the `ranks` of its own node."""
     segment = Segment.create(bytes_needed(len(ranks))) if rendezvous.rank == ranks[0] else None
     try:
-        offer = [segment.address] if segment else []
-        (address,) = rendezvous.gather("memory", offer, list[SegmentAddress])[ranks[0]]
-        # If its creator has given up or died, the gather says why.
+        created = [segment.address] if segment else []
+        (address,) = rendezvous.gather("memory", created, list[SegmentAddress])[ranks[0]]
+        # If the segment's creator has given up or died, the next gather says why.
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             segment = segment or Segment.attach(address)
         rendezvous.gather("attached", True, bool)
@@ -72,14 +72,14 @@ def share_memory(rendezvous: Rendezvous, ranks: list[int]) -> memoryview:
 
 
 class ShmGroup:
-    def __init__(self, memory: memoryview, rank: int, size: int, check: Check) -> None:
+    def __init__(self, memory: memoryview, rank: int, size: int, check: WaitCheck) -> None:
         self._memory, self._rank, self._size, self._check = memory, rank, size, check
         self._sizes = _Sizes(size)
         self.native = _native.group_open(memory, rank, size, SLOT_BYTES, PAUSE_SECONDS)
         self._waiting = (0, 0.0)  # a round, and when this rank first paused in it
 
     def collective(
-        self, call: Call, send: Tensor, recv: Tensor, shares: Sequence[Share] | None
+        self, call: Call, send: Tensor, recv: Tensor, slices: Sequence[PeerSlice] | None
     ) -> None:
         if not _native.collective(
             self.native,
@@ -92,12 +92,12 @@ class ShmGroup:
             _ELEMENT_BYTES[call.dtype],
             send.data_ptr(),
             recv.data_ptr(),
-            _pack(shares) if shares else None,
+            _pack(slices) if slices else None,
         ):
             raise self.mismatch()
 
     def gather(self, kind: int, numbers: list[int]) -> list[list[int]]:
-        """In arrays, which take a tenth of the time to make that tensors do."""
+        """Uses arrays, which take a tenth as long as tensors to create."""
         mine, count = array("q", numbers), len(numbers)
         everyones = mine * self._size
         send, recv = mine.buffer_info()[0], everyones.buffer_info()[0]
@@ -116,7 +116,7 @@ class ShmGroup:
         self._check(self._calls()[self._rank], self._waiting[1], range(self._size), self._missing)
 
     def _calls(self) -> dict[int, Call]:
-        """Of the ranks that have reached the current round."""
+        """The calls of the ranks that have reached the current round."""
         calls = _native.group_calls(self.native)
         return {rank: Call(*fields) for rank, fields in enumerate(calls) if fields}
 
@@ -147,7 +147,7 @@ class ShmGroup:
         return _native.ring_has_message(self._ring(peer, self._rank), seconds)
 
     def _pieces(self, tensor: Tensor) -> list[memoryview]:
-        """Several fit a ring, so that both ranks copy at once. An empty tensor is one piece."""
+        """Several pieces fit a ring, so both ranks copy at once. An empty tensor is one piece."""
         memory, step = memory_of(tensor), self._sizes.ring // 4
         return [memory[start : start + step] for start in range(0, len(memory) or 1, step)]
 
@@ -156,9 +156,9 @@ class ShmGroup:
         start = self._sizes.rings_start + index * self._sizes.ring
         return self._memory[start : start + self._sizes.ring]
 
-    def notice(self, rank: int) -> memoryview:
-        start = self._sizes.notices_start + rank * NOTICE_BYTES
-        return self._memory[start : start + NOTICE_BYTES]
+    def status_record(self, rank: int) -> memoryview:
+        start = self._sizes.statuses_start + rank * STATUS_BYTES
+        return self._memory[start : start + STATUS_BYTES]
 
     def mark_broken(self) -> None:
         """Makes every rank run its `check` before its next collective."""
@@ -168,5 +168,5 @@ class ShmGroup:
         _native.group_wake(self.native)
 
 
-def _pack(shares: Sequence[Share]) -> bytes:
-    return b"".join(struct.pack("4Q", *msgspec.structs.astuple(share)) for share in shares)
+def _pack(slices: Sequence[PeerSlice]) -> bytes:
+    return b"".join(struct.pack("4Q", *msgspec.structs.astuple(part)) for part in slices)

@@ -1,15 +1,15 @@
-"""The `shm` backend: all ranks on one host, watched through the memory that they share."""
+"""The `shm` transport. Ranks report their failures through shared memory too."""
 
 from typing import NoReturn
 
 import msgspec
 
 from rankwise.comm._collectives.backends.shm.group import ShmGroup, share_memory
-from rankwise.comm._collectives.control.watch import Absence, News, Watch
+from rankwise.comm._collectives.control.watch import PeerExit, PeerStatuses, Watch
 from rankwise.comm.runtime.failures import Failure
 from rankwise.comm.runtime.rendezvous import Rendezvous
 
-# A notice is a state byte, written last, then a failure's length and the failure.
+# A status record is a state byte, written last, then a failure's length and the failure.
 _OPEN, _LEFT, _BROKEN = range(3)
 _LENGTH, _FAILURE = slice(1, 5), 5
 
@@ -39,32 +39,32 @@ class ShmTransport(Watch):
         del self.collective, self.send, self.recv, self.group
 
     def __getattr__(self, name: str) -> NoReturn:
-        """What a thread meets if another destroyed the communicator under it."""
+        """Raises ClosedError in a thread that uses the transport after another has closed it."""
         self.check_open()
         raise AttributeError(name)
 
-    def _news(self) -> News:
-        news: dict[int, Failure | Absence] = {}
+    def peer_statuses(self) -> PeerStatuses:
+        statuses: dict[int, Failure | PeerExit] = {}
         for rank, process in enumerate(self._processes):
             # In this order, so that what a rank wrote before it exited is seen.
-            alive, notice = process.is_alive(), self.group.notice(rank)
-            if notice[0] == _BROKEN:
-                end = _FAILURE + int.from_bytes(notice[_LENGTH])
-                news[rank] = msgspec.msgpack.decode(notice[_FAILURE:end], type=Failure)
-            elif notice[0] == _LEFT:
-                news[rank] = Absence.LEFT
+            alive, record = process.is_alive(), self.group.status_record(rank)
+            if record[0] == _BROKEN:
+                end = _FAILURE + int.from_bytes(record[_LENGTH])
+                statuses[rank] = msgspec.msgpack.decode(record[_FAILURE:end], type=Failure)
+            elif record[0] == _LEFT:
+                statuses[rank] = PeerExit.LEFT
             elif not alive:
-                news[rank] = Absence.DIED
-        return news
+                statuses[rank] = PeerExit.DIED
+        return statuses
 
-    def _tell(self, failure: Failure | None) -> None:
-        notice = self.group.notice(self.rank)
+    def _notify_peers(self, failure: Failure | None) -> None:
+        record = self.group.status_record(self.rank)
         if failure is None:
-            notice[0] = _LEFT
+            record[0] = _LEFT
         else:
             text = msgspec.msgpack.encode(failure)
-            notice[_LENGTH] = len(text).to_bytes(4)
-            notice[_FAILURE : _FAILURE + len(text)] = text
-            notice[0] = _BROKEN
+            record[_LENGTH] = len(text).to_bytes(4)
+            record[_FAILURE : _FAILURE + len(text)] = text
+            record[0] = _BROKEN
             self.group.mark_broken()
         self.group.wake()

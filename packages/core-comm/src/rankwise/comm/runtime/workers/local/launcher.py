@@ -11,9 +11,9 @@ import socket
 import threading
 
 from rankwise.comm.runtime.platform import share_of_cores, usable_cores
+from rankwise.comm.runtime.workers.gpu_allocation import GpuLease
 from rankwise.comm.runtime.workers.launcher import WorkerGone
 from rankwise.comm.runtime.workers.local.framing import recv_frames, send_frames, socket_pair
-from rankwise.comm.runtime.workers.local.gpu_lease import GpuLease
 from rankwise.comm.runtime.workers.local.supervisor_handle import Supervisor
 from rankwise.comm.runtime.workers.request import WorkerRequest
 
@@ -31,7 +31,7 @@ class LocalLauncher:
             raise
         self._numbers = itertools.count()
 
-    def start(self, slot: int) -> "_LocalLink":
+    def start(self, slot: int) -> "_LocalConnection":
         if self._supervisor.has_ended():
             self._supervisor.close()
             self._supervisor = Supervisor(self._timeout)
@@ -39,8 +39,8 @@ class LocalLauncher:
         number, gpus = next(self._numbers), " ".join(self._gpus.ids(slot))
         threads = share_of_cores(usable_cores(), slot, self._busy_slots)
         with theirs:
-            self._supervisor.order(f"start {number} {threads} {gpus}", theirs.fileno())
-        return _LocalLink(self._supervisor, number, ours)
+            self._supervisor.command(f"start {number} {threads} {gpus}", theirs.fileno())
+        return _LocalConnection(self._supervisor, number, ours)
 
     def shortage(self) -> None:
         return None
@@ -50,7 +50,7 @@ class LocalLauncher:
         self._gpus.release()
 
 
-class _LocalLink:
+class _LocalConnection:
     def __init__(self, supervisor: Supervisor, number: int, stream: socket.socket) -> None:
         self._supervisor, self._number, self._stream = supervisor, number, stream
         self._in_use = threading.Lock()
@@ -64,7 +64,7 @@ class _LocalLink:
                     self._await_start()
                 reply = recv_frames(self._stream)
         except OSError:
-            raise WorkerGone(self._supervisor.ending_of(self._number)) from None
+            raise WorkerGone(self._supervisor.exit_reason(self._number)) from None
         self._supervisor.has_answered = True
         return reply
 
@@ -77,7 +77,7 @@ class _LocalLink:
 
     def end(self, at_once: bool) -> None:
         if at_once:
-            self._supervisor.order(f"kill {self._number}")
+            self._supervisor.command(f"kill {self._number}")
         with contextlib.suppress(OSError):
             self._stream.shutdown(socket.SHUT_RDWR)
         with self._in_use:

@@ -16,16 +16,16 @@ import sys
 import time
 import traceback
 from collections.abc import Iterable
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import numpy
 import torch
 
-from rankwise.comm import _native
 from rankwise.comm.runtime.failures import Deadline
 from rankwise.comm.runtime.platform import (
     claim_gpus,
     describe_shortage,
+    die_with_parent,
     kill_when_this_process_ends,
 )
 from rankwise.comm.runtime.workers import rpc
@@ -34,29 +34,22 @@ from rankwise.comm.runtime.workers.local.framing import recv_frames, send_frames
 
 # How long idle workers get to exit by themselves.
 GRACE_SECONDS = 2.0
-_LOOK_SECONDS = 0.5
-_MAX_ORDER_BYTES = 65_536
+_POLL_SECONDS = 0.5
+_MAX_COMMAND_BYTES = 65_536
 
 
-class _Share(NamedTuple):
-    """What a worker gets of the machine."""
-
-    threads: int
-    gpus: list[str]
-
-
-class _Freezes:
-    """How long each worker has been stopped by a signal. A debugger's stop doesn't count."""
+class _FreezeKiller:
+    """Kills workers that a signal has stopped for too long. A debugger's stop doesn't count."""
 
     def __init__(self, timeout: float) -> None:
-        self.timeout, self._looked_at = timeout, time.monotonic()
+        self.timeout, self._polled_at = timeout, time.monotonic()
         self._seconds: dict[int, float] = {}
         self.killed: set[int] = set()
 
-    def look(self, pids: Iterable[int]) -> None:
-        # Nor does a time in which this process stood still too, as in a suspended job.
-        passed = min(time.monotonic() - self._looked_at, 2 * _LOOK_SECONDS)
-        self._looked_at = time.monotonic()
+    def poll(self, pids: Iterable[int]) -> None:
+        # Time for which the supervisor was stopped too, as in a suspended job, doesn't count.
+        passed = min(time.monotonic() - self._polled_at, 2 * _POLL_SECONDS)
+        self._polled_at = time.monotonic()
         self._seconds = {
             pid: self._seconds.get(pid, 0) + passed for pid in pids if _is_stopped(pid)
         }
@@ -75,34 +68,34 @@ def _is_stopped(pid: int) -> bool:
 
 def main(driver: int, control: int, timeout: float) -> NoReturn:
     del sys.argv[1:]
-    # A scheduler may send it to every process of a job. This one goes when the driver does.
+    # A job scheduler may send SIGTERM to every process. The supervisor exits with the driver.
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    _supervise(driver, socket.socket(fileno=control), _Freezes(timeout))
+    _supervise(driver, socket.socket(fileno=control), _FreezeKiller(timeout))
     os._exit(0)
 
 
-def _supervise(driver: int, control: socket.socket, freezes: _Freezes) -> None:
-    alarm, bell = socket.socketpair()
-    bell.setblocking(False)
-    signal.set_wakeup_fd(bell.fileno())
+def _supervise(driver: int, control: socket.socket, freezes: _FreezeKiller) -> None:
+    wakeup_in, wakeup_out = socket.socketpair()
+    wakeup_out.setblocking(False)
+    signal.set_wakeup_fd(wakeup_out.fileno())
     poller = select.poll()
-    poller.register(alarm, select.POLLIN)
+    poller.register(wakeup_in, select.POLLIN)
     poller.register(control, select.POLLIN)
 
     workers: dict[int, int] = {}  # pids, by the driver's numbers
     grace: Deadline | None = None
     while _reap(workers, control, freezes) or grace is None:
-        freezes.look(workers.values())
-        ready = dict(poller.poll(_LOOK_SECONDS * 1000))
-        if alarm.fileno() in ready:
-            alarm.recv(4096)
+        freezes.poll(workers.values())
+        ready = dict(poller.poll(_POLL_SECONDS * 1000))
+        if wakeup_in.fileno() in ready:
+            wakeup_in.recv(4096)
         if control.fileno() in ready:
             match _receive(control):
                 case [b"start", number, threads, *gpus], [stream]:
-                    share = _Share(int(threads), [gpu.decode() for gpu in gpus])
+                    gpu_ids, own = [gpu.decode() for gpu in gpus], [control, wakeup_in, wakeup_out]
                     try:
-                        workers[int(number)] = _fork(stream, share, [control, alarm, bell])
+                        workers[int(number)] = _fork(stream, int(threads), gpu_ids, own)
                     except OSError as error:
                         shortage = describe_shortage(error.errno or errno.ENOMEM)
                         _report(control, int(number), f"never ran, as its supervisor {shortage}")
@@ -121,13 +114,13 @@ def _supervise(driver: int, control: socket.socket, freezes: _Freezes) -> None:
 
 def _receive(control: socket.socket) -> tuple[list[bytes], list[int]]:
     try:
-        order, descriptors, _, _ = socket.recv_fds(control, _MAX_ORDER_BYTES, 1)
+        command, descriptors, _, _ = socket.recv_fds(control, _MAX_COMMAND_BYTES, 1)
     except ConnectionResetError:
         return [], []
-    return order.split(), descriptors
+    return command.split(), descriptors
 
 
-def _fork(stream: int, share: _Share, own_sockets: list[socket.socket]) -> int:
+def _fork(stream: int, threads: int, gpus: list[str], own_sockets: list[socket.socket]) -> int:
     supervisor = os.getpid()
     if (pid := os.fork()) == 0:
         signal.set_wakeup_fd(-1)
@@ -135,35 +128,35 @@ def _fork(stream: int, share: _Share, own_sockets: list[socket.socket]) -> int:
             signal.signal(number, signal.SIG_DFL)
         for each in own_sockets:
             each.close()
-        _work(supervisor, stream, share)
+        _run_worker(supervisor, stream, threads, gpus)
     with contextlib.suppress(ProcessLookupError):
         os.setpgid(pid, pid)
     return pid
 
 
-def _reap(workers: dict[int, int], control: socket.socket, freezes: _Freezes) -> bool:
+def _reap(workers: dict[int, int], control: socket.socket, freezes: _FreezeKiller) -> bool:
     """Returns whether any worker is left."""
     for index, pid in list(workers.items()):
-        # Left a zombie for now, so that its id can't pass to another process before the kill.
+        # WNOWAIT leaves a zombie, so that its pid can't be reused before its group is killed.
         if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             _kill(pid)
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             del workers[index]
-            ending = frozen(freezes.timeout) if pid in freezes.killed else _ending(code)
-            _report(control, index, ending)
+            reason = frozen(freezes.timeout) if pid in freezes.killed else _describe_exit(code)
+            _report(control, index, reason)
             freezes.killed.discard(pid)
     return bool(workers)
 
 
-def _ending(code: int) -> str:
+def _describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
     return f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
-def _report(control: socket.socket, number: int, ending: str) -> None:
+def _report(control: socket.socket, number: int, reason: str) -> None:
     with contextlib.suppress(OSError):
-        control.send(f"{number} {ending}".encode(), socket.MSG_DONTWAIT)
+        control.send(f"{number} {reason}".encode(), socket.MSG_DONTWAIT)
 
 
 def _kill(pid: int | None) -> None:
@@ -173,16 +166,16 @@ def _kill(pid: int | None) -> None:
                 kill(pid, signal.SIGKILL)
 
 
-def _work(supervisor: int, descriptor: int, share: _Share) -> NoReturn:
+def _run_worker(supervisor: int, descriptor: int, threads: int, gpus: list[str]) -> NoReturn:
     status = 1
     try:
-        _native.die_with_parent()
+        die_with_parent()
         if os.getppid() == supervisor:
             os.setpgrp()
             kill_when_this_process_ends(-os.getpid())  # even if the supervisor is killed
-            _start_afresh(share.threads)
-            if share.gpus:
-                claim_gpus(share.gpus)
+            _reset_after_fork(threads)
+            if gpus:
+                claim_gpus(gpus)
             _serve(descriptor)
             rpc.forget_objects()
             atexit._run_exitfuncs()
@@ -196,8 +189,8 @@ def _work(supervisor: int, descriptor: int, share: _Share) -> NoReturn:
         os._exit(status)
 
 
-def _start_afresh(threads: int) -> None:
-    """Undoes what forking shares and a new process would not."""
+def _reset_after_fork(threads: int) -> None:
+    """Resets the state that a fork inherits and a new process would not."""
     torch.default_generator.seed()
     numpy.random.seed()
     if "OMP_NUM_THREADS" not in os.environ:

@@ -1,6 +1,6 @@
 """The driver's handle on a supervisor process.
 
-A supervisor runs none of the user's code, so one that was stopped is simply woken when needed.
+A supervisor runs none of the user's code, so if it is stopped, the driver simply sends it SIGCONT.
 """
 
 import contextlib
@@ -39,14 +39,14 @@ class Supervisor:
                 # The terminal's Ctrl-C is for the driver, which ends the workers in good order.
                 start_new_session=True,
             )
-            # The kernel wakes it for each order, and when this process ends, however that is.
+            # The kernel wakes the supervisor for each command, and when the driver exits or dies.
             signal_on_input(theirs.fileno(), self._process.pid, signal.SIGCONT)
-        self._endings: dict[int, str] = {}
+        self._exit_reasons: dict[int, str] = {}
         self._reading_reports = threading.Lock()
         self.has_answered = False
 
-    def order(self, text: str, *descriptors: int) -> None:
-        # If the supervisor is gone, so are its workers, and their links will say so.
+    def command(self, text: str, *descriptors: int) -> None:
+        # If the supervisor is gone, so are its workers, and their connections report that.
         with contextlib.suppress(OSError):
             socket.send_fds(self._control, [text.encode()], descriptors)
 
@@ -54,21 +54,21 @@ class Supervisor:
         self._process.send_signal(signal.SIGCONT)
 
     def has_ended(self) -> bool:
-        """Its socket closes before its workers die, and only then can it be waited for."""
-        return self._shows(select.POLLHUP, 0)
+        """Checks the socket, which closes before the workers die. The exit status comes later."""
+        return self._has_event(select.POLLHUP, 0)
 
-    def _shows(self, event: int, milliseconds: int) -> bool:
+    def _has_event(self, event: int, milliseconds: int) -> bool:
         poller = select.poll()
         poller.register(self._control, event)
         return bool(poller.poll(milliseconds))
 
-    def ending_of(self, number: int) -> str:
+    def exit_reason(self, number: int) -> str:
         self.wake()
         with self._reading_reports, contextlib.suppress(OSError, ValueError):
-            while number not in self._endings and self._shows(select.POLLIN, _REPORT_MS):
-                worker, ending = self._control.recv(_MAX_REPORT_BYTES).decode().split(" ", 1)
-                self._endings[int(worker)] = ending
-        return self._endings.pop(number, "died with its supervisor process")
+            while number not in self._exit_reasons and self._has_event(select.POLLIN, _REPORT_MS):
+                worker, reason = self._control.recv(_MAX_REPORT_BYTES).decode().split(" ", 1)
+                self._exit_reasons[int(worker)] = reason
+        return self._exit_reasons.pop(number, "died with its supervisor process")
 
     def close(self) -> None:
         if not self.has_answered:
@@ -84,7 +84,7 @@ class Supervisor:
 
 
 def _check_working_directory() -> None:
-    """Without one, torch's libraries end the process that loads them."""
+    """Importing torch in a deleted working directory ends the process."""
     try:
         os.getcwd()
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Why workers could never be placed on a Ray cluster that is this machine alone."""
+"""Finds requests that a private, one-node Ray cluster can never meet. Checks return the reason."""
 
 from collections.abc import Collection, Mapping
 
@@ -17,7 +17,7 @@ def misspelling(request: WorkerRequest, known: Collection[str]) -> str | None:
 
 
 def before_starting(request: WorkerRequest, may_have_gpu: bool) -> str | None:
-    """What is certain without Ray, which takes seconds to start."""
+    """The checks that need no running Ray, which takes seconds to start."""
     if request.gpus and not may_have_gpu:
         return (
             "the workers ask for a GPU, and this machine has none; check nvidia-smi, leave out "
@@ -48,7 +48,7 @@ def on_one_node(
 
 
 def _workers_held(total: float, amount: float, is_by_device: bool) -> float:
-    """Ray counts in ten-thousandths, and never makes a share of a GPU from two."""
+    """How many workers fit. Ray counts in ten-thousandths, and a fraction never spans two GPUs."""
     if not (units := int(amount * 10_000)):
         return float("inf")
     if is_by_device and amount < 1:

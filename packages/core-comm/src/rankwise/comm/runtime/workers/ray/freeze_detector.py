@@ -12,7 +12,7 @@ _LONGEST_INTERVAL_SECONDS = 3600.0
 
 
 class FreezeDetector:
-    """For one call. At each `interval`, a task on the actor's node probes the actor's process."""
+    """Watches one call. At each `interval`, a task on the actor's node probes its process."""
 
     def __init__(self, ray: Any, location: Any, timeout: float) -> None:
         """`location` is Ray's reference to the actor's node id and pid."""
@@ -24,7 +24,7 @@ class FreezeDetector:
         self._unchanged = 0
 
     def is_frozen(self) -> bool:
-        """Never waits: it reads the probe that the last call began."""
+        """Never blocks: it reads the probe that the previous call started."""
         with contextlib.suppress(self._ray.exceptions.RayError):
             if self._probe is not None and not self._ray.wait([self._probe], timeout=0)[0]:
                 return False

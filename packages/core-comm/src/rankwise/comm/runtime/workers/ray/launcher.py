@@ -1,4 +1,4 @@
-"""The `ray` launcher: an actor for each worker, as a rule in a bundle of a placement group.
+"""The `ray` launcher: an actor for each worker, usually in a bundle of a placement group.
 
 A bundle outlives its actor, and Ray moves it if its node dies, so a replacement has a place.
 """
@@ -27,7 +27,7 @@ _ANY_BUNDLE = -1
 
 
 def _actor_class() -> type:
-    """Nested, and so pickled by value: a node with another version can start it, and say so."""
+    """The class is pickled by value, so a node with another version can start it and say so."""
 
     class RankwiseWorker:
         def prepare(self) -> tuple[str, int]:
@@ -40,8 +40,8 @@ def _actor_class() -> type:
 
 
 def _prepare_actor() -> tuple[str, int]:
-    """Returns its node id and pid."""
-    # Its children die with it, even if Ray is no longer there to kill them.
+    """Returns the actor's node id and pid."""
+    # The actor's children die with it, even if Ray is no longer there to kill them.
     if os.getpgrp() != os.getpid():
         os.setpgrp()
     kill_when_this_process_ends(-os.getpid())
@@ -53,7 +53,7 @@ def _answer(request: list[bytearray]) -> list[bytearray]:
 
 
 def _connect_for(request: WorkerRequest) -> Any:
-    """On a cluster of our own, workers that have no place now would wait for one for ever."""
+    """Connects to Ray. No node can join a private cluster, so refuses what doesn't fit on it."""
     is_new = ray_runtime.would_start_cluster()
     if is_new and (problem := feasibility.before_starting(request, _may_have_gpu())):
         raise SetupError(problem)
@@ -61,7 +61,7 @@ def _connect_for(request: WorkerRequest) -> Any:
     node = ray_runtime.private_node()
     if node and (problem := feasibility.on_one_node(request, node["Resources"], node["Labels"])):
         if is_new:
-            ray.shutdown()  # or a corrected request would be sent there too
+            ray.shutdown()  # or a corrected request would use this cluster too
         raise SetupError(problem)
     return ray
 
@@ -144,8 +144,8 @@ class RayLauncher:
 
 
 class _RayConnection:
-    def __init__(self, launch: RayLauncher, actor: Any, timeout: float) -> None:
-        self._launch, self._ray, self._actor = launch, launch.ray, actor
+    def __init__(self, launcher: RayLauncher, actor: Any, timeout: float) -> None:
+        self._launcher, self._ray, self._actor = launcher, launcher.ray, actor
         self._version: Any = actor.__ray_call__.remote(version_probe())
         self._location, self._timeout = actor.prepare.remote(), timeout
 
@@ -171,9 +171,9 @@ class _RayConnection:
                 raise WorkerGone(frozen(self._timeout))
 
     def _check_connected(self) -> None:
-        if not self._launch.is_connected():
+        if not self._launcher.is_connected():
             raise WorkerGone("ended when Ray was shut down")
 
     def end(self, at_once: bool) -> None:
-        if self._launch.is_connected():
+        if self._launcher.is_connected():
             self._ray.kill(self._actor)

@@ -33,7 +33,7 @@ def load() -> Any:
 
 
 def actors_event_loop() -> asyncio.AbstractEventLoop | None:
-    """Where this process's async actor, if it is one, runs its constructor and its methods."""
+    """The event loop of this process's actor, or None if the actor is not async."""
     ray = load()
     core = ray._private.worker.global_worker.core_worker
     if not core.current_actor_is_asyncio():
@@ -55,7 +55,7 @@ def would_start_cluster() -> bool:
 
 
 def private_node() -> dict[str, Any] | None:
-    """The one node of the cluster in use, if `connect` started that. No other can join it."""
+    """The current cluster's only node, if `connect` started that cluster."""
     return next((node for node in load().nodes() if node["NodeID"] in _private_nodes), None)
 
 
@@ -74,7 +74,7 @@ def connect() -> Any:
             ) from error
         if not has_cluster:
             _private_nodes.add(ray.get_runtime_context().get_node_id())
-            # Orphaned by a SIGKILL, Ray's agents would call their dead head for another minute.
+            # If this process is killed, Ray's agents would retry their dead head for a minute.
             (raylet,) = ray._private.worker._global_node.all_processes["raylet"]
             for agent in psutil.Process(raylet.process.pid).children():
                 kill_when_this_process_ends(agent.pid)
@@ -82,7 +82,7 @@ def connect() -> Any:
 
 
 def reachable_nodes() -> list[dict[str, Any]]:
-    """Ray takes a minute to give up on a node that is cut off, and lists it as alive till then."""
+    """The nodes that accept a connection. Ray lists a cut-off node as alive for a minute."""
     alive = [node for node in connect().nodes() if node["Alive"]]
     with ThreadPoolExecutor(len(alive)) as probes:
         return list(itertools.compress(alive, probes.map(_answers, alive)))
@@ -117,7 +117,7 @@ def private_cluster() -> Iterator[None]:
             constants = "ray._private.ray_constants"
             patches.enter_context(mock.patch(f"{constants}.ENABLE_RAY_CLUSTER", False))
             patches.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
-            # The constant's source, for the processes that Ray starts.
+            # The variable behind that constant, for the processes that Ray starts.
             variable = sys.modules[constants].ENABLE_RAY_CLUSTERS_ENV_VAR
         except (AttributeError, ImportError) as error:
             raise RankwiseError(

@@ -1,4 +1,4 @@
-"""What both ends of every channel offer. An end serves one thread at a time."""
+"""The Reader and Writer interfaces of every channel. Use each from one thread at a time."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -11,19 +11,19 @@ from rankwise.comm.runtime.failures import Deadline
 
 
 class Peer(msgspec.Struct, frozen=True):
-    """How errors speak of the other end."""
+    """The process at the other end, as error messages name it."""
 
     rank: int
     name: str
 
 
-class End(ABC):
+class ChannelEnd(ABC):
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
 
     @abstractmethod
     def close(self) -> None:
-        """Can be repeated. What was written before is still delivered."""
+        """Idempotent. Messages that were already written are still delivered."""
 
     def _lost(self) -> PeerLostError:
         return PeerLostError(f"{self.peer.name} died or can't be reached", self.peer.rank)
@@ -35,18 +35,18 @@ class End(ABC):
         return ClosedError(f"the channel with {self.peer.name} is closed")
 
 
-class Reader(End):
+class Reader(ChannelEnd):
     _peeked: list[bytearray] | None = None
 
     @abstractmethod
     def take(self, seconds: float) -> list[bytearray] | None:
         """The next message, or None after at most `seconds`.
 
-        Once all is read, raises ClosedError if the writer closed and PeerLostError if it died.
+        After the last message, raises ClosedError if the writer closed or PeerLostError if it died.
         """
 
     def peek(self, seconds: float) -> list[bytearray] | None:
-        """As `take`, but the message stays the next one until `advance`. Don't mix the two.
+        """Like `take`, but returns the same message until `advance`. Don't mix it with `take`.
 
         On a ring, an interrupt at any point loses nothing.
         """
@@ -65,16 +65,16 @@ class Reader(End):
         return decode(frames)
 
 
-class Writer(End):
+class Writer(ChannelEnd):
     @abstractmethod
     def put(self, frames: Frames, seconds: float) -> bool:
         """Writes a whole message, or nothing if there is no room after at most `seconds`.
 
-        Only earlier messages can be in the way, whatever the size of this one.
+        A message of any size fits once the earlier ones have been read.
         """
 
     def position(self) -> int:
-        """On a ring it moves with each message, and so shows whether an interrupted `put` wrote."""
+        """On a ring, this grows with each message, so it shows if an interrupted `put` wrote."""
         return 0
 
     def send(self, value: object, timeout: float | None = None) -> None:

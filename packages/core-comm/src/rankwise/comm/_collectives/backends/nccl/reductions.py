@@ -1,7 +1,7 @@
-"""How to get from NCCL the reductions that the other backends give.
+"""Makes NCCL's reductions give the same results as the other backends'.
 
 NCCL has no bool and no 16-bit integer, rounds a half type after every addition, and drops NaN from
-a minimum or maximum. Such tensors travel as another dtype.
+a minimum or maximum. Such tensors are converted to another dtype for the reduction.
 """
 
 import functools
@@ -19,12 +19,12 @@ _KEYS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
 @dataclass(frozen=True)
-class Reduction:
-    """What NCCL is asked for."""
+class NcclReduction:
+    """The dtype and operator that NCCL is given."""
 
     dtype: torch.dtype
     op: ReduceOp
-    keys_of: torch.dtype | None = None  # if the values are integers in the order of these floats
+    keys_of: torch.dtype | None = None  # set if floats of this dtype travel as integer sort keys
 
     @property
     def constants(self) -> tuple[str, str]:
@@ -46,19 +46,19 @@ class Reduction:
 
 
 @functools.cache
-def reduction(dtype: torch.dtype, op: int, world_size: int) -> Reduction:
+def reduction(dtype: torch.dtype, op: int, world_size: int) -> NcclReduction:
     op = ReduceOp(op)
     if not dtype.is_floating_point:
-        return Reduction(
+        return NcclReduction(
             _WIDER.get(dtype, dtype), _LOGIC.get(op, op) if dtype is torch.bool else op
         )
     wide = torch.promote_types(dtype, torch.float32)
     if op in _EXTREMES:
-        return Reduction(_KEYS[wide], op, keys_of=wide)
-    # Two ranks round once in any case.
-    return Reduction(wide if world_size > 2 else dtype, op)
+        return NcclReduction(_KEYS[wide], op, keys_of=wide)
+    # With two ranks there is one addition, so the result is rounded once without widening.
+    return NcclReduction(wide if world_size > 2 else dtype, op)
 
 
 def _flip_negatives(bits: Tensor) -> Tensor:
-    """Between a float's bits and an integer that sorts as the float does, either way."""
+    """Maps a float's bits to an integer that sorts as the float does. It is its own inverse."""
     return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)

@@ -1,4 +1,4 @@
-"""Keeping `torch.compile` out of code that stands in for C++."""
+"""Keeps `torch.compile` from tracing our Python versions of torch's C++ classes."""
 
 import types
 from typing import TypeVar
@@ -9,7 +9,7 @@ T = TypeVar("T", bound=type)
 
 
 def never_traced(cls: T) -> T:
-    """As `torch.compiler.disable` on each method, which would take seconds to import Dynamo."""
+    """Like `torch.compiler.disable` on each method, without its seconds to import Dynamo."""
     skip = eval_frame._FrameAction.SKIP
     for method in vars(cls).values():
         if isinstance(method, types.FunctionType):

@@ -1,4 +1,4 @@
-"""Our calls as NCCL's, queued on a stream. All but reductions move plain bytes."""
+"""Translates our calls into NCCL's, queued on a stream. All but reductions move plain bytes."""
 
 import contextlib
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from rankwise.comm._collectives import calls
-from rankwise.comm._collectives.backends.nccl.arithmetic import reduction
-from rankwise.comm._collectives.backends.nccl.handle import Handle
-from rankwise.comm._collectives.calls import Call, Share
+from rankwise.comm._collectives.backends.nccl.handle import NcclHandle
+from rankwise.comm._collectives.backends.nccl.reductions import reduction
+from rankwise.comm._collectives.calls import Call, PeerSlice
 from rankwise.comm.runtime.platform import Gpu
 from rankwise.comm.runtime.tensors import flat
 
 
-class Launcher:
+class NcclOps:
     """Each method uses torch's current stream."""
 
     def __init__(self, nccl: Any, gpu: Gpu, rank: int, world_size: int) -> None:
@@ -23,33 +23,39 @@ class Launcher:
         self._byte = nccl.NCCL_UINT8
 
     def collective(
-        self, handle: Handle, call: Call, send: Tensor, recv: Tensor, shares: Sequence[Share] | None
+        self,
+        handle: NcclHandle,
+        call: Call,
+        send: Tensor,
+        recv: Tensor,
+        slices: Sequence[PeerSlice] | None,
     ) -> None:
-        source, target, stream = send.data_ptr(), recv.data_ptr(), self._stream()
-        if call.kind == calls.ALLGATHER:
+        if call.kind in (calls.ALLGATHER, calls.BROADCAST):
+            buffers = (send.data_ptr(), recv.data_ptr(), send.nbytes, self._byte)
+            stream = self._stream()
             with handle.calling() as comm:
-                comm.allGather(source, target, send.nbytes, self._byte, stream)
-        elif call.kind == calls.BROADCAST:
-            with handle.calling() as comm:
-                comm.broadcast(source, target, send.nbytes, self._byte, call.root, stream)
-        elif shares is not None:
-            self._alltoall(handle, send, recv, shares, stream)
+                if call.kind == calls.ALLGATHER:
+                    comm.allGather(*buffers, stream)
+                else:
+                    comm.broadcast(*buffers, call.root, stream)
+        elif slices is not None:
+            self._alltoall(handle, send, recv, slices)
         else:
-            self._reduce(handle, call, send, recv, stream)
+            self._reduce(handle, call, send, recv)
 
-    def send(self, handle: Handle, tensor: Tensor, peer: int) -> None:
+    def send(self, handle: NcclHandle, tensor: Tensor, peer: int) -> None:
         with handle.calling() as comm:
             comm.send(tensor.data_ptr(), tensor.nbytes, self._byte, peer, self._stream())
 
-    def recv(self, handle: Handle, tensor: Tensor, peer: int) -> None:
+    def recv(self, handle: NcclHandle, tensor: Tensor, peer: int) -> None:
         with handle.calling() as comm:
             comm.recv(tensor.data_ptr(), tensor.nbytes, self._byte, peer, self._stream())
 
     def _stream(self) -> int:
         return self._gpu.stream().cuda_stream
 
-    def _reduce(self, handle: Handle, call: Call, send: Tensor, recv: Tensor, stream: int) -> None:
-        plan = reduction(send.dtype, call.op, self._world_size)
+    def _reduce(self, handle: NcclHandle, call: Call, send: Tensor, recv: Tensor) -> None:
+        plan, stream = reduction(send.dtype, call.op, self._world_size), self._stream()
         source, target = send, recv
         if plan.dtype is not send.dtype:
             # Made on this stream, so torch reuses its memory only after NCCL's kernel.
@@ -70,14 +76,14 @@ class Launcher:
                 flat(recv).copy_(plan.unpack(target))
 
     def _alltoall(
-        self, handle: Handle, send: Tensor, recv: Tensor, shares: Sequence[Share], stream: int
+        self, handle: NcclHandle, send: Tensor, recv: Tensor, slices: Sequence[PeerSlice]
     ) -> None:
-        source, target = send.data_ptr(), recv.data_ptr()
+        source, target, stream = send.data_ptr(), recv.data_ptr(), self._stream()
         with handle.calling() as comm, contextlib.ExitStack() as group:
             self._nccl.groupStart()
             group.callback(self._nccl.groupEnd)
-            for peer, share in enumerate(shares):
-                if share.send_size:
-                    comm.send(source + share.send_offset, share.send_size, self._byte, peer, stream)
-                if share.recv_size:
-                    comm.recv(target + share.recv_offset, share.recv_size, self._byte, peer, stream)
+            for peer, part in enumerate(slices):
+                if part.send_size:
+                    comm.send(source + part.send_offset, part.send_size, self._byte, peer, stream)
+                if part.recv_size:
+                    comm.recv(target + part.recv_offset, part.recv_size, self._byte, peer, stream)

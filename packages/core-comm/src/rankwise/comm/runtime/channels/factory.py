@@ -1,6 +1,6 @@
-"""Picking a channel's kind from where its two ends run."""
+"""Opens a channel: a ring if its two ends share memory, and a network channel otherwise."""
 
-from rankwise.comm.runtime.channels.ends import Peer, Writer
+from rankwise.comm.runtime.channels.base import Peer, Writer
 from rankwise.comm.runtime.channels.network import NetworkAddress, NetworkReader, NetworkWriter
 from rankwise.comm.runtime.channels.ring import RingAddress, RingReader, RingWriter
 from rankwise.comm.runtime.platform import Place
