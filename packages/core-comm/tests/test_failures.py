@@ -1,5 +1,7 @@
 """Every way in which a rank can fail, on every backend, with real processes."""
 
+import concurrent.futures
+import itertools
 import os
 import resource
 import signal
@@ -17,26 +19,32 @@ import torch.distributed as dist
 
 from rankwise import comm
 from rankwise.comm._collectives.backends.shm.group import bytes_needed
-from rankwise.comm._collectives.control.watch import Absence, by_blame
+from rankwise.comm._collectives.control.watch import PeerExit, by_blame
 from rankwise.comm.runtime.failures.deadlines import Deadline
 from rankwise.comm.runtime.failures.failure import Failure
 from rankwise.comm.runtime.rendezvous import handshake
+from rankwise.comm.runtime.threads import gather
 from testkit import processes
 from testkit.processes import eventually
 from testkit.ranks import BACKENDS, WITH_NCCL, on_ranks, start_ranks
 
 
 @pytest.fixture(scope="module")
-def workers():
-    with comm.WorkerGroup(4) as group:
+def everyone():
+    """Started together, because each start imports torch."""
+    with comm.WorkerGroup(16 + 20) as group:
         yield group.workers
 
 
 @pytest.fixture(scope="module")
-def victims():
-    """Workers to kill, started together because each start imports torch."""
-    with comm.WorkerGroup(20) as group:
-        yield iter(group.workers)
+def workers(everyone):
+    return everyone[:4]
+
+
+@pytest.fixture(scope="module")
+def victims(everyone):
+    """Workers to kill."""
+    return iter(everyone[16:])
 
 
 @pytest.fixture(params=WITH_NCCL)
@@ -140,7 +148,7 @@ def test_a_rank_that_may_only_have_followed_another_is_blamed_last():
     followed, gave_up = (
         Failure.for_peers(error, 2) for error in (comm.PeerLostError("", 3), OSError())
     )
-    assert by_blame({0: followed, 1: Absence.LEFT, 2: gave_up, 3: Absence.DIED}) == [3, 2, 1, 0]
+    assert by_blame({0: followed, 1: PeerExit.LEFT, 2: gave_up, 3: PeerExit.DIED}) == [3, 2, 1, 0]
 
 
 def hold_up(how, seconds=2):
@@ -151,56 +159,83 @@ def hold_up(how, seconds=2):
         subprocess.run(f"kill -STOP {me}; sleep {seconds}; kill -CONT {me}", shell=True)
 
 
-def test_late_and_frozen_ranks_pass_within_the_timeout(workers, backend):
+def hold_up_until(how, *files):
+    """For a minute at most."""
+    exist = " && ".join(f"[ -e '{file}' ]" for file in files)
+    wait = f"for _ in $(seq 1200); do {exist} && break; sleep 0.05; done"
+    me = os.getpid()
+    subprocess.run(
+        wait if how == "late" else f"kill -STOP {me}; {wait}; kill -CONT {me}", shell=True
+    )
+
+
+@pytest.fixture(scope="module")
+def results_after_delays(everyone):
+    """By backend. All run at once, since they mostly sleep."""
+
     def work(c):
         if c.rank % 2:
             hold_up("late" if c.rank == 1 else "frozen")
         return still_works(c)
 
-    assert on_ranks(workers, backend, work, timeout=10) == [True] * 4
+    futures = {
+        backend: start_ranks(everyone[4 * index : 4 * index + 4], backend, work, timeout=10)
+        for index, backend in enumerate(WITH_NCCL)
+    }
+    concurrent.futures.wait(itertools.chain(*futures.values()))
+    return futures
 
 
-def test_a_timeout_lists_exactly_the_missing_ranks(workers, backend):
+def test_late_and_frozen_ranks_pass_within_the_timeout(results_after_delays, backend):
+    assert gather(results_after_delays[backend]) == [True] * 4
+
+
+def test_a_timeout_lists_exactly_the_missing_ranks(workers, backend, tmp_path):
     def work(c):
         if c.rank % 2:
-            return hold_up("late" if c.rank == 1 else "frozen")
-        return outcome(still_works, c)[0]
+            return hold_up_until(
+                "late" if c.rank == 1 else "frozen", tmp_path / "0", tmp_path / "2"
+            )
+        error = outcome(still_works, c)[0]
+        (tmp_path / str(c.rank)).touch()
+        return error
 
     for error in on_ranks(workers, backend, work, timeout=1)[::2]:
         assert (type(error), error.missing_ranks) == (comm.CollectiveTimeoutError, [1, 3])
         assert "ranks 1, 3" in str(error)
 
 
-def test_a_rank_frozen_in_mid_operation_is_the_one_missing(workers, backend):
+def test_a_rank_frozen_in_mid_operation_is_the_one_missing(workers, backend, tmp_path):
     def work(c):
         def reduce_for_ever(values):
             while True:
                 c.allreduce(values)
 
         if c.rank == 2:
-            threading.Timer(0.3, hold_up, ["frozen"]).start()
-        return outcome(reduce_for_ever, torch.zeros(3_000_000))[0]
+            threading.Timer(0.3, hold_up_until, ["frozen", tmp_path / "0", tmp_path / "1"]).start()
+        error = outcome(reduce_for_ever, torch.zeros(3_000_000))[0]
+        (tmp_path / str(c.rank)).touch()
+        return error
 
     for error in on_ranks(workers[:3], backend, work, timeout=1)[:2]:
         assert (type(error), error.missing_ranks) == (comm.CollectiveTimeoutError, [2])
 
 
-class StallsOnRanks1And2(comm.Communicator):
-    def __init__(self, rank, world_size, store):
-        super().__init__(rank, world_size)
+def test_a_rank_that_is_ahead_blames_the_frozen_one_and_not_the_one_it_holds_up(workers, tmp_path):
+    class StallsOnRanks1And2(comm.Communicator):
+        def __init__(self, rank, world_size, store):
+            super().__init__(rank, world_size)
 
-    def broadcast(self, buf, root):
-        if self.rank == 2:
-            hold_up("frozen", seconds=5)
-        elif self.rank == 1:
-            time.sleep(5)
+        def broadcast(self, buf, root):
+            if self.rank:
+                hold_up_until("late" if self.rank == 1 else "frozen", tmp_path / "0")
 
-
-def test_a_rank_that_is_ahead_blames_the_frozen_one_and_not_the_one_it_holds_up(workers):
     def work(c):
         if c.rank:
             c.watch.timeout = 60
-        return outcome(lambda: (c.broadcast(torch.ones(1), 0), c.barrier()))[0]
+        error = outcome(lambda: (c.broadcast(torch.ones(1), 0), c.barrier()))[0]
+        (tmp_path / str(c.rank)).touch()
+        return error
 
     error = on_ranks(workers[:3], StallsOnRanks1And2, work, timeout=2)[0]
     assert (type(error), error.missing_ranks) == (comm.CollectiveTimeoutError, [2])
@@ -268,7 +303,7 @@ def test_ctrl_c_and_abort_end_a_wait(workers, backend, how, wait, tmp_path):
     def work(c):
         if c.rank == 1:
             eventually((tmp_path / "ended").exists)
-            # Rank 0 did enter the first, which may so pass before its news crosses a socket.
+            # Rank 0 did enter the first, so that may pass before its failure is reported.
             return outcome(lambda: (c.barrier(), c.barrier()))[0]
         start = time.monotonic() + 0.2
         if how == "abort":
@@ -306,15 +341,15 @@ def test_killing_every_rank_leaves_no_shared_memory(workers, victims, backend):
 
 
 def test_groups_leave_nothing_behind(workers, backend):
-    def holdings():
+    def resources():
         me = psutil.Process()
         return me.num_fds(), me.num_threads(), len(segments(me.pid))
 
     on_ranks(workers[:3], backend, still_works)
-    before = workers[0].execute(holdings)
+    before = workers[0].execute(resources)
     for _ in range(5):
         on_ranks(workers[:3], backend, lambda c: c.barrier(async_op=True).wait())
-    eventually(lambda: all(map(int.__le__, workers[0].execute(holdings), before)))
+    eventually(lambda: all(map(int.__le__, workers[0].execute(resources), before)))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -36,9 +36,8 @@ def test_ddp_and_fsdp2_under_torchrun_train_to_gloos_weights(tmp_path):
         reserved.bind(("127.0.0.1", 0))
         address = ["--master-addr=127.0.0.1", f"--master-port={reserved.getsockname()[1]}"]
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address]
-        for backend in ("gloo", "rankwise"):
-            result = processes.run([*torchrun, script, backend, tmp_path / backend])
-            assert result.returncode == 0, result.stderr
+        result = processes.run([*torchrun, script, tmp_path, "rankwise", "gloo"])
+        assert result.returncode == 0, result.stderr
     ours, gloos = torch.load(tmp_path / "rankwise"), torch.load(tmp_path / "gloo")
     assert not torch.equal(ours["ddp"]["0.weight"], ours["untrained"]["0.weight"])
     torch.testing.assert_close(ours, gloos, rtol=0, atol=0)

@@ -1,4 +1,7 @@
-"""An ordinary training script: `torchrun torchrun_script.py BACKEND OUTPUT`."""
+"""An ordinary training script: `torchrun torchrun_script.py FOLDER BACKEND...`.
+
+It trains under each backend in turn, since starting the processes takes most of the time.
+"""
 
 import os
 import sys
@@ -11,7 +14,6 @@ from torch.distributed.fsdp import fully_shard
 from rankwise import comm
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-dist.init_process_group(sys.argv[1])
 
 
 def new_model():
@@ -30,16 +32,18 @@ def train(model):
     return model
 
 
-sharded = new_model()
-for module in (sharded[0], sharded):
-    fully_shard(module)
-weights = {
-    "untrained": new_model().state_dict(),
-    "ddp": train(nn.parallel.DistributedDataParallel(new_model())).module.state_dict(),
-    "fsdp": {name: part.full_tensor() for name, part in train(sharded).state_dict().items()},
-}
-with comm.init() as c:
-    c.allreduce(weights.setdefault("ranks", torch.tensor(1)))
-if dist.get_rank() == 0:
-    torch.save(weights, sys.argv[2])
-dist.destroy_process_group()
+for backend in sys.argv[2:]:
+    dist.init_process_group(backend)
+    sharded = new_model()
+    for module in (sharded[0], sharded):
+        fully_shard(module)
+    weights = {
+        "untrained": new_model().state_dict(),
+        "ddp": train(nn.parallel.DistributedDataParallel(new_model())).module.state_dict(),
+        "fsdp": {name: part.full_tensor() for name, part in train(sharded).state_dict().items()},
+    }
+    with comm.init() as c:
+        c.allreduce(weights.setdefault("ranks", torch.tensor(1)))
+    if dist.get_rank() == 0:
+        torch.save(weights, os.path.join(sys.argv[1], backend))
+    dist.destroy_process_group()
