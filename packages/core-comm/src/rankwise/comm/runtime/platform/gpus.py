@@ -22,7 +22,7 @@ _spare_streams: dict[int, list[torch.cuda.Stream]] = collections.defaultdict(lis
 
 
 def has_gpu_driver(*vendors: str) -> bool:
-    """Whether a driver of one of `vendors` (by default, any) is loaded, even if torch lacks it."""
+    """Whether a driver of one of `vendors` (by default, any) is loaded, usable by torch or not."""
     return any(
         os.path.exists(f"/dev/{_DRIVER_FILES[vendor]}") for vendor in vendors or _DRIVER_FILES
     )

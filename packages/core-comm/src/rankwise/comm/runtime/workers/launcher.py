@@ -30,4 +30,4 @@ class Launcher(Protocol):
         """Compares the resources asked for with those available. None if every slot is placed."""
 
     def close(self) -> None:
-        """Frees the launcher's resources. ChannelEnd its workers first."""
+        """Frees the launcher's resources. End its workers first."""
