@@ -10,7 +10,7 @@ from rankwise import dag
 from rankwise.dag._planning import steps
 
 
-class Sum(NamedTuple):
+class AddOp(NamedTuple):
     """On `actor`, adds a constant to some earlier values. Value 0 is the input."""
 
     actor: int
@@ -19,7 +19,7 @@ class Sum(NamedTuple):
     by_communicator: bool
 
 
-class Together(NamedTuple):
+class CollectiveOp(NamedTuple):
     kind: str
     sources: list[int]
     by_communicator: bool
@@ -33,12 +33,12 @@ def recipes(draw, actors):
             computed = st.integers(1, len(owners) - 1)
             sources = draw(st.lists(computed, min_size=1, unique_by=owners.__getitem__))
             kind = draw(st.sampled_from(["allreduce", "broadcast"]))
-            operations.append(Together(kind, sources, draw(st.booleans())))
+            operations.append(CollectiveOp(kind, sources, draw(st.booleans())))
             owners += [owners[source] for source in sources]
         else:
             sources = draw(st.lists(st.integers(0, len(owners) - 1), min_size=1, max_size=3))
             owners.append(draw(st.integers(0, actors - 1)))
-            operations.append(Sum(owners[-1], sources, len(owners), draw(st.booleans())))
+            operations.append(AddOp(owners[-1], sources, len(owners), draw(st.booleans())))
     return operations, draw(st.lists(st.integers(1, len(owners) - 1), min_size=1, max_size=4))
 
 
@@ -46,7 +46,7 @@ def build(recipe, actors):
     (operations, outputs), nodes = recipe, [dag.InputNode()]
     for each in operations:
         inputs = [nodes[source] for source in each.sources]
-        if isinstance(each, Sum):
+        if isinstance(each, AddOp):
             made = [actors[each.actor].add.bind(each.constant, *inputs)]
         else:
             made = getattr(dag, each.kind).bind(inputs)
@@ -58,7 +58,7 @@ def evaluate(recipe, given):
     (operations, outputs), values = recipe, [given]
     for each in operations:
         inputs = torch.stack([values[source] for source in each.sources])
-        if isinstance(each, Sum):
+        if isinstance(each, AddOp):
             values.append(inputs.sum(0) + each.constant)
         else:
             values += [inputs.sum(0) if each.kind == "allreduce" else inputs[0]] * len(inputs)
@@ -75,34 +75,34 @@ def simulate(plan, executions):
     queued = Counter()
     while True:
         heads = {thread: events[0] for thread, events in threads.items() if events}
-        for thread, (verb, place, parties) in heads.items():
-            if verb == "meet":
-                movers = [other for other, event in heads.items() if event == heads[thread]]
-                movers = movers if len(movers) == parties else []
+        for thread, (verb, place, count) in heads.items():
+            if verb == "sync":
+                advancing = [other for other, event in heads.items() if event == heads[thread]]
+                advancing = advancing if len(advancing) == count else []
             else:
-                can_move = queued[place] > 0 if verb == "take" else queued[place] < parties
+                can_move = queued[place] > 0 if verb == "take" else queued[place] < count
                 queued[place] += can_move * (-1 if verb == "take" else 1)
-                movers = [thread] * can_move
-            for mover in movers:
-                threads[mover].popleft()
-            if movers:
+                advancing = [thread] * can_move
+            for each in advancing:
+                threads[each].popleft()
+            if advancing:
                 break
         else:
             return heads
 
 
 def _threads(plan, executions):
-    """Each thread's events: ("put", place, capacity), ("take", place, 0), ("meet", what, count)."""
+    """Each thread's events: ("put", place, capacity), ("take", place, 0), ("sync", what, count)."""
     edges = list(enumerate(plan._edges))
     threads = {
         "submitter": [("put", index, 1) for index, edge in edges if edge.source is None],
         "collector": [("take", index, 0) for index, edge in edges if edge.target is None],
     }
-    for actor, program in plan._programs.items():
+    for actor, schedule in plan._schedules.items():
         main, background = threads[actor], threads[actor, "background"] = [], []
         under_way, collectives = 0, Counter()
-        for step in program.steps:
-            events = _events(step, program, collectives)
+        for step in schedule.steps:
+            events = _events(step, schedule, collectives)
             if getattr(step, "in_background", False):
                 under_way += 1
                 main.append(("put", (actor, "jobs"), 99))
@@ -117,18 +117,18 @@ def _threads(plan, executions):
     return {thread: deque(events * executions) for thread, events in threads.items()}
 
 
-def _events(step, program, collectives):
+def _events(step, schedule, collectives):
     match step:
         case steps.Read():
-            return [("take", program.reads[step.port], 0)]
+            return [("take", schedule.reads[step.port], 0)]
         case steps.Write():
-            return [("put", program.writes[port], 1) for port in step.ports]
-        case steps.Receive():
-            return [("meet", program.reads[step.port], 2)]
-        case steps.Send():
-            return [("meet", program.writes[port], 2) for port, _, _ in step.targets]
+            return [("put", schedule.writes[port], 1) for port in step.ports]
+        case steps.TensorReceive():
+            return [("sync", schedule.reads[step.port], 2)]
+        case steps.TensorSend():
+            return [("sync", schedule.writes[port], 2) for port, _, _ in step.targets]
         case steps.Collective():
-            group = program.groups[step.group]
+            group = schedule.groups[step.group]
             collectives[group] += 1
-            return [("meet", (group, collectives[group], step.kind, step.ranks), len(step.ranks))]
+            return [("sync", (group, collectives[group], step.kind, step.ranks), len(step.ranks))]
     return []

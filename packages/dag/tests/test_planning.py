@@ -7,11 +7,11 @@ from hypothesis import given, settings
 
 from rankwise import dag
 from rankwise.comm.runtime.platform.network import Place
-from rankwise.dag._graph.actors import Actor
+from rankwise.dag._graph.binding import BindableActor
+from rankwise.dag._graph.traversal import operations_of
 from rankwise.dag._planning import steps
-from rankwise.dag._planning.model import Site
+from rankwise.dag._planning.plan import ProcessInfo
 from rankwise.dag._planning.planner import make_plan
-from rankwise.dag._planning.survey import operations_of
 from testkit.graphs import build, recipes, simulate
 
 
@@ -20,16 +20,16 @@ class Handle(str):
         return None
 
 
-A, B, C, D = ACTORS = [Actor(Handle(name)) for name in "ABCD"]
+A, B, C, D = ACTORS = [BindableActor(Handle(name)) for name in "ABCD"]
 
 
 def plan(outputs, default=None, nodes="aaaa", gpus=("0",)):
     graph = dag.MultiOutputNode(outputs) if isinstance(outputs, list) else outputs
-    sites = {
-        actor: Site(repr(actor), Place("host", "network", node, "127.0.0.1"), gpus)
+    processes = {
+        actor: ProcessInfo(repr(actor), Place("host", "network", node, "127.0.0.1"), gpus)
         for actor, node in zip([None, *ACTORS], "a" + nodes, strict=True)
     }
-    return make_plan(graph, operations_of(graph), sites, default)
+    return make_plan(graph, operations_of(graph), processes, default)
 
 
 @pytest.fixture
@@ -154,9 +154,9 @@ def test_no_plan_can_deadlock(recipe):
 
 def test_the_simulation_can_find_a_deadlock(on):
     planned = plan(dag.allreduce.bind(on(A, B)) + dag.allreduce.bind(on(A, B), transport="shm"))
-    program = planned._programs[A]
-    first, second = (i for i, step in enumerate(program.steps) if type(step) is steps.Collective)
-    program.steps[first], program.steps[second] = program.steps[second], program.steps[first]
+    schedule = planned._schedules[A]
+    first, second = (i for i, step in enumerate(schedule.steps) if type(step) is steps.Collective)
+    schedule.steps[first], schedule.steps[second] = schedule.steps[second], schedule.steps[first]
     assert {A, B} <= set(simulate(planned, executions=1))
 
 

@@ -1,4 +1,4 @@
-"""What the driver and an actor's loop tell each other, besides values."""
+"""The control messages between the driver and an actor's loop."""
 
 import struct
 from dataclasses import dataclass
@@ -8,48 +8,48 @@ from rankwise.comm.runtime.failures import Failure
 from rankwise.comm.runtime.messages import Message
 from rankwise.comm.runtime.platform import Place
 from rankwise.comm.runtime.rendezvous import RendezvousInfo
-from rankwise.dag._planning.steps import Step
+from rankwise.dag._planning.steps import ActorStep
 
-# The control and status channels carry a message or two in their lives.
+# The control and status channels carry at most two messages each.
 SMALL_RING_BYTES = 8192
 
 # The last frame of each value on a channel is the number of its execution.
 EXECUTION = struct.Struct("<Q")
 
-# Its name, then its start and its length in nanoseconds, then the execution.
+# A traced step: its name, its start and duration in nanoseconds, and its execution's number.
 Span = tuple[str, int, int, int]
 
 
 @dataclass(frozen=True)
-class Assignment:
-    """Arrives by an ordinary call, which answers with the addresses of the actor's readers."""
+class LoopConfig:
+    """Sent in an ordinary actor call, which returns the addresses of the actor's readers."""
 
     name: str
-    steps: list[Step]
+    steps: list[ActorStep]
     slots: list[object]
     driver: tuple[Peer, Place]
     sources: list[tuple[Peer, Place]]  # by port
     status: Address
     timeout: float
     is_traced: bool
-    descriptors: int  # that its channels will take
+    descriptors: int  # how many the actor's channels need
 
 
 @dataclass(frozen=True)
-class Start:
-    """Arrives on the control channel, once every reader exists. Closing that is the stop."""
+class StartLoop:
+    """Sent on the control channel once every reader exists. Closing the channel stops the loop."""
 
     targets: list[tuple[Peer, Address, bool]]  # by port; the flag is whether to send the value
-    invitations: list[tuple[int, RendezvousInfo]]  # by the group's index in the plan
+    rendezvous: list[tuple[int, RendezvousInfo]]  # by the group's index in the plan
     groups: list[int]  # the plan's index for each of the steps' group numbers
 
 
-class Ready(Message):
+class LoopReady(Message):
     pass
 
 
-class Stopped(Message):
-    """A loop's last word. Its failure is an echo if the cause lies elsewhere, as in a teardown."""
+class LoopStopped(Message):
+    """A loop's last message. `failure` is an echo if the cause is elsewhere, as in a teardown."""
 
     failure: Failure
     spans: list[Span]

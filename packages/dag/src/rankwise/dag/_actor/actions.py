@@ -1,7 +1,7 @@
-"""Turns steps into functions of the slots, so that an execution decides nothing twice.
+"""Turns each step into an action: a closure over all that is the same in every execution.
 
 An exception in a user's code or data becomes a `Failure`, which flows on like any value. An
-exception that leaves an action means that the graph itself is broken.
+exception that escapes an action means that the graph itself is broken.
 """
 
 import collections
@@ -20,16 +20,17 @@ from rankwise.dag._actor import tensor_edges
 from rankwise.dag._actor.collectives import CollectiveRunner
 from rankwise.dag._actor.context import ActorContext
 from rankwise.dag._actor.failures import failure_of
-from rankwise.dag._graph.nodes import rebuild
+from rankwise.dag._actor.tensor_edges import TensorSender
+from rankwise.dag._graph.containers import unflatten
 from rankwise.dag._planning import steps
 
 Slots = list[Any]  # the last holds the execution's number, as a frame
 Action = Callable[[Slots], None]
-# Takes what it needs from the slots, and returns the part that may run on another thread.
-Preparation = Callable[[Slots], Callable[[], list[Any]]]
+# Reads a communication step's inputs, and returns a job that may run on another thread.
+PrepareJob = Callable[[Slots], Callable[[], list[Any]]]
 
 
-class Actions:
+class ActionBuilder:
     def __init__(
         self,
         name: str,
@@ -37,16 +38,15 @@ class Actions:
         readers: list[Reader],
         writers: list[tuple[Writer, bool]],
         communicators: list[ManagedCommunicator],
-        check_wanted: Callable[[], None],
+        check_stopped: Callable[[], None],
     ) -> None:
         self._name, self._context = name, context
         self._readers, self._writers, self._communicators = readers, writers, communicators
-        self._check_wanted = check_wanted
+        self._check_stopped = check_stopped
         self._background: SerialExecutor | None = None
-        self._under_way: collections.deque[tuple[Future[list[Any]], tuple[int, ...]]]
-        self._under_way = collections.deque()
+        self._in_flight = collections.deque[tuple[Future[list[Any]], tuple[int, ...]]]()
 
-    def for_step(self, step: steps.Step) -> Action:
+    def for_step(self, step: steps.ActorStep) -> Action:
         match step:
             case steps.Read():
                 return self._read(step)
@@ -57,9 +57,9 @@ class Actions:
             case steps.Collective():
                 runner = CollectiveRunner(step, self._communicators[step.group], self._name)
                 return self._communicate(step, runner.prepare, step.group)
-            case steps.Send():
+            case steps.TensorSend():
                 return self._communicate(step, self._send(step), step.targets[0][1])
-            case steps.Receive():
+            case steps.TensorReceive():
                 return self._communicate(step, self._receive(step), step.group)
             case steps.Join():
                 return self._join
@@ -70,12 +70,12 @@ class Actions:
 
     def _take(self, reader: Reader) -> list[bytearray]:
         while (frames := reader.take(PAUSE_SECONDS)) is None:
-            self._check_wanted()
+            self._check_stopped()
         return frames
 
     def _put(self, writer: Writer, frames: Frames) -> None:
         while not writer.put(frames, PAUSE_SECONDS):
-            self._check_wanted()
+            self._check_stopped()
 
     def _read(self, step: steps.Read) -> Action:
         reader, slot, take = self._readers[step.port], step.slot, self._take
@@ -95,7 +95,7 @@ class Actions:
 
     def _write(self, step: steps.Write) -> Action:
         writers, slot, put = [self._writers[port] for port in step.ports], step.slot, self._put
-        # The planner reports a value as unused only if it goes nowhere else.
+        # An edge that carries no value is always its step's only edge.
         carries_value = writers[0][1]
 
         def write(slots: Slots) -> None:
@@ -120,7 +120,7 @@ class Actions:
         method, lock = self._context.method(step.method), self._context.lock
         args, kwargs, inputs, outputs = step.args, step.kwargs, step.inputs, step.outputs
         is_flat = not kwargs and all(type(argument) is int for argument in args)
-        # The plainer the call, the less of the interpreter it needs after a context switch.
+        # Fast paths: after a context switch the caches are cold, so every bytecode counts.
         only: Any = args[0] if is_flat and len(args) == 1 else None
         pick: Any = operator.itemgetter(*args) if is_flat and len(args) > 1 else None
         origin, first = f"{self._name}, in {step.method}", outputs[0]
@@ -147,7 +147,7 @@ class Actions:
 
         return compute if len(outputs) == 1 else compute_several
 
-    def _communicate(self, step: steps.Communication, prepare: Preparation, group: int) -> Action:
+    def _communicate(self, step: steps.Communication, prepare: PrepareJob, group: int) -> Action:
         outputs = steps.slots_written(step)
         if not step.in_background:
             return lambda slots: _store(slots, outputs, prepare(slots)())
@@ -155,38 +155,38 @@ class Actions:
 
         def run(job: Callable[[], list[Any]]) -> list[Any]:
             with self._context.entered():
-                return self._context.adopt(job())
+                return self._context.record_stream(job())
 
-        aside = self._communicators[group].for_background
-        return lambda slots: self._under_way.append(
-            (background.submit(run, aside(prepare(slots))), outputs)
+        for_background = self._communicators[group].for_background
+        return lambda slots: self._in_flight.append(
+            (background.submit(run, for_background(prepare(slots))), outputs)
         )
 
     def _join(self, slots: Slots) -> None:
-        future, outputs = self._under_way.popleft()
+        future, outputs = self._in_flight.popleft()
         _store(slots, outputs, future.result())
 
     def _post(self, port: int, message: object) -> None:
         self._put(self._writers[port][0], encode(message))
 
-    def _send(self, step: steps.Send) -> Preparation:
+    def _send(self, step: steps.TensorSend) -> PrepareJob:
         senders = [
-            tensor_edges.Sender(functools.partial(self._post, port), self._communicators[group], to)
-            for port, group, to in step.targets
+            TensorSender(functools.partial(self._post, port), self._communicators[group], rank)
+            for port, group, rank in step.targets
         ]
         # Methods may change the tensors while they are being sent.
-        needs_copies = step.in_background or any(sender.runs_ahead for sender in senders)
+        needs_copies = step.in_background or any(sender.is_async for sender in senders)
 
         def prepare(slots: Slots) -> Callable[[], list[Any]]:
             try:
-                pickled, tensors = tensor_edges.strip(slots[step.slot])
+                pickled, tensors = tensor_edges.split(slots[step.slot])
                 for sender in senders:
                     sender.check(tensors)
                 layouts = [TensorLayout.of(tensor) for tensor in tensors]
                 if needs_copies:
                     tensors = [tensor.detach().clone() for tensor in tensors]
             except BaseException as error:
-                pickled, tensors = tensor_edges.strip(failure_of(error, self._name))
+                pickled, tensors = tensor_edges.split(failure_of(error, self._name))
                 layouts = []
 
             def send() -> list[Any]:
@@ -198,14 +198,15 @@ class Actions:
 
         return prepare
 
-    def _receive(self, step: steps.Receive) -> Preparation:
+    def _receive(self, step: steps.TensorReceive) -> PrepareJob:
         communicator = self._communicators[step.group]
 
         def receive() -> list[Any]:
-            skeleton = decode(self._take(self._readers[step.port]))
-            tensors = self._context.adopt(tensor_edges.receive(skeleton, communicator, step.rank))
+            header = decode(self._take(self._readers[step.port]))
+            tensors = tensor_edges.receive(header, communicator, step.rank)
+            self._context.record_stream(tensors)
             try:
-                return [tensor_edges.refill(skeleton, tensors)]
+                return [tensor_edges.restore(header, tensors)]
             except BaseException as error:
                 return [failure_of(error, self._name)]
 
@@ -220,7 +221,7 @@ def _call(method: Callable[..., Any], step: steps.Compute, slots: Slots) -> Any:
 def _fill(argument: steps.Argument, slots: Slots) -> Any:
     if isinstance(argument, int):
         return slots[argument]
-    return rebuild(argument.kind, argument.keys, [_fill(item, slots) for item in argument.items])
+    return unflatten(argument.kind, argument.keys, [_fill(item, slots) for item in argument.items])
 
 
 def _store(slots: Slots, outputs: tuple[int, ...], values: list[Any]) -> None:

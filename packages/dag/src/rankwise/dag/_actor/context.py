@@ -1,4 +1,4 @@
-"""Running an actor's methods on another thread as if on its own."""
+"""Runs an actor's methods on the loop's thread, with the state of the actor's own thread."""
 
 import asyncio
 import contextlib
@@ -12,13 +12,13 @@ import torch
 
 from rankwise.comm.runtime.platform import own_device
 
-# By the instance's id, for the life of the process, which is also the instance's.
+# By the instance's id. Entries are never removed: an instance lives as long as its process.
 _locks: dict[int, threading.Lock] = {}
 _own_loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
 class ActorContext:
-    """Made on the thread of the actor's ordinary calls, whose state it takes along."""
+    """Captures thread-local state, so it must be made on the thread of ordinary actor calls."""
 
     def __init__(self, instance: object) -> None:
         self._instance = instance
@@ -50,8 +50,8 @@ class ActorContext:
                 torch.set_num_threads(self._threads)
             yield
 
-    def adopt(self, values: list[Any]) -> list[Any]:
-        """Lets methods use the tensors among `values` that were made on another CUDA stream."""
+    def record_stream(self, values: list[Any]) -> list[Any]:
+        """Makes tensors that were allocated on another CUDA stream safe to use on the actor's."""
         if self._cuda_stream is not None:
             for value in values:
                 if isinstance(value, torch.Tensor) and value.device == self._cuda_stream.device:
@@ -68,7 +68,7 @@ class ActorContext:
         return method
 
     def _await(self, result: Any) -> Any:
-        """On the actor's event loop if it has one, since its asyncio objects belong to that."""
+        """Uses the actor's event loop if it has one, since its asyncio objects are bound to it."""
         if not inspect.iscoroutine(result):
             return result
         if self._event_loop is not None:
@@ -84,7 +84,7 @@ class ActorContext:
 
 
 async def _outcome(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException | None]:
-    """A SystemExit or KeyboardInterrupt that left a task would stop the event loop."""
+    """Returns the error, since a task's SystemExit or KeyboardInterrupt would stop the loop."""
     try:
         return await coroutine, None
     except BaseException as error:

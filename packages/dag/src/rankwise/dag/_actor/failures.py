@@ -1,4 +1,4 @@
-"""Whatever a user's code raises in a loop, as a value that can flow on."""
+"""Turns whatever user code raises in an actor's loop into a value that flows along the edges."""
 
 from rankwise.comm import RankwiseError
 from rankwise.comm.runtime.failures import Failure
@@ -7,6 +7,6 @@ from rankwise.comm.runtime.failures import Failure
 def failure_of(error: BaseException, origin: str) -> Failure:
     try:
         return Failure.of(error, origin)
-    except BaseException:  # it lets KeyboardInterrupt through, which here is the error's own doing
+    except BaseException:  # a KeyboardInterrupt, which on this thread only `error` can have raised
         plain = RankwiseError(f"{origin} raised a {type(error).__name__} that can't be described")
         return Failure.of(plain, origin)

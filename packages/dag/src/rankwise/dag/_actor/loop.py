@@ -20,64 +20,57 @@ from rankwise.comm.runtime.platform import (
     explaining_shortages,
     gpu_id_in_use,
 )
-from rankwise.dag import _descriptors
-from rankwise.dag._actor.actions import Action, Actions
+from rankwise.dag import _fd_limits, _protocol
+from rankwise.dag._actor.actions import Action, ActionBuilder
 from rankwise.dag._actor.context import ActorContext
 from rankwise.dag._actor.failures import failure_of
 from rankwise.dag._planning import steps
-from rankwise.dag._planning.model import Site
-from rankwise.dag._protocol import (
-    EXECUTION,
-    SMALL_RING_BYTES,
-    Assignment,
-    Ready,
-    Span,
-    Start,
-    Stopped,
-)
+from rankwise.dag._planning.plan import ProcessInfo
+from rankwise.dag._protocol import EXECUTION, SMALL_RING_BYTES, Span
 
 MAX_SPANS = 100_000
 
 
-def locate(instance: object, methods: list[str]) -> tuple[Site, list[str]]:
-    """Also says which of `methods` are generators."""
+def describe_process(instance: object, methods: list[str]) -> tuple[ProcessInfo, list[str]]:
+    """Returns this process's description, and those of `methods` that are generators."""
     name = f"{type(instance).__name__} (pid {os.getpid()} on {socket.gethostname()})"
-    site = Site(name, Place.here(), tuple(accelerator_ids().get("GPU", ())), gpu_id_in_use())
-    return site, [name for name in methods if _yields(getattr(instance, name, None))]
+    gpus = tuple(accelerator_ids().get("GPU", ()))
+    process = ProcessInfo(name, Place.here(), gpus, gpu_id_in_use())
+    return process, [name for name in methods if _is_generator(getattr(instance, name, None))]
 
 
-def _yields(method: object) -> bool:
+def _is_generator(method: object) -> bool:
     method = inspect.unwrap(method) if callable(method) else method
     return inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method)
 
 
-def accept(instance: object, assignment: Assignment) -> list[Address]:
-    """Starts the loop. Returns the address of its control channel, then those of its ports."""
+def start_loop(instance: object, config: _protocol.LoopConfig) -> list[Address]:
+    """Returns the address of the loop's control channel, and then those of its ports."""
     context = ActorContext(instance)
-    for step in assignment.steps:
+    for step in config.steps:
         if isinstance(step, steps.Compute):
-            context.method(step.method)
-    _descriptors.check_room(assignment.descriptors, assignment.name)
+            context.method(step.method)  # raises if there is no such method
+    _fd_limits.check_available(config.descriptors, config.name)
     with explaining_shortages():
-        loop = Loop(assignment, context)
+        loop = ExecutionLoop(config, context)
     threading.Thread(
         target=context.variables.run, args=(loop.run,), name="rankwise-dag", daemon=True
     ).start()
     return loop.addresses
 
 
-class Loop:
-    def __init__(self, assignment: Assignment, context: ActorContext) -> None:
-        self._assignment, self._context = assignment, context
+class ExecutionLoop:
+    def __init__(self, config: _protocol.LoopConfig, context: ActorContext) -> None:
+        self._config, self._context = config, context
         self._spans: collections.deque[Span] = collections.deque(maxlen=MAX_SPANS)
-        here, (driver, there) = Place.here(), assignment.driver
+        here, (driver, there) = Place.here(), config.driver
         with contextlib.ExitStack() as owned:
-            self._status = open_writer(driver, assignment.status)
+            self._status = open_writer(driver, config.status)
             owned.callback(self._status.close)
             self._control = open_reader(driver, here, there, SMALL_RING_BYTES)
             owned.callback(self._control.close)
             self._readers = []
-            for peer, place in assignment.sources:
+            for peer, place in config.sources:
                 self._readers.append(open_reader(peer, here, place))
                 owned.callback(self._readers[-1].close)
             self._owned = owned.pop_all()
@@ -89,51 +82,52 @@ class Loop:
                 with contextlib.ExitStack() as owned, self._context.entered():
                     self._execute(self._start(owned))
             except BaseException as error:
-                failure = failure_of(explain_shortage(error), self._assignment.name)
+                failure = failure_of(explain_shortage(error), self._config.name)
+                stopped = _protocol.LoopStopped(failure, list(self._spans))
                 with contextlib.suppress(RankwiseError, TimeoutError):
-                    self._status.send(Stopped(failure, list(self._spans)), timeout=1.0)
+                    self._status.send(stopped, timeout=1.0)
 
     def _start(self, owned: contextlib.ExitStack) -> list[Action]:
-        start: Start = self._control.recv(self._assignment.timeout)
+        start: _protocol.StartLoop = self._control.recv(self._config.timeout)
         writers = []
         for peer, address, carries_value in start.targets:
             writers.append((open_writer(peer, address), carries_value))
             owned.callback(writers[-1][0].close)
         # In the plan's order, which all actors share, since forming a group waits for its members.
         communicators = {}
-        for group, invitation in start.invitations:
-            communicators[group] = cast(ManagedCommunicator, join(invitation))
+        for group, info in start.rendezvous:
+            communicators[group] = cast(ManagedCommunicator, join(info))
             owned.callback(communicators[group].destroy)
-        actions = Actions(
-            self._assignment.name,
+        builder = ActionBuilder(
+            self._config.name,
             self._context,
             list(self._readers),
             writers,
             [communicators[group] for group in start.groups],
-            self._check_wanted,
+            self._check_stopped,
         )
-        owned.callback(actions.close)
+        owned.callback(builder.close)
         for communicator in communicators.values():
             owned.callback(communicator.leave)
-        ready = [actions.for_step(step) for step in self._assignment.steps]
-        self._status.send(Ready(), self._assignment.timeout)
-        return ready
+        actions = [builder.for_step(step) for step in self._config.steps]
+        self._status.send(_protocol.LoopReady(), self._config.timeout)
+        return actions
 
-    def _check_wanted(self) -> None:
-        self._control.take(0.0)
+    def _check_stopped(self) -> None:
+        self._control.take(0.0)  # raises once the driver has closed the channel, or died
 
     def _execute(self, actions: list[Action]) -> NoReturn:
-        blank = self._assignment.slots
-        if self._assignment.is_traced:
-            pairs = zip(actions, self._assignment.steps, strict=True)
+        initial = self._config.slots
+        if self._config.is_traced:
+            pairs = zip(actions, self._config.steps, strict=True)
             actions = [self._traced(action, step) for action, step in pairs]
         numbers = map(EXECUTION.pack, itertools.count())
         while True:
-            slots = [*blank, next(numbers)]
+            slots = [*initial, next(numbers)]
             for action in actions:
                 action(slots)
 
-    def _traced(self, action: Action, step: steps.Step) -> Action:
+    def _traced(self, action: Action, step: steps.ActorStep) -> Action:
         name, executions = _span_name(step), itertools.count()
 
         def traced(slots: list[object]) -> None:
@@ -144,7 +138,9 @@ class Loop:
         return traced
 
 
-def _span_name(step: steps.Step) -> str:
+def _span_name(step: steps.ActorStep) -> str:
     if isinstance(step, steps.Compute):
         return f"compute {step.method}"
-    return step.kind if isinstance(step, steps.Collective) else type(step).__name__.lower()
+    if isinstance(step, steps.Collective):
+        return step.kind
+    return type(step).__name__.removeprefix("Tensor").lower()

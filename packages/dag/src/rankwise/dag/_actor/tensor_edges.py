@@ -1,6 +1,7 @@
-"""Edges whose tensors travel through a communicator, and all else through the ordinary channel."""
+"""Edges whose tensors travel through a communicator, and the rest through a channel."""
 
 import io
+import itertools
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -15,70 +16,68 @@ from rankwise.comm.runtime.messages import Message
 from rankwise.comm.runtime.tensors import DTYPES, check_storage
 
 
-class Skeleton(Message):
+class ValueHeader(Message):
     """A pickled value in which each tensor is its index in `layouts`."""
 
     pickled: bytes
     layouts: list[TensorLayout]
-    enclosed: dict[int, Tensor]  # those that the communicator is no way for
+    inline: dict[int, Tensor]  # by index: CPU tensors, which NCCL can't send, so they travel here
 
 
-def strip(value: object) -> tuple[bytes, list[Tensor]]:
+def split(value: object) -> tuple[bytes, list[Tensor]]:
     pickled = io.BytesIO()
-    pickler = _Pickler(pickled)
+    pickler = _TensorPickler(pickled)
     pickler.dump(value)
     return pickled.getvalue(), pickler.tensors
 
 
-def refill(skeleton: Skeleton, tensors: list[Tensor]) -> Any:
-    restored = [layout.restore(t) for layout, t in zip(skeleton.layouts, tensors, strict=True)]
-    return _Unpickler(io.BytesIO(skeleton.pickled), restored).load()
+def restore(header: ValueHeader, tensors: list[Tensor]) -> Any:
+    restored = [layout.restore(t) for layout, t in zip(header.layouts, tensors, strict=True)]
+    return _TensorUnpickler(io.BytesIO(header.pickled), restored).load()
 
 
-class Sender:
+class TensorSender:
     """The sending end of one edge."""
 
     def __init__(
-        self, post: Callable[[Skeleton], None], communicator: ManagedCommunicator, rank: int
+        self, post: Callable[[ValueHeader], None], communicator: ManagedCommunicator, rank: int
     ) -> None:
         self.communicator, self._post, self._rank = communicator, post, rank
-        # A GPU's sends go on while the actor does, until it has the next value for this edge.
-        self.runs_ahead = communicator.backend == "nccl"
-        self._under_way: list[Work] = []
+        # NCCL sends overlap the actor's compute, until the next value is ready for this edge.
+        self.is_async = communicator.backend == "nccl"
+        self._in_flight: list[Work] = []
 
     def check(self, tensors: Sequence[Tensor]) -> None:
-        self.communicator.check_devices(
-            *(tensor for tensor in tensors if not self._encloses(tensor))
-        )
+        self.communicator.check_devices(*itertools.filterfalse(self._is_inline, tensors))
 
     def send(self, pickled: bytes, layouts: list[TensorLayout], tensors: Sequence[Tensor]) -> None:
-        while self._under_way:
-            self._under_way.pop(0).wait()
-        enclosed = {i: tensor for i, tensor in enumerate(tensors) if self._encloses(tensor)}
-        self._post(Skeleton(pickled, layouts, enclosed))
+        while self._in_flight:
+            self._in_flight.pop(0).wait()
+        inline = {i: tensor for i, tensor in enumerate(tensors) if self._is_inline(tensor)}
+        self._post(ValueHeader(pickled, layouts, inline))
         for index, tensor in enumerate(tensors):
-            if index not in enclosed and (
-                work := self.communicator.send(tensor, self._rank, async_op=self.runs_ahead)
+            if index not in inline and (
+                work := self.communicator.send(tensor, self._rank, async_op=self.is_async)
             ):
-                self._under_way.append(work)
+                self._in_flight.append(work)
 
-    def _encloses(self, tensor: Tensor) -> bool:
-        return self.runs_ahead and self.communicator.is_on_host(tensor)
+    def _is_inline(self, tensor: Tensor) -> bool:
+        return self.is_async and self.communicator.is_on_host(tensor)
 
 
-def receive(skeleton: Skeleton, communicator: ManagedCommunicator, rank: int) -> list[Tensor]:
+def receive(header: ValueHeader, communicator: ManagedCommunicator, rank: int) -> list[Tensor]:
     tensors = [
-        skeleton.enclosed[index]
-        if index in skeleton.enclosed
+        header.inline[index]
+        if index in header.inline
         else cast(Tensor, communicator.recv(layout.shape, DTYPES[layout.dtype], rank))
-        for index, layout in enumerate(skeleton.layouts)
+        for index, layout in enumerate(header.layouts)
     ]
-    if len(tensors) > len(skeleton.enclosed):
+    if len(tensors) > len(header.inline):
         communicator.confirm()
     return tensors
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, 5)
         self.tensors: list[Tensor] = []
@@ -94,7 +93,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._indices[id(item)]
 
 
-class _Unpickler(pickle.Unpickler):
+class _TensorUnpickler(pickle.Unpickler):
     def __init__(self, file: io.BytesIO, tensors: list[Tensor]) -> None:
         super().__init__(file)
         self._tensors = tensors

@@ -9,16 +9,16 @@ from rankwise.comm.runtime.failures import DEFAULT_TIMEOUT_SECONDS, check_timeou
 from rankwise.comm.runtime.platform import Place, explaining_shortages
 from rankwise.comm.runtime.threads import start_call
 from rankwise.dag._actor import loop
-from rankwise.dag._driver.compiled import CompiledGraph
-from rankwise.dag._driver.crew import gather_from
+from rankwise.dag._driver.compiled_graph import CompiledGraph
+from rankwise.dag._driver.executor import gather_from
 from rankwise.dag._driver.monitor import Monitor
-from rankwise.dag._graph import from_ray, left_out
+from rankwise.dag._graph import from_ray, unused_calls
 from rankwise.dag._graph.actors import Actor
 from rankwise.dag._graph.groups import Group
 from rankwise.dag._graph.nodes import MultiOutputNode, Node
-from rankwise.dag._planning.model import Plan, Site
+from rankwise.dag._graph.traversal import actors_of, operations_of, outputs_of
+from rankwise.dag._planning.plan import Plan, ProcessInfo
 from rankwise.dag._planning.planner import make_plan
-from rankwise.dag._planning.survey import actors_of, operations_of
 
 
 def plan(
@@ -35,34 +35,33 @@ def _plan_and_warn(graph: Any, default_communicator: Group | None, timeout: floa
     check_timeout(timeout)
     if not isinstance(default_communicator, Group | None):
         raise TypeError(f"default_communicator must be a dag.Group, not {default_communicator!r}")
-    # On another thread, where no interrupt can leave a call to an actor half made.
+    # On another thread, so that Ctrl-C can't land in the middle of a call to an actor.
     planning = start_call("rankwise-dag-plan", _plan, graph, default_communicator, timeout)
-    planned, cautions = planning.result()
-    for caution in cautions:
-        warnings.warn(caution, stacklevel=3)
+    planned, messages = planning.result()
+    for message in messages:
+        warnings.warn(message, stacklevel=3)
     return planned
 
 
 @explaining_shortages()
 def _plan(graph: Any, default_communicator: Group | None, timeout: float) -> tuple[Plan, list[str]]:
-    """Also returns the warnings."""
-    cautions: list[str] = []
+    """Returns the plan, and the warnings to issue on the caller's thread."""
+    messages: list[str] = []
     if from_ray.is_ray_graph(graph):
-        graph, cautions = from_ray.translate(graph)
+        graph, messages = from_ray.RayTranslator().translate(graph)
     if not isinstance(graph, Node | MultiOutputNode):
         raise TypeError(f"a graph is its last node, or a MultiOutputNode of several; got {graph!r}")
     operations = operations_of(graph)
     actors = actors_of(operations)
-    leaves = left_out.unused_calls(graph, operations)
-    answers = [actor._call(loop.locate, leaves.get(actor, [])) for actor in actors]
-    sites: dict[Actor | None, Site] = {None: Site("the driver", Place.here())}
-    for index, (actor, (site, generators)) in enumerate(
-        zip(actors, gather_from(actors, answers, timeout), strict=True)
-    ):
-        sites[actor] = dataclasses.replace(site, name=f"{actor._title(index)}, {site.name}")
-        cautions += [left_out.generator_warning(name, sites[actor].name) for name in generators]
-    planned = make_plan(graph, operations, sites, default_communicator)
-    return planned, cautions + left_out.unconnected_warnings(operations)
+    leaves = unused_calls.unused_methods(set(outputs_of(graph)), operations)
+    replies = [actor._call(loop.describe_process, leaves.get(actor, [])) for actor in actors]
+    processes: dict[Actor | None, ProcessInfo] = {None: ProcessInfo("the driver", Place.here())}
+    for index, (process, generators) in enumerate(gather_from(actors, replies, timeout)):
+        name = f"{actors[index]._title(index)}, {process.name}"
+        processes[actors[index]] = dataclasses.replace(process, name=name)
+        messages += [unused_calls.generator_warning(method, name) for method in generators]
+    planned = make_plan(graph, operations, processes, default_communicator)
+    return planned, messages + unused_calls.unconnected_warnings(operations)
 
 
 def compile(

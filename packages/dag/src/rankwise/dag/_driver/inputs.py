@@ -6,16 +6,16 @@ from typing import Any
 from rankwise.comm.runtime.channels import Frames, encode
 from rankwise.dag._driver.interrupts import raise_if_caused_by_value
 from rankwise.dag._graph.nodes import InputPart
-from rankwise.dag._planning.model import Edge
+from rankwise.dag._planning.plan import Edge
 
-# Each message with the index of its writer. The last frame is a blank for the execution's number.
-Messages = list[tuple[Frames, int]]
+# Each message, with its writer's index. Its last frame is reserved for the execution's number.
+InputMessages = list[tuple[Frames, int]]
 
 
-class Inputs:
+class InputEncoder:
     def __init__(self, edges: Iterable[Edge]) -> None:
         self._ports: dict[int | str, list[int]] = {}
-        self._signals: list[int] = []
+        self._signals: list[int] = []  # ports that carry no argument, and only start an execution
         for port, edge in enumerate(edges):
             if isinstance(edge.node, InputPart):
                 key = edge.node._key
@@ -25,14 +25,14 @@ class Inputs:
         self._positions = 1 + max((key for key in self._ports if isinstance(key, int)), default=-1)
         self._names = {key for key in self._ports if isinstance(key, str)}
 
-    def messages(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Messages:
-        """All are encoded before any is sent, so a bad argument leaves the graph as it was."""
+    def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> InputMessages:
+        """Encodes every argument before any is sent, so that a bad one leaves the graph intact."""
         if len(args) != self._positions or kwargs.keys() != self._names:
             raise ValueError(
                 f"the graph takes {_signature(self._positions, self._names)}, "
                 f"but execute() was given {_signature(len(args), kwargs)}"
             )
-        messages: Messages = []
+        messages: InputMessages = []
         for port in self._signals:
             messages.append(([*encode(None), b""], port))
         for key, ports in self._ports.items():

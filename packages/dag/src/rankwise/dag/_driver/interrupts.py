@@ -1,8 +1,8 @@
-"""Living with signal handlers, which may run between any two bytecodes and raise anything.
+"""Safety under signal handlers, which may run between any two bytecodes and raise anything.
 
-Code that a user's thread runs follows three rules. Each step either is one assignment or call into
-C, or can be repeated. No finaliser runs Python code, since what is raised there is dropped. Work
-that can't keep to this is done on another thread, where no handler ever runs.
+Code on a user's thread follows three rules. Each step is atomic (one assignment or call into C) or
+idempotent. No finaliser runs Python code, since an exception raised there is dropped. Any other
+work is done on a helper thread, where no handler ever runs.
 """
 
 import queue
@@ -19,8 +19,8 @@ T = TypeVar("T")
 _SECONDS_AFTER_CTRL_C, _SECONDS_AFTER_OTHERS = 1.0, 10.0
 
 
-class Helper:
-    """A `SerialThread` without the cost of futures, for calls that raise nothing."""
+class HelperThread:
+    """A `SerialExecutor` without the cost of futures, for calls that raise nothing."""
 
     def __init__(self, name: str) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[..., None], Any] | None] = queue.SimpleQueue()
@@ -36,18 +36,17 @@ class Helper:
     def _serve(self) -> None:
         while (call := self._calls.get()) is not None:
             call[0](*call[1])
-            del call  # it would keep the graph alive
+            del call  # its arguments would keep the graph alive
 
 
-def new_lock() -> Any:
-    """A lock that knows its owner, so that an `except` clause can release it if it was taken."""
-    return threading.RLock()
+# An RLock knows its owner, so an `except` clause can release it only if it was taken.
+new_lock: Callable[[], Any] = threading.RLock
 
 
-def reentered() -> RankwiseError:
+def reentrancy_error() -> RankwiseError:
     return RankwiseError(
         "a signal handler or finaliser used the graph in the middle of another call to it; "
-        "there, only teardown() can be called"
+        "only teardown() is allowed there"
     )
 
 
@@ -56,7 +55,7 @@ def raise_if_caused_by_value(
 ) -> None:
     """Turns a SystemExit or the like from `function(value)` into an ordinary error.
 
-    An interrupt looks the same, but doesn't happen again on another thread.
+    An interrupt looks the same, so the call is repeated on another thread to tell the two apart.
     """
     if isinstance(error, Exception) and not isinstance(error, StopIteration):
         return

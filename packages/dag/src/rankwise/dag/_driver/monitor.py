@@ -16,28 +16,28 @@ from rankwise.comm.runtime.channels import Reader, Writer
 from rankwise.comm.runtime.failures import Deadline, Failure, describe, wait_until
 from rankwise.comm.runtime.platform import explain_shortage
 from rankwise.comm.runtime.threads import Notifier, SafeFuture, start_call, wait_for_futures
-from rankwise.dag._driver.crew import Crew
-from rankwise.dag._driver.interrupts import Helper, new_lock
-from rankwise.dag._driver.unread import UnreadResults, first_failure, log_unread, logger
-from rankwise.dag._planning.model import Plan
+from rankwise.dag._driver.buffered_results import BufferedResults, first_failure, log_unread, logger
+from rankwise.dag._driver.executor import GraphExecutor
+from rankwise.dag._driver.interrupts import HelperThread, new_lock
+from rankwise.dag._planning.plan import Plan
 from rankwise.dag._protocol import EXECUTION, Span
 
 TORN_DOWN = "the graph was torn down; compile it again"
 
-# The most that others wait for this thread, which may be gone, as when the interpreter exits.
-_ANSWER_SECONDS = 5.0
+# How long other threads wait for the monitor, which may be gone when the interpreter exits.
+_REPLY_SECONDS = 5.0
 _NOTICE_SECONDS = 0.5  # for a thread that uses the channels to notice the teardown
-_LOOK = object()
+_POLL = object()
 
 
 class Monitor:
-    # Two more threads, for users' threads that must not write or read the channels themselves.
-    sender: Helper
-    receiver: Helper
+    # These write and read the channels when a user's thread can't do so safely.
+    sender: HelperThread
+    receiver: HelperThread
 
     def __init__(self) -> None:
-        # The driver's ends, in the order of the plan's edges. They are emptied after `failure` is
-        # set, so take the list first and look at `failure` then.
+        # The driver's channel ends, in the order of the plan's edges. Teardown sets `failure` and
+        # then replaces these lists with empty ones, so read a list before checking `failure`.
         self.writers: list[Writer] = []
         self.readers: list[Reader] = []
         self.reading = new_lock()
@@ -47,7 +47,7 @@ class Monitor:
         self.is_torn_down = False
         self.spans: dict[str, list[Span]] = {}
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self.unread = UnreadResults(self._inbox.put)
+        self.buffered = BufferedResults(self._inbox.put)
         self._owner: weakref.ref[object] | None = None
         self._pid = os.getpid()
         self._failed = Notifier()
@@ -58,13 +58,13 @@ class Monitor:
         start_call("rankwise-dag-monitor", self._run, plan, timeout, is_traced)
         self._started.result()
 
-    def stop_with(self, owner: object) -> None:
+    def stop_when_dropped(self, owner: object) -> None:
         self._owner = weakref.ref(owner, self._inbox.put)
 
-    def look(self) -> None:
-        """Has `failure` set soon, if a loop has stopped."""
+    def request_poll(self) -> None:
+        """Asks the monitor to poll the loops, and to set `failure` if one has stopped."""
         if self._inbox.empty():
-            self._inbox.put(_LOOK)
+            self._inbox.put(_POLL)
 
     def report(self, symptom: Exception) -> None:
         """Returns once `failure` is set: to the cause of `symptom`, if an actor knows it."""
@@ -75,7 +75,7 @@ class Monitor:
 
         if self.failure is None:
             self._inbox.put(symptom)
-            if not wait_until(has_failed, _ANSWER_SECONDS):
+            if not wait_until(has_failed, _REPLY_SECONDS):
                 self._fail(symptom)
 
     def stop(self) -> None:
@@ -83,58 +83,58 @@ class Monitor:
 
     def stop_and_wait(self, timeout: float | None) -> list[str] | None:
         """The names of the actors whose loops still run, or None if that is not known."""
-        if os.getpid() != self._pid:  # a forked child must not speak for its parent
+        if os.getpid() != self._pid:  # a forked child must not stop its parent's graph
             return None
         self._inbox.put(Deadline(timeout))
-        if wait_for_futures([self._ended], None if timeout is None else timeout + _ANSWER_SECONDS):
+        if wait_for_futures([self._ended], None if timeout is None else timeout + _REPLY_SECONDS):
             return self._ended.result()
         return None
 
     def _run(self, plan: Plan, timeout: float, is_traced: bool) -> None:
-        crew = Crew(plan, self._inbox.empty)
+        executor = GraphExecutor(plan, self._inbox.empty)
         try:
-            crew.start(timeout, is_traced)
-            self.sender = Helper("rankwise-dag-inputs")
-            self.receiver = Helper("rankwise-dag-results")
+            executor.start(timeout, is_traced)
+            self.sender = HelperThread("rankwise-dag-inputs")
+            self.receiver = HelperThread("rankwise-dag-results")
         except BaseException as error:
             try:
-                crew.dismiss()
-                crew.await_end(Deadline(0.0))
+                executor.stop()
+                executor.join(Deadline(0.0))
             finally:
                 self._started.set_exception(_as_error(error))
             return
-        self.writers, self.readers = list(crew.inputs.values()), list(crew.outputs.values())
+        self.writers, self.readers = executor.writers, executor.readers
         self._started.set_result(None)
         running: list[str] = []
         try:
-            running = self._end(crew, self._serve(crew))
+            running = self._end(executor, self._serve(executor))
         except Exception:
             logger.exception("the graph could not be torn down in full")
-        del crew  # here, since the finalisers of ZeroMQ's sockets are Python code
+        del executor  # on this thread, since the finalisers of ZeroMQ's sockets are Python code
         self._ended.set_result(running)
-        if self.unread.holds_failures():  # on a thread that doesn't keep the plan's actors alive
+        if self.buffered.holds_failures():  # on a new thread: this one keeps the actors alive
             start_call("rankwise-unread-results", self._log_later_drops)
 
     def _log_later_drops(self) -> None:
-        while self.unread.holds_failures():
-            with contextlib.suppress(queue.Empty):  # they may also have been read since
-                dropped = self._inbox.get(timeout=_ANSWER_SECONDS)
+        while self.buffered.holds_failures():
+            with contextlib.suppress(queue.Empty):  # the results may be read instead of dropped
+                dropped = self._inbox.get(timeout=_REPLY_SECONDS)
                 if isinstance(dropped, weakref.ref) and dropped is not self._owner:
-                    self.unread.log_if_failed(dropped)
+                    self.buffered.log_if_failed(dropped)
 
-    def _serve(self, crew: Crew) -> Deadline:
-        """Until it is time to stop. Returns for how long the loops are then awaited."""
+    def _serve(self, executor: GraphExecutor) -> Deadline:
+        """Handles requests until told to stop. Returns the deadline for the loops to end."""
         while not isinstance(request := self._inbox.get(), Deadline):
             if request is self._owner:
                 return Deadline(0.0)
             if isinstance(request, weakref.ref):
-                self.unread.log_if_failed(request)
+                self.buffered.log_if_failed(request)
             elif self.failure is None:
                 try:
                     if isinstance(request, Exception):
-                        self._fail(crew.diagnose(request))
+                        self._fail(executor.diagnose(request))
                     else:
-                        crew.check()
+                        executor.check()
                 except BaseException as error:
                     self._fail(_as_error(error))
             del request  # a symptom's traceback would keep the owner alive
@@ -148,28 +148,28 @@ class Monitor:
                 self.failure = RankwiseError(f"{type(error).__name__}: {describe(error)}")
         self._failed.notify_all()
 
-    def _end(self, crew: Crew, deadline: Deadline) -> list[str]:
-        was_sound, self.is_torn_down = self.failure is None, True
+    def _end(self, executor: GraphExecutor, deadline: Deadline) -> list[str]:
+        was_healthy, self.is_torn_down = self.failure is None, True
         self._fail(ClosedError(TORN_DOWN))
         try:
-            if was_sound and self.submitted and self.reading.acquire(timeout=_NOTICE_SECONDS):
+            if was_healthy and self.submitted and self.reading.acquire(timeout=_NOTICE_SECONDS):
                 try:
-                    self._log_what_is_lost()
+                    self._log_abandoned_work()
                 finally:
                     self.reading.release()
         finally:
             self.writers, self.readers = [], []
-            crew.dismiss()
+            executor.stop()
             for thread in (self.sender, self.receiver):
                 thread.stop(_NOTICE_SECONDS)
-        running = crew.await_end(deadline)
-        self.spans = crew.spans()
+        running = executor.join(deadline)
+        self.spans = executor.spans()
         return running
 
-    def _log_what_is_lost(self) -> None:
-        """The failures that are still in the channels, and the executions that are under way."""
+    def _log_abandoned_work(self) -> None:
+        """Logs the failures still in the channels, and the executions still under way."""
         finished, failures = self.submitted, dict[bytes, Failure]()
-        with contextlib.suppress(ClosedError, PeerLostError):  # the actors went first
+        with contextlib.suppress(ClosedError, PeerLostError):  # the actors have already ended
             for index, reader in enumerate(self.readers):
                 last = self.last_read.get(index)
                 while _count(last) < self.submitted and (frames := reader.peek(0.0)) is not None:

@@ -1,7 +1,7 @@
 """Collecting results in order, for callers who ask in any order, from any thread.
 
-A plain `get` hands nothing to another thread: whoever needs a result reads the rings, and files
-what belongs to others on the way. See `interrupts` for the rules that this code follows.
+A plain `get` involves no other thread: the caller reads the rings, and buffers any earlier results
+that it finds there. See `interrupts` for the rules that this code follows.
 """
 
 import asyncio
@@ -16,10 +16,10 @@ from rankwise.comm import ClosedError, PeerLostError, RankwiseError
 from rankwise.comm.runtime.channels import decode
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Deadline, Failure
 from rankwise.comm.runtime.threads import Notifier, start_call
-from rankwise.dag._driver.interrupts import raise_if_caused_by_value, reentered
+from rankwise.dag._driver.buffered_results import first_failure
+from rankwise.dag._driver.interrupts import raise_if_caused_by_value, reentrancy_error
 from rankwise.dag._driver.monitor import Monitor
-from rankwise.dag._driver.unread import first_failure
-from rankwise.dag._planning.model import Plan
+from rankwise.dag._planning.plan import Plan
 from rankwise.dag._protocol import EXECUTION
 
 
@@ -27,8 +27,8 @@ class ResultRef:
     """The result of one execution. Call `get`, or await it; both can be repeated."""
 
     __slots__ = (
-        *("__weakref__", "_collector", "_done", "_is_handed_over", "_is_withdrawn", "_messages"),
-        *("_is_filed", "_number", "_outcomes", "_tag", "_waiters"),
+        *("__weakref__", "_collector", "_done", "_is_delegated", "_is_cancelled", "_messages"),
+        *("_is_buffered", "_number", "_outcomes", "_tag", "_waiters"),
     )
     _number: int
     _tag: bytes  # the number, as a frame
@@ -36,9 +36,9 @@ class ResultRef:
     def __init__(self, collector: "Collector") -> None:
         self._collector = collector
         self._messages: list[list[bytearray]] | None = []  # None once there is an outcome
-        # A value and an error. Threads may each add one, and the first counts.
+        # (value, error) pairs. Racing threads may each append one, and the first wins.
         self._outcomes: list[tuple[Any, Exception | None]] = []
-        self._done = self._is_filed = self._is_handed_over = self._is_withdrawn = False
+        self._done = self._is_buffered = self._is_delegated = self._is_cancelled = False
         self._waiters: list[Callable[[], None]] = []
 
     def get(self, timeout: float | None = None) -> Any:
@@ -46,7 +46,7 @@ class ResultRef:
         if not self._done:
             self._collector.wait_for(self, timeout)
         if self._messages is not None:
-            self._collector.open(self)
+            self._collector.decode_result(self)
         value, error = self._outcomes[0]
         if error is not None:
             raise error
@@ -77,12 +77,12 @@ class Collector:
     def __init__(self, plan: Plan, monitor: Monitor) -> None:
         edges = [edge for edge in plan._edges if edge.target is None]
         position = {edge.node: index for index, edge in enumerate(edges)}
-        self._picks = [position[node] for node in plan._outputs]  # as indices of readers
+        self._output_indices = [position[node] for node in plan._outputs]  # into `readers`
         self._is_list = plan._returns_list
-        # An interrupt inside ZeroMQ's calls can lose a message, so the receiver makes those.
+        # An interrupt inside ZeroMQ's calls can lose a message, so the receiver thread reads.
         self.is_remote = "zmq" in [edge.transport for edge in edges]
         self._monitor = monitor
-        # After an interrupt it may hold a result twice, or one that is done.
+        # Oldest first. After an interrupt, a result may be here twice, or already be done.
         self.pending: collections.deque[ResultRef] = collections.deque()
         self._finished = Notifier()
 
@@ -95,31 +95,31 @@ class Collector:
                 return
             progressed = None if self.is_remote else self._try_to_collect(pause, ref)
             if progressed is None:
-                self.hand_over(ref)
+                self.delegate(ref)
                 self._finished.wait(pause, functools.partial(getattr, ref, "_done"))
             if not (progressed or ref._done) and deadline is not None and deadline.passed():
                 raise TimeoutError(
-                    f"no result after {timeout:g} s{self._awaited()}; call get() again to wait on"
+                    f"no result after {timeout:g} s{self._from_whom()}; call get() again to wait"
                 )
 
     def wait_for_all(self) -> None:
         with contextlib.suppress(IndexError):
             self.wait_for(self.pending[-1], None)
 
-    def _awaited(self) -> str:
+    def _from_whom(self) -> str:
         with contextlib.suppress(IndexError):
             return f", from {self._monitor.readers[len(self.pending[0]._messages or ())].peer.name}"
         return ""
 
-    def hand_over(self, ref: ResultRef) -> None:
-        """For callers who can't do the reading: the receiver does it for them."""
-        if not ref._is_handed_over:
+    def delegate(self, ref: ResultRef) -> None:
+        """Has the receiver thread read `ref`'s result, for a caller that can't read it itself."""
+        if not ref._is_delegated:
             self._monitor.receiver.post(self._collect_until, ref)
-            ref._is_handed_over = True
+            ref._is_delegated = True
 
     def when_done(self, ref: ResultRef, wake: Callable[[], None]) -> None:
         """`wake` may be called more than once, and on any thread."""
-        self.hand_over(ref)
+        self.delegate(ref)
         ref._waiters.append(wake)
         if ref._done:
             wake()
@@ -140,10 +140,10 @@ class Collector:
         elif not self.is_remote:
             self._finish(ref)  # whoever read it may have been interrupted before waking anyone
 
-    def make_room(self) -> bool:
-        """Reads on, so that full channels drain. False if this thread had nothing to read."""
+    def drain(self) -> bool:
+        """Reads a result, so that full channels drain. False if this thread had none to read."""
         if not self.pending:
-            self._monitor.look()
+            self._monitor.request_poll()
             return False
         return not self.is_remote and self._try_to_collect(PAUSE_SECONDS, None) is not None
 
@@ -151,7 +151,7 @@ class Collector:
         """As `_collect`, or None if another thread is reading."""
         lock = self._monitor.reading
         if lock._is_owned():
-            raise reentered()
+            raise reentrancy_error()
         try:
             progressed = None
             if lock.acquire(False):
@@ -166,7 +166,7 @@ class Collector:
         return progressed
 
     def _collect(self, pause: float, wanted: ResultRef | None) -> bool:
-        """Goes on with the oldest execution, and returns whether it is over. Needs `reading`."""
+        """Reads the oldest execution's outputs, under `reading`. False if `pause` runs out."""
         monitor = self._monitor
         readers = monitor.readers
         if monitor.failure is not None or not self.pending:
@@ -182,25 +182,26 @@ class Collector:
                     monitor.report(symptom)
                     return True
                 if frames is None:
-                    monitor.look()
+                    monitor.request_poll()
                     return False
                 monitor.last_read[index] = tag = frames[-1]
                 if tag == ref._tag:
                     messages.append(frames[:-1])
                 elif EXECUTION.unpack(tag)[0] > ref._number:
-                    monitor.report(_skipped(reader.peer.name, ref._number))
+                    lost = f"the result of execution {ref._number} from {reader.peer.name} is lost"
+                    monitor.report(RankwiseError(f"{lost}; compile again"))
                     return True
-                reader.advance()  # an older message is one that an interrupt kept from this line
+                reader.advance()  # also skips an old message that an interrupt left behind
             if ref is not wanted:
-                ref._is_filed = True
-                monitor.unread.add(ref, messages)
+                ref._is_buffered = True
+                monitor.buffered.add(ref, messages)
         self._finish(ref)
         self.pending.popleft()
         return True
 
     def _finish(self, ref: ResultRef) -> None:
         ref._done = True
-        if ref._is_handed_over:
+        if ref._is_delegated:
             self._finished.notify_all()
             for wake in ref._waiters:
                 wake()
@@ -213,12 +214,12 @@ class Collector:
             ref._messages = None
         self._finish(ref)
 
-    def open(self, ref: ResultRef) -> None:
+    def decode_result(self, ref: ResultRef) -> None:
         messages = ref._messages
         if messages is None:
             return
-        if ref._is_filed:
-            self._monitor.unread.remove(ref)
+        if ref._is_buffered:
+            self._monitor.buffered.remove(ref)
         values, has_failed = [], False
         for frames in messages:
             try:
@@ -229,14 +230,10 @@ class Collector:
             values.append(value)
             has_failed = has_failed or type(value) is Failure
         if has_failed and (failure := first_failure(messages)) is not None:
-            # On another thread, since `error` would take an interrupt for a failure to unpickle.
+            # On another thread: `Failure.error` would mistake an interrupt for an unpickling error.
             ref._outcomes.append((None, start_call("rankwise-dag-error", failure.error).result()))
         else:
-            picks = self._picks
-            value = list(map(values.__getitem__, picks)) if self._is_list else values[picks[0]]
+            order = self._output_indices
+            value = list(map(values.__getitem__, order)) if self._is_list else values[order[0]]
             ref._outcomes.append((value, None))
         ref._messages = None
-
-
-def _skipped(name: str, number: int) -> RankwiseError:
-    return RankwiseError(f"the result of execution {number} from {name} is lost; compile again")

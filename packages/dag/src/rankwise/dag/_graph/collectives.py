@@ -1,28 +1,29 @@
 """Collective nodes. `bind` takes one node for each actor and returns one for each.
 
-Given several such lists, it returns for each actor its nodes in list order.
+Given several such lists, `bind` fuses them, and returns each actor's nodes in list order.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from rankwise.comm import ReduceOp
 from rankwise.dag._graph.actors import Actor
-from rankwise.dag._graph.groups import Group
-from rankwise.dag._graph.nodes import Node, Operation, check_transport
+from rankwise.dag._graph.nodes import GraphOp, Node
+from rankwise.dag._graph.transports import BaseGroup, TransportSpec, check_transport
 
-Inputs = Sequence[Node] | Sequence[Sequence[Node]]
+NodeLists = Sequence[Node] | Sequence[Sequence[Node]]
 
 
-class CollectiveCall(Operation):
+class CollectiveCall(GraphOp):
     def __init__(
         self,
         kind: str,
         inputs_by_actor: dict[Actor, list[Node]],
         op: ReduceOp,
         root: int,
-        transport: str | Group,
+        transport: TransportSpec,
     ) -> None:
         super().__init__(kind, [node for nodes in inputs_by_actor.values() for node in nodes])
         self.kind, self.op, self.root, self.transport = kind, op, root, transport
@@ -30,15 +31,15 @@ class CollectiveCall(Operation):
         self.outputs_by_actor = {
             actor: [Node(self, actor) for _ in nodes] for actor, nodes in inputs_by_actor.items()
         }
-        self._note_if_unattached(next(iter(inputs_by_actor)))
+        self._track_if_unattached(next(iter(inputs_by_actor)))
 
 
-class Reduction:
+class ReduceCollective:
     def __init__(self, kind: str) -> None:
         self._kind = kind
 
     def bind(
-        self, inputs: Inputs, op: ReduceOp = ReduceOp.SUM, transport: str | Group = "auto"
+        self, inputs: NodeLists, op: ReduceOp = ReduceOp.SUM, transport: TransportSpec = "auto"
     ) -> list[Any]:
         if not isinstance(op, ReduceOp):
             raise TypeError(f"op must be a rankwise.comm.ReduceOp, not {op!r}")
@@ -46,31 +47,33 @@ class Reduction:
 
 
 class AllGather:
-    def bind(self, inputs: Inputs, transport: str | Group = "auto") -> list[Any]:
+    def bind(self, inputs: NodeLists, transport: TransportSpec = "auto") -> list[Any]:
         return _bind("allgather", inputs, transport)
 
 
 class Broadcast:
-    def bind(self, inputs: Inputs, root: int = 0, transport: str | Group = "auto") -> list[Any]:
-        """`root` is the position of the node whose tensor all get."""
+    def bind(
+        self, inputs: NodeLists, root: int = 0, transport: TransportSpec = "auto"
+    ) -> list[Any]:
+        """`root` is the position of the node whose tensor every actor gets."""
         return _bind("broadcast", inputs, transport, root=root)
 
 
-allreduce = Reduction("allreduce")
-reducescatter = Reduction("reducescatter")
+allreduce = ReduceCollective("allreduce")
+reducescatter = ReduceCollective("reducescatter")
 allgather = AllGather()
 broadcast = Broadcast()
 
 
 def _bind(
-    kind: str, inputs: Any, transport: str | Group, op: ReduceOp = ReduceOp.SUM, root: int = 0
+    kind: str, inputs: Any, transport: TransportSpec, op: ReduceOp = ReduceOp.SUM, root: int = 0
 ) -> list[Any]:
     check_transport(transport)
     if not isinstance(inputs, list | tuple) or not inputs:
         raise ValueError(f"{kind}.bind takes a list with one node for each actor, or such lists")
     is_flat = not isinstance(inputs[0], list | tuple)
     inputs_by_actor = _by_actor(kind, [inputs] if is_flat else list(inputs))
-    if isinstance(transport, Group):
+    if isinstance(transport, BaseGroup):
         check_same_actors(kind, list(inputs_by_actor), transport)
     if not isinstance(root, int) or not 0 <= root < len(inputs_by_actor):
         raise ValueError(f"root must be from 0 to {len(inputs_by_actor) - 1}, not {root!r}")
@@ -102,9 +105,8 @@ def _by_actor(kind: str, lists: list[Any]) -> dict[Actor, list[Node]]:
                 f"{actor_lists[0]} and list {index} over {actors}"
             )
     by_actor: dict[Actor, list[Node]] = {}
-    for nodes in lists:
-        for node in nodes:
-            by_actor.setdefault(node._actor, []).append(node)
+    for node in itertools.chain(*lists):
+        by_actor.setdefault(node._actor, []).append(node)
     return by_actor
 
 
@@ -112,7 +114,7 @@ def _is_on_actor(node: object) -> bool:
     return isinstance(node, Node) and node._actor is not None
 
 
-def check_same_actors(kind: str, actors: list[Actor], group: Group) -> None:
+def check_same_actors(kind: str, actors: list[Actor], group: BaseGroup) -> None:
     if set(actors) != set(group.actors):
         raise ValueError(
             f"{kind}: the inputs' actors, {actors}, differ from those of the group that is its "

@@ -1,4 +1,4 @@
-"""Reads a graph built with `ray.dag`. Nothing else knows Ray's nodes."""
+"""Translates a graph built with `ray.dag` into Rankwise's nodes."""
 
 import graphlib
 import itertools
@@ -7,37 +7,29 @@ from typing import Any
 
 from rankwise.comm import ReduceOp
 from rankwise.comm.runtime.workers import ray_runtime
-from rankwise.dag._graph import collectives, left_out, ray_gaps
-from rankwise.dag._graph.actors import actor
-from rankwise.dag._graph.nodes import (
-    InputNode,
-    MultiOutputNode,
-    Node,
-    nodes_in,
-    rebuild,
-    take_apart,
-)
+from rankwise.dag._graph import collectives, ray_unused_calls
+from rankwise.dag._graph.binding import actor
+from rankwise.dag._graph.containers import find_nested, flatten, unflatten
+from rankwise.dag._graph.nodes import InputNode, MultiOutputNode, Node
+from rankwise.dag._graph.traversal import reachable
+from rankwise.dag._graph.unused_calls import format_warnings
 
 
 def is_ray_graph(graph: object) -> bool:
     return type(graph).__module__.startswith("ray.dag.")
 
 
-def translate(graph: Any) -> tuple[Node | MultiOutputNode, list[str]]:
-    """Our form of the graph, and warnings of the calls that it leaves out."""
-    return _Translation(ray_runtime.load().dag).run(graph)
+class RayTranslator:
+    """Ray's InputNode has every attribute, so nodes are told apart by `isinstance` alone."""
 
-
-class _Translation:
-    """Ray's InputNode answers to any attribute, so nodes are told apart by `isinstance` alone."""
-
-    def __init__(self, ray_dag: Any) -> None:
-        self._ray = ray_dag
+    def __init__(self) -> None:
+        self._ray = ray_runtime.load().dag
         self._input = InputNode()
         self._done: dict[int, Any] = {}
         self._participants: defaultdict[int, list[Any]] = defaultdict(list)
 
-    def run(self, graph: Any) -> tuple[Node | MultiOutputNode, list[str]]:
+    def translate(self, graph: Any) -> tuple[Node | MultiOutputNode, list[str]]:
+        """The translated graph, and warnings of the bound calls that it doesn't reach."""
         is_multiple = isinstance(graph, self._ray.MultiOutputNode)
         outputs = list(graph.get_args()) if is_multiple else [graph]
         nodes = self._connected(outputs)
@@ -46,32 +38,33 @@ class _Translation:
                 self._done[id(node)] = self._translate(node)
             self._mark_transport(node)
         ours = self._substitute(outputs)
-        names = ray_gaps.find_left_out(self._ray, nodes, self._inputs)
-        return MultiOutputNode(ours) if is_multiple else ours[0], left_out.not_connected(names)
+        names = ray_unused_calls.find(self._ray, nodes, self._neighbours)
+        return MultiOutputNode(ours) if is_multiple else ours[0], format_warnings(names)
 
     def _inputs(self, node: Any) -> list[Any]:
         if isinstance(node, self._ray.InputAttributeNode):
             return [node._dag_input_node]
-        return nodes_in((node.get_args(), node.get_kwargs()), self._ray.DAGNode)
+        return find_nested((node.get_args(), node.get_kwargs()), self._ray.DAGNode)
+
+    def _neighbours(self, node: Any) -> list[Any]:
+        """A MultiOutputNode has none, since it only lists some graph's outputs."""
+        is_end = isinstance(node, self._ray.MultiOutputNode)
+        return [] if is_end else [*self._inputs(node), *node._downstream_nodes]
 
     def _connected(self, outputs: list[Any]) -> list[Any]:
-        found, todo = {}, list(outputs)
-        while todo:
-            node = todo.pop()
-            if id(node) not in found and not isinstance(node, self._ray.MultiOutputNode):
-                found[id(node)] = node
-                todo += [*self._inputs(node), *node._downstream_nodes]
-                if self._is_collective(node):
-                    self._participants[id(node.collective_op)].append(node)
-        if sum(isinstance(node, self._ray.InputNode) for node in found.values()) > 1:
+        found = reachable(outputs, self._neighbours)
+        nodes = [node for node in found if not isinstance(node, self._ray.MultiOutputNode)]
+        for node in filter(self._is_collective, nodes):
+            self._participants[id(node.collective_op)].append(node)
+        if sum(isinstance(node, self._ray.InputNode) for node in nodes) > 1:
             raise ValueError("a graph can have one InputNode, and this one has several")
-        return list(found.values())
+        return nodes
 
     def _is_collective(self, node: Any) -> bool:
         return isinstance(node, self._ray.CollectiveOutputNode) and not node.is_class_method_output
 
     def _in_bind_order(self, nodes: list[Any]) -> list[Any]:
-        """Ray numbers the calls of each actor; any order that keeps those and the edges will do."""
+        """A topological order in which each actor's calls keep the order that Ray numbered."""
 
         def vertex(node: Any) -> int:
             return id(node.collective_op if self._is_collective(node) else node)
@@ -82,8 +75,8 @@ class _Translation:
             members[vertex(node)].append(node)
             sorter.add(vertex(node), *map(vertex, self._inputs(node)))
             if isinstance(node, self._ray.ClassMethodNode) and not node.is_class_method_output:
-                facts = node.get_other_args_to_resolve()
-                calls[self._handle(node)].append((facts[self._ray.BIND_INDEX_KEY], vertex(node)))
+                number = node.get_other_args_to_resolve()[self._ray.BIND_INDEX_KEY]
+                calls[self._handle(node)].append((number, vertex(node)))
         for numbered in calls.values():
             for (_, earlier), (_, later) in itertools.pairwise(sorted(numbered)):
                 sorter.add(later, earlier)
@@ -119,9 +112,8 @@ class _Translation:
         if absent := [handle for handle in operation.actor_handles if handle not in by_handle]:
             raise ValueError(f"the collective's inputs on {absent} don't depend on the InputNode")
         participants = [by_handle[handle] for handle in operation.actor_handles]
-        lists = list(
-            zip(*(self._substitute(each.get_args()) for each in participants), strict=True)
-        )
+        inputs = [self._substitute(each.get_args()) for each in participants]
+        lists = list(zip(*inputs, strict=True))
         # Ray names the node "allgather", or after the pattern "allreduce.ReduceOp.SUM".
         kind, *reduction = node.get_method_name().split(".")
         outputs = getattr(collectives, kind).bind(
@@ -140,14 +132,14 @@ class _Translation:
     def _substitute(self, value: Any) -> Any:
         if isinstance(value, self._ray.DAGNode):
             return self._done[id(value)]
-        if not nodes_in(value, self._ray.DAGNode):
+        if not find_nested(value, self._ray.DAGNode):
             return value
-        kind, keys, items = take_apart(value)
-        return rebuild(kind, keys, [self._substitute(item) for item in items])
+        kind, keys, items = flatten(value)
+        return unflatten(kind, keys, [self._substitute(item) for item in items])
 
 
 def _transport(hint: Any) -> str | None:
-    """Ray's "accelerator" is the default of its collectives, so it means the best there is."""
+    """The transport for Ray's type hint. "accelerator", its collectives' default, is "auto"."""
     kind = type(hint).__name__
     if kind not in ("AutoTransportType", "TorchTensorType"):
         return None

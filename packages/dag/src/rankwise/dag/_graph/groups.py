@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from rankwise.comm.runtime.collectives import BackendSpec, check_backend
-from rankwise.dag._graph.actors import actor
+from rankwise.dag._graph.binding import BindableActor, actor
+from rankwise.dag._graph.transports import BaseGroup
 
 
-class Group:
+class Group(BaseGroup):
     """`actors`, ranked in this order, on a backend of your choice.
 
     `backend` is a name, or a factory `(rank, world_size, store) -> Communicator`. A compiled graph
@@ -15,7 +16,7 @@ class Group:
     """
 
     def __init__(self, actors: Sequence[Any], backend: BackendSpec = "auto") -> None:
-        self.actors = tuple(actor(handle) for handle in actors)
+        self.actors: tuple[BindableActor, ...] = tuple(map(actor, actors))
         if not self.actors or len(set(self.actors)) != len(self.actors):
             raise ValueError(f"a group needs one or more actors, each once; got {self.actors}")
         check_backend(backend)

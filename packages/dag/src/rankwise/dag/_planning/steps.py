@@ -1,7 +1,7 @@
 """What an actor does in one execution.
 
 A slot holds a value inside the actor. Ports number the actor's channels, and `group` its
-communicators. All three count from zero on each actor, so like work gives equal steps.
+communicators. All three count from zero on each actor, so identical work gives equal steps.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from rankwise.comm import ReduceOp
 
 
 @dataclass(frozen=True)
-class Nest:
+class NestedArgument:
     """A list, tuple or dict argument with nodes inside."""
 
     kind: type
@@ -19,7 +19,7 @@ class Nest:
     items: tuple["Argument", ...]
 
 
-Argument = int | Nest
+Argument = int | NestedArgument
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Compute:
     method: str
     args: tuple[Argument, ...]
     kwargs: tuple[tuple[str, Argument], ...]
-    inputs: tuple[int, ...]  # the slots among those arguments that aren't constants
+    inputs: tuple[int, ...]  # the argument slots that aren't constants
     outputs: tuple[int, ...]
 
 
@@ -57,7 +57,7 @@ class Collective:
 
 
 @dataclass(frozen=True)
-class Send:
+class TensorSend:
     """A value's tensors go through the communicator, and the rest of it through a port."""
 
     slot: int
@@ -66,7 +66,7 @@ class Send:
 
 
 @dataclass(frozen=True)
-class Receive:
+class TensorReceive:
     port: int
     group: int
     rank: int
@@ -79,17 +79,17 @@ class Join:
     """Waits for the oldest step that runs in the background."""
 
 
-Communication = Collective | Send | Receive
-Step = Read | Write | Compute | Communication | Join
+Communication = Collective | TensorSend | TensorReceive
+ActorStep = Read | Write | Compute | Communication | Join
 
 
-def slots_read(step: Step) -> tuple[int, ...]:
+def slots_read(step: ActorStep) -> tuple[int, ...]:
     if isinstance(step, Compute | Collective):
         return step.inputs
-    return (step.slot,) if isinstance(step, Write | Send) else ()
+    return (step.slot,) if isinstance(step, Write | TensorSend) else ()
 
 
-def slots_written(step: Step) -> tuple[int, ...]:
-    if isinstance(step, Compute | Collective):
+def slots_written(step: Communication) -> tuple[int, ...]:
+    if isinstance(step, Collective):
         return step.outputs
-    return (step.slot,) if isinstance(step, Read | Receive) else ()
+    return (step.slot,) if isinstance(step, TensorReceive) else ()

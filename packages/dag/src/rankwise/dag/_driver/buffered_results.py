@@ -1,4 +1,4 @@
-"""Results that have arrived and that nobody has read: their size, and the failures among them."""
+"""Results that have arrived but are unread: counts their size, and logs dropped failures."""
 
 import atexit
 import logging
@@ -11,11 +11,11 @@ from rankwise.comm.runtime.failures import Failure, root_cause
 
 logger = logging.getLogger("rankwise.dag")
 
-# Of all graphs, each with the account that it belongs to.
-_failures: dict[weakref.ref[object], tuple[Failure, "UnreadResults"]] = {}
+# The unread failures of all graphs, by result, each with its graph's `BufferedResults`.
+_failures: dict[weakref.ref[object], tuple[Failure, "BufferedResults"]] = {}
 
 
-class UnreadResults:
+class BufferedResults:
     """The callbacks of its weak references are C functions, which can't swallow an interrupt."""
 
     def __init__(self, on_failure_dropped: Callable[[object], None]) -> None:
@@ -24,7 +24,7 @@ class UnreadResults:
         self._added_bytes = self._released_bytes = 0
 
     def add(self, result: object, messages: list[list[bytearray]]) -> None:
-        """Can be repeated."""
+        """Idempotent, so it can be repeated after an interrupt."""
         size = 0
         for frames in messages:
             size += sum(map(len, frames))
@@ -39,7 +39,7 @@ class UnreadResults:
         self._sizes.pop(key, None)
 
     def size_if_over(self, limit: int) -> int:
-        """Their size in bytes, or 0. It is summed up only when it may have passed `limit`."""
+        """The total bytes if over `limit`, else 0. Sums them only when they may be over."""
         added = self._added_bytes
         if added - self._released_bytes <= limit:
             return 0
@@ -52,7 +52,7 @@ class UnreadResults:
             log_unread(entry[0])
 
     def holds_failures(self) -> bool:
-        return any(account is self for _, account in _failures.copy().values())
+        return any(owner is self for _, owner in _failures.copy().values())
 
 
 def first_failure(messages: list[list[bytearray]]) -> Failure | None:

@@ -1,6 +1,6 @@
-"""The file descriptors that a graph's channels take.
+"""Checks that each process may open the file descriptors that a graph's channels need.
 
-They are counted beforehand, because ZeroMQ may stall or abort a process that runs out.
+The check comes first, because ZeroMQ may stall or abort a process that runs out of them.
 """
 
 import errno
@@ -13,26 +13,26 @@ from rankwise.comm.runtime.platform import (
     open_descriptors,
 )
 from rankwise.dag._graph.actors import Actor
-from rankwise.dag._planning.model import Plan
+from rankwise.dag._planning.plan import Plan
 
-_FOR_A_RING, _FOR_A_NETWORK_WRITER, _FOR_A_NETWORK_READER = 2, 4, 5
+_PER_RING, _PER_NETWORK_WRITER, _PER_NETWORK_READER = 2, 4, 5
 _SPARE = 16
 
 
 def count_by_process(plan: Plan) -> Counter[Actor | None]:
     channels = [(edge.source, edge.target) for edge in plan._edges]
-    for actor in plan._programs:
+    for actor in plan._schedules:
         channels += [(None, actor), (actor, None)]  # control and status
     counts: Counter[Actor | None] = Counter()
     for source, target in channels:
-        is_near = plan._sites[source].place.shares_memory_with(plan._sites[target].place)
-        counts[source] += _FOR_A_RING if is_near else _FOR_A_NETWORK_WRITER
-        counts[target] += _FOR_A_RING if is_near else _FOR_A_NETWORK_READER
+        is_local = plan._processes[source].place.shares_memory_with(plan._processes[target].place)
+        counts[source] += _PER_RING if is_local else _PER_NETWORK_WRITER
+        counts[target] += _PER_RING if is_local else _PER_NETWORK_READER
     return counts
 
 
-def check_room(count: int, name: str) -> None:
-    """Raises unless this process, called `name`, can open `count` more."""
+def check_available(count: int, name: str) -> None:
+    """Raises unless this process, which the error calls `name`, can open `count` more files."""
     needed = open_descriptors() + count + _SPARE
     if needed > descriptor_limit():
         error = ShortageError(

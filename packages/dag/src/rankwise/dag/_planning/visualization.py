@@ -1,4 +1,4 @@
-"""A plan as text, or as a picture."""
+"""Draws a plan as text or SVG."""
 
 from collections.abc import Iterator
 
@@ -7,15 +7,15 @@ import graphviz
 from rankwise.comm import RankwiseError
 from rankwise.dag._graph.actors import Actor
 from rankwise.dag._graph.collectives import CollectiveCall
-from rankwise.dag._graph.nodes import InputPart, MethodCall, Node, Operation
-from rankwise.dag._planning.model import Plan, PlannedGroup
+from rankwise.dag._graph.nodes import GraphOp, InputPart, MethodCall, Node
+from rankwise.dag._planning.plan import Plan, PlannedGroup
 
 # An operation's part on one actor; (None, None) is the graph's output.
-_Vertex = tuple[Operation | None, Actor | None]
+_Vertex = tuple[GraphOp | None, Actor | None]
 _OUTPUT: _Vertex = (None, None)
 
 
-class _Sketch:
+class _GraphView:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._transports = {(edge.node, edge.target): edge.transport for edge in plan._edges}
@@ -28,7 +28,7 @@ class _Sketch:
         self.labels[_OUTPUT] = "output"
 
     def sources(self, vertex: _Vertex) -> Iterator[tuple[_Vertex, str]]:
-        """Where each of the vertex's inputs comes from, and how."""
+        """The source and the transport of each of the vertex's inputs."""
         operation, actor = vertex
         nodes: list[Node] = self._plan._outputs if operation is None else []
         if isinstance(operation, MethodCall):
@@ -52,7 +52,7 @@ class _Sketch:
     def groups(self) -> list[str]:
         return [
             f"group {index} ({_backend_name(group)}): "
-            + ", ".join(self._plan._sites[actor].name for actor in group.actors)
+            + ", ".join(self._plan._processes[actor].name for actor in group.actors)
             for index, group in enumerate(self._plan.groups)
         ]
 
@@ -63,30 +63,28 @@ def _backend_name(group: PlannedGroup) -> str:
 
 
 def as_text(plan: Plan) -> str:
-    sketch, lines = _Sketch(plan), []
-    for actor, vertices in sketch.by_process().items():
-        lines.append(plan._sites[actor].name)
+    view, lines = _GraphView(plan), []
+    for actor, vertices in view.by_process().items():
+        lines.append(plan._processes[actor].name)
         for vertex in vertices:
-            sources = ", ".join(
-                f"{sketch.labels[s]} via {how}" for s, how in sketch.sources(vertex)
-            )
-            lines.append(f"  {sketch.labels[vertex]}{' <- ' if sources else ''}{sources}")
-    return "\n".join([*lines, *sketch.groups()]) + "\n"
+            sources = ", ".join(f"{view.labels[s]} via {how}" for s, how in view.sources(vertex))
+            lines.append(f"  {view.labels[vertex]}{' <- ' if sources else ''}{sources}")
+    return "\n".join([*lines, *view.groups()]) + "\n"
 
 
 def as_svg(plan: Plan) -> str:
-    sketch = _Sketch(plan)
-    names = {vertex: f"v{number}" for number, vertex in enumerate(sketch.labels)}
-    caption = "\n".join(sketch.groups())
+    view = _GraphView(plan)
+    names = {vertex: f"v{number}" for number, vertex in enumerate(view.labels)}
+    caption = "\n".join(view.groups())
     picture = graphviz.Digraph(node_attr={"shape": "box", "style": "rounded"})
-    for number, (actor, vertices) in enumerate(sketch.by_process().items()):
+    for number, (actor, vertices) in enumerate(view.by_process().items()):
         # The driver gets no box, which would have to hold both the top and the bottom.
         with picture.subgraph(name=f"cluster{number}" if actor else "driver") as box:
-            box.attr(label=graphviz.escape(plan._sites[actor].name))
+            box.attr(label=graphviz.escape(plan._processes[actor].name))
             for vertex in vertices:
-                box.node(names[vertex], graphviz.escape(sketch.labels[vertex]))
-    for vertex in sketch.labels:
-        for source, how in sketch.sources(vertex):
+                box.node(names[vertex], graphviz.escape(view.labels[vertex]))
+    for vertex in view.labels:
+        for source, how in view.sources(vertex):
             picture.edge(names[source], names[vertex], graphviz.escape(f" {how}"))
     picture.attr(label=graphviz.escape(caption))
     try:

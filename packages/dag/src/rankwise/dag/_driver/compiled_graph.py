@@ -1,4 +1,4 @@
-"""A running graph, as its user holds it."""
+"""The user's handle to a running graph."""
 
 import json
 import warnings
@@ -9,7 +9,7 @@ from rankwise.dag._driver.monitor import Monitor
 from rankwise.dag._driver.results import Collector, ResultRef
 from rankwise.dag._driver.submitter import Submitter
 from rankwise.dag._driver.trace import chrome_trace
-from rankwise.dag._planning.model import Plan
+from rankwise.dag._planning.plan import Plan
 
 
 class CompiledGraph:
@@ -21,8 +21,8 @@ class CompiledGraph:
         self.plan = plan
         self._monitor, self._trace = monitor, trace
         collector = Collector(plan, monitor)
-        # Results hold the collector, so the loops outlive this object while one is awaited.
-        monitor.stop_with(collector)
+        # Each ResultRef holds the collector, so the loops run on while any result is referenced.
+        monitor.stop_when_dropped(collector)
         self._submitter = Submitter(plan, monitor, collector, max_unread_bytes)
         self._is_torn_down = False
 
@@ -31,13 +31,13 @@ class CompiledGraph:
         return self._submitter.submit(args, kwargs)
 
     def visualize(self, filename: str | Path | None = None, *, format: str | None = None) -> str:
-        """The graph as "text" or "svg", also written to `filename`, whose suffix can pick."""
-        from rankwise.dag._planning import drawing
+        """Draws the graph as "text" or "svg", and writes it to `filename`. ".svg" implies SVG."""
+        from rankwise.dag._planning import visualization
 
         format = format or ("svg" if filename and Path(filename).suffix == ".svg" else "text")
         if format not in ("text", "svg"):
             raise ValueError(f"format must be 'text' or 'svg', not {format!r}")
-        drawn = drawing.as_svg(self.plan) if format == "svg" else drawing.as_text(self.plan)
+        drawn = (visualization.as_svg if format == "svg" else visualization.as_text)(self.plan)
         if filename:
             Path(filename).write_text(drawn, encoding="utf-8")
         return drawn
@@ -53,7 +53,7 @@ class CompiledGraph:
         if running:
             warnings.warn(
                 f"{', '.join(running)} did not stop within {timeout:g} s; "
-                "a loop stops once the method that it is in, or waits for, returns",
+                "each will stop when the method that it is running, or waiting for, returns",
                 stacklevel=2,
             )
 
