@@ -1,4 +1,4 @@
-"""An actor for graphs to call, and actors of either kind to be it."""
+"""An actor class for graph tests, and helpers that start it on local workers or on Ray."""
 
 import asyncio
 import contextlib
@@ -80,7 +80,7 @@ class _MallocInfo(ctypes.Structure):
     _fields_ = (("counts", ctypes.c_size_t * 10),)
 
 
-def holdings(_=None):
+def resource_usage(_=None):
     """This process's descriptors, threads, mappings of Rankwise's memory, and bytes in use.
 
     The resident size would also count what malloc keeps for reuse, in each of its arenas.

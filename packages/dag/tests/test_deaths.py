@@ -13,6 +13,8 @@ from testkit import processes
 from testkit.actors import Box, ask, local_actors, loops, pid_of, ray_actors
 from testkit.clusters import add_node, ray_cluster
 
+NAMES = ["first", "second"]
+
 
 @pytest.fixture(scope="module")
 def cluster():
@@ -21,8 +23,9 @@ def cluster():
 
 
 @pytest.fixture(scope="module")
-def survivor(cluster):
-    return ray_actors(1, resources={"near": 1})[0]
+def survivors(cluster):
+    """They have names, so that another driver can use them."""
+    return [ray_actors(1, name=n, namespace="test", resources={"near": 1})[0] for n in NAMES]
 
 
 def check_death(survivor, victim, kill, seconds):
@@ -53,28 +56,28 @@ def test_a_dead_local_worker_is_named():
         check_death(*actors, sigkill, 2)
 
 
-def test_a_dead_ray_actor_is_named(survivor):
-    check_death(survivor, ray_actors(1, resources={"near": 1})[0], sigkill, 2)
+def test_a_dead_ray_actor_is_named(survivors):
+    check_death(survivors[0], ray_actors(1, resources={"near": 1})[0], sigkill, 2)
 
 
-def test_a_dead_nodes_actor_is_named(cluster, survivor):
+def test_a_dead_nodes_actor_is_named(cluster, survivors):
     node = add_node(cluster, resources={"far": 1})
     (victim,) = ray_actors(1, resources={"far": 1})
-    check_death(survivor, victim, lambda _: cluster.remove_node(node, allow_graceful=False), 5)
+    check_death(survivors[0], victim, lambda _: cluster.remove_node(node, allow_graceful=False), 5)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_the_drivers_end_stops_the_loops_and_spares_the_actors(cluster, ending, tmp_path):
-    import ray
-
-    names = [f"{ending.name}-{index}" for index in range(2)]
-    actors = [ray_actors(1, name=n, namespace="test", resources={"near": 1})[0] for n in names]
+def test_the_drivers_end_stops_the_loops_and_spares_the_actors(
+    cluster, survivors, ending, tmp_path
+):
+    for actor in survivors:
+        ask(actor, lambda box: box.log.clear())
     script = processes.python(f"""
         import ray
         from rankwise import dag
 
         ray.init({cluster.address!r}, namespace="test")
-        actors = [dag.actor(ray.get_actor(name)) for name in {names}]
+        actors = [dag.actor(ray.get_actor(name)) for name in {NAMES}]
         with dag.InputNode() as inp:
             made = [actor.fill.bind(actor.record.bind(inp), (500_000,)) for actor in actors]
         with dag.compile(dag.MultiOutputNode(dag.allreduce.bind(made))) as running:
@@ -88,7 +91,5 @@ def test_the_drivers_end_stops_the_loops_and_spares_the_actors(cluster, ending, 
         driver.send_signal(ending)
         processes.await_end([driver])
 
-    processes.eventually(lambda: not any(ask(actor, loops) for actor in actors), 5)
-    assert [ask(actor, lambda box: box.log[0]) for actor in actors] == [7, 7]
-    for actor in actors:
-        ray.kill(actor._handle)
+    processes.eventually(lambda: not any(ask(actor, loops) for actor in survivors), 5)
+    assert [ask(actor, lambda box: box.log[0]) for actor in survivors] == [7, 7]

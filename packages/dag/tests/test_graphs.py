@@ -17,24 +17,31 @@ from hypothesis import given, settings
 from torch.testing import assert_close
 
 from rankwise import comm, dag
-from testkit.actors import AsyncBox, Box, ask, holdings, local_actors, loops, ray_actors
+from testkit.actors import AsyncBox, Box, ask, local_actors, loops, ray_actors, resource_usage
 from testkit.clusters import ray_cluster
 from testkit.graphs import build, evaluate, recipes
 from testkit.processes import eventually
 from testkit.values import Point, assert_identical, awkward_values
 
 
+@pytest.fixture(scope="module")
+def on_mp():
+    with local_actors(3, AsyncBox) as actors:
+        yield actors
+
+
+@pytest.fixture(scope="module")
+def on_ray():
+    """The second is on another node, and the third runs an event loop."""
+    nodes = [{"resources": {name: 9}} for name in ("near", "far")]
+    with ray_cluster(*nodes, by_value=sys.modules[__name__]):
+        kinds = [(Box, "near"), (Box, "far"), (AsyncBox, "near")]
+        yield [ray_actors(1, cls, resources={node: 1})[0] for cls, node in kinds]
+
+
 @pytest.fixture(scope="module", params=["mp", "ray"])
 def actors(request):
-    """Under Ray the second is on another node, and the third runs an event loop."""
-    if request.param == "mp":
-        with local_actors(3, AsyncBox) as actors:
-            yield actors
-    else:
-        nodes = [{"resources": {name: 9}} for name in ("near", "far")]
-        with ray_cluster(*nodes, by_value=sys.modules[__name__]):
-            kinds = [(Box, "near"), (Box, "far"), (AsyncBox, "near")]
-            yield [ray_actors(1, cls, resources={node: 1})[0] for cls, node in kinds]
+    return request.getfixturevalue(f"on_{request.param}")
 
 
 @pytest.fixture
@@ -285,11 +292,20 @@ def test_get_can_time_out_and_be_called_again(actors, inp):
         assert ref.get() == 1
 
 
-def test_the_compile_timeout_does_not_bound_a_step(actors, inp):
+def test_the_compile_timeout_does_not_bound_a_step(on_mp, on_ray):
     """Compiling must fit the timeout, and torch's TCPStore may take 5 s to connect."""
-    slow = actors[0].call.bind(lambda x: time.sleep(12.5) or x, inp)
-    with compiled(dag.allreduce.bind([slow, actors[1].echo.bind(inp)]), timeout=12) as running:
-        assert running.execute(torch.ones(1)).get() == [2, 2]
+
+    def check(actors):
+        inp = dag.InputNode()
+        slow = actors[0].call.bind(lambda x: time.sleep(12.5) or x, inp)
+        sums = dag.allreduce.bind([slow, actors[1].echo.bind(inp)])
+        with compiled(sums, timeout=12) as running:
+            assert running.execute(torch.ones(1)).get() == [2, 2]
+
+    # Both run at once, to share the wait, but not until Ray has started its actors.
+    assert [ask(actor, Box.echo, 1) for actor in on_ray] == [1] * 3
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(check, [on_mp, on_ray]))
 
 
 def test_results_can_be_read_twice_dropped_or_cancelled(actors, inp):
@@ -348,7 +364,7 @@ def test_compiling_again_and_again_leaks_nothing(actors):
         result(dag.allreduce.bind([counted, b.echo.bind(inp)]), torch.ones(1_000_000))
 
     def measure():
-        return np.array([holdings(), ask(a, holdings), ask(b, holdings)])
+        return np.array([resource_usage(), ask(a, resource_usage), ask(b, resource_usage)])
 
     a, b, _ = actors
     ask(a, lambda box: box.log.clear())

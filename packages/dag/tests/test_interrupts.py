@@ -27,7 +27,7 @@ LARGE = 32_767
 
 
 @pytest.fixture(scope="module")
-def everyone():
+def actors():
     """The last actor is on another node, as far as the driver can tell."""
     with local_actors(3) as actors, pytest.MonkeyPatch.context() as patch:
         patch.setenv("RANKWISE_NODE_ID", "near")
@@ -36,8 +36,8 @@ def everyone():
 
 
 @pytest.fixture(params=["shm", "zmq"])
-def pair(request, everyone):
-    pair = [everyone[0], everyone[1 if request.param == "shm" else 2]]
+def pair(request, actors):
+    pair = [actors[0], actors[1 if request.param == "shm" else 2]]
     assert dag.plan(graph_of(pair))._edges[1].transport == request.param
     for actor in pair:
         ask(actor, lambda box: box.log.clear())
@@ -115,11 +115,11 @@ def test_an_interrupted_get_loses_no_result(pair, size, every_step):
         every_step(attempt)
 
 
-def test_an_interrupt_while_the_channels_are_full_or_grow(everyone, every_step):
+def test_an_interrupt_while_the_channels_are_full_or_grow(actors, every_step):
     """Each message outgrows the spill ring, or finds the one before still in it."""
 
     def attempt(step):
-        with dag.compile(everyone[0].echo.bind(dag.InputNode())) as running:
+        with dag.compile(actors[0].echo.bind(dag.InputNode())) as running:
             refs = [running.execute(b"a" * 300_000)]
 
             def go_on():
@@ -136,7 +136,7 @@ def test_an_interrupt_while_the_channels_are_full_or_grow(everyone, every_step):
     every_step(attempt)
 
 
-def test_an_interrupt_while_an_error_is_read_or_dropped(everyone, every_step):
+def test_an_interrupt_while_an_error_is_read_or_dropped(actors, every_step):
     def attempt(step):
         refs = [running.execute(0) for _ in range(2)]
 
@@ -151,7 +151,7 @@ def test_an_interrupt_while_an_error_is_read_or_dropped(everyone, every_step):
         assert running.execute(1).get(30) == 1
         return landed
 
-    with dag.compile(everyone[0].call.bind(lambda x: 1 / x, dag.InputNode())) as running:
+    with dag.compile(actors[0].call.bind(lambda x: 1 / x, dag.InputNode())) as running:
         every_step(attempt)
 
 
@@ -278,8 +278,8 @@ def test_a_signal_handler_may_tear_the_graph_down(pair):
     assert_nothing_is_left(pair)
 
 
-def test_a_signal_handler_that_reads_inside_a_get_is_refused(everyone):
-    with dag.compile(everyone[0].nap.bind(dag.InputNode())) as running:
+def test_a_signal_handler_that_reads_inside_a_get_is_refused(actors):
+    with dag.compile(actors[0].nap.bind(dag.InputNode())) as running:
         ref = running.execute(1)
         with (
             pytest.raises(comm.RankwiseError, match="signal handler"),

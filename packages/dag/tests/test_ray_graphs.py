@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import copy
 import sys
 import warnings
 
@@ -26,6 +27,35 @@ def ray():
 @pytest.fixture(scope="module")
 def pair(ray):
     return [actor._handle for actor in ray_actors(2)]
+
+
+class Configured(Box):
+    def __init__(self):
+        torch.set_grad_enabled(False)
+        torch.set_default_device("meta")
+        torch.set_default_dtype(torch.float64)
+        torch.set_num_threads(3)
+        self.variable = contextvars.ContextVar("variable")
+        self.variable.set("set")
+
+    def state(self, _):
+        made = torch.ones(1)
+        torchs = torch.is_grad_enabled(), made.device.type, made.dtype, torch.get_num_threads()
+        return *torchs, self.variable.get(None)
+
+
+class ConfiguredAsync(Configured):
+    async def loop(self, _):
+        return id(asyncio.get_running_loop())
+
+    async def quit(self, code):
+        return sys.exit(code) if code else "alive"
+
+
+@pytest.fixture(scope="module")
+def configured(ray):
+    """An actor of each class, with one of the cluster's declared GPUs."""
+    return {cls: ray_actors(1, cls, num_gpus=1)[0] for cls in (Configured, ConfiguredAsync)}
 
 
 def chain(inp, a, b):
@@ -94,56 +124,36 @@ def test_a_graph_of_tasks_is_refused(ray):
         dag.compile(ray.remote(lambda x: x).bind(1))
 
 
-def test_nccl_is_planned_on_declared_gpus_and_refused_without(pair):
+def test_nccl_is_planned_on_declared_gpus_and_refused_without(pair, configured):
     def summed(actors):
         inp = dag.InputNode()
         nodes = [dag.actor(actor).echo.bind(inp) for actor in actors]
         return dag.MultiOutputNode(dag.allreduce.bind(nodes, transport="nccl"))
 
-    with_gpus = ray_actors(2, num_gpus=1)
+    with_gpus = list(configured.values())
     (group,) = dag.plan(summed(with_gpus)).groups
     assert (list(group.actors), group.backend) == (with_gpus, "nccl")
     with pytest.raises(ValueError, match=r"actor 1, Box \(pid .* has none"):
         dag.compile(summed([with_gpus[0], pair[0]]))
 
 
-class Configured(Box):
-    def __init__(self):
-        torch.set_grad_enabled(False)
-        torch.set_default_device("meta")
-        torch.set_default_dtype(torch.float64)
-        torch.set_num_threads(3)
-        self.variable = contextvars.ContextVar("variable")
-        self.variable.set("set")
-
-    def state(self, _):
-        made = torch.ones(1)
-        torchs = torch.is_grad_enabled(), made.device.type, made.dtype, torch.get_num_threads()
-        return *torchs, self.variable.get(None)
-
-
-class ConfiguredAsync(Configured):
-    async def loop(self, _):
-        return id(asyncio.get_running_loop())
-
-
-def test_async_methods_run_on_the_actors_own_event_loop(ray):
-    (actor,) = ray_actors(1, ConfiguredAsync)
+def test_async_methods_run_on_the_actors_own_event_loop(ray, configured):
+    actor = configured[ConfiguredAsync]
     with dag.compile(actor.loop.bind(dag.InputNode())) as running:
         assert running.execute(0).get() == ray.get(actor._handle.loop.remote(0))
 
 
 @pytest.mark.parametrize("cls", [Configured, ConfiguredAsync])
-def test_compiled_methods_see_the_state_that_ordinary_calls_do(ray, cls):
-    (actor,) = ray_actors(1, cls)
+def test_compiled_methods_see_the_state_that_ordinary_calls_do(ray, configured, cls):
+    actor = configured[cls]
     ordinary = ray.get(actor._handle.state.remote(0))
     with dag.compile(actor.state.bind(dag.InputNode())) as running:
         assert running.execute(0).get() == ordinary
     assert ordinary[:4] == (False, "meta", torch.float64, 3)
 
 
-def test_calls_that_rays_graph_does_not_reach_are_named(ray):
-    (a,) = [actor._handle for actor in ray_actors(1)]
+def test_calls_that_rays_graph_does_not_reach_are_named(ray, pair):
+    a = copy.copy(pair[0])  # Ray counts the bound calls of each handle, from 0
     with ray.dag.InputNode() as inp:
         a.nap.bind(0)
         graph = a.echo.bind(inp)
@@ -163,12 +173,8 @@ def test_calls_that_rays_graph_does_not_reach_are_named(ray):
         dag.plan(second)
 
 
-def test_an_async_methods_system_exit_spares_the_actors_event_loop(ray):
-    class Quitter(Box):
-        async def quit(self, code):
-            return sys.exit(code) if code else "alive"
-
-    (actor,) = ray_actors(1, Quitter)
+def test_an_async_methods_system_exit_spares_the_actors_event_loop(configured):
+    actor = configured[ConfiguredAsync]
     with dag.compile(actor.quit.bind(dag.InputNode())) as running:
         with pytest.raises(comm.RankwiseError, match="SystemExit: 3"):
             running.execute(3).get(30)
