@@ -1,6 +1,6 @@
 """Round trips through compiled graphs on Ray actors, beside Ray Compiled Graph.
 
-The two take turns, and only one is compiled at a time: Ray's idle actors would take the cores.
+The two alternate, and only one is compiled at a time: Ray's idle actors would take the cores.
 """
 
 import contextlib
