@@ -1,4 +1,4 @@
-"""The pure parts: seating, rounds, retention, policies, the sampler and the settings."""
+"""The pure parts: ranking, rounds, retention, policies, the sampler and the settings."""
 
 import itertools
 import math
@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from rankwise import train
 from rankwise.comm import WorkerMetadata
 from rankwise.comm.runtime.workers.ranking import keep_ranks
-from rankwise.train._controller.policy import Setbacks
-from rankwise.train._executor import masks
-from rankwise.train._executor.rounds import Round, Rounds, flaw
-from rankwise.train._executor.stalls import find_stall
-from rankwise.train._protocol import Reported, Shard, Status
+from rankwise.train._controller import visible_devices
+from rankwise.train._controller.policy import FailureCounts
+from rankwise.train._controller.rounds import Round, Rounds, why_unpublishable
+from rankwise.train._controller.stalls import find_stall
 from rankwise.train._storage import retention
+from rankwise.train._worker.protocol import CheckpointShard, Reported, TrainStatus
 
 
 @given(st.sets(st.integers(0, 5)), st.integers(0, 8))
@@ -43,14 +43,14 @@ def test_round_k_is_each_ranks_kth_report(senders):
 
 
 def part(name, sharded=None, folder="f"):
-    return Reported({}, Shard(folder, {name: 1}, sharded))
+    return Reported({}, CheckpointShard(folder, {name: 1}, sharded))
 
 
 PLAIN = Reported({}, None)
 
 
 @pytest.mark.parametrize(
-    ("reports", "previous_holders", "problem"),
+    ("reports", "previous_ranks", "problem"),
     [
         ([part("a"), PLAIN], None, None),
         ([part("a"), None], {0}, None),
@@ -64,8 +64,8 @@ PLAIN = Reported({}, None)
         ([part("a"), part("b", folder="g")], None, "different checkpoint_dir_names"),
     ],
 )
-def test_a_sharded_checkpoint_needs_every_shard(reports, previous_holders, problem):
-    found = flaw(Round(0, reports), previous_holders)
+def test_a_sharded_checkpoint_needs_every_shard(reports, previous_ranks, problem):
+    found = why_unpublishable(Round(0, reports), previous_ranks)
     assert found is None if problem is None else problem in found
 
 
@@ -87,16 +87,20 @@ def test_retention_spares_the_latest_and_the_best(scores, count, order):
 
 
 def test_preemptions_do_not_use_up_max_failures():
-    config, setbacks = train.FailureConfig(max_failures=1), Setbacks()
+    config, counts = train.FailureConfig(max_failures=1), FailureCounts()
     for was_preempted in (True, False, True, True):
-        setbacks = setbacks.after(was_preempted)
-        assert setbacks.exceed(config) is None
-    assert setbacks.after(False).exceed(config) == "max_failures"
-    assert setbacks.exceed(train.FailureConfig(-1, 2)) == "max_preemption_failures"
+        counts = counts.after(was_preempted)
+        assert counts.exceeded_limit(config) is None
+    assert counts.after(False).exceeded_limit(config) == "max_failures"
+    assert counts.exceeded_limit(train.FailureConfig(-1, 2)) == "max_preemption_failures"
 
 
 def test_the_stuck_rank_is_the_one_that_is_not_waiting():
-    waiting, busy, returned = Status(True, 9, ""), Status(True, 0, ""), Status(False, 0, "")
+    waiting, busy, returned = (
+        TrainStatus(True, 9, ""),
+        TrainStatus(True, 0, ""),
+        TrainStatus(False, 0, ""),
+    )
     assert find_stall({0: waiting, 1: busy, 2: returned}, {}, [], 0).ranks == [1]
     assert find_stall({0: waiting, 1: returned}, {}, [], 0).ranks == [1]
     assert find_stall({0: waiting}, {1: 3.0}, [], 0).ranks == [1]
@@ -140,21 +144,23 @@ def test_the_sampler_reshuffles_and_refuses_misuse():
 
 def test_variables_override_which_masks_are_shared(monkeypatch):
     everything = {"GPU": 1, "neuron_cores": 1, "NPU": 1}
-    assert masks.shared_variables({"CPU": 1}, True) == []
-    assert "CUDA_VISIBLE_DEVICES" not in masks.shared_variables(everything, False)
+    assert visible_devices.shared_variables({"CPU": 1}, True) == []
+    assert "CUDA_VISIBLE_DEVICES" not in visible_devices.shared_variables(everything, False)
     monkeypatch.setenv("TRAIN_ENABLE_SHARE_CUDA_VISIBLE_DEVICES", "1")
     for name in ("HIP_VISIBLE_DEVICES", "NEURON_CORES_ACCELERATOR", "ASCEND_RT_VISIBLE_DEVICES"):
         monkeypatch.setenv(f"TRAIN_ENABLE_SHARE_{name}", "0")
-    assert masks.shared_variables(everything, False) == ["CUDA_VISIBLE_DEVICES"]
+    assert visible_devices.shared_variables(everything, False) == ["CUDA_VISIBLE_DEVICES"]
     monkeypatch.setenv("TRAIN_ENABLE_SHARE_CUDA_VISIBLE_DEVICES", "maybe")
     with pytest.raises(ValueError, match="must be 0 or 1"):
-        masks.shared_variables(everything, False)
+        visible_devices.shared_variables(everything, False)
 
 
 def test_an_amd_workers_mask_goes_to_hips_variable(monkeypatch):
     monkeypatch.setattr("os.environ", environ := {"HIP_VISIBLE_DEVICES": "1"})
     workers = [WorkerMetadata("a", "", "", 0, {"GPU": [index]}) for index in (1, 0)]
-    masks.apply_masks(masks.shared_masks(workers, masks.shared_variables({"GPU": 1}, True))[0])
+    visible_devices.apply_masks(
+        visible_devices.shared_masks(workers, visible_devices.shared_variables({"GPU": 1}, True))[0]
+    )
     assert environ == {"HIP_VISIBLE_DEVICES": "0,1"}
 
 

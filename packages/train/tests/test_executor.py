@@ -238,13 +238,13 @@ def test_a_local_worker_is_on_its_own_device(mask, share, expected, monkeypatch,
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    has_one_card = mask != "7,2"
-    config = TorchConfig(None if has_one_card else "gloo")
+    has_one_gpu = mask != "7,2"
+    config = TorchConfig(None if has_one_gpu else "gloo")
     with started(config, pretend.gpus_for_good, GPU=share) as executor:
         assert run(executor, where) == expected
         assert run(executor, dist.get_backend) == ["gloo"] * 2
-        assert ("go through host memory" in caplog.text) == has_one_card
-        if has_one_card:
+        assert ("go through host memory" in caplog.text) == has_one_gpu
+        if has_one_gpu:
             with pytest.raises(ValueError, match="ranks 0 and 1 share the GPU"):
                 config.backend_cls().on_start(executor.worker_group, TorchConfig("nccl"))
 
@@ -316,7 +316,7 @@ def test_nccl_without_a_gpu_is_explained():
         {"batch_sampler": BatchSampler(SubsetRandomSampler(range(12)), 3, False)},
     ],
 )
-def test_a_prepared_loader_shares_out_each_epoch(executor, options):
+def test_a_prepared_loader_shards_each_epoch(executor, options):
     def epoch():
         torch.manual_seed(rank())
         loader = prepare_data_loader(DataLoader(range(12), **options))

@@ -49,7 +49,7 @@ def samples(loader):
     return sum(batches(loader), [])  # noqa: RUF017
 
 
-def in_turns(by_rank):
+def interleaved(by_rank):
     return list(itertools.chain(*zip(*by_rank, strict=True)))
 
 
@@ -89,7 +89,7 @@ def test_the_ranks_share_the_epochs_of_rank_0s_plain_loader(on_ranks, kind, seed
         return [samples(loader) for _ in range(3)]
 
     by_rank = on_ranks(lambda: epochs(7 + seed_step * rank(), prepare_data_loader))
-    assert list(map(in_turns, zip(*by_rank, strict=True))) == epochs(7, lambda plain: plain)
+    assert list(map(interleaved, zip(*by_rank, strict=True))) == epochs(7, lambda plain: plain)
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "generator", "weighted", "own"])
@@ -102,7 +102,7 @@ def test_after_set_epoch_the_order_depends_on_the_seed_and_the_epoch_alone(on_ra
         return samples(loader)
 
     by_rank = on_ranks(lambda: [order(*each) for each in [(1, 1), (1, 1), (2, 1), (1, 2), (2, 0)]])
-    first, again, *others = map(in_turns, zip(*by_rank, strict=True))
+    first, again, *others = map(interleaved, zip(*by_rank, strict=True))
     assert first == again
     assert len({tuple(each) for each in [first, *others]}) == 4
 
@@ -123,7 +123,7 @@ def test_what_one_rank_draws_or_peeks_at_leaves_the_cover_exact(on_ranks):
             int(sample) for batch in loader for sample in batch if torch.rand(1 + rank())[0] < 1
         ]
 
-    assert sorted(in_turns(on_ranks(epoch))) == list(DATA)
+    assert sorted(interleaved(on_ranks(epoch))) == list(DATA)
 
 
 def test_a_loader_on_one_rank_alone_does_not_wait_for_a_rank_that_returned(on_ranks):
@@ -213,7 +213,7 @@ def test_a_loader_that_would_give_every_rank_everything_is_refused(on_ranks):
 
 
 @given(st.integers(1, 20), st.integers(1, 6))
-def test_the_last_turn_is_filled_as_distributed_sampler_fills_it(size, world):
+def test_the_last_row_is_filled_as_distributed_sampler_fills_it(size, world):
     for each in range(world):
         expected = DistributedSampler(range(size), world, each, shuffle=False)
         assert list(every_nth(range(size), each, world)) == list(expected)

@@ -15,8 +15,8 @@ import torch
 
 from rankwise import train
 from rankwise.comm.runtime.channels.codec import decode, encode
-from rankwise.train._metrics import loggable, scalars, snapshot
 from rankwise.train._storage import tensorboard
+from rankwise.train._storage.metrics import loggable, scalars, snapshot
 from testkit.training import load, rank, save
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -106,9 +106,9 @@ def test_a_run_keeps_its_checkpoints_whatever_it_reports_prints_or_returns(fit, 
             save({**metrics, "nan": math.nan, "score": 10 ** (400 - step)}, {f"{rank()}": step})
         return [threading.Lock(), ExitsWhenUnpickled()][rank()]
 
-    keeping = train.CheckpointConfig(2, "score")
+    retention = train.CheckpointConfig(2, "score")
     with pytest.raises(train.TrainingFailedError, match=r"rank 0 .* returned can't be sent.*lock"):
-        fit(work, given={"train_loop_config": torch.ones(3)}, checkpoint_config=keeping)
+        fit(work, given={"train_loop_config": torch.ones(3)}, checkpoint_config=retention)
     stored = train.Result.from_path(tmp_path / "run")
     assert [load(each, "1") for each, _ in stored.best_checkpoints] == [0, 1]
     assert load(stored.get_best_checkpoint("score", "max"), "0") == 0

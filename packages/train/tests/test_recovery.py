@@ -173,7 +173,7 @@ def test_a_collective_that_a_returned_rank_will_never_join_ends_the_run(fit):
         fit(lambda: rank() or dist.barrier(), trainer=TorchTrainer, failure_config=config)
 
 
-def test_a_standstill_on_gloo_shows_every_ranks_stack(fit, tmp_path, caplog):
+def test_a_stall_on_gloo_shows_every_ranks_stack(fit, tmp_path, caplog):
     def notice(record):
         if "in hesitate" in record.getMessage() and "in barrier" in record.getMessage():
             (tmp_path / "shown").touch()

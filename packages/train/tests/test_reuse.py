@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from rankwise import train
 from rankwise.comm.runtime.failures.failure import Failure
-from rankwise.train._controller.policy import Reuse
+from rankwise.train._controller.policy import ReuseDetector
 from rankwise.train.torch import TorchTrainer
 from testkit.training import first_time, rank
 
@@ -23,7 +23,7 @@ def failure_of(function, *args):
 
 
 def test_reuse_explains_only_what_no_new_process_has_raised():
-    reuse = Reuse()
+    reuse = ReuseDetector()
     assert reuse.may_explain(failure_of(int, "one"), was_reused=True)
     assert not reuse.may_explain(failure_of(int, "two"), was_reused=False)
     assert not reuse.may_explain(failure_of(int, "three"), was_reused=True)

@@ -138,15 +138,15 @@ def test_retention_and_a_users_resume_source(fit):
         assert on_disk == {Path(each.path).name for each, _ in result.best_checkpoints}
         return [str(load(each, "score.json")) for each, _ in result.best_checkpoints]
 
-    keeping = train.CheckpointConfig(1, "score", "min")
+    retention = train.CheckpointConfig(1, "score", "min")
     given = {"train_loop_config": [3, math.nan, 1, 2, math.nan]}
-    first = fit(work, 1, given=given, checkpoint_config=keeping)
+    first = fit(work, 1, given=given, checkpoint_config=retention)
     assert kept(first) == ["1", "nan"]
     assert first.best_checkpoint == first.get_best_checkpoint("score", "max")
     assert load(first.best_checkpoint, "score.json") == 1
 
     given = {"train_loop_config": [5, 0, 4], "resume_from_checkpoint": first.best_checkpoint}
-    assert kept(fit(work, 1, given=given, checkpoint_config=keeping)) == ["1", "0", "4"]
+    assert kept(fit(work, 1, given=given, checkpoint_config=retention)) == ["1", "0", "4"]
 
 
 def test_a_missing_shard_keeps_a_checkpoint_from_being_published(fit, caplog):

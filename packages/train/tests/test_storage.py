@@ -14,12 +14,12 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from rankwise import comm, train
-from rankwise.train._executor.stalls import find_stall
-from rankwise.train._protocol import Status
+from rankwise.train._controller.run_folder import RunFolder
+from rankwise.train._controller.stalls import find_stall
 from rankwise.train._storage import transfer
 from rankwise.train._storage.location import Location
 from rankwise.train._storage.manifest import Manifest
-from rankwise.train._storage.run_folder import RunFolder
+from rankwise.train._worker.protocol import TrainStatus
 from testkit.processes import eventually
 from testkit.training import AWKWARD_TREE, load, make_tree, rank, save, save_tree, tree_of
 
@@ -52,7 +52,7 @@ def opened(location, num_to_keep=None):
 def publish(run, source, round_):
     folder, contents = run.location / f"c[{round_}]*", transfer.contents_of(str(source))
     transfer.upload(Location.of(source), contents, folder)
-    run.log(round_, {"step": round_})
+    run.logs.add(round_, {"step": round_})
     run.publish(
         folder, Manifest(round_, 0, 1, {"step": round_}, contents.files, [0], contents.modes)
     )
@@ -146,14 +146,14 @@ def test_logs_at_a_url_cost_linear_traffic_and_cover_every_checkpoint(memory):
     location, totals = Location.of(memory, Counting()), []
     run = opened(location, num_to_keep=1)
     for round_ in range(400):
-        run.log(round_, {"step": round_, "text": "x" * 2000})
+        run.logs.add(round_, {"step": round_, "text": "x" * 2000})
         run.publish(location / f"c{round_}", Manifest(round_, 0, 1, {}, {}, []))
         totals.append(location.filesystem.written)
     assert totals[399] < 2.5 * totals[199]
     assert (location / "metrics-parts").children()
     assert steps(stored(location)) == list(range(400))
     resumed = opened(location)  # as after the driver's death
-    resumed.log(400, {"step": 400})
+    resumed.logs.add(400, {"step": 400})
     resumed.close()
     assert len((location / "metrics.jsonl").read().splitlines()) == 401
     assert not (location / "metrics-parts").exists()
@@ -164,7 +164,7 @@ def test_a_manifest_that_fails_is_named_and_the_logs_catch_up(memory, source, ca
     run = opened(location, num_to_keep=1)
     publish(run, source, 0)
     location.filesystem.error = OSError(errno.EDQUOT, "Disk quota exceeded")
-    run.log(1, {"step": 1})
+    run.logs.add(1, {"step": 1})
     with pytest.raises(comm.RankwiseError, match=r"save the checkpoint memory:.*/c1 .*quota") as e:
         run.publish(location / "c1", Manifest(1, 0, 1, {}, {}, []))
     assert (isinstance(e.value, OSError), e.value.errno) == (True, errno.EDQUOT)
@@ -181,7 +181,7 @@ def test_logs_that_cannot_be_made_only_warn(tmp_path, source, caplog):
     run = opened(Location.of(tmp_path / "run"))
     publish(run, source, 0)
     run.close()
-    assert (len(run.entries), len(stored(run.location).best_checkpoints)) == (1, 1)
+    assert (len(run.logs.entries), len(stored(run.location).best_checkpoints)) == (1, 1)
     assert all(f"log {tmp_path}/run/{name}" in caplog.text for name in ("metrics", "tensorboard"))
 
 
@@ -231,5 +231,8 @@ def test_a_slow_callback_does_not_let_checkpoints_pile_up(fit, tmp_path):
 
 
 def test_a_rank_is_not_blamed_for_waiting_for_the_driver():
-    waiting, released = Status(True, 900, ""), Status(True, 0, "", seconds_since_held=2)
+    waiting, released = (
+        TrainStatus(True, 900, ""),
+        TrainStatus(True, 0, "", seconds_since_blocked=2),
+    )
     assert find_stall({0: waiting, 1: released}, {}, [], 0).seconds == 2

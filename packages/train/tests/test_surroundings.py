@@ -11,7 +11,7 @@ import time
 import pytest
 
 from rankwise import train
-from rankwise.train._controller.interrupts import Interrupts
+from rankwise.train._controller.interrupts import DeferredInterrupts
 from testkit import processes
 from testkit.processes import eventually
 from testkit.training import load, rank, save
@@ -56,8 +56,8 @@ def assert_finished(done, folder, name="run"):
 
 def test_ctrl_c_waits_for_a_safe_point_but_not_for_ever():
     reached = []
-    with pytest.raises(KeyboardInterrupt), Interrupts() as interrupts:  # noqa: PT012
-        with interrupts.patience(99):
+    with pytest.raises(KeyboardInterrupt), DeferredInterrupts() as interrupts:  # noqa: PT012
+        with interrupts.max_delay(99):
             signal.raise_signal(signal.SIGINT)
             reached.append("the end of the step")
         time.sleep(99)
@@ -69,8 +69,8 @@ def test_ctrl_c_waits_for_a_safe_point_but_not_for_ever():
 def test_a_ctrl_c_that_was_swallowed_still_arrives():
     with (
         pytest.raises(KeyboardInterrupt),
-        Interrupts() as interrupts,
-        interrupts.patience(0),
+        DeferredInterrupts() as interrupts,
+        interrupts.max_delay(0),
         contextlib.suppress(KeyboardInterrupt),
     ):
         signal.raise_signal(signal.SIGINT)
@@ -109,8 +109,8 @@ def test_workers_exit_in_good_order_and_a_closed_stderr_ends_nothing(tmp_path):
 
         sys.stdout.close()
         sys.stderr.close()
-        keeping = train.CheckpointConfig(1)
-        fit(once, failure_config=train.FailureConfig(1), checkpoint_config=keeping)
+        retention = train.CheckpointConfig(1)
+        fit(once, failure_config=train.FailureConfig(1), checkpoint_config=retention)
     """
     assert_finished(processes.run(program(source, tmp_path)), tmp_path)
     assert len(list(tmp_path.glob("exited*"))) == 2
@@ -135,8 +135,7 @@ def test_ctrl_c_at_any_moment_arrives_and_leaves_nothing(tmp_path):
 
             def count(frame, *_):
                 # Waiting takes any number of calls, so only those in train itself count.
-                is_ours = "rankwise/train" in frame.f_code.co_filename
-                if is_ours and "roster" not in frame.f_code.co_filename and next(events) == moment:
+                if "rankwise/train" in frame.f_code.co_filename and next(events) == moment:
                     fired.append(name)
                     signal.raise_signal(signal.SIGINT)
 

@@ -1,13 +1,33 @@
-"""What users can set for a run. `docs/train.md` explains each field."""
+"""A run's settings, and the environment variables that override them. See `docs/train.md`."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from rankwise.comm.runtime.workers import Labels, WorkerRequest
-from rankwise.train import _environment
 from rankwise.train._storage.checkpoint import Checkpoint
+
+_FLAGS = {"1": True, "true": True, "0": False, "false": False}
+
+
+def env_flag(variable: str, default: bool) -> bool:
+    text = os.environ.get(variable, "").strip().lower()
+    if text and text not in _FLAGS:
+        raise ValueError(f"{variable} must be 0 or 1, not {text!r}")
+    return _FLAGS.get(text, default)
+
+
+def env_seconds(variable: str, default: float) -> float:
+    text = os.environ.get(variable, "").strip()
+    try:
+        value = float(text or default)
+    except ValueError:
+        value = math.nan
+    if not value >= 0:
+        raise ValueError(f"{variable} must be a number of seconds, not {text or default!r}")
+    return value
 
 
 def _check_at_least(config: object, least: float, *fields: str, whole: bool = False) -> None:
@@ -64,7 +84,7 @@ class ScalingConfig:
 
     def _request(self) -> WorkerRequest:
         resources = {"CPU": 1} if self.resources_per_worker is None else self.resources_per_worker
-        spread = _environment.switch("TRAIN_ENABLE_WORKER_SPREAD", False)
+        spread = env_flag("TRAIN_ENABLE_WORKER_SPREAD", False)
         return WorkerRequest(
             self.max_workers + self.num_spare_workers,
             {"GPU": 1, **resources} if self.use_gpu else resources,
@@ -138,7 +158,7 @@ class RunConfig:
             raise ValueError("storage_filesystem needs a storage_path in it")
         for callback in self.callbacks or ():
             if not isinstance(callback, UserCallback):
-                raise TypeError(f"a callback must be a UserCallback's instance, not {callback!r}")
+                raise TypeError(f"a callback must be a UserCallback instance, not {callback!r}")
 
 
 def check_folder_name(field: str, name: str) -> None:

@@ -1,16 +1,16 @@
-"""Training's errors, and its log."""
+"""Training's errors, and its logger."""
 
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rankwise.comm import RankwiseError
+from rankwise.comm import RankwiseError, WorkerDiedError
 
 
 class _Logger(logging.LoggerAdapter[logging.Logger]):
     def log(self, *args: Any, **options: Any) -> None:
-        with contextlib.suppress(ValueError):  # which `logging` lets out if sys.stderr is closed
+        with contextlib.suppress(ValueError):  # `logging` raises it if sys.stderr is closed
             super().log(*args, **options)
 
 
@@ -46,8 +46,16 @@ class StorageAccessError(StorageError, OSError):
 
 
 @contextlib.contextmanager
+def deaths_as_worker_errors() -> Iterator[None]:
+    try:
+        yield
+    except WorkerDiedError as death:
+        raise TrainingWorkerError(str(death), {death.rank: death}) from death
+
+
+@contextlib.contextmanager
 def storage_errors(action: str, remedy: str) -> Iterator[None]:
-    """Each file system has errors of its own, and few of them name a path."""
+    """Turns any error into StorageAccessError: file systems differ, and few name the path."""
     try:
         yield
     except StorageError:

@@ -1,14 +1,15 @@
-"""What a run leaves."""
+"""The result of a run: its metrics, checkpoints and return values."""
 
 import os
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from rankwise.train._metrics import loggable, scalars
-from rankwise.train._storage import catalogue, retention
+from rankwise.train._storage import listing, retention
 from rankwise.train._storage.checkpoint import Checkpoint, checkpoint_at
-from rankwise.train._storage.history import Entry, read_history
+from rankwise.train._storage.history import HistoryEntry, read_history
 from rankwise.train._storage.location import Location
+from rankwise.train._storage.manifest import check_run
+from rankwise.train._storage.metrics import loggable, scalars
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,18 +26,18 @@ class Result:
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str], storage_filesystem: Any = None) -> Self:
-        """An earlier run's result, less its return values and `best_checkpoint`."""
+        """Reads a result from a run folder. It has no return values and no `best_checkpoint`."""
         run = Location.of(path, storage_filesystem)
-        catalogue.check_run(run)
-        published = catalogue.published_in(run)  # first, so that a live run's history covers them
+        check_run(run)
+        published = listing.list_checkpoints(run)  # first, so that a live run's history covers them
         return cls._of(run, read_history(run), published, None, [])
 
     @classmethod
     def _of(
         cls,
         run: Location,
-        entries: list[Entry],
-        published: list[catalogue.Published],
+        entries: list[HistoryEntry],
+        published: list[listing.PublishedCheckpoint],
         score: tuple[str, str] | None,
         return_values: list[Any],
     ) -> Self:
@@ -54,7 +55,7 @@ class Result:
 
     @property
     def return_value(self) -> Any:
-        """Rank 0's."""
+        """What the training function returned on rank 0."""
         return self.return_values[0] if self.return_values else None
 
     @property

@@ -1,1 +1,1 @@
-"""Setting a framework up on the workers."""
+"""Backends, which set up torch, JAX or TensorFlow on the workers."""

@@ -1,8 +1,8 @@
-"""What a backend is, and what the built-in ones share."""
+"""The base classes of a backend, and helpers for the built-in backends."""
 
 import contextlib
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from rankwise.train._errors import logger
 
 
 class Backend:
-    """Made in the driver. It is started again after each recovery."""
+    """Sets a framework up. Its methods run in the driver, and again after each recovery."""
 
     share_cuda_visible_devices: bool = False
     # False if the framework can't be set up twice in one process: recovery then replaces all.
@@ -42,7 +42,15 @@ class BackendConfig:
         return contextlib.nullcontext
 
     def _warm_up(self) -> None:
-        """Runs in a worker that stands by, so that it has less to do when it is needed."""
+        """Runs in a spare worker, so that it starts faster when it gets a rank."""
+
+
+def call_ranks(
+    worker_group: WorkerGroup, function: Callable[..., Any], arguments: Iterable[tuple[Any, ...]]
+) -> list[Any]:
+    """Calls the function on rank 0 with the first tuple, on rank 1 with the second, and so on."""
+    calls = zip(worker_group.workers, arguments, strict=False)
+    return gather([worker.execute_async(function, *args) for worker, args in calls])
 
 
 def shut_down(
@@ -59,10 +67,10 @@ _reserved_ports: list[socket.socket] = []
 
 
 def reserve_port(ip: str) -> int:
-    """For a framework that must be told its port. Call it in the worker that will listen.
+    """Picks a port for a framework that must be told one. Call it in the worker that will listen.
 
-    A bound socket that never listens keeps the port from everyone but a server that asks for it
-    by number, so there is no moment at which another program can be given it.
+    The socket stays bound but never listens. The kernel then gives the port to no other program,
+    and a server that asks for it by number can still bind it.
     """
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -75,10 +83,5 @@ def reserve_addresses(worker_group: WorkerGroup, count: int) -> list[str]:
     """An address, as ip:port, on each of the first `count` workers."""
     places = [worker.place for worker in worker_group.workers]
     ips = [place.listen_address(places) for place in places[:count]]
-    ports = gather(
-        [
-            w.execute_async(reserve_port, ip)
-            for w, ip in zip(worker_group.workers, ips, strict=False)
-        ]
-    )
+    ports = call_ranks(worker_group, reserve_port, [(ip,) for ip in ips])
     return [f"{ip}:{port}" for ip, port in zip(ips, ports, strict=True)]

@@ -3,12 +3,16 @@
 import os
 import sys
 from dataclasses import dataclass
-from typing import Any
 
 from rankwise.comm import RankwiseError, WorkerGroup
-from rankwise.comm.runtime.threads import gather
-from rankwise.train import _environment
-from rankwise.train._backends.backend import Backend, BackendConfig, reserve_addresses, shut_down
+from rankwise.train._backends.backend import (
+    Backend,
+    BackendConfig,
+    call_ranks,
+    reserve_addresses,
+    shut_down,
+)
+from rankwise.train._config import env_seconds
 
 
 @dataclass
@@ -32,34 +36,26 @@ class JaxBackend(Backend):
     def on_start(self, worker_group: WorkerGroup, backend_config: JaxConfig) -> None:
         (coordinator,) = reserve_addresses(worker_group, 1)
         platform = "tpu" if backend_config.use_tpu else "cuda" if backend_config.use_gpu else "cpu"
-        gather(
-            [
-                worker.execute_async(_join, platform, coordinator, len(worker_group), index)
-                for index, worker in enumerate(worker_group.workers)
-            ]
-        )
+        n = len(worker_group)
+        call_ranks(worker_group, _join, [(platform, coordinator, n, i) for i in range(n)])
 
     def on_shutdown(self, worker_group: WorkerGroup, backend_config: JaxConfig) -> None:
-        timeout = _environment.seconds(
+        timeout = env_seconds(
             "JAX_DISTRIBUTED_SHUTDOWN_TIMEOUT_S", backend_config.shutdown_timeout_s
         )
         shut_down(worker_group, _leave, "jax.distributed", timeout)
 
 
-def _jax() -> Any:
+def _join(platform: str, coordinator: str, count: int, index: int) -> None:
+    os.environ.setdefault("JAX_PLATFORMS", platform)
     try:
         import jax
     except ModuleNotFoundError as error:
         raise RankwiseError(
             f"this needs JAX on every worker ({error}); run `pip install jax`"
         ) from error
-    return jax
-
-
-def _join(platform: str, coordinator: str, count: int, index: int) -> None:
-    os.environ.setdefault("JAX_PLATFORMS", platform)
     # With everything given and detection off, JAX asks no cloud service where it is.
-    _jax().distributed.initialize(
+    jax.distributed.initialize(
         coordinator,
         count,
         index,
@@ -70,4 +66,4 @@ def _join(platform: str, coordinator: str, count: int, index: int) -> None:
 
 def _leave() -> None:
     if "jax" in sys.modules:
-        _jax().distributed.shutdown()
+        sys.modules["jax"].distributed.shutdown()

@@ -5,8 +5,7 @@ import os
 from dataclasses import dataclass
 
 from rankwise.comm import WorkerGroup
-from rankwise.comm.runtime.threads import gather
-from rankwise.train._backends.backend import Backend, BackendConfig, reserve_addresses
+from rankwise.train._backends.backend import Backend, BackendConfig, call_ranks, reserve_addresses
 
 
 @dataclass
@@ -21,14 +20,10 @@ class TensorflowBackend(Backend):
 
     def on_start(self, worker_group: WorkerGroup, backend_config: TensorflowConfig) -> None:
         addresses = reserve_addresses(worker_group, len(worker_group))
-        gather(
-            [
-                worker.execute_async(_describe_cluster, addresses, index)
-                for index, worker in enumerate(worker_group.workers)
-            ]
-        )
+        arguments = [(addresses, index) for index in range(len(addresses))]
+        call_ranks(worker_group, _set_tf_config, arguments)
 
 
-def _describe_cluster(addresses: list[str], index: int) -> None:
+def _set_tf_config(addresses: list[str], index: int) -> None:
     config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
     os.environ["TF_CONFIG"] = json.dumps(config)

@@ -16,10 +16,9 @@ from rankwise.comm import WorkerGroup
 from rankwise.comm.runtime.collectives import sharing
 from rankwise.comm.runtime.platform import Place, gpu_id_in_use, interface_with, own_devices
 from rankwise.comm.runtime.rendezvous import as_timedelta, forget_stores, host_store
-from rankwise.comm.runtime.threads import gather
 from rankwise.comm.runtime.workers import local_ranks
-from rankwise.train import _environment
-from rankwise.train._backends.backend import Backend, BackendConfig, shut_down
+from rankwise.train._backends.backend import Backend, BackendConfig, call_ranks, shut_down
+from rankwise.train._config import env_seconds
 from rankwise.train._errors import logger
 from rankwise.train._worker import session
 
@@ -46,7 +45,7 @@ class TorchConfig(BackendConfig):
         return _on_own_device
 
     def _warm_up(self) -> None:
-        importlib.import_module("torch._dynamo")  # optimisers and DDP do, which takes seconds
+        importlib.import_module("torch._dynamo")  # optimisers and DDP need it, and it is slow
 
 
 class TorchBackend(Backend):
@@ -55,7 +54,7 @@ class TorchBackend(Backend):
     def on_start(self, worker_group: WorkerGroup, backend_config: TorchConfig) -> None:
         workers = worker_group.workers
         places = [worker.place for worker in workers]
-        # Here and not on rank 0: it has its port from the start, and outlives any worker.
+        # The driver hosts the store, not rank 0, so its port is known and it outlives any worker.
         self._store = host_store(Place.here().listen_address(places), backend_config.timeout_s)
         shared = {
             "MASTER_ADDR": self._store.host,
@@ -64,7 +63,7 @@ class TorchBackend(Backend):
             "TORCHELASTIC_USE_AGENT_STORE": True,  # how torchrun says that the store is up
         }
         name = _choose(backend_config.backend, worker_group)
-        starts = []
+        arguments = []
         for worker, ranks in zip(workers, local_ranks([w.metadata for w in workers]), strict=True):
             variables = shared | {
                 "RANK": ranks.world_rank,
@@ -72,12 +71,11 @@ class TorchBackend(Backend):
                 "LOCAL_WORLD_SIZE": ranks.local_world_size,
                 "NODE_RANK": ranks.node_rank,
             }
-            ip = worker.place.listen_address(places)
-            starts.append(worker.execute_async(_join, name, backend_config, variables, ip))
-        gather(starts)
+            arguments.append((name, backend_config, variables, worker.place.listen_address(places)))
+        call_ranks(worker_group, _join, arguments)
 
     def on_shutdown(self, worker_group: WorkerGroup, backend_config: TorchConfig) -> None:
-        timeout = _environment.seconds(
+        timeout = env_seconds(
             "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S", backend_config.shutdown_timeout_s
         )
         shut_down(worker_group, _leave, "torch's process group", timeout)
@@ -112,13 +110,11 @@ def _join(name: str, config: TorchConfig, variables: dict[str, Any], ip: str) ->
     if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := interface_with(ip)):
         os.environ["GLOO_SOCKET_IFNAME"] = interface
         _undo.callback(os.environ.pop, "GLOO_SOCKET_IFNAME", None)
-    if name == "nccl":
-        torch.cuda.set_device(
-            own_devices()[0]
-        )  # for calls on this thread; the function's has its own
+    if name == "nccl":  # for this thread; `_on_own_device` does it for the training thread
+        torch.cuda.set_device(own_devices()[0])
     address = f"tcp://{variables['MASTER_ADDR']}:{variables['MASTER_PORT']}"
     timeout = as_timedelta(config.timeout_s)
-    # Later groups, such as a device mesh's, take these and not the default group's.
+    # Later groups, such as a device mesh's, use these defaults, not this group's timeout.
     for default in ("default_pg_timeout", "default_pg_nccl_timeout"):
         _undo.enter_context(mock.patch.object(dist.distributed_c10d, default, timeout))
     dist.init_process_group(
@@ -139,7 +135,7 @@ def _leave() -> None:
 
 def get_devices() -> list[torch.device]:
     """This worker's own GPUs, as torch numbers them under the current mask, or else the CPU."""
-    session.current()  # raises outside a worker, where nothing was given
+    session.current()  # raises outside a training function
     return own_devices() or [torch.device("cpu")]
 
 

@@ -1,4 +1,4 @@
-"""Making a model and a data loader data-parallel."""
+"""`prepare_model` and `prepare_data_loader`, which make a PyTorch script data-parallel."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from torch.utils import _pytree
 from torch.utils.data import DataLoader
 
 from rankwise.train._backends.torch_group import get_device
-from rankwise.train._data.loaders import is_shared_out, shared_out
+from rankwise.train._data.loaders import is_sharded, shard_loader
 from rankwise.train._worker import session
 
 
@@ -29,8 +29,8 @@ def prepare_model(
     device = move_to_device if isinstance(move_to_device, torch.device) else get_device()
     if move_to_device:
         model = model.to(device)
-    seat, options = session.current().seat, parallel_strategy_kwargs or {}
-    if parallel_strategy is None or seat.max_world_size == 1:
+    assignment, options = session.current().assignment, parallel_strategy_kwargs or {}
+    if parallel_strategy is None or assignment.max_world_size == 1:
         return model
     if parallel_strategy == "ddp":
         placement: dict[str, Any] = {"device_ids": [device]} if device.type == "cuda" else {}
@@ -44,7 +44,7 @@ def prepare_model(
         if not tensor.is_meta:
             torch.distributed.broadcast(tensor.detach(), 0)
     if options.get("mesh") is None:
-        # Beside a GPU, `init_device_mesh` would trade Gloo for NCCL, which refuses a shared one.
+        # With a GPU, `init_device_mesh` would replace Gloo with NCCL, which refuses shared GPUs.
         world: Any = torch.distributed.group.WORLD
         options = options | {"mesh": DeviceMesh.from_group(world, device.type)}
     for block in (*_blocks(model), model):
@@ -53,7 +53,7 @@ def prepare_model(
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost ModuleLists, as a transformer's layers are."""
+    """The members of the outermost ModuleLists, such as a transformer's layers."""
     for child in module.children():
         is_callable = not isinstance(child, nn.ModuleList | nn.ModuleDict)
         if isinstance(module, nn.ModuleList) and is_callable:
@@ -68,10 +68,10 @@ def prepare_data_loader(
     move_to_device: bool = True,
     auto_transfer: bool = True,
 ) -> Any:
-    """Gives this rank its part of each epoch, on its device; `auto_transfer` doesn't block."""
-    seat, device = session.current().seat, get_device()
-    if add_dist_sampler and seat.max_world_size > 1 and not is_shared_out(data_loader):
-        data_loader = shared_out(data_loader, seat.ranks.world_rank, seat.world_size)
+    """Gives this rank its part of each epoch, on its device. `auto_transfer` is non_blocking."""
+    assignment, device = session.current().assignment, get_device()
+    if add_dist_sampler and assignment.max_world_size > 1 and not is_sharded(data_loader):
+        data_loader = shard_loader(data_loader, assignment.ranks.world_rank, assignment.world_size)
     if move_to_device and device.type != "cpu":
         return _OnDevice(data_loader, device, auto_transfer)
     return data_loader

@@ -1,1 +1,1 @@
-"""A whole run: attempts, until one ends well."""
+"""The driver's side of a run: the worker group, its attempts, recovery and publishing."""

@@ -1,8 +1,7 @@
-"""Runs attempts until one ends well, keeping every worker that can be kept."""
+"""Runs attempts until one succeeds. Between attempts, healthy workers keep their processes."""
 
 import contextlib
 import enum
-import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -15,27 +14,27 @@ from rankwise.comm.runtime.platform import now
 from rankwise.comm.runtime.workers import WorkerHandle
 from rankwise.train._backends.backend import BackendConfig
 from rankwise.train._config import FailureConfig, RunConfig, ScalingConfig
-from rankwise.train._controller.interrupts import Interrupts
-from rankwise.train._controller.policy import Reuse, Setbacks, should_grow
+from rankwise.train._controller.attempt import Attempt
+from rankwise.train._controller.interrupts import DeferredInterrupts
+from rankwise.train._controller.policy import FailureCounts, ReuseDetector, should_grow
+from rankwise.train._controller.progress import Progress
 from rankwise.train._controller.publisher import Publisher
+from rankwise.train._controller.run_folder import RunFolder
+from rankwise.train._controller.worker_group import TrainingGroup
 from rankwise.train._data.shards import shards_by_rank
 from rankwise.train._errors import (
     StorageAccessError,
     StorageError,
     TrainingFailedError,
     TrainingWorkerError,
+    deaths_as_worker_errors,
     logger,
     only_warning,
 )
-from rankwise.train._executor.attempt import Attempt
-from rankwise.train._executor.executor import deaths_as_worker_errors
-from rankwise.train._executor.training_group import TrainingGroup
-from rankwise.train._progress import Progress, print_line
-from rankwise.train._protocol import Task
 from rankwise.train._storage.checkpoint import Checkpoint
-from rankwise.train._storage.run_folder import RunFolder
+from rankwise.train._worker.protocol import TrainTask
 
-# Under `num_to_keep`, a rank with this many checkpoints that the driver has not got to waits.
+# With `num_to_keep`, a rank waits once this many of its checkpoints are queued at the driver.
 _MOST_CHECKPOINTS_AHEAD = 4
 # How long Ctrl-C waits for a checkpoint to be published, or for the workers to end.
 CLOSING_SECONDS = 10.0
@@ -54,8 +53,8 @@ class _Ending(enum.Enum):
     FINISHED, PREEMPTED, GROWING = range(3)
 
 
-class _Unpublished(Exception):
-    """Storage failed in the driver, which counts as it does in a worker."""
+class _PublishError(Exception):
+    """Storage failed in the driver. It counts against `max_failures`, as it does in a worker."""
 
 
 class Controller:
@@ -64,75 +63,75 @@ class Controller:
         function: Callable[[], Any],
         datasets: Mapping[str, Any],
         context: RunContext,
-        roster: TrainingGroup,
+        group: TrainingGroup,
         run: RunFolder,
         progress: Progress,
-        interrupts: Interrupts,
+        interrupts: DeferredInterrupts,
     ) -> None:
         self._function, self._datasets, self._context = function, datasets, context
-        self._roster, self._run, self._progress = roster, run, progress
+        self._group, self._run, self._progress = group, run, progress
         self._config = context.run_config.failure_config or FailureConfig()
         self._callbacks = context.run_config.callbacks or ()
         self._interrupts = interrupts
-        self._setbacks, self._reuse = Setbacks(), Reuse()
+        self._counts, self._reuse = FailureCounts(), ReuseDetector()
         self._attempt: Attempt | None = None
         self._publisher: Publisher | None = None
-        self._used: set[WorkerHandle] = set()  # those that have had the function
-        self._reused: set[WorkerHandle] = set()  # those that had it before this attempt
+        self._used: set[WorkerHandle] = set()  # workers that have run the function
+        self._reused: set[WorkerHandle] = set()  # workers that ran it before this attempt
         self._suspects_reuse = False
         self._is_terminated = False
 
     def run(self) -> list[Any]:
-        """The return values, by rank."""
-        with self._noting_sigterm():
+        """Trains to the end, and gives the function's return values by rank."""
+        with self._handling_sigterm():
             try:
-                while (return_values := self._try()) is None:
-                    self._regroup()
+                while (return_values := self._run_attempt()) is None:
+                    self._replace_workers()
                     self._exit_if_terminated()
-                self._roster.forget(self._attempt.lost if self._attempt else ())
+                self._group.kill_unusable(self._attempt.lost if self._attempt else ())
                 return return_values
             except Exception:
-                self._roster.forget(self._abandon())
+                self._group.kill_unusable(self._abandon())
                 raise
             except BaseException:
-                with self._interrupts.patience(CLOSING_SECONDS):
-                    self._save_what_is_whole()
+                with self._interrupts.max_delay(CLOSING_SECONDS):
+                    self._publish_last_rounds()
                 raise
             finally:
                 self._drop_attempt()
 
-    def _save_what_is_whole(self) -> None:
+    def _publish_last_rounds(self) -> None:
         """After Ctrl-C: ends the workers, and publishes the rounds that all had reported."""
         attempt, publisher, gone = self._attempt, self._publisher, self._abandon()
         if attempt is None or publisher is None:
-            self._roster.forget(list(self._roster.members))
+            self._group.kill_unusable(list(self._group.members))
             return
         try:
-            self._roster.forget(gone | attempt.await_end(_INTERRUPTED_UNWIND_SECONDS))
-            self._roster.close()
+            self._group.kill_unusable(gone | attempt.await_end(_INTERRUPTED_UNWIND_SECONDS))
+            self._group.close()
         finally:
             attempt.drain_to_end()
             with only_warning("publish the last rounds"):
                 while round_ := attempt.rounds.take():
                     publisher.publish(round_)
 
-    def _try(self) -> list[Any] | None:
-        """None if another attempt is to follow."""
+    def _run_attempt(self) -> list[Any] | None:
+        """Runs one attempt. Gives its return values, or None if another attempt must follow."""
         self._interrupts.check()
         checkpoint, first_round = self._run.rewind()
-        self._reused = self._used = self._used & set(self._roster.members.values())
+        self._reused = self._used = self._used & set(self._group.members.values())
         failure = ending = None
         try:
             with deaths_as_worker_errors():
-                ending = self._follow(*self._begin(checkpoint, first_round))
+                ending = self._monitor(*self._begin(checkpoint, first_round))
         except TrainingFailedError as error:
             if not error.worker_failures:
                 raise
             failure = error
             for callback in self._callbacks:
-                with self._interrupts.patience(0):
+                with self._interrupts.max_delay(0):
                     callback.after_exception(self._context, error.worker_failures)
-        except _Unpublished as error:
+        except _PublishError as error:
             failure = TrainingFailedError(str(error))
             failure.__cause__ = error.__cause__
         except Exception as error:
@@ -144,27 +143,27 @@ class Controller:
         if attempt and ending is _Ending.FINISHED:
             return attempt.return_values()
         self._exit_if_terminated()
-        if failure and self._may_come_of_reuse(failure):
+        if failure and self._may_be_caused_by_reuse(failure):
             self._suspect_reuse(str(failure))
         elif ending is not _Ending.GROWING:
-            self._count(failure, sorted(attempt.preempted) if attempt else [])
+            self._count_failure(failure, sorted(attempt.preempted) if attempt else [])
         return None
 
-    def _may_come_of_reuse(self, failure: TrainingFailedError) -> bool:
+    def _may_be_caused_by_reuse(self, failure: TrainingFailedError) -> bool:
         attempt = self._attempt
         if attempt is None or attempt.raised is None or attempt.preempted:
             return False
         if isinstance(failure.__cause__, StorageError | CollectiveTimeoutError):
             return False
         rank, raised = attempt.raised
-        return self._reuse.may_explain(raised, self._roster.members[rank] in self._reused)
+        return self._reuse.may_explain(raised, self._group.members[rank] in self._reused)
 
     def _suspect_reuse(self, cause: str) -> None:
-        """The next attempt has no reused process, so its failure does count."""
+        """Counts no failure. The next attempt gets all new processes, so its failure will count."""
         self._suspects_reuse = True
         logger.warning(
-            "%s\nThat may come of running twice in one process, so all workers are replaced, "
-            "and it counts as no failure. FailureConfig(warm_restart=False) always replaces them.",
+            "%s\nThe cause may be running twice in one process, so all workers are replaced, and "
+            "no failure is counted. FailureConfig(warm_restart=False) always replaces them.",
             cause,
         )
 
@@ -173,47 +172,46 @@ class Controller:
             self._progress.note("stopped by SIGTERM; run it again by this name to resume")
             raise SystemExit(128 + signal.SIGTERM)
 
-    def _count(self, failure: TrainingFailedError | None, preempted: list[int]) -> None:
-        self._setbacks = self._setbacks.after(bool(preempted))
+    def _count_failure(self, failure: TrainingFailedError | None, preempted: list[int]) -> None:
+        self._counts = self._counts.after(bool(preempted))
         if preempted:
             failure = TrainingWorkerError(f"{name_ranks(preempted)} got SIGTERM")
         assert failure is not None
-        if limit := self._setbacks.exceed(self._config):
+        if limit := self._counts.exceeded_limit(self._config):
             failure.add_note(f"FailureConfig's {limit} is {getattr(self._config, limit)}.")
             raise failure
         errors = (failure.__cause__, failure)
         notes = [n for each in errors for n in getattr(each, "__notes__", ()) if type(n) is str]
         logger.warning("%s", "\n".join([f"recovering, because {failure}", *notes]))
-        self._progress.update(restarts=self._setbacks.failures + self._setbacks.preemptions)
+        self._progress.update(restarts=self._counts.failures + self._counts.preemptions)
 
-    def _begin(self, checkpoint: Checkpoint | None, first_round: int) -> tuple[Attempt, Publisher]:
-        self._roster.assemble()
+    def _begin(self, checkpoint: Checkpoint | None, first: int) -> tuple[Attempt, Publisher]:
+        self._group.assemble()
         self._interrupts.check()
-        self._used = set(self._roster.members.values())
-        nodes = [worker.metadata.node_id for worker in self._roster.group.workers]
+        self._used = set(self._group.members.values())
+        nodes = [worker.metadata.node_id for worker in self._group.worker_group.workers]
         source = f"from {checkpoint._location}" if checkpoint else "from the start"
         self._progress.update(workers=len(nodes))
         self._progress.note(f"training on {len(nodes)} workers, {source}")
         context = self._context.backend_config.train_func_context
-        keeping = self._context.run_config.checkpoint_config
-        ahead = _MOST_CHECKPOINTS_AHEAD if keeping and keeping.num_to_keep else None
-        task = Task(self._function, context, self._run.location, checkpoint, first_round, ahead)
-        self._attempt = Attempt(self._roster, self._config, first_round, print_line)
+        retention = self._context.run_config.checkpoint_config
+        ahead = _MOST_CHECKPOINTS_AHEAD if retention and retention.num_to_keep else None
+        task = TrainTask(self._function, context, self._run.location, checkpoint, first, ahead)
+        self._attempt = Attempt(self._group, self._config, first)
         self._attempt.begin(task, shards_by_rank(self._datasets, nodes))
         self._publisher = Publisher(self._run, self._progress, len(nodes))
         return self._attempt, self._publisher
 
-    def _follow(self, attempt: Attempt, publisher: Publisher) -> _Ending:
-        roster, start = self._roster, now()
-        grace: tuple[Deadline, int] | None = None  # and the round whose checkpoint ends it
-        may_grow = functools.partial(should_grow, roster.scaling, len(roster.members))
+    def _monitor(self, attempt: Attempt, publisher: Publisher) -> _Ending:
+        group, size, start = self._group, len(self._group.members), now()
+        grace: tuple[Deadline, int] | None = None  # with the first round that can end it early
         while not attempt.rounds.is_over:
             self._interrupts.check()
             checkpointed = publisher.checkpointed_round
             try:
                 attempt.listen()
             except Exception:
-                # What was complete by then is work that need not be redone.
+                # Publish the rounds that were complete, so that they need not be redone.
                 if attempt.has_failed:
                     attempt.drain()
                 self._publish(attempt, publisher)
@@ -225,41 +223,41 @@ class Controller:
                 break
             if grace and (grace[0].passed() or publisher.checkpointed_round >= grace[1]):
                 return _Ending.PREEMPTED
-            roster.tend_spares(self._function)
+            group.prepare_spares(self._function)
             is_fresh = publisher.checkpointed_round > checkpointed and not grace
-            if is_fresh and may_grow(len(roster.spares()), now() - start):
+            if is_fresh and should_grow(group.scaling, size, len(group.spares()), now() - start):
                 return _Ending.GROWING
         return _Ending.PREEMPTED if attempt.was_cut_short else _Ending.FINISHED
 
     def _publish(self, attempt: Attempt, publisher: Publisher) -> None:
         while round_ := attempt.rounds.take():
             try:
-                with self._interrupts.patience(CLOSING_SECONDS):
+                with self._interrupts.max_delay(CLOSING_SECONDS):
                     metrics, checkpoint = publisher.publish(round_)
             except StorageAccessError as error:
-                raise _Unpublished(str(error)) from error
+                raise _PublishError(str(error)) from error
             for callback in self._callbacks:
-                with self._interrupts.patience(0):
+                with self._interrupts.max_delay(0):
                     callback.after_report(self._context, metrics, checkpoint)
 
-    def _regroup(self) -> None:
-        roster, attempt = self._roster, self._attempt
+    def _replace_workers(self) -> None:
+        group, attempt = self._group, self._attempt
         gone = self._abandon()
-        is_warm = roster.backend.supports_warm_restart and self._config.warm_restart
+        is_warm = group.backend.supports_warm_restart and self._config.warm_restart
         if self._suspects_reuse or not is_warm:
-            gone, self._suspects_reuse = set(roster.members), False
-        roster.dismiss(gone)  # first, so that their replacements start while the rest unwind
-        if attempt is not None and roster.members:
+            gone, self._suspects_reuse = set(group.members), False
+        group.dismiss(gone)  # first, so that their replacements start while the rest unwind
+        if attempt is not None and group.members:
             if stuck := attempt.await_end(self._config.unwind_timeout_s) - gone:
                 logger.warning("%s did not unwind in time; replacing", name_ranks(sorted(stuck)))
-            roster.dismiss(stuck)
+            group.dismiss(stuck)
         self._drop_attempt()
-        roster.restart_backend()
+        group.restart_backend()
 
     def _abandon(self) -> set[int]:
-        """Tells the ranks to stop. Returns those that can't be used again."""
+        """Tells the ranks to stop. Returns the ranks whose workers can't be reused."""
         if self._attempt is None:
-            return set(self._roster.members)  # they may be stuck in a backend's start
+            return set(self._group.members)  # they may be stuck in a backend's start
         self._attempt.stop()
         return self._attempt.lost | self._attempt.preempted | self._attempt.stuck
 
@@ -269,8 +267,8 @@ class Controller:
         self._attempt = self._publisher = None
 
     @contextlib.contextmanager
-    def _noting_sigterm(self) -> Iterator[None]:
-        def note(*_: object) -> None:
+    def _handling_sigterm(self) -> Iterator[None]:
+        def on_sigterm(*_: object) -> None:
             self._is_terminated = True
             if self._attempt is None:  # there is no work to save
                 raise SystemExit(128 + signal.SIGTERM)
@@ -278,7 +276,7 @@ class Controller:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        previous = signal.signal(signal.SIGTERM, note)
+        previous = signal.signal(signal.SIGTERM, on_sigterm)
         try:
             yield
         finally:

@@ -1,4 +1,4 @@
-"""Putting Ctrl-C off until the driver is at a point where it loses nothing."""
+"""Defers Ctrl-C until the driver reaches a point where stopping loses no work."""
 
 import _thread
 import contextlib
@@ -11,22 +11,22 @@ from typing import Any
 
 from rankwise.comm.runtime.platform import now
 
-_PATIENCE_SECONDS = 1.0
-_LOOK_SECONDS = 0.05
+_DELAY_SECONDS = 1.0
+_POLL_SECONDS = 0.05
 
 
-class Interrupts:
-    """While it is entered, SIGINT's handler runs in `check`. Should the driver be stuck elsewhere,
-    it runs there, once the patience is used up. Off the main thread this does nothing."""
+class DeferredInterrupts:
+    """Inside this context, SIGINT's handler runs at the next `check`, or wherever the driver is
+    once the delay has passed. Off the main thread this does nothing."""
 
     def __init__(self) -> None:
         self._handler: Callable[[int, FrameType | None], Any] | None = None
-        self._patience = _PATIENCE_SECONDS
-        self._presses: list[float] = []  # when each that is put off came
+        self._delay = _DELAY_SECONDS
+        self._presses: list[float] = []  # the time of each deferred Ctrl-C
         self._is_overdue = False
         self._raised: BaseException | None = None
 
-    def __enter__(self) -> "Interrupts":
+    def __enter__(self) -> "DeferredInterrupts":
         handler = signal.getsignal(signal.SIGINT)
         if callable(handler) and threading.current_thread() is threading.main_thread():
             self._handler = handler
@@ -48,33 +48,34 @@ class Interrupts:
             raise self._raised
 
     @contextlib.contextmanager
-    def patience(self, seconds: float) -> Iterator[None]:
-        earlier, self._patience = self._patience, seconds
+    def max_delay(self, seconds: float) -> Iterator[None]:
+        """Sets how long a first Ctrl-C may be deferred inside the block."""
+        earlier, self._delay = self._delay, seconds
         try:
             if not seconds:
                 self.check()
             yield
         finally:
-            self._patience = earlier
+            self._delay = earlier
 
     def _on_signal(self, _: int, frame: FrameType | None) -> None:
         is_overdue, self._is_overdue = self._is_overdue, False
         if not is_overdue:
             self._presses.append(now())
-        if self._presses and (is_overdue or not self._patience):
+        if self._presses and (is_overdue or not self._delay):
             self._deliver(frame)
         elif len(self._presses) == 1:
             # Not through `threading`, whose locks the interrupted code may hold.
-            _thread.start_new_thread(self._remind, (self._presses,))
+            _thread.start_new_thread(self._resend_when_due, (self._presses,))
 
-    def _remind(self, presses: list[float]) -> None:
+    def _resend_when_due(self, presses: list[float]) -> None:
         while self._presses is presses:
-            patience = self._patience if len(presses) == 1 else _PATIENCE_SECONDS
-            if now() - presses[0] >= patience:
+            delay = self._delay if len(presses) == 1 else _DELAY_SECONDS
+            if now() - presses[0] >= delay:
                 self._is_overdue = True
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
                 return
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
 
     def _deliver(self, frame: FrameType | None) -> None:
         assert self._handler is not None

@@ -1,4 +1,4 @@
-"""What to do when an attempt is cut short. These only decide."""
+"""Failure and scaling policies. They only decide, and the controller acts."""
 
 import re
 from dataclasses import dataclass
@@ -8,29 +8,29 @@ from rankwise.train._config import FailureConfig, ScalingConfig
 
 
 @dataclass(frozen=True)
-class Setbacks:
+class FailureCounts:
     failures: int = 0
     preemptions: int = 0
 
-    def after(self, was_preempted: bool) -> "Setbacks":
-        return Setbacks(self.failures + (not was_preempted), self.preemptions + was_preempted)
+    def after(self, was_preempted: bool) -> "FailureCounts":
+        return FailureCounts(self.failures + (not was_preempted), self.preemptions + was_preempted)
 
-    def exceed(self, config: FailureConfig) -> str | None:
-        """The limit that is passed, if one is."""
+    def exceeded_limit(self, config: FailureConfig) -> str | None:
+        """The name of the FailureConfig limit that is exceeded, if any."""
         counts = {"max_failures": self.failures, "max_preemption_failures": self.preemptions}
         limits = (name for name, count in counts.items() if 0 <= getattr(config, name) < count)
         return next(limits, None)
 
 
-class Reuse:
-    """Tells the errors that may come of calling the function twice in one process, as a second
-    `set_start_method` does: those that no new process has raised."""
+class ReuseDetector:
+    """Detects errors that may come from calling the function twice in one process, as with a
+    second `set_start_method`. An error is suspect if no new process has ever raised it."""
 
     def __init__(self) -> None:
         self._raised_when_new: set[tuple[str, ...]] = set()
 
     def may_explain(self, failure: Failure, was_reused: bool) -> bool:
-        # Its type and its stack. The message may hold a step or a time.
+        # Compare the type and the stack, since the message may hold a step or a time.
         kind = failure.message.partition(":")[0]
         signature = (kind, *re.findall(r'^ *File ".*", line \d+', failure.trace, re.MULTILINE))
         if not was_reused:

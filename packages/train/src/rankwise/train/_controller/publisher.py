@@ -1,35 +1,35 @@
-"""Making complete rounds known: in the logs, as checkpoints, and on screen."""
+"""Publishes each complete round: logs its metrics, commits its checkpoint and shows progress."""
 
 import collections
 import time
 from typing import Any
 
 from rankwise.comm.runtime.failures import name_ranks
+from rankwise.train._controller.progress import Progress
+from rankwise.train._controller.rounds import Round, shard_ranks, why_unpublishable
+from rankwise.train._controller.run_folder import RunFolder
 from rankwise.train._errors import logger
-from rankwise.train._executor.rounds import Round, flaw, holders
-from rankwise.train._progress import Progress
 from rankwise.train._storage import transfer
 from rankwise.train._storage.checkpoint import METADATA, Checkpoint, checkpoint_at
 from rankwise.train._storage.manifest import Manifest
-from rankwise.train._storage.run_folder import RunFolder
 
 
 class Publisher:
-    """For one attempt."""
+    """Lives for one attempt."""
 
     def __init__(self, run: RunFolder, progress: Progress, world_size: int) -> None:
         self._run, self._progress = run, progress
         resumed = run.published[-1].manifest if run.published else None
-        self._holders: set[int] | None = None
+        self._shard_ranks: set[int] | None = None
         if resumed and resumed.world_size == world_size:
-            self._holders = set(resumed.shard_ranks)
+            self._shard_ranks = set(resumed.shard_ranks)
         self.checkpointed_round = -1
 
     def publish(self, round_: Round) -> tuple[list[dict[str, Any]], Checkpoint | None]:
         """Returns the metrics by rank, and the checkpoint."""
         metrics = [report.metrics if report else {} for report in round_.reports]
         if round_.reports[0] is not None:
-            self._run.log(round_.number, metrics[0])
+            self._run.logs.add(round_.number, metrics[0])
             self._progress.update(metrics[0], round=round_.number)
         checkpoint = self._publish_checkpoint(round_, metrics[0]) if round_.shards else None
         return metrics, checkpoint
@@ -43,14 +43,14 @@ class Publisher:
             return None
         sizes = collections.defaultdict(list)
         for shard in shards.values():
-            for name in shard.files.keys() - {METADATA}:  # users may change that later
+            for name in shard.files.keys() - {METADATA}:  # users may edit it after publishing
                 sizes[name].append(shard.files[name])
         with transfer.saving_to(folder):
             found = folder.files()
         problems = (
             f"{name} did not arrive whole" for name in sizes if found.get(name) not in sizes[name]
         )
-        if problem := flaw(round_, self._holders) or next(problems, None):
+        if problem := why_unpublishable(round_, self._shard_ranks) or next(problems, None):
             logger.warning("%s is kept, but not published as a checkpoint: %s", folder, problem)
             for shard in shards.values():
                 self._run.keep(self._run.location / shard.folder)
@@ -63,17 +63,11 @@ class Publisher:
                 shared[0],
             )
         files = {name: found[name] for name in sorted(sizes)}
-        self._holders, size = holders(shards), len(round_.reports)
-        modes = dict(
-            sorted(
-                each
-                for shard in shards.values()
-                for each in shard.modes.items()
-                if each[0] != METADATA
-            )
-        )
+        self._shard_ranks, size = shard_ranks(shards), len(round_.reports)
+        modes = dict(sorted(item for shard in shards.values() for item in shard.modes.items()))
+        modes.pop(METADATA, None)
         manifest = Manifest(
-            round_.number, time.time(), size, metrics, files, sorted(self._holders), modes
+            round_.number, time.time(), size, metrics, files, sorted(self._shard_ranks), modes
         )
         self._run.publish(folder, manifest)
         self.checkpointed_round = round_.number

@@ -1,4 +1,4 @@
-"""The trainer that users make."""
+"""DataParallelTrainer, whose `fit` sets up a run and hands it to the controller."""
 
 import contextlib
 import functools
@@ -11,21 +11,21 @@ from typing import Any
 from rankwise.train._backends.backend import BackendConfig
 from rankwise.train._config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 from rankwise.train._controller.controller import CLOSING_SECONDS, Controller, RunContext
-from rankwise.train._controller.interrupts import Interrupts
+from rankwise.train._controller.interrupts import DeferredInterrupts
+from rankwise.train._controller.progress import Progress
+from rankwise.train._controller.run_folder import RunFolder
+from rankwise.train._controller.worker_group import TrainingGroup
 from rankwise.train._data.shards import check_datasets, is_ray_dataset
 from rankwise.train._errors import StorageAccessError, logger
-from rankwise.train._executor.training_group import TrainingGroup
-from rankwise.train._progress import Progress
 from rankwise.train._result import Result
 from rankwise.train._storage.checkpoint import Checkpoint
 from rankwise.train._storage.location import Location
-from rankwise.train._storage.run_folder import RunFolder
 
 DEFAULT_STORAGE = "~/rankwise_results"
 
 
 class DataParallelTrainer:
-    """Runs one function on every worker. It takes no argument, or else `train_loop_config`."""
+    """Runs a function on every worker. The function takes `train_loop_config`, or nothing."""
 
     def __init__(
         self,
@@ -70,26 +70,26 @@ class DataParallelTrainer:
                 f"cannot find {path} ({error}); if the working directory was deleted, give "
                 "storage_path in full"
             ) from error
-        keeping = config.checkpoint_config or CheckpointConfig()
+        retention = config.checkpoint_config or CheckpointConfig()
         failures = config.failure_config or FailureConfig()
-        with Interrupts() as interrupts, contextlib.ExitStack() as owned:
+        with DeferredInterrupts() as interrupts, contextlib.ExitStack() as owned:
 
             def close(part: RunFolder | Progress | TrainingGroup) -> None:
-                with interrupts.patience(CLOSING_SECONDS):
+                with interrupts.max_delay(CLOSING_SECONDS):
                     part.close()
 
-            owned.callback(close, run := RunFolder(storage / name, keeping, self._resume_from))
+            owned.callback(close, run := RunFolder(storage / name, retention, self._resume_from))
             owned.callback(close, progress := Progress(name))
             interrupts.check()
-            roster = TrainingGroup(context.scaling_config, context.backend_config, failures)
-            owned.callback(close, roster)
+            group = TrainingGroup(context.scaling_config, context.backend_config, failures)
+            owned.callback(close, group)
             progress.note(f"saving to {run.location}")
             values = Controller(
-                self._function, self._datasets, context, roster, run, progress, interrupts
+                self._function, self._datasets, context, group, run, progress, interrupts
             ).run()
-        metric = keeping.checkpoint_score_attribute
-        score = (metric, keeping.checkpoint_score_order) if metric else None
-        return Result._of(run.location, run.entries, run.published, score, values)
+        metric = retention.checkpoint_score_attribute
+        score = (metric, retention.checkpoint_score_order) if metric else None
+        return Result._of(run.location, run.logs.entries, run.published, score, values)
 
 
 def _with_config(function: Callable[..., Any], config: Any) -> Callable[[], Any]:

@@ -12,15 +12,15 @@ import torch
 from torch.utils.data import Sampler
 
 
-class Source(NamedTuple):
+class RandomSource(NamedTuple):
     get_state: Callable[[], Any]  # in a form that can be compared and sent
     set_state: Callable[[Any], object]
     seed: Callable[[int], object] | None = None
     initial_seed: Callable[[], int] | None = None
 
 
-def _of_torch(generator: torch.Generator) -> Source:
-    return Source(
+def _of_torch(generator: torch.Generator) -> RandomSource:
+    return RandomSource(
         lambda: generator.get_state().numpy().tobytes(),
         lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
         generator.manual_seed,
@@ -28,31 +28,31 @@ def _of_torch(generator: torch.Generator) -> Source:
     )
 
 
-def _of_numpy(generator: Any) -> Source:
+def _of_numpy(generator: Any) -> RandomSource:
     """A RandomState, or the module that stands for the global one."""
-    return Source(
+    return RandomSource(
         lambda: pickle.dumps(generator.get_state(legacy=False)),
         lambda state: generator.set_state(pickle.loads(state)),
         lambda seed: generator.seed(seed % 2**32),
     )
 
 
-def _of_numpy_bits(bits: numpy.random.BitGenerator) -> Source:
-    return Source(
+def _of_numpy_bits(bits: numpy.random.BitGenerator) -> RandomSource:
+    return RandomSource(
         lambda: pickle.dumps(bits.state), lambda state: setattr(bits, "state", pickle.loads(state))
     )
 
 
-def _of_python(generator: Any) -> Source:
-    return Source(generator.getstate, generator.setstate, generator.seed)
+def _of_python(generator: Any) -> RandomSource:
+    return RandomSource(generator.getstate, generator.setstate, generator.seed)
 
 
-def global_sources() -> list[Source]:
+def global_sources() -> list[RandomSource]:
     return [_of_torch(torch.default_generator), _of_numpy(numpy.random), _of_python(random)]
 
 
 def samplers_in(sampler: object) -> list[Any]:
-    """It, and those that it wraps."""
+    """The sampler, and all samplers that it wraps."""
     found = [sampler]
     for each in found:
         for name, value in getattr(each, "__dict__", {}).items():
@@ -62,8 +62,8 @@ def samplers_in(sampler: object) -> list[Any]:
     return found
 
 
-def own_sources(sampler: object) -> list[Source]:
-    """The generators that it keeps as attributes."""
+def own_sources(sampler: object) -> list[RandomSource]:
+    """The generators that the sampler, or any that it wraps, keeps as attributes."""
     values = (v for each in samplers_in(sampler) for v in getattr(each, "__dict__", {}).values())
     sources = []
     for value in {id(each): each for each in values}.values():
@@ -82,20 +82,20 @@ def _mix(*values: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=7).digest())
 
 
-def _seed_of(source: Source) -> int:
+def _seed_of(source: RandomSource) -> int:
     return source.initial_seed() if source.initial_seed else _mix(source.get_state())
 
 
-# A worker imports this before any of the user's code runs.
+# The seeds that no user set: a worker imports this module before any user code runs.
 _UNSEEDED = frozenset(map(_seed_of, global_sources()))
 
 
-def users_seed(source: Source) -> int:
-    """0 if the user gave none, so that an epoch's order is the same after a restart."""
+def users_seed(source: RandomSource) -> int:
+    """The user's seed, or 0 if none was set, so that an epoch's order survives a restart."""
     return 0 if (seed := _seed_of(source)) in _UNSEEDED else seed
 
 
-def state_for(source: Source, seed: int, epoch: int) -> Any:
+def state_for(source: RandomSource, seed: int, epoch: int) -> Any:
     assert source.seed is not None
     own = source.get_state()
     source.seed(_mix(seed, epoch))
@@ -104,10 +104,10 @@ def state_for(source: Source, seed: int, epoch: int) -> Any:
     return state
 
 
-class SharedDraws:
+class SharedRandomState:
     """States that all ranks' samplers draw from, whatever else each rank draws in between."""
 
-    def __init__(self, sources: Sequence[Source], states: Sequence[Any]) -> None:
+    def __init__(self, sources: Sequence[RandomSource], states: Sequence[Any]) -> None:
         self._sources, self._states = sources, states
 
     @contextlib.contextmanager

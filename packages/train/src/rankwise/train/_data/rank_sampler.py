@@ -1,4 +1,4 @@
-"""One rank's part of whatever a user's sampler gives."""
+"""Wraps any sampler so that it yields only one rank's part."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ from rankwise.train._worker import session
 T = TypeVar("T")
 
 _FIXED = frozenset({SequentialSampler, BatchSampler, list, tuple, range})
-_TORCHS = _FIXED | {RandomSampler, SubsetRandomSampler, WeightedRandomSampler}
+_BUILT_IN = _FIXED | {RandomSampler, SubsetRandomSampler, WeightedRandomSampler}
 # Torch's own samplers keep no position, so reading far ahead in them changes nothing.
 _READ_AHEAD = 1024
 
@@ -27,17 +27,17 @@ _READ_AHEAD = 1024
 def every_nth(items: Iterable[T], rank: int, world_size: int) -> Iterator[T]:
     """The first few items repeat at the end, so that all ranks get equally many."""
     rest = iter(items)
-    first = turn = list(itertools.islice(rest, world_size))
-    while turn:
-        yield turn[rank] if rank < len(turn) else first[(rank - len(turn)) % len(first)]
-        turn = list(itertools.islice(rest, world_size))
+    first = row = list(itertools.islice(rest, world_size))
+    while row:
+        yield row[rank] if rank < len(row) else first[(rank - len(row)) % len(first)]
+        row = list(itertools.islice(rest, world_size))
 
 
 class RankSampler(DistributedSampler[Any]):
-    """Every rank runs the sampler on rank 0's random state, and keeps its own turns.
+    """Every rank runs the sampler on rank 0's random state, and keeps every n-th item.
 
     After `set_epoch`, the order depends only on rank 0's seed and the epoch, so a resumed run
-    finds it again. It is a DistributedSampler because scripts check that before they call it.
+    repeats it. This subclasses DistributedSampler since scripts check for that before `set_epoch`.
     """
 
     def __init__(
@@ -52,8 +52,8 @@ class RankSampler(DistributedSampler[Any]):
         kinds = {type(each) for each in samplers}
         self.rank, self.num_replicas, self.epoch = rank, world_size, 0
         self._is_random, self._has_epoch = not kinds <= _FIXED, False
-        self._chunk = world_size * (_READ_AHEAD if kinds <= _TORCHS else items_per_step)
-        self._is_torchs = kinds <= _TORCHS
+        self._chunk = world_size * (_READ_AHEAD if kinds <= _BUILT_IN else items_per_step)
+        self._is_torchs = kinds <= _BUILT_IN  # no sampler class is the user's own
         # Tells loaders apart, in case some rank has one that the others lack.
         self._topic = (dataset_size, *(type(each).__name__ for each in samplers))
         self._agreed_in: session.Session | None = None
@@ -82,7 +82,7 @@ class RankSampler(DistributedSampler[Any]):
             outermost[0].set_epoch(epoch)
 
     def __getattr__(self, name: str) -> Any:
-        """Such as a weighted sampler's `weights`, or a stateful one's `state_dict`."""
+        """Forwards to the wrapped sampler, for attributes such as `weights` or `state_dict`."""
         if name == "_sampler" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self._sampler, name)
@@ -95,44 +95,45 @@ class RankSampler(DistributedSampler[Any]):
             setattr(self._sampler, name, value)
 
     def _all_items(self) -> Iterator[Any]:
-        draws = self._draws()
-        with draws.swapped_in():
+        state = self._shared_state()
+        with state.swapped_in():
             # A batch sampler may use one list over and over.
             items = (each[:] if type(each) is list else each for each in self._sampler)
         while True:
-            with draws.swapped_in():
+            with state.swapped_in():
                 chunk = list(itertools.islice(items, self._chunk))
             yield from chunk
             if len(chunk) < self._chunk:
                 return
 
-    def _reseeded(self) -> list[randomness.Source]:
-        """Under `set_epoch`. A user's own kind of sampler is left to seed its own generators."""
+    def _reseeded(self) -> list[randomness.RandomSource]:
+        """The generators that `set_epoch` reseeds. A user's sampler class must seed its own."""
         if self._is_torchs:
             return [randomness.global_sources()[0], *randomness.own_sources(self._sampler)]
         return randomness.global_sources()
 
-    def _draws(self) -> randomness.SharedDraws:
+    def _shared_state(self) -> randomness.SharedRandomState:
         if not self._is_random:
-            return randomness.SharedDraws([], [])
+            return randomness.SharedRandomState([], [])
         sources = self._reseeded()
         if self._has_epoch:
             if self._agreed_in is not session.current():
-                self._seeds, self._agreed_in = self._agree("seeds", self._seeds), session.current()
+                self._seeds = self._broadcast("seeds", self._seeds)
+                self._agreed_in = session.current()
             pairs = zip(sources, self._seeds, strict=False)
             offset = vars(self).get("seed", 0)  # a script may set it, as on a DistributedSampler
             states = [
                 randomness.state_for(each, seed + offset, int(self.epoch)) for each, seed in pairs
             ]
-            return randomness.SharedDraws(sources[: len(states)], states)
+            return randomness.SharedRandomState(sources[: len(states)], states)
         if not self._is_torchs:
             sources += randomness.own_sources(self._sampler)
-        states = self._agree("states", [source.get_state() for source in sources])
-        return randomness.SharedDraws(sources, states)
+        states = self._broadcast("states", [source.get_state() for source in sources])
+        return randomness.SharedRandomState(sources, states)
 
-    def _agree(self, kind: str, own: list[Any]) -> list[Any]:
+    def _broadcast(self, kind: str, own: list[Any]) -> list[Any]:
         running = session.current()
         if self.num_replicas > 1:
-            own = running.agreements.agree((self._topic, kind, len(own)), own)
-            running.check_wanted()
+            own = running.broadcaster.broadcast((self._topic, kind, len(own)), own)
+            running.raise_if_stopped()
         return own

@@ -6,6 +6,7 @@ from typing import Any
 import numpy
 
 from rankwise.train._worker import session
+from rankwise.train._worker.api import get_context
 
 
 class ResumableSampler:
@@ -29,21 +30,21 @@ class ResumableSampler:
         """`batch_size` is for one rank. `rank` and `world_size` default to the worker's."""
         self._size = dataset if isinstance(dataset, int) else len(dataset)
         self._batch_size, self._shuffle, self._seed = batch_size, shuffle, seed
-        self._rank = session.current().seat.ranks.world_rank if rank is None else rank
-        self._world_size = session.current().seat.world_size if world_size is None else world_size
+        self._rank = get_context().get_world_rank() if rank is None else rank
+        self._world_size = get_context().get_world_size() if world_size is None else world_size
         if batch_size < 1 or not 0 <= self._rank < self._world_size <= self._size:
             raise ValueError(
                 f"rank {self._rank} of {self._world_size} can't take batches of {batch_size} "
                 f"from {self._size} samples"
             )
         # An elastic run may grow just before an epoch's last step.
-        self._most_ranks = world_size or session.current().seat.max_world_size
+        self._most_ranks = world_size or session.current().assignment.max_world_size
         self.epoch = 0
-        self._position = 0  # the samples that finished steps have covered
-        self._handed_out = 0  # steps that are not finished, since a loader reads ahead
+        self._position = 0  # how many of the epoch's samples the finished steps cover
+        self._handed_out = 0  # steps yielded but not finished, since a loader reads ahead
 
     def _step_end(self, start: int) -> int:
-        """The last step of an epoch takes along a rest that would leave some rank with nothing."""
+        """A remainder too small to give every rank a sample joins the epoch's last step."""
         end = start + self._batch_size * self._world_size
         return self._size if self._size - end < self._most_ranks else end
 

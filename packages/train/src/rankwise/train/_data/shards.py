@@ -1,4 +1,4 @@
-"""Cutting a trainer's `datasets` into one shard for each rank."""
+"""Splits a trainer's `datasets` into one shard for each rank."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 
 class DatasetShard(Subset[Any]):
-    """Its type tells `prepare_data_loader` not to share it out again."""
+    """Its type tells `prepare_data_loader` not to shard it again."""
 
 
 def is_ray_dataset(dataset: object) -> bool:

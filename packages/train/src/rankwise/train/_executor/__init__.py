@@ -1,1 +1,1 @@
-"""Keeping a ranked group of workers, and running one function on it."""
+"""The public BackendExecutor. Users' pickles name this path, so it must not move."""

@@ -1,4 +1,4 @@
-"""Training by hand, with no recovery: the layer under the trainers."""
+"""Runs training functions one call at a time, with no controller and so no recovery."""
 
 import contextlib
 import os
@@ -6,25 +6,24 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from rankwise.comm import WorkerDiedError, WorkerGroup
+from rankwise.comm import WorkerGroup
 from rankwise.comm.runtime.failures import name_ranks
 from rankwise.train._backends.backend import BackendConfig
 from rankwise.train._config import FailureConfig, ScalingConfig
+from rankwise.train._controller.attempt import Attempt
+from rankwise.train._controller.worker_group import TrainingGroup
 from rankwise.train._errors import (
     InactiveWorkerGroupError,
     TrainBackendError,
     TrainingFailedError,
     TrainingWorkerError,
+    deaths_as_worker_errors,
     storage_errors,
 )
-from rankwise.train._executor.attempt import Attempt
-from rankwise.train._executor.training_group import TrainingGroup
-from rankwise.train._progress import print_line
-from rankwise.train._protocol import Reported, Task
-from rankwise.train._storage.catalogue import mark_as_run
 from rankwise.train._storage.checkpoint import Checkpoint, checkpoint_at
 from rankwise.train._storage.location import Location
-from rankwise.train._storage.manifest import UNFINISHED
+from rankwise.train._storage.manifest import UNFINISHED, mark_as_run
+from rankwise.train._worker.protocol import Reported, TrainTask
 
 
 class Report(NamedTuple):
@@ -33,7 +32,7 @@ class Report(NamedTuple):
 
 
 class BackendExecutor:
-    """Further keywords are ScalingConfig's. Reported checkpoints go to `storage_path`, or else to
+    """Extra keywords go to ScalingConfig. Reported checkpoints go to `storage_path`, or else to
     a temporary folder that lasts until `shutdown`."""
 
     def __init__(
@@ -50,32 +49,32 @@ class BackendExecutor:
             num_workers=num_workers, resources_per_worker=resources_per_worker, **scaling
         )
         self._owned = contextlib.ExitStack()
-        self._roster: TrainingGroup | None = None
+        self._group: TrainingGroup | None = None
         self._attempt: Attempt | None = None
         self._failure: TrainingFailedError | None = None
         self._is_paused = False
 
     def start(self, initialization_hook: Callable[[], object] | None = None) -> None:
         """Starts the workers, runs the hook on each, and starts the backend."""
-        if self._roster is not None:
+        if self._group is not None:
             raise TrainBackendError("the executor has started already; call shutdown() first")
         with contextlib.ExitStack() as owned:
             path = self._storage_path or owned.enter_context(tempfile.TemporaryDirectory())
             self._storage = Location.of(path)
             with storage_errors(f"write to {self._storage}", "choose another storage_path"):
                 mark_as_run(self._storage)
-            roster = TrainingGroup(self._scaling, self._backend_config, FailureConfig())
-            owned.callback(roster.close)
+            group = TrainingGroup(self._scaling, self._backend_config, FailureConfig())
+            owned.callback(group.close)
             with deaths_as_worker_errors():
-                roster.assemble(initialization_hook)
-            self._roster, self._hook, self._owned = roster, initialization_hook, owned.pop_all()
+                group.assemble(initialization_hook)
+            self._group, self._hook, self._owned = group, initialization_hook, owned.pop_all()
 
     @property
     def worker_group(self) -> WorkerGroup:
-        return self._active().group
+        return self._active().worker_group
 
     def start_training(self, train_func: Callable[[], Any]) -> None:
-        roster = self._active()
+        group = self._active()
         if self._attempt is not None:
             if self._failure is None:
                 raise TrainBackendError("training has begun already; call finish_training() first")
@@ -84,33 +83,33 @@ class BackendExecutor:
                     f"{name_ranks(sorted(stuck))} died, or did not leave the failed training "
                     "function; call shutdown() and start()"
                 )
-            self._forget_attempt()
+            self._drop_attempt()
             # Stopping the ranks broke their communicators.
-            roster.dismiss([] if roster.backend.supports_warm_restart else list(roster.members))
-            roster.restart_backend()
-            roster.assemble(self._hook)
-        self._attempt = Attempt(roster, FailureConfig(), 0, print_line)
-        task = Task(train_func, self._backend_config.train_func_context, self._storage)
+            group.dismiss([] if group.backend.supports_warm_restart else list(group.members))
+            group.restart_backend()
+            group.assemble(self._hook)
+        self._attempt = Attempt(group, FailureConfig(), 0)
+        task = TrainTask(train_func, self._backend_config.train_func_context, self._storage)
         try:
-            with self._following() as attempt:
-                attempt.begin(task, [{}] * len(roster.members))
+            with self._current_attempt() as attempt:
+                attempt.begin(task, [{}] * len(group.members))
         except BaseException:
             if self._failure is None:
-                self._forget_attempt()
+                self._drop_attempt()
             raise
 
     def get_next_results(self) -> list[Report | None] | None:
         """The next round by rank, with None for a rank that has returned. None once all have."""
-        with self._following() as attempt:
+        with self._current_attempt() as attempt:
             if self._is_paused:
                 raise TrainBackendError("reporting is paused; call finish_training()")
             while (round_ := attempt.rounds.take()) is None:
                 if attempt.rounds.is_over:
                     return None
                 self._listen(attempt)
-        return [report and self._presented(report) for report in round_.reports]
+        return [report and self._public_report(report) for report in round_.reports]
 
-    def _presented(self, report: Reported) -> Report:
+    def _public_report(self, report: Reported) -> Report:
         if report.shard is None or report.shard.has_failed:
             return Report(report.metrics, None)
         folder = self._storage / report.shard.folder
@@ -119,31 +118,31 @@ class BackendExecutor:
 
     def pause_reporting(self) -> None:
         """Drops this training's further reports."""
-        with self._following():
+        with self._current_attempt():
             self._is_paused = True
 
     def finish_training(self) -> list[Any]:
         """Waits for the function's return values, by rank. Unread reports are dropped."""
-        with self._following() as attempt:
+        with self._current_attempt() as attempt:
             while not attempt.rounds.is_over:
                 if attempt.rounds.take() is None:
                     self._listen(attempt)
-        self._forget_attempt()
+        self._drop_attempt()
         return attempt.return_values()
 
     def shutdown(self) -> None:
-        """Can be repeated."""
-        if self._attempt is not None and self._roster is not None:
+        """Stops the workers. Calling it again is harmless."""
+        if self._attempt is not None and self._group is not None:
             self._attempt.stop()
-            self._roster.forget(self._attempt.lost | self._attempt.stuck)
-        self._forget_attempt()
-        self._roster = None
+            self._group.kill_unusable(self._attempt.lost | self._attempt.stuck)
+        self._drop_attempt()
+        self._group = None
         self._owned.close()
 
     def _active(self) -> TrainingGroup:
-        if self._roster is None:
+        if self._group is None:
             raise InactiveWorkerGroupError("the executor has no workers; call start() first")
-        return self._roster
+        return self._group
 
     def _listen(self, attempt: Attempt) -> None:
         if self._failure is not None:
@@ -153,7 +152,7 @@ class BackendExecutor:
             raise TrainingWorkerError(f"{name_ranks(sorted(attempt.preempted))} got SIGTERM")
 
     @contextlib.contextmanager
-    def _following(self) -> Iterator[Attempt]:
+    def _current_attempt(self) -> Iterator[Attempt]:
         self._active()
         if self._attempt is None:
             raise TrainBackendError("training has not begun; call start_training() first")
@@ -165,15 +164,7 @@ class BackendExecutor:
             self._attempt.stop()
             raise
 
-    def _forget_attempt(self) -> None:
+    def _drop_attempt(self) -> None:
         if self._attempt is not None:
             self._attempt.close()
         self._attempt, self._failure, self._is_paused = None, None, False
-
-
-@contextlib.contextmanager
-def deaths_as_worker_errors() -> Iterator[None]:
-    try:
-        yield
-    except WorkerDiedError as death:
-        raise TrainingWorkerError(str(death), {death.rank: death}) from death

@@ -1,4 +1,4 @@
-"""A checkpoint, as users hold it."""
+"""The public Checkpoint: a reference to a folder of files in any storage."""
 
 import contextlib
 import json
@@ -41,7 +41,7 @@ class Checkpoint:
     def to_directory(self, path: str | os.PathLike[str] | None = None) -> str:
         """Copies the files to a local folder, by default a new one, and returns its path."""
         self._check_exists()
-        folder = temporary_folder() if path is None else str(Path(path))
+        folder = _temporary_folder() if path is None else str(Path(path))
         target = Location.of(os.path.abspath(folder), LocalFileSystem())
         remedy = "make room there, or choose another folder (TMPDIR sets the default)"
         try:
@@ -102,7 +102,7 @@ class Checkpoint:
         return f"Checkpoint({str(self._location)!r})"
 
 
-def temporary_folder() -> str:
+def _temporary_folder() -> str:
     with storage_errors("make a temporary folder", "set TMPDIR to a folder that has room"):
         return tempfile.mkdtemp(prefix="checkpoint-")
 

@@ -1,4 +1,4 @@
-"""Finding the fsspec file system for a path, and what kind of storage it is."""
+"""Finds the fsspec file system for a path, and tells whether it can rename files."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""A run's metrics as JSON Lines: `metrics.jsonl`, and the parts that it does not hold yet."""
+"""Reads a run's metrics: `metrics.jsonl`, and the part files with lines that it still lacks."""
 
 import json
 import os
@@ -10,10 +10,10 @@ from rankwise.train._storage.location import Location
 METRICS = "metrics.jsonl"
 PARTS = "metrics-parts"
 
-Entry = dict[str, Any]  # its keys are round, time and metrics
+HistoryEntry = dict[str, Any]  # its keys are round, time and metrics
 
 
-def read_history(run: Location) -> list[Entry]:
+def read_history(run: Location) -> list[HistoryEntry]:
     # The parts first: a live run deletes them only after the main file has taken them in.
     parts = [run / PARTS / each.name for each in (run / PARTS).children()]
     later = [entry for part in parts if part.name.endswith(".jsonl") for entry in _read(part)]
@@ -24,12 +24,12 @@ def read_history(run: Location) -> list[Entry]:
     return [newest[round_] for round_ in sorted(newest)]
 
 
-def _time_of(entry: Entry) -> float:
+def _time_of(entry: HistoryEntry) -> float:
     time = entry.get("time")
     return time if isinstance(time, int | float) else 0
 
 
-def _read(file: Location) -> list[Entry]:
+def _read(file: Location) -> list[HistoryEntry]:
     if not (os.path.isfile(file.path) if file.is_local else file.exists()):
         return []
     try:
@@ -42,6 +42,6 @@ def _read(file: Location) -> list[Entry]:
             entry = json.loads(line)
             entries.append({**entry, "round": int(entry["round"]), "metrics": {**entry["metrics"]}})
         except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
-            if line.strip():  # as a kill in mid-write leaves it
-                logger.warning("line %d of %s is no report, and is left out", number, file)
+            if line.strip():  # a kill in mid-write leaves a partial line
+                logger.warning("line %d of %s is not a report, and is left out", number, file)
     return entries

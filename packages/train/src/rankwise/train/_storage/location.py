@@ -1,7 +1,7 @@
 """A path in any fsspec file system.
 
 Names are literal, so nothing here calls fsspec's `rm`, `copy`, `get` or `put`, which read `*`, `?`
-and `[` as patterns. Nor its `exists`, `isdir` or `find`, which take any error for a missing file.
+and `[` as patterns. Nor `exists`, `isdir` or `find`, which treat any error as a missing file.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from rankwise.train._storage import filesystems
 _BLOCK_BYTES = 4 * 2**20
 
 
-class Child(NamedTuple):
+class FileInfo(NamedTuple):
     name: str
     is_folder: bool
     size: int
@@ -67,40 +67,41 @@ class Location:
         return isinstance(self.filesystem, LocalFileSystem)
 
     @property
-    def _fresh(self) -> Any:
+    def _uncached(self) -> Any:
         """Other processes write here too, so a cached listing is of no use."""
         self.filesystem.invalidate_cache()
         return self.filesystem
 
-    def describe(self) -> Child | None:
+    def describe(self) -> FileInfo | None:
         """None if nothing is here. A link counts as its target."""
         try:
             if self.is_local:
                 status = os.stat(self.path)
-                return Child(self.name, stat.S_ISDIR(status.st_mode), status.st_size)
-            return _child(self._fresh.info(self.path))
+                return FileInfo(self.name, stat.S_ISDIR(status.st_mode), status.st_size)
+            return _file_info(self._uncached.info(self.path))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     def exists(self) -> bool:
         return self.describe() is not None
 
-    def children(self) -> list[Child]:
-        """By name. A folder that is gone has none."""
+    def children(self) -> list[FileInfo]:
+        """The entries of this folder, sorted by name. A missing folder has none."""
         try:
             if self.is_local:
                 return sorted(filter(None, ((self / n).describe() for n in os.listdir(self.path))))
-            entries = self._fresh.ls(self.path, detail=True)
+            entries = self._uncached.ls(self.path, detail=True)
         except (FileNotFoundError, NotADirectoryError):
             return []
         # An object store may list the empty object that stands for the folder itself.
-        return sorted(_child(e) for e in entries if e["name"].strip("/") != self.path.strip("/"))
+        own = self.path.strip("/")
+        return sorted(_file_info(each) for each in entries if each["name"].strip("/") != own)
 
     def folders(self) -> list["Location"]:
         return [self / child.name for child in self.children() if child.is_folder]
 
-    def walk(self) -> Iterator[Child]:
-        """All below, named by relative paths, with each folder before its content."""
+    def walk(self) -> Iterator[FileInfo]:
+        """Everything below this folder, by relative path, with each folder before its content."""
         for child in self.children():
             yield child._replace(name=portable(child.name))
             for inner in (self / child.name).walk() if child.is_folder else ():
@@ -111,10 +112,10 @@ class Location:
         return {each.name: each.size for each in self.walk() if not each.is_folder}
 
     def read(self) -> bytes:
-        return bytes(self._fresh.cat_file(self.path))
+        return bytes(self._uncached.cat_file(self.path))
 
     def write(self, content: bytes) -> None:
-        """Whole or not at all."""
+        """Writes the file atomically."""
         with self._replacement() as path:
             self.filesystem.pipe_file(path, content)
 
@@ -140,7 +141,7 @@ class Location:
                     os.fsync(file.fileno())
                 os.replace(temporary.path, self.path)
             else:
-                self._fresh.mv(temporary.path, self.path)
+                self._uncached.mv(temporary.path, self.path)
         except BaseException:
             with contextlib.suppress(Exception):  # a full disk needs the room back
                 self.filesystem.rm_file(temporary.path)
@@ -155,14 +156,14 @@ class Location:
         can_race = not self.is_local and filesystems.can_rename(self.filesystem)
         for levels_left in reversed(range(self.path.count("/") + 1 if can_race else 1)):
             try:
-                self._fresh.makedirs(self.path, exist_ok=True)
+                self._uncached.makedirs(self.path, exist_ok=True)
                 return
             except Exception:
                 if not levels_left:
                     raise
 
     def set_mode(self, mode: int) -> None:
-        """Where the storage has modes: FAT and many network mounts refuse."""
+        """Sets permission bits where possible: FAT and many network mounts refuse."""
         if self.is_local:
             with contextlib.suppress(OSError):
                 os.chmod(self.path, mode)
@@ -172,7 +173,7 @@ class Location:
             self.filesystem.rm_file(self.path)
 
     def delete_folder(self, last: str = "") -> None:
-        """With all that is in it. The file named `last` goes last. Links aren't followed."""
+        """Deletes recursively, without following links. The file named `last` goes last."""
         if self.is_local and os.path.islink(self.path):
             os.unlink(self.path)
             return
@@ -185,15 +186,15 @@ class Location:
                 self.filesystem.rm_file((self / child.name).path)
         # In an object store, a folder goes with its last file.
         with contextlib.suppress(OSError if not self.is_local else FileNotFoundError):
-            self._fresh.rmdir(self.path)
+            self._uncached.rmdir(self.path)
 
-    def _deletable(self) -> list[Child]:
+    def _deletable(self) -> list[FileInfo]:
         if not (self.is_local and self.exists()):
             return self.children()
         with os.scandir(self.path) as entries:
-            return [Child(e.name, e.is_dir(follow_symlinks=False), 0) for e in entries]
+            return [FileInfo(e.name, e.is_dir(follow_symlinks=False), 0) for e in entries]
 
 
-def _child(info: dict[str, Any]) -> Child:
+def _file_info(info: dict[str, Any]) -> FileInfo:
     name = posixpath.basename(info["name"].rstrip("/"))
-    return Child(name, info["type"] == "directory", info.get("size") or 0)
+    return FileInfo(name, info["type"] == "directory", info.get("size") or 0)

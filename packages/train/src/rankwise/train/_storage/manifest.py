@@ -1,4 +1,4 @@
-"""The file that publishes a checkpoint. `docs/train-storage.md` describes the format."""
+"""The files that mark a run and publish a checkpoint. `docs/train-storage.md` has the format."""
 
 import json
 import os
@@ -8,13 +8,14 @@ from typing import Any
 import msgspec
 
 from rankwise.train._errors import StorageError
-from rankwise.train._metrics import loggable
 from rankwise.train._storage.location import Location, portable
+from rankwise.train._storage.metrics import loggable
 
 VERSION = 1
+RUN_FILE = "rankwise-run.json"
 MANIFEST = "rankwise-manifest.json"
-# In a folder that is being written or deleted. Rankwise clears away no folder that lacks it.
-# It is empty in the first case, and not in the second.
+# Marks a folder that is being written (an empty file) or deleted (not empty). Rankwise cleans up
+# only folders with this marker.
 UNFINISHED = "rankwise-unfinished"
 
 
@@ -29,7 +30,7 @@ class Manifest:
     world_size: int
     metrics: dict[str, Any]
     files: dict[str, int]  # sizes, by relative path
-    shard_ranks: list[int]  # those that gave a file which no other did
+    shard_ranks: list[int]  # the ranks that saved a file that no other rank did
     modes: dict[str, int] = field(default_factory=dict)  # of files and folders; may be left out
 
 
@@ -39,7 +40,7 @@ def write_manifest(folder: Location, manifest: Manifest) -> None:
 
 
 def withdraw(folder: Location) -> None:
-    """Makes a folder no checkpoint, and marks it as being deleted."""
+    """Unpublishes a checkpoint, and marks its folder as being deleted."""
     if folder.is_local and (folder / MANIFEST).exists():  # this works on a full disk too
         os.replace((folder / MANIFEST).path, (folder / UNFINISHED).path)
     elif (folder / MANIFEST).exists():
@@ -79,3 +80,20 @@ def check_version(folder: Location, version: int) -> None:
             f"{folder} has format version {version}, and this release reads up to {VERSION}; "
             "upgrade rankwise-train"
         )
+
+
+def check_run(run: Location) -> None:
+    try:
+        check_version(run, json.loads((run / RUN_FILE).read())["version"])
+    except FileNotFoundError:
+        raise StorageError(f"{run} is not a run folder: it has no {RUN_FILE}") from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise StorageError(f"{run / RUN_FILE} can't be read ({error!r}); restore it") from error
+
+
+def mark_as_run(run: Location) -> None:
+    if (run / RUN_FILE).exists():
+        check_run(run)
+    else:
+        run.make_folder()
+        (run / RUN_FILE).write(json.dumps({"version": VERSION}).encode())

@@ -1,4 +1,4 @@
-"""Which checkpoints are best, and which may go."""
+"""Ranks checkpoints by score, and picks those that `num_to_keep` deletes."""
 
 import bisect
 from collections.abc import Callable, Mapping
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def score_of(metrics: Mapping[str, Any], attribute: str) -> float | None:
-    """Of loggable metrics. None unless it is a number. A slash may lead into nested dicts."""
+    """The number at `attribute` in loggable metrics, or None. Slashes lead into nested dicts."""
     value: Any = metrics.get(attribute)
     if value is None:
         value = metrics
@@ -19,18 +19,18 @@ def score_of(metrics: Mapping[str, Any], attribute: str) -> float | None:
 
 
 class Ranking(Generic[T]):
-    """Checkpoints in order of merit. No score is worst, and among equals the newer is better."""
+    """Checkpoints sorted by score. A missing score is worst, and the newer wins a tie."""
 
     def __init__(self, order: str) -> None:
         self._sign = 1 if order == "max" else -1
-        self._merits: list[tuple[bool, float, int]] = []  # worst first
+        self._keys: list[tuple[bool, float, int]] = []  # worst first
         self._items: dict[int, T] = {}  # by serial number
         self._latest = -1
 
     def add(self, item: T, score: float | None) -> None:
         self._latest += 1
         self._items[self._latest] = item
-        bisect.insort(self._merits, (score is not None, self._sign * (score or 0), self._latest))
+        bisect.insort(self._keys, (score is not None, self._sign * (score or 0), self._latest))
 
     @property
     def oldest_first(self) -> list[T]:
@@ -38,15 +38,15 @@ class Ranking(Generic[T]):
 
     @property
     def best(self) -> T | None:
-        """Of those that have a score."""
-        return self._items[self._merits[-1][2]] if self._merits and self._merits[-1][0] else None
+        """The best checkpoint that has a score."""
+        return self._items[self._keys[-1][2]] if self._keys and self._keys[-1][0] else None
 
     def take_surplus(self, num_to_keep: int | None, is_needed: Callable[[T], bool]) -> list[T]:
         """Removes all but the best `num_to_keep`, the latest, and those that are needed."""
         taken = []
-        for index in reversed(range(len(self._merits) - num_to_keep if num_to_keep else 0)):
-            serial = self._merits[index][2]
+        for index in reversed(range(len(self._keys) - num_to_keep if num_to_keep else 0)):
+            serial = self._keys[index][2]
             if serial != self._latest and not is_needed(self._items[serial]):
-                del self._merits[index]
+                del self._keys[index]
                 taken.append(self._items.pop(serial))
         return taken

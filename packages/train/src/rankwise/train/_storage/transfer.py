@@ -1,4 +1,4 @@
-"""Copying a checkpoint's folder to storage and back, with its empty folders and its modes."""
+"""Copies a checkpoint's folder to storage and back, with its empty folders and its modes."""
 
 import os
 import shutil
@@ -8,20 +8,21 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from rankwise.train._errors import StorageError, storage_errors
+from rankwise.train._storage import manifest
 from rankwise.train._storage.location import Location, portable
-from rankwise.train._storage.manifest import MANIFEST, UNFINISHED, parse_manifest
+from rankwise.train._storage.manifest import MANIFEST, UNFINISHED, Manifest
 
 
-class Contents(NamedTuple):
+class FolderContents(NamedTuple):
     files: dict[str, int]  # sizes, by relative path
     modes: dict[str, int]  # of the files and the folders, each folder before its content
 
 
-def contents_of(folder: str) -> Contents:
-    """What a user gives. A link counts as its target, since the workers' disks may not last."""
+def contents_of(folder: str) -> FolderContents:
+    """Lists a user's folder. Links are followed, since their targets may vanish with the worker."""
     if not os.path.isdir(folder):
         raise NotADirectoryError(f"a checkpoint is a folder, and {folder} is a file")
-    contents = Contents({}, {})
+    contents = FolderContents({}, {})
     for path, status in _below(folder, [os.stat(folder)]):
         name = portable(path[len(folder) :].lstrip("/"))
         # The folder may be an earlier checkpoint, whose manifest must not publish this one.
@@ -51,12 +52,12 @@ def _below(folder: str, above: list[os.stat_result]) -> Iterator[tuple[str, os.s
 def saving_to(folder: Location) -> AbstractContextManager[None]:
     return storage_errors(
         f"save the checkpoint {folder}",
-        "earlier checkpoints are kept: make room or mend the storage, and run it again by its name",
+        "earlier checkpoints are kept: make room or fix the storage, and run it again by its name",
     )
 
 
-def upload(source: Location, contents: Contents, folder: Location) -> None:
-    """Into a folder that other ranks write to, so `finish_folders` must follow."""
+def upload(source: Location, contents: FolderContents, folder: Location) -> None:
+    """Leaves subfolders writable, for other ranks' uploads. `commit` must follow."""
     folder.make_folder()
     (folder / UNFINISHED).write(b"")
     for name, mode in contents.modes.items():
@@ -68,11 +69,13 @@ def upload(source: Location, contents: Contents, folder: Location) -> None:
             (folder / name).set_mode(mode | stat.S_IRWXU)
 
 
-def finish_folders(folder: Location, contents: Contents) -> None:
-    """Gives read-only folders their modes, once nothing more is written to them."""
-    for name, mode in contents.modes.items():
-        if name not in contents.files and ~mode & stat.S_IRWXU:
+def commit(folder: Location, record: Manifest) -> None:
+    """After all ranks' uploads: gives read-only subfolders their modes, and writes the manifest."""
+    for name, mode in record.modes.items():
+        if name not in record.files and ~mode & stat.S_IRWXU:
             (folder / name).set_mode(mode)
+    with saving_to(folder):
+        manifest.write_manifest(folder, record)
 
 
 def download(folder: Location, target: Location) -> None:
@@ -92,11 +95,11 @@ def download(folder: Location, target: Location) -> None:
         (target / name).set_mode(stored.modes[name] & 0o777)
 
 
-def _stored_contents(folder: Location) -> Contents:
-    """Nothing, unless the folder has a manifest. That may come from anyone."""
+def _stored_contents(folder: Location) -> FolderContents:
+    """What the manifest lists, if there is one. It is untrusted, so escaping paths are dropped."""
     try:
-        manifest = parse_manifest(folder)
+        record = manifest.parse_manifest(folder)
     except (FileNotFoundError, StorageError):
-        return Contents({}, {})
-    inside = (name for name in manifest.modes if not {"", ".", ".."} & set(name.split("/")))
-    return Contents(manifest.files, {name: manifest.modes[name] for name in inside})
+        return FolderContents({}, {})
+    inside = (name for name in record.modes if not {"", ".", ".."} & set(name.split("/")))
+    return FolderContents(record.files, {name: record.modes[name] for name in inside})

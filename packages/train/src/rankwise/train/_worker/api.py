@@ -1,4 +1,4 @@
-"""What a training function calls."""
+"""The public calls for a training function: `report`, `get_context` and the like."""
 
 import enum
 from collections.abc import Mapping
@@ -7,10 +7,10 @@ from typing import Any
 
 from rankwise.train._config import check_folder_name
 from rankwise.train._errors import only_warning
-from rankwise.train._metrics import snapshot
-from rankwise.train._protocol import Task
 from rankwise.train._storage.checkpoint import Checkpoint
+from rankwise.train._storage.metrics import snapshot
 from rankwise.train._worker import session
+from rankwise.train._worker.protocol import TrainTask
 
 
 class CheckpointUploadMode(enum.Enum):
@@ -30,10 +30,10 @@ def report(
     """Adds this rank's next report, and waits for no other rank.
 
     The checkpoint's folder may be deleted once this returns. With `sharded=True` the checkpoint
-    is published only if every rank gives a part; by default, earlier rounds show who must.
+    is published only if every rank saves a shard. By default, earlier rounds decide which must.
     """
     running = session.current()
-    running.check_wanted()
+    running.raise_if_stopped()
     if not isinstance(metrics, Mapping):
         raise TypeError(f"metrics must be a dict, not {type(metrics).__name__}")
     if checkpoint is None:
@@ -50,8 +50,8 @@ def report(
             checkpoint._location.delete_folder()
 
 
-def _is_scratch(checkpoint: Checkpoint, task: Task) -> bool:
-    """Whether it is local, and neither holds nor lies in the run or what it resumed from."""
+def _is_scratch(checkpoint: Checkpoint, task: TrainTask) -> bool:
+    """Whether the folder is local, and overlaps neither the run nor the checkpoint resumed from."""
     path = Path("/", checkpoint.path).resolve()
     kept = [Path("/", each.path).resolve() for each in (task.run, task.checkpoint) if each]
     return checkpoint._location.is_local and not any(
@@ -65,8 +65,8 @@ def get_checkpoint() -> Checkpoint | None:
 
 
 def get_dataset_shard(dataset_name: str | None = None) -> Any:
-    """This rank's part of one of the trainer's `datasets`. With one, the name can be left out."""
-    shards = session.current().seat.shards
+    """This rank's part of one of the trainer's `datasets`. A sole dataset needs no name."""
+    shards = session.current().assignment.shards
     if dataset_name is None and len(shards) == 1:
         return next(iter(shards.values()))
     if dataset_name not in shards:
@@ -82,24 +82,24 @@ class TrainContext:
         return self._session.task.run.name
 
     def get_world_size(self) -> int:
-        return self._session.seat.world_size
+        return self._session.assignment.world_size
 
     def get_world_rank(self) -> int:
-        return self._session.seat.ranks.world_rank
+        return self._session.assignment.ranks.world_rank
 
     def get_local_rank(self) -> int:
-        return self._session.seat.ranks.local_rank
+        return self._session.assignment.ranks.local_rank
 
     def get_local_world_size(self) -> int:
-        return self._session.seat.ranks.local_world_size
+        return self._session.assignment.ranks.local_world_size
 
     def get_node_rank(self) -> int:
-        return self._session.seat.ranks.node_rank
+        return self._session.assignment.ranks.node_rank
 
     def is_preempted(self) -> bool:
         """Whether to checkpoint now. Each rank's k-th call gives the same answer."""
-        self._session.check_wanted()
-        return self._session.notice.ask()
+        self._session.raise_if_stopped()
+        return self._session.preemption.is_set()
 
 
 def get_context() -> TrainContext:

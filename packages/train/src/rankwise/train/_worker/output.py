@@ -7,13 +7,13 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO
 
-from rankwise.train._protocol import Printed
+from rankwise.train._worker.protocol import Printed
 
 _LONGEST_LINE = 65_536
 
 
 class _Stream:
-    """It stays in place between attempts, because logging's handlers keep hold of it."""
+    """Replaces stdout or stderr. It stays between attempts, as logging's handlers refer to it."""
 
     def __init__(self, name: str, original: TextIO) -> None:
         self._name, self._original, self._pid = name, original, os.getpid()
@@ -28,10 +28,10 @@ class _Stream:
         with self._lock:
             *lines, partial = (self._partial + text).split("\n")
             if len(partial) > _LONGEST_LINE:
-                lines, partial = [*lines, _as_left(partial)], ""
+                lines, partial = [*lines, _last_redraw(partial)], ""
             self._partial = partial
         for line in lines:
-            post(Printed(_as_left(line), self._name))
+            post(Printed(_last_redraw(line), self._name))
         return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:
@@ -49,7 +49,7 @@ class _Stream:
         return getattr(self._original, name)
 
 
-def _as_left(line: str) -> str:
+def _last_redraw(line: str) -> str:
     """The last state of a line that a progress bar drew over and over."""
     return line.rstrip("\r").rpartition("\r")[2]
 

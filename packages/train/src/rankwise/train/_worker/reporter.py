@@ -1,4 +1,4 @@
-"""A rank's reports, in order: each checkpoint is uploaded, and then the driver hears of it."""
+"""Sends a rank's reports to the driver in order, each after its checkpoint is uploaded."""
 
 import collections
 import contextlib
@@ -10,21 +10,20 @@ from typing import Any
 
 from rankwise.comm.runtime.threads import SerialExecutor
 from rankwise.train._errors import StorageError
-from rankwise.train._protocol import Reported, Seat, Shard, Task
-from rankwise.train._storage import transfer
-from rankwise.train._storage.catalogue import RUN
 from rankwise.train._storage.checkpoint import Checkpoint
-from rankwise.train._worker.backlog import Backlog
+from rankwise.train._storage.manifest import RUN_FILE
+from rankwise.train._storage.transfer import FolderContents, contents_of, saving_to, upload
+from rankwise.train._worker.backpressure import Backpressure
+from rankwise.train._worker.protocol import CheckpointShard, Reported, TrainTask
 
-# Each takes a copy's room on the local disk.
+# Each one keeps a copy of its checkpoint on the local disk.
 _MOST_BACKGROUND_UPLOADS = 2
 
 
 class Reporter:
-    def __init__(
-        self, task: Task, seat: Seat, post: Callable[[Reported], None], backlog: Backlog
-    ) -> None:
-        self._run, self._attempt, self._post, self._backlog = task.run, seat.attempt, post, backlog
+    def __init__(self, task: TrainTask, attempt: str, post: Callable[[Reported], None]) -> None:
+        self._run, self._attempt, self._post = task.run, attempt, post
+        self.backpressure = Backpressure(task.most_checkpoints_ahead)
         self.round = task.first_round
         self._lock = threading.Lock()
         self._background: SerialExecutor | None = None
@@ -34,9 +33,9 @@ class Reporter:
 
     def report_metrics(self, metrics: dict[str, Any]) -> None:
         with self._lock:
-            self._settle(wait=False)
+            self._reap_uploads(wait=False)
             self._give_up_unsaved()
-            self._post_in_turn(Reported(metrics, None))
+            self._post_in_order(Reported(metrics, None))
 
     def report_checkpoint(
         self,
@@ -47,13 +46,13 @@ class Reporter:
         in_background: bool,
     ) -> None:
         with self._lock:
-            self._settle(wait=not in_background)
+            self._reap_uploads(wait=not in_background)
             if self._is_retry(metrics, checkpoint):
                 self._unsaved = None
             else:
                 self._give_up_unsaved()
-                self._backlog.add_checkpoint()
-            shard = Shard(f"{name}_{self.round:06d}_{self._attempt}", {}, sharded)
+                self.backpressure.add_checkpoint()
+            shard = CheckpointShard(f"{name}_{self.round:06d}_{self._attempt}", {}, sharded)
             try:
                 self._save(metrics, checkpoint, shard, in_background)
             except Exception:
@@ -72,9 +71,9 @@ class Reporter:
         rank's later files would be published beside the other ranks' earlier ones."""
         if self._unsaved is not None:
             (_, report), self._unsaved = self._unsaved, None
-            self._post_in_turn(report)
+            self._post_in_order(report)
 
-    def _post_in_turn(self, report: Reported) -> None:
+    def _post_in_order(self, report: Reported) -> None:
         if self._under_way:
             self._in_background(self._post, report)
         else:
@@ -82,31 +81,35 @@ class Reporter:
         self.round += 1
 
     def _save(
-        self, metrics: dict[str, Any], checkpoint: Checkpoint, shard: Shard, in_background: bool
+        self,
+        metrics: dict[str, Any],
+        checkpoint: Checkpoint,
+        shard: CheckpointShard,
+        in_background: bool,
     ) -> None:
         with contextlib.ExitStack() as held:
             source = Checkpoint.from_directory(held.enter_context(checkpoint.as_directory()))
-            contents = transfer.contents_of(source.path)
+            contents = contents_of(source.path)
             if in_background:
                 held.enter_context(self._room)
                 source = Checkpoint.from_directory(held.enter_context(source._local_copy()))
-                contents = transfer.contents_of(source.path)
+                contents = contents_of(source.path)
             report = Reported(metrics, shard._replace(files=contents.files, modes=contents.modes))
             if in_background:
                 self._in_background(self._upload, source, contents, report, held=held.pop_all())
             else:
                 self._upload(source, contents, report)
 
-    def _upload(self, source: Checkpoint, contents: transfer.Contents, report: Reported) -> None:
+    def _upload(self, source: Checkpoint, contents: FolderContents, report: Reported) -> None:
         assert report.shard is not None
         folder = self._run / report.shard.folder
-        with transfer.saving_to(folder):
-            if not (self._run / RUN).exists():
+        with saving_to(folder):
+            if not (self._run / RUN_FILE).exists():
                 raise StorageError(
                     f"this worker can't see {self._run}; on several machines, storage_path must "
                     "be a shared folder or a URL"
                 )
-            transfer.upload(source._location, contents, folder)
+            upload(source._location, contents, folder)
         self._post(report)
 
     def _in_background(
@@ -123,7 +126,7 @@ class Reporter:
         self._background = self._background or SerialExecutor("rankwise-upload")
         self._under_way.append(self._background.submit(run))
 
-    def _settle(self, wait: bool) -> None:
+    def _reap_uploads(self, wait: bool) -> None:
         """Raises a failed upload's error, now and at every later report."""
         while self._under_way and (wait or self._under_way[0].done()):
             self._under_way[0].result()
@@ -132,7 +135,7 @@ class Reporter:
     def finish(self) -> None:
         try:
             self._give_up_unsaved()
-            self._settle(wait=True)
+            self._reap_uploads(wait=True)
         finally:
             if self._background is not None:
                 self._background.stop()

@@ -19,44 +19,41 @@ from rankwise.comm import ClosedError, PeerLostError
 from rankwise.comm.runtime.channels import Peer, encode, open_writer
 from rankwise.comm.runtime.collectives import open_watches
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure, wait_until
-from rankwise.train._data import randomness  # noqa: F401  it notes the seeds that no user set
-from rankwise.train._protocol import Event, Preempted, Raised, Returned, Seat, Status, Task
-from rankwise.train._worker import output
-from rankwise.train._worker.agreements import Agreements
-from rankwise.train._worker.backlog import Backlog
-from rankwise.train._worker.notice import Notice
+from rankwise.train._worker import output, protocol
+from rankwise.train._worker.broadcast import Broadcaster
+from rankwise.train._worker.preemption import PreemptionFlag
 from rankwise.train._worker.reporter import Reporter
 
 
-class Unwind(BaseException):
-    """Ends the training function. It is no Exception, so that `except Exception` lets it by."""
+class TrainingStopped(BaseException):
+    """Ends the training function. A BaseException, so that `except Exception` can't catch it."""
 
 
 class Session:
-    def __init__(self, task: Task, seat: Seat) -> None:
-        self.task, self.seat = task, seat
-        self.notice = Notice()
-        self.agreements = Agreements(seat.ranks.world_rank, self.post)
-        self.backlog = Backlog(task.most_checkpoints_ahead)
-        self.reporter = Reporter(task, seat, self.post, self.backlog)
+    def __init__(self, task: protocol.TrainTask, assignment: protocol.RankAssignment) -> None:
+        self.task, self.assignment = task, assignment
+        rank = assignment.ranks.world_rank
+        self.preemption = PreemptionFlag()
+        self.broadcaster = Broadcaster(rank, self.post)
+        self.reporter = Reporter(task, assignment.attempt, self.post)
         self.is_stopped = self._has_dropped = False
-        self._name = f"rank {seat.ranks.world_rank} (pid {os.getpid()} on {seat.metadata.hostname})"
-        self._events = open_writer(Peer(-1, "the driver"), seat.events)
+        self._name = f"rank {rank} (pid {os.getpid()} on {assignment.metadata.hostname})"
+        self._events = open_writer(Peer(-1, "the driver"), assignment.events)
         self._posting = threading.RLock()
         self.thread = threading.Thread(target=self._run, name="rankwise-train", daemon=True)
 
-    def post(self, event: Event) -> None:
+    def post(self, event: protocol.WorkerEvent) -> None:
         frames = encode(event)
         # If the driver has stopped listening, it has ended this attempt or is about to.
         with self._posting, contextlib.suppress(ClosedError, PeerLostError):
-            # After one is dropped so are the rest, or the driver would count the rounds wrong.
+            # Once an event is dropped, drop all later ones, or the driver would miscount rounds.
             while not self._has_dropped and not self._events.put(frames, PAUSE_SECONDS):
                 self._has_dropped = self.is_stopped
-                self.backlog.note_held()
+                self.reporter.backpressure.note_blocked()
 
-    def check_wanted(self) -> None:
+    def raise_if_stopped(self) -> None:
         if self.is_stopped:
-            raise Unwind
+            raise TrainingStopped
 
     def _run(self) -> None:
         try:
@@ -71,23 +68,24 @@ class Session:
             self._post_failure(error)
 
     def _post_return(self, value: object) -> None:
+        preempted = self.preemption.was_seen
         try:
-            self.post(Returned(value, self.notice.was_given))
+            self.post(protocol.Returned(value, preempted))
         except BaseException as error:  # the other ranks still get to finish
-            self.post(Returned(None, self.notice.was_given, Failure.of(error, self._name)))
+            self.post(protocol.Returned(None, preempted, Failure.of(error, self._name)))
 
     def _post_failure(self, error: BaseException) -> None:
         try:
-            self.post(Raised(Failure.of(error, self._name)))
+            self.post(protocol.Raised(Failure.of(error, self._name)))
         except BaseException:
             self.close()  # so that the driver doesn't wait for this rank
             raise
 
     def stop(self) -> None:
         self.is_stopped = True
-        self.notice.release(None)
-        self.agreements.stop()
-        self.backlog.stop()
+        self.preemption.resume(None)
+        self.broadcaster.stop()
+        self.reporter.backpressure.stop()
         for watch in open_watches():
             watch.abort()
 
@@ -109,23 +107,23 @@ def current() -> Session:
     return _session
 
 
-# The driver calls the rest.
+# The driver calls the functions below.
 
 
-def begin(task: Task, seat: Seat) -> None:
+def begin(task: protocol.TrainTask, assignment: protocol.RankAssignment) -> None:
     global _session
     if _session is not None:
         _session.close()
-    _session = Session(task, seat)
+    _session = Session(task, assignment)
     signal.signal(signal.SIGTERM, _on_sigterm)
     _session.thread.start()
 
 
 def _on_sigterm(*_: object) -> None:
     session = current()
-    if session.thread.is_alive() and os.getpid() == session.seat.metadata.pid:
-        # Not from here: this may have interrupted another write to the channel.
-        _thread.start_new_thread(session.post, (Preempted(),))
+    if session.thread.is_alive() and os.getpid() == session.assignment.metadata.pid:
+        # Post from a new thread: this handler may have interrupted a write to the channel.
+        _thread.start_new_thread(session.post, (protocol.Preempted(),))
     else:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
@@ -135,15 +133,16 @@ def on_session(method: Callable[..., Any], *args: Any) -> Any:
     return _session and method(_session, *args)
 
 
-def status() -> Status:
+def status() -> protocol.TrainStatus:
     frame = _session and sys._current_frames().get(_session.thread.ident or 0)
     if not frame or not current().thread.is_alive():
-        return Status(False, 0.0, "")
+        return protocol.TrainStatus(False, 0.0, "")
     frames = traceback.extract_stack(frame)
-    users = next((i for i, each in enumerate(frames) if each.filename == __file__), -1) + 1
+    first = next((i for i, each in enumerate(frames) if each.filename == __file__), -1) + 1
     waited = max((watch.seconds_waited() for watch in open_watches()), default=0.0)
-    stack = "".join(traceback.format_list(frames[users:])).rstrip()
-    return Status(True, waited, stack, time.process_time(), current().backlog.seconds_since_held())
+    stack = "".join(traceback.format_list(frames[first:])).rstrip()
+    since_blocked = current().reporter.backpressure.seconds_since_blocked()
+    return protocol.TrainStatus(True, waited, stack, time.process_time(), since_blocked)
 
 
 def has_ended(seconds: float) -> bool:

@@ -1,4 +1,5 @@
-"""Each rank's k-th report belongs to round k, which is complete when no more can come."""
+"""Groups reports into rounds. Round k holds each rank's k-th report, and is complete once every
+rank has made that report or has returned."""
 
 import collections
 from collections.abc import Sequence
@@ -6,16 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankwise.comm.runtime.failures import name_ranks
-from rankwise.train._protocol import Reported, Shard
+from rankwise.train._worker.protocol import CheckpointShard, Reported
 
 
 @dataclass(frozen=True)
 class Round:
     number: int
-    reports: list[Reported | None]  # by rank; None from one that had returned
+    reports: list[Reported | None]  # by rank; None for a rank that had returned
 
     @property
-    def shards(self) -> dict[int, Shard]:
+    def shards(self) -> dict[int, CheckpointShard]:
         return {rank: r.shard for rank, r in enumerate(self.reports) if r and r.shard}
 
 
@@ -35,9 +36,6 @@ class Rounds:
             return []
         return [r for r, q in enumerate(self._queues) if not q and r not in self.return_values]
 
-    def values_by_rank(self) -> list[Any]:
-        return [value for _, value in sorted(self.return_values.items())]
-
     def take(self) -> Round | None:
         if not any(self._queues) or self.awaited():
             return None
@@ -49,14 +47,14 @@ class Rounds:
         return len(self.return_values) == len(self._queues) and not any(self._queues)
 
 
-def holders(shards: dict[int, Shard]) -> set[int]:
-    """The ranks with a file that no other gave. Several of them make a checkpoint sharded."""
-    givers = collections.Counter(name for shard in shards.values() for name in shard.files)
-    return {rank for rank, s in shards.items() if any(givers[name] == 1 for name in s.files)}
+def shard_ranks(shards: dict[int, CheckpointShard]) -> set[int]:
+    """The ranks that saved a file that no other rank did. If several, the checkpoint is sharded."""
+    copies = collections.Counter(name for shard in shards.values() for name in shard.files)
+    return {rank for rank, s in shards.items() if any(copies[name] == 1 for name in s.files)}
 
 
-def flaw(round_: Round, previous_holders: set[int] | None) -> str | None:
-    """Why the round's checkpoint must not be published, if it must not."""
+def why_unpublishable(round_: Round, previous_ranks: set[int] | None) -> str | None:
+    """Why the round's checkpoint can't be published, or None if it can."""
     shards = round_.shards
     if len({shard.folder for shard in shards.values()}) > 1:
         return "its ranks gave different checkpoint_dir_names"
@@ -66,9 +64,9 @@ def flaw(round_: Round, previous_holders: set[int] | None) -> str | None:
         needed = range(len(round_.reports))
     elif False in declared:
         pass
-    elif previous_holders is not None:
-        needed = sorted(previous_holders) if len(previous_holders) > 1 else []
-    elif len(holders(shards)) > 1:
+    elif previous_ranks is not None:
+        needed = sorted(previous_ranks) if len(previous_ranks) > 1 else []
+    elif len(shard_ranks(shards)) > 1:
         needed = [rank for rank, report in enumerate(round_.reports) if report is None]
     if missing := [rank for rank in needed if rank not in shards]:
         return f"it has no shard from {name_ranks(missing)} (if it is whole, pass sharded=False)"

@@ -1,4 +1,4 @@
-"""What the driver tells a worker to start an attempt, and the events that come back."""
+"""Messages between the driver and a worker: the start of an attempt, and the worker's events."""
 
 import math
 from collections.abc import Callable, Hashable, Mapping
@@ -15,20 +15,20 @@ from rankwise.train._storage.location import Location
 
 
 @dataclass(frozen=True)
-class Task:
-    """What all ranks share."""
+class TrainTask:
+    """The part of an attempt's setup that is the same for all ranks."""
 
     function: Callable[[], Any]
     context: Callable[[], AbstractContextManager[Any]]
     run: Location
     checkpoint: Checkpoint | None = None
     first_round: int = 0
-    most_checkpoints_ahead: int | None = None  # of the driver, for each rank
+    most_checkpoints_ahead: int | None = None  # how far each rank may be ahead of the driver
 
 
 @dataclass(frozen=True)
-class Seat:
-    """What is particular to one rank, in one attempt."""
+class RankAssignment:
+    """The part of an attempt's setup that is one rank's own."""
 
     ranks: Ranks
     world_size: int
@@ -39,7 +39,7 @@ class Seat:
     shards: dict[str, Any]
 
 
-class Shard(NamedTuple):
+class CheckpointShard(NamedTuple):
     """One rank's uploaded part of a checkpoint."""
 
     folder: str
@@ -51,7 +51,7 @@ class Shard(NamedTuple):
 
 class Reported(NamedTuple):
     metrics: dict[str, Any]
-    shard: Shard | None
+    shard: CheckpointShard | None
 
 
 class Returned(NamedTuple):
@@ -74,22 +74,22 @@ class Preempted(NamedTuple):
 
 
 class Proposed(NamedTuple):
-    """A value that all ranks are to share."""
+    """A rank's value for a broadcast. The driver sends the first for each key to all ranks."""
 
     key: Hashable
     value: Any
 
 
-class Lost(NamedTuple):
-    """The driver's own note that a worker's channel broke."""
+class Disconnected(NamedTuple):
+    """A worker's channel broke. The driver makes this event itself."""
 
 
-Event = Reported | Returned | Raised | Printed | Preempted | Proposed | Lost
+WorkerEvent = Reported | Returned | Raised | Printed | Preempted | Proposed | Disconnected
 
 
-class Status(NamedTuple):
+class TrainStatus(NamedTuple):
     is_running: bool
     seconds_waited: float  # in a Rankwise collective
     stack: str
     cpu_seconds: float = 0.0
-    seconds_since_held: float = math.inf  # by a driver that was busy
+    seconds_since_blocked: float = math.inf  # since a busy driver last blocked this rank

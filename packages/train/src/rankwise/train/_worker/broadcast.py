@@ -1,7 +1,7 @@
-"""Values that all ranks must share, such as a shuffle's seed, with no process group.
+"""Broadcasts a value, such as a shuffle's seed, through the driver, so it needs no process group.
 
-The driver passes on the first proposal that it gets for each. Rank 0 proposes at once, and the
-others only if it stays away, so a value is rank 0's whenever that rank asks for it too.
+The driver relays the first proposal that it gets. Rank 0 proposes at once, and other ranks only if
+rank 0 is late or has returned. So the value is rank 0's whenever rank 0 takes part.
 """
 
 import collections
@@ -12,30 +12,30 @@ from typing import Any, TypeVar
 
 from rankwise.comm.runtime.failures import wait_until
 from rankwise.train._errors import logger
-from rankwise.train._protocol import Proposed
+from rankwise.train._worker.protocol import Proposed
 
 T = TypeVar("T")
 
 _RANK_0_SECONDS = 60.0
 
 
-class Agreements:
+class Broadcaster:
     def __init__(self, rank: int, post: Callable[[Proposed], None]) -> None:
         self._post = post
         self._changed = threading.Condition()
-        self._asked: collections.Counter[Hashable] = collections.Counter()
-        self._agreed: dict[Hashable, Any] = {}
+        self._calls: collections.Counter[Hashable] = collections.Counter()
+        self._chosen: dict[Hashable, Any] = {}
         self._awaits_rank_0 = rank != 0
         self._is_stopped = False
 
-    def agree(self, topic: Hashable, own: T) -> T:
+    def broadcast(self, topic: Hashable, own: T) -> T:
         """Each rank's k-th call for a topic gives the same value."""
         with self._changed:
-            self._asked[topic] += 1
-            key = (topic, self._asked[topic])
+            self._calls[topic] += 1
+            key = (topic, self._calls[topic])
 
         def has_answer() -> bool:
-            return key in self._agreed or self._is_stopped
+            return key in self._chosen or self._is_stopped
 
         if not self._wait(lambda: has_answer() or not self._awaits_rank_0, _RANK_0_SECONDS):
             logger.warning(
@@ -46,20 +46,20 @@ class Agreements:
         if not has_answer():
             self._post(Proposed(key, own))
             self._wait(has_answer, None)
-        value: T = self._agreed.pop(key, own)
+        value: T = self._chosen.pop(key, own)
         return value
 
     def _wait(self, condition: Callable[[], bool], seconds: float | None) -> bool:
         with self._changed:
             return wait_until(functools.partial(self._changed.wait_for, condition), seconds)
 
-    def learn(self, agreed: Proposed | None) -> None:
-        """None says that rank 0 has returned."""
+    def receive(self, chosen: Proposed | None) -> None:
+        """Takes a value from the driver. None means that rank 0 has returned."""
         with self._changed:
-            if agreed is None:
+            if chosen is None:
                 self._awaits_rank_0 = False
             else:
-                self._agreed[agreed.key] = agreed.value
+                self._chosen[chosen.key] = chosen.value
             self._changed.notify_all()
 
     def stop(self) -> None:

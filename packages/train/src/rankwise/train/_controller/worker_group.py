@@ -13,13 +13,12 @@ from rankwise.comm.runtime.workers import (
     current_members,
     unresponsive,
 )
-from rankwise.train import _environment
-from rankwise.train._backends.backend import BackendConfig
-from rankwise.train._config import FailureConfig, ScalingConfig
+from rankwise.train._backends.backend import BackendConfig, call_ranks
+from rankwise.train._config import FailureConfig, ScalingConfig, env_seconds
+from rankwise.train._controller.visible_devices import apply_masks, shared_masks, shared_variables
 from rankwise.train._errors import TrainingFailedError, logger
-from rankwise.train._executor import masks
 
-# Starts that may fail in a row for each slot. A node that dies takes all of its workers along.
+# Failed starts in a row that are allowed per slot, since a dying node fails all its workers.
 _FAILED_STARTS = 3
 
 
@@ -29,14 +28,13 @@ class TrainingGroup(ElasticWorkerGroup):
     ) -> None:
         self.scaling, self.backend_config = scaling, backend_config
         self.backend = backend_config.backend_cls()
-        # SIGINT kills: training recovers from a death, but not from an error in a backend's start.
+        # Let SIGINT kill a worker: training recovers from a death, but not from an error raised
+        # while the backend starts.
         request = dataclasses.replace(
             scaling._request(), timeout=failures.stall_timeout_s, interrupt_kills=True
         )
-        self._shared = masks.shared_variables(
-            request.resources, self.backend.share_cuda_visible_devices
-        )
-        self._warning_seconds = _environment.seconds(
+        self._shared = shared_variables(request.resources, self.backend.share_cuda_visible_devices)
+        self._warning_seconds = env_seconds(
             "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", scaling.start_timeout_s
         )
         self._masks: dict[WorkerHandle, dict[str, str]] = {}
@@ -47,7 +45,7 @@ class TrainingGroup(ElasticWorkerGroup):
             raise TrainingFailedError(str(error)) from None
 
     @property
-    def group(self) -> WorkerGroup:
+    def worker_group(self) -> WorkerGroup:
         return current_members(self)
 
     def assemble(self, hook: Callable[[], object] | None = None) -> None:
@@ -55,7 +53,7 @@ class TrainingGroup(ElasticWorkerGroup):
         while True:
             self._next_warning = Deadline(self._warning_seconds)
             workers = self.await_workers()
-            wanted = masks.shared_masks([worker.metadata for worker in workers], self._shared)
+            wanted = shared_masks([worker.metadata for worker in workers], self._shared)
             # A device's runtime reads its mask once, so only a new process can get another.
             if all(
                 self._masks.get(worker, {}).items() <= own.items()
@@ -65,15 +63,12 @@ class TrainingGroup(ElasticWorkerGroup):
             self.dismiss(list(self.members))
         newcomers = [worker for worker in workers if worker not in self.members.values()]
         self.assign_ranks(workers)
-        applied = [
-            worker.execute_async(masks.apply_masks, own)
-            for worker, own in zip(workers, wanted, strict=True)
-        ]
-        self._masks = dict(zip(workers, gather(applied), strict=True))
+        applied = call_ranks(self.worker_group, apply_masks, [(own,) for own in wanted])
+        self._masks = dict(zip(workers, applied, strict=True))
         if hook is not None:
             gather([worker.execute_async(hook) for worker in newcomers])
         self._backend_is_up = True
-        self.backend.on_start(self.group, self.backend_config)
+        self.backend.on_start(self.worker_group, self.backend_config)
 
     def on_failed_start(self, error: BaseException, earlier_failures: int) -> None:
         is_hopeless = earlier_failures >= _FAILED_STARTS * len(self.slots)
@@ -94,19 +89,19 @@ class TrainingGroup(ElasticWorkerGroup):
         logger.warning("%s; still trying", shortage)
         self._next_warning = Deadline(max(self._warning_seconds, 1.0))
 
-    def tend_spares(self, function: object) -> None:
+    def prepare_spares(self, function: object) -> None:
         """Sends spares the training function, so that they import the modules that it uses."""
         if self._shared:  # an import may start a device's runtime before its mask is set
             self.warm_up_spares(int)
         else:
             self.warm_up_spares(_warm_up, self.backend_config, function)
 
-    def forget(self, ranks: Collection[int]) -> None:
-        """Call before `close`, so that the backend doesn't call ranks that can't answer."""
+    def kill_unusable(self, ranks: Collection[int]) -> None:
+        """Call before `close`, so that the backend's shutdown doesn't wait for these ranks."""
         self.kill(ranks if self.backend.supports_warm_restart or not ranks else list(self.members))
 
     def restart_backend(self) -> None:
-        """Stops it, for `assemble` to start. Ranks that are still stopping it are replaced."""
+        """Stops the backend, for `assemble` to start again. Replaces ranks that hang in this."""
         with contextlib.suppress(WorkerDiedError):  # the ping below finds which died
             self.stop_backend()
         silent = unresponsive(self.members.values())
@@ -115,7 +110,7 @@ class TrainingGroup(ElasticWorkerGroup):
     def stop_backend(self) -> None:
         if self._backend_is_up:
             self._backend_is_up = False
-            self.backend.on_shutdown(self.group, self.backend_config)
+            self.backend.on_shutdown(self.worker_group, self.backend_config)
 
     def close(self) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Users' metrics, in forms that can be sent and logged whatever they hold."""
+"""Converts users' metrics, whatever they hold, into forms that can be sent and logged."""
 
 import dataclasses
 import pickle
@@ -59,7 +59,7 @@ def _walk(value: Any, convert: _Convert, convert_key: _Convert, above: tuple[int
         if isinstance(value, numpy.ndarray | numpy.generic):
             is_numeric = value.dtype.kind in "biuf"
             return value.tolist() if is_numeric else _walk(value.tolist(), *inner)
-        if convert is _json_value and isinstance(value, list | tuple):  # as a named tuple is
+        if convert is _json_value and isinstance(value, list | tuple):  # such as a named tuple
             return [_walk(item, *inner) for item in value]
         if convert is _json_value and dataclasses.is_dataclass(type(value)):
             names = [field.name for field in dataclasses.fields(value)]

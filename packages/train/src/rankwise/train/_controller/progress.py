@@ -1,4 +1,4 @@
-"""Showing a run: a live table on a terminal, and plain lines elsewhere."""
+"""Shows a run's progress: a live table on a terminal, and plain lines elsewhere."""
 
 import contextlib
 import os
@@ -6,8 +6,8 @@ import sys
 import time
 from typing import Any, TextIO
 
-from rankwise.train._metrics import loggable, scalars
-from rankwise.train._protocol import Printed
+from rankwise.train._storage.metrics import loggable, scalars
+from rankwise.train._worker.protocol import Printed
 
 _LINE_SECONDS = 5.0
 _MOST_METRICS = 12
@@ -18,7 +18,7 @@ def print_line(rank: int, printed: Printed) -> None:
 
 
 def _write(stream: TextIO | None, text: str) -> None:
-    """A stream that is closed, full or broken, or lacks a character, is no reason to stop."""
+    """Never fails the run: the stream may be closed, full, broken or unable to encode `text`."""
     if stream is None:
         return
     with contextlib.suppress(OSError, ValueError):
@@ -45,7 +45,7 @@ def _is_terminal(stream: TextIO | None) -> bool:
 class Progress:
     def __init__(self, name: str) -> None:
         self._name, self._start = name, time.monotonic()
-        self._facts: dict[str, object] = {"workers": "starting"}
+        self._status: dict[str, object] = {"workers": "starting"}
         self._metrics: dict[str, Any] = {}
         self._printed_at = -_LINE_SECONDS
         self._is_printed = True
@@ -64,8 +64,8 @@ class Progress:
     def note(self, text: str) -> None:
         _write(sys.stderr, f"[{self._name}] {text}\n")
 
-    def update(self, metrics: dict[str, Any] | None = None, **facts: object) -> None:
-        self._facts = self._facts | facts
+    def update(self, metrics: dict[str, Any] | None = None, **status: object) -> None:
+        self._status = self._status | status
         if metrics is not None:
             self._metrics, self._is_printed = loggable(metrics), False
             if time.monotonic() - self._printed_at >= _LINE_SECONDS:
@@ -79,14 +79,14 @@ class Progress:
         if self._live is None and not self._is_printed:
             self._printed_at, self._is_printed = time.monotonic(), True
             values = " ".join(f"{name}={value}" for name, value in self._rows())
-            self.note(f"round {self._facts['round']}: {values}")
+            self.note(f"round {self._status['round']}: {values}")
 
     def _table(self) -> Any:
         from rich.table import Column, Table
         from rich.text import Text  # so that a name is never read as markup
 
         table = Table(Column(Text(self._name)), f"{time.monotonic() - self._start:.0f} s")
-        for section in (self._facts.items(), self._rows()):
+        for section in (self._status.items(), self._rows()):
             for name, value in section:
                 table.add_row(Text(name), Text(str(value)))
             table.add_section()

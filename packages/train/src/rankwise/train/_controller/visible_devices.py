@@ -1,11 +1,11 @@
-"""Letting the workers of a node see each other's accelerators."""
+"""Sets device masks, such as CUDA_VISIBLE_DEVICES, so that a node's workers share accelerators."""
 
 import os
 from collections.abc import Mapping, Sequence
 
 from rankwise.comm import WorkerMetadata, devices
 from rankwise.comm.runtime.platform import gpu_variable, mask_update
-from rankwise.train import _environment
+from rankwise.train._config import env_flag
 
 _CUDA, _HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 # Each mask's resource, and the variable that turns its sharing on or off.
@@ -21,12 +21,12 @@ def shared_variables(resources: Mapping[str, float], shares_cuda: bool) -> list[
     return [
         variable
         for variable, (resource, switch) in _SHARING.items()
-        if resources.get(resource) and _environment.switch(switch, variable != _CUDA or shares_cuda)
+        if resources.get(resource) and env_flag(switch, variable != _CUDA or shares_cuda)
     ]
 
 
 def shared_masks(workers: Sequence[WorkerMetadata], variables: list[str]) -> list[dict[str, str]]:
-    """For each worker. MIG slices aren't shared: with most drivers, a process can use only one."""
+    """Each worker's masks. MIG slices aren't shared: most drivers let a process use only one."""
     ids = [each for worker in workers for each in worker.accelerator_ids.get("GPU", ())]
     if any(str(each).startswith("MIG-") for each in ids):
         variables = [name for name in variables if name != _CUDA]
@@ -35,7 +35,7 @@ def shared_masks(workers: Sequence[WorkerMetadata], variables: list[str]) -> lis
 
 
 def apply_masks(masks: dict[str, str]) -> dict[str, str]:
-    """Runs in a worker, and returns the masks that concern it."""
+    """Runs in a worker, and returns the masks that it set."""
     own = {
         variable: mask
         for variable, mask in masks.items()
