@@ -31,6 +31,8 @@ from testkit import pretend, processes
 from testkit.ranks import pass_for_another_host
 from testkit.training import load, rank, save
 
+pytestmark = pytest.mark.usefixtures("shared_supervisor")
+
 
 @contextlib.contextmanager
 def started(config, hook=None, **resources):
@@ -71,6 +73,23 @@ def executor():
         yield executor
 
 
+@pytest.fixture(scope="module")
+def torch_executor():
+    """Shared, because its workers take seconds to import DDP and FSDP."""
+    with started(TorchConfig()) as executor:
+        yield executor
+
+
+@contextlib.contextmanager
+def restarted(executor, config):
+    """Gives the workers a new process group, as a recovery does."""
+    backend = config.backend_cls()  # it hosts the store, so it must outlive the block
+    backend.on_shutdown(executor.worker_group, config)
+    backend.on_start(executor.worker_group, config)
+    yield executor
+
+
+@pytest.mark.usefixtures("own_supervisor")
 def test_an_executors_life():
     config = NotingConfig()
     executor = train.BackendExecutor(config, 2, {"CPU": 99})
@@ -173,9 +192,11 @@ def check_training(executor, strategy, backend):
 
 
 @pytest.mark.parametrize(("backend", "init_method"), [(None, "env"), ("gloo", "tcp")])
-def test_torch_trains_as_one_process_does(backend, init_method, caplog, monkeypatch):
+def test_torch_trains_as_one_process_does(
+    torch_executor, backend, init_method, caplog, monkeypatch
+):
     config = TorchConfig(backend, init_method)
-    with started(config) as executor:
+    with restarted(torch_executor, config) as executor:
         facts = run(executor, lambda: (dist.get_backend(), os.environ["RANK"], get_device().type))
         assert facts == [(backend or "rankwise", each, "cpu") for each in "01"]
         pids = [os.getpid(), *executor.worker_group.execute(os.getpid)]
@@ -190,7 +211,7 @@ def test_torch_trains_as_one_process_does(backend, init_method, caplog, monkeypa
         assert "did not shut down within 0 s" in caplog.text
 
 
-def test_a_mesh_and_any_later_group_keep_the_runs_timeout():
+def test_a_mesh_and_any_later_group_keep_the_runs_timeout(torch_executor):
     def work():
         def seconds(group):
             return group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
@@ -202,7 +223,7 @@ def test_a_mesh_and_any_later_group_keep_the_runs_timeout():
         grid = init_device_mesh("cpu", (2, 1))
         return [seconds(group) for group in (mesh.get_group(), grid.get_group(0), dist.new_group())]
 
-    with started(TorchConfig("gloo", timeout_s=77)) as executor:
+    with restarted(torch_executor, TorchConfig("gloo", timeout_s=77)) as executor:
         assert run(executor, work) == [[77] * 3] * 2
 
 

@@ -20,6 +20,8 @@ from rankwise.train.torch import TorchConfig, TorchTrainer, prepare_model
 from testkit import processes
 from testkit.training import first_time, load, rank, save
 
+pytestmark = pytest.mark.usefixtures("shared_supervisor")
+
 
 def stepping(fault, steps=4):
     """Calls `fault(step)` before each step's all-reduce. Returns its first pid, its last, and the
@@ -143,6 +145,7 @@ def test_a_stuck_rank_is_named_and_replaced(fit, tmp_path, caplog, action, text)
     assert any(text in message and "rank 1 (pid" in message for message in caplog.messages)
 
 
+@pytest.mark.usefixtures("own_supervisor")
 def test_a_run_outlives_its_workers_supervisor(fit, tmp_path):
     def kill_it():
         psutil.Process().parent().kill()
@@ -256,6 +259,7 @@ def test_the_grace_period_ends(fit, tmp_path):
     assert replaced(fit(work, trainer=TorchTrainer, failure_config=config)) == [1]
 
 
+@pytest.mark.usefixtures("own_supervisor")
 def test_a_terminated_driver_checkpoints_and_exits(fit, tmp_path):
     def on_step(step):
         if (step, rank()) == (5, 0):

@@ -18,6 +18,8 @@ from testkit import processes
 from testkit.processes import eventually
 from testkit.training import load, rank, save
 
+pytestmark = pytest.mark.usefixtures("shared_supervisor")
+
 RELEASED_RUN = Path(__file__).with_name("run-version-1")
 
 

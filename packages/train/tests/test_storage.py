@@ -23,6 +23,8 @@ from rankwise.train._worker.protocol import TrainStatus
 from testkit.processes import eventually
 from testkit.training import AWKWARD_TREE, load, make_tree, rank, save, save_tree, tree_of
 
+pytestmark = pytest.mark.usefixtures("shared_supervisor")
+
 
 @pytest.fixture
 def source(tmp_path):
