@@ -262,8 +262,8 @@ def test_only_the_weights_key_may_push(server, folder):
     keyed = {"headers": {"Authorization": f"Bearer {KEY}"}, "timeout": 60}
     assert requests.get(f"{server.url}/v1/models", **keyed).status_code == 401
     place = ["host", "network", None, "127.0.0.1"]
-    offer = {"job": "j", "rank": 0, "world_size": 1, "timeout": 5, "place": place, "holdings": []}
-    for body in ("{", *(json.dumps(offer | bad) for bad in ({"rank": 1}, {"world_size": 10**9}))):
+    update = {"job": "j", "rank": 0, "world_size": 1, "timeout": 5, "place": place, "holdings": []}
+    for body in ("{", *(json.dumps(update | bad) for bad in ({"rank": 1}, {"world_size": 10**9}))):
         assert requests.post(f"{server.url}/push_weights", body, **keyed).status_code == 400
     assert ask(server) == before
 
@@ -271,11 +271,11 @@ def test_only_the_weights_key_may_push(server, folder):
 def test_a_push_past_16_open_ones_is_refused_until_one_ends(server, folder):
     weights, before = other_weights(folder, seed=11), ask(server)
     place = ["host", "network", None, "127.0.0.1"]
-    offer = {"rank": 0, "world_size": 2, "timeout": 100, "place": place, "holdings": []}
+    update = {"rank": 0, "world_size": 2, "timeout": 100, "place": place, "holdings": []}
     options = {"headers": {"Authorization": f"Bearer {KEY}"}, "timeout": 60, "stream": True}
 
     def post(job):
-        return requests.post(f"{server.url}/push_weights", json=offer | {"job": job}, **options)
+        return requests.post(f"{server.url}/push_weights", json=update | {"job": job}, **options)
 
     def has_room():
         with post("probe") as answer:

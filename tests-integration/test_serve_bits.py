@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 from rankwise.serve import LLM, SamplingParams
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.sizing import block_bytes, make_plan
+from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
-from rankwise.serve._models.model import read_model
 from testkit.clusters import ray_cluster
 from testkit.models import FAMILIES, SMOL, random_tokens, reference_continuation, tiny_checkpoint
 from testkit.processes import run
@@ -69,14 +69,14 @@ def test_batching_chunking_caching_preemption_and_a_crash_change_no_bit(model, m
     cache = bytes_of_blocks(model, 38)  # enough for sixteen sequences to start, and not to end
     options = {"max_num_batched_tokens": 23, "kv_cache_memory_bytes": cache, "max_restarts": 1}
     with start(model, pp=2, dtype="float16", **options) as llm:
-        switchboard = llm._service.switchboard
-        assert (sample(llm), switchboard.stats.prefix_hits) == (expected, 0)
+        engine_client = llm._service.engine_client
+        assert (sample(llm), engine_client.stats.prefix_hits) == (expected, 0)
         assert sample(llm) == expected
-        assert switchboard.stats.prefix_hits > 0
+        assert engine_client.stats.prefix_hits > 0
         assert sample(llm, others=15) == expected
-        assert switchboard.stats.preemptions > 0
+        assert engine_client.stats.preemptions > 0
 
-        first_workers = switchboard.engine.executor.group
+        first_workers = engine_client.engine.executor.group
         deliver, tokens = llm._extend, itertools.count()
 
         def crash_after_ten_tokens(*arguments):
@@ -86,7 +86,7 @@ def test_batching_chunking_caching_preemption_and_a_crash_change_no_bit(model, m
 
         monkeypatch.setattr(llm, "_extend", crash_after_ten_tokens)
         assert sample(llm) == expected
-        assert switchboard.engine.executor.group is not first_workers
+        assert engine_client.engine.executor.group is not first_workers
 
 
 @pytest.fixture(scope="module")

@@ -189,9 +189,9 @@ class TestOnTwoNodes:
 
 
 def on_gpus(all_rows):
-    """Each on four cards, and one also with a tiny model under Triton's interpreter."""
-    on_cards = [pytest.mark.multi_gpu(count=4), pytest.mark.timeout(900)]
-    cases = [(row, "card", on_cards) for row in all_rows]
+    """Each on four GPUs, and one also with a tiny model under Triton's interpreter."""
+    on_gpus = [pytest.mark.multi_gpu(count=4), pytest.mark.timeout(900)]
+    cases = [(row, "card", on_gpus) for row in all_rows]
     tiny = all_rows[1]._replace(model="llama")
     cases.append((tiny, "interpreter", [pytest.mark.heavy, pytest.mark.timeout(900)]))
     return [

@@ -17,14 +17,14 @@ from testkit.servers import serving
 
 pytestmark = pytest.mark.heavy
 COMPLETIONS = "/v1/completions"
-CONTEXT, SEATS, DESCRIPTORS = 32768, 128, 512
+CONTEXT, MAX_QUEUED, DESCRIPTORS = 32768, 128, 512
 
 
 @pytest.fixture(scope="module")
 def server():
     model = tiny_checkpoint("mistral", max_position_embeddings=CONTEXT)
     limit = ["prlimit", f"--nofile={DESCRIPTORS}:{DESCRIPTORS}"]
-    with serving(model, "--max-queued-seqs", SEATS, prefix=limit) as server:
+    with serving(model, "--max-queued-seqs", MAX_QUEUED, prefix=limit) as server:
         yield server
 
 
@@ -57,13 +57,13 @@ def test_more_connections_than_descriptors_keep_no_one_out(server, said):
 
 
 def test_an_unread_stream_gives_its_seats_back_as_it_is_computed(server):
-    body = {"prompt": "a", "n": SEATS, "max_tokens": 200, "ignore_eos": True, "logprobs": 20}
+    body = {"prompt": "a", "n": MAX_QUEUED, "max_tokens": 200, "ignore_eos": True, "logprobs": 20}
     with connect(server, request(json.dumps(body | {"stream": True}))) as client:
         client.recv(1)
-        eventually(lambda: server.post(COMPLETIONS, {"prompt": "a", "n": SEATS}).ok, 150)
+        eventually(lambda: server.post(COMPLETIONS, {"prompt": "a", "n": MAX_QUEUED}).ok, 150)
         with client.makefile("rb") as stream:
             events = itertools.takewhile(lambda line: b"[DONE]" not in line, stream)
-            assert sum(line.startswith(b"data: {") for line in events) == SEATS * 200
+            assert sum(line.startswith(b"data: {") for line in events) == MAX_QUEUED * 200
 
 
 def test_slow_schemas_hold_up_neither_plain_requests_nor_ordinary_schemas(server):
@@ -71,14 +71,14 @@ def test_slow_schemas_hold_up_neither_plain_requests_nor_ordinary_schemas(server
         form = {"regex": "a?" * (100_000 + number)}
         return server.post(COMPLETIONS, {"prompt": "a", "structured_outputs": form})
 
-    def trials():
+    def grammar_checks():
         with contextlib.suppress(psutil.Error):
             return [each for each in server.program.children() if each.cmdline()[-1:] == ["2.0"]]
 
     with ThreadPoolExecutor() as pool:
         answers = [pool.submit(slow, number) for number in range(4)]
-        eventually(trials)
-        assert server.complete("a", n=SEATS, max_tokens=1).choices
+        eventually(grammar_checks)
+        assert server.complete("a", n=MAX_QUEUED, max_tokens=1).choices
         assert with_schema(server, {"type": "boolean"}).ok
         assert not all(answer.done() for answer in answers)
     assert {answer.result().status_code for answer in answers} == {400}
@@ -88,9 +88,9 @@ def test_choices_share_their_prompt(server):
     prompt = [257 + index % 40 for index in range(CONTEXT - 2)]  # numbers that Python can't share
     engine = server.workers()[0].parent().parent()
     before = engine.memory_info().rss
-    with server.complete(prompt, n=SEATS, max_tokens=1, stream=True):
-        eventually(lambda: server.metric("num_requests_waiting") > SEATS / 2)
-        assert engine.memory_info().rss - before < 8 * SEATS * CONTEXT
+    with server.complete(prompt, n=MAX_QUEUED, max_tokens=1, stream=True):
+        eventually(lambda: server.metric("num_requests_waiting") > MAX_QUEUED / 2)
+        assert engine.memory_info().rss - before < 8 * MAX_QUEUED * CONTEXT
     eventually(server.is_idle)
 
 
@@ -115,9 +115,9 @@ def test_a_long_conversation_is_still_taken(server):
 def test_what_an_answer_keeps_in_memory_is_bounded():
     lowered = python("""
         import runpy, sys
-        from rankwise.serve._api import answer
+        from rankwise.serve._api.openai import response
 
-        answer.MAX_UNREAD = answer.MAX_LOGPROB_BYTES = 100_000
+        response.MAX_UNREAD = response.MAX_LOGPROB_BYTES = 100_000
         del sys.argv[0]
         runpy.run_path(sys.argv[0], run_name="__main__")
     """)

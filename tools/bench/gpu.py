@@ -1,7 +1,7 @@
 """On GPUs: serving beside transformers and vLLM, and the all-reduce beside torch's NCCL backend.
 
-The model has Llama 3 8B's shape, or on a small card Llama 3.2 1B's, and made-up weights, so nothing
-is downloaded. The engines have the card one after another.
+The model has Llama 3 8B's shape, or on a small GPU Llama 3.2 1B's, and made-up weights, so nothing
+is downloaded. The engines have the GPU one after another.
 """
 
 import argparse
@@ -104,7 +104,7 @@ def workers(count: int, scale: Scale) -> comm.WorkerGroup:
 
 
 def in_own_process(scale: Scale, function: Callable[..., Any], *args: object) -> Any:
-    """So that the card is empty again afterwards."""
+    """So that the GPU is empty again afterwards."""
     with workers(1, scale) as group:
         return group.execute(function, scale, *args)[0]
 
@@ -122,7 +122,7 @@ def card_bytes(_: Scale) -> int:
     return torch.cuda.mem_get_info()[1]
 
 
-def describe_card(scale: Scale) -> tuple[str, float]:
+def describe_gpu(scale: Scale) -> tuple[str, float]:
     """Its name, and the most bytes a second that a sum or a copy moves."""
     memory = torch.ones(scale.read_bytes // 4, device=scale.device)
     calls = {"sum": memory.sum, "copy": functools.partial(torch.Tensor.copy_, *memory.chunk(2))}
@@ -161,8 +161,8 @@ def vllm_rates(python: str, scale: Scale, folder: Path, rounds: int) -> dict[str
 
 def compare_serving(scale: Scale, vllm_python: str | None, rounds: int, folder: Path) -> None:
     write_model(folder, scale)
-    card, bandwidth = in_own_process(scale, describe_card)
-    print(f"{card}, torch {torch.__version__}: {bandwidth / 1e9:,.0f} GB/s measured", flush=True)
+    gpu, bandwidth = in_own_process(scale, describe_gpu)
+    print(f"{gpu}, torch {torch.__version__}: {bandwidth / 1e9:,.0f} GB/s measured", flush=True)
     print("Layers, hidden size, MLP size, heads, KV heads and vocabulary:", *scale.shape)
     with LLM(folder, device="cuda", load_format="dummy", enable_prefix_caching=False) as llm:
         ours = rates(Rankwise(llm, scale.decoded), work_at(scale), rounds)

@@ -26,8 +26,8 @@ from serve_contenders import (
 from benchkit import against, describe_machine, print_table
 from rankwise.comm.runtime.platform.cores import usable_cores
 from rankwise.serve import LLM
+from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
-from rankwise.serve._models.model import read_model
 from rankwise.serve._models.spec import ModelSpec
 from testkit.models import SMOL
 from testkit.processes import cpu_share

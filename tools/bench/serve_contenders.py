@@ -13,7 +13,7 @@ import transformers
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from rankwise.serve import LLM, SamplingParams
-from rankwise.serve._frontend.jobs import TokenizedRequest
+from rankwise.serve._frontend.input_processor import TokenizedRequest
 from rankwise.serve._models.spec import ModelSpec
 from testkit.models import random_tokens
 
@@ -51,7 +51,8 @@ class Rankwise:
             time.perf_counter(),
             [TokenizedRequest(prompt, params) for prompt in prompts],
         )
-        return [time.perf_counter() - start for _ in self._service.stream(requests)]
+        deltas = self._service.stream(self._service.prepare(requests))
+        return [time.perf_counter() - start for _ in deltas]
 
     def decode(self, context: int) -> float:
         times = self._token_times([random_tokens(context)], self._decoded + 1)

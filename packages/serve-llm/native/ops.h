@@ -1,5 +1,5 @@
 /* A forward pass is a list of ops over fixed buffers, recorded once and replayed for each batch.
- * `_kernels/native.py` writes these structs: every field is eight bytes.
+ * `_kernels/cpu/ops.py` writes these structs: every field is eight bytes.
  *
  * Results must not depend on the batch, the thread count or the layout. So each output element is
  * one FMA chain in an order fixed by the model and the token's position. */

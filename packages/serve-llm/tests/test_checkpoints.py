@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 from rankwise.comm import RankwiseError
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.sizing import make_plan
+from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
 from rankwise.serve._models.loaders.weights import Weights
-from rankwise.serve._models.model import read_model
 from rankwise.serve._step import Chunk
 from rankwise.serve._worker.settings import WorkerContext
-from rankwise.serve._worker.stage import Worker
+from rankwise.serve._worker.worker import Worker
 from testkit.hub import local_hub
 from testkit.models import random_tokens, reference_logits, tiny_checkpoint
 from testkit.pushes import other_weights
@@ -41,25 +41,25 @@ def plan_for(name, trust=False, **options):
 
 
 def begun(plan):
-    stage = Worker()
-    stage.begin(plan.settings, WorkerContext(plan.stages[0], 0, None, 0, 1), 2)
-    return stage
+    worker = Worker()
+    worker.begin(plan.settings, WorkerContext(plan.stages[0], 0, None, 0, 1), 2)
+    return worker
 
 
-def finished(stage, expected=None):
-    for _ in stage._shard.layers:
-        stage.load_layer()
-    return stage.finish(expected)
+def finished(worker, expected=None):
+    for _ in worker._shard.layers:
+        worker.load_layer()
+    return worker.finish(expected)
 
 
-def logits(stage):
-    rows = stage._layers([Chunk(TOKENS, 0, [0, 1])], None)
-    return torch.cat([stage._logits((), part).clone() for part in rows.clone().split(40)])
+def logits(worker):
+    rows = worker._layers([Chunk(TOKENS, 0, [0, 1])], None)
+    return torch.cat([worker._logits((), part).clone() for part in rows.clone().split(40)])
 
 
 def assert_is(plan, folder):
-    finished(stage := begun(plan))
-    torch.testing.assert_close(logits(stage), reference_logits(folder, TOKENS), atol=1e-4, rtol=0)
+    finished(worker := begun(plan))
+    torch.testing.assert_close(logits(worker), reference_logits(folder, TOKENS), atol=1e-4, rtol=0)
 
 
 def config(**settings):
@@ -258,12 +258,12 @@ CHANGED = f"{FILE} has changed|cannot read .*{FILE}"
 def test_a_change_reaches_no_live_worker_and_stops_its_successor(change, eager, tmp_path):
     folder = variant(tmp_path, "gpt2")
     plan = plan_for(folder, enforce_eager=eager)
-    checksums = finished(stage := begun(plan))
-    before = logits(stage)
+    checksums = finished(worker := begun(plan))
+    before = logits(worker)
     with open("/proc/self/maps") as maps:
         assert str(folder) not in maps.read()
     change(folder)
-    assert torch.equal(logits(stage), before)
+    assert torch.equal(logits(worker), before)
     with pytest.raises(RankwiseError, match=CHANGED):
         finished(begun(plan), checksums)
 
@@ -271,10 +271,10 @@ def test_a_change_reaches_no_live_worker_and_stops_its_successor(change, eager, 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_while_loading_is_an_error(change, tmp_path):
     folder = variant(tmp_path, "llama")
-    stage = begun(plan_for(folder))
+    worker = begun(plan_for(folder))
     change(folder)
     with pytest.raises(RankwiseError, match=CHANGED):
-        finished(stage)
+        finished(worker)
 
 
 def test_the_same_bytes_in_a_new_file_are_the_same_weights(tmp_path):

@@ -13,9 +13,9 @@ from fastapi import FastAPI, Request, Response
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise.serve._api import connections, gate
-from rankwise.serve._api.bodies import count_parts
+from rankwise.serve._api import connections, middleware
 from rankwise.serve._api.errors import handle_errors
+from rankwise.serve._api.json_body import count_parts
 from testkit.processes import eventually
 
 MOST = 8
@@ -29,7 +29,9 @@ def post(length, path=b"/echo"):
 
 def make_app(waiting):
     app = FastAPI()
-    app.add_middleware(gate.Gate, api_key=None, weights_key=None, max_requests=MOST - 2)
+    app.add_middleware(
+        middleware.AuthAndLimits, api_key=None, weights_key=None, max_requests=MOST - 2
+    )
     handle_errors(app)
     app.get("/health")(lambda: Response())
     app.get("/large")(lambda: Response(bytes(16 * 2**20)))
@@ -122,12 +124,12 @@ def test_headers_have_a_deadline_and_an_answer_has_none(connect, waiting, monkey
 
 
 def test_a_body_that_trickles_gets_408(connect, monkeypatch):
-    monkeypatch.setattr(gate, "BODY_SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(middleware, "BODY_SILENCE_SECONDS", 0.5)
     assert trickle(connect(post(10_000))).split()[1] == b"408"
 
 
 def test_a_slow_body_that_keeps_its_pace_is_taken(connect, monkeypatch):
-    monkeypatch.setattr(gate, "BODY_SILENCE_SECONDS", 1.0)
+    monkeypatch.setattr(middleware, "BODY_SILENCE_SECONDS", 1.0)
     client, piece = connect(post(12 * 2**16)), bytes(2**16)
     for _ in range(12):
         client.sendall(piece)
@@ -194,8 +196,8 @@ def test_open_requests_leave_room_for_health(connect, waiting):
 
 
 def test_large_bodies_share_a_limit_that_small_ones_are_free_of(connect, waiting, monkeypatch):
-    size = 2 * gate.SMALL_BODY_BYTES
-    monkeypatch.setattr(gate, "MAX_BYTES_OF_LARGE_BODIES", size)
+    size = 2 * middleware.SMALL_BODY_BYTES
+    monkeypatch.setattr(middleware, "MAX_BYTES_OF_LARGE_BODIES", size)
     holder = connect(post(size, b"/wait") + bytes(size))
     eventually(lambda: waiting)
     assert answer(connect(post(size) + bytes(size)))[0] == 429

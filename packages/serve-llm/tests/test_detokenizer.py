@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from rankwise.serve import SamplingParams
-from rankwise.serve._engine.protocol import Update
-from rankwise.serve._frontend.generation import _Choice
+from rankwise.serve._engine.protocol import TokenUpdate
+from rankwise.serve._frontend.output_processor import _Choice
 from rankwise.serve._frontend.tokenizer import Tokenizer
 from testkit.models import DISTILGPT2, byte_fallback_tokenizer
 
@@ -52,11 +52,11 @@ class Pair:
         return self.theirs.decode(tokens, skip, clean_up_tokenization_spaces=False)
 
     def deltas(self, prompt, tokens, **params):
-        job, found = SimpleNamespace(prompt=prompt), []
-        choice = _Choice(0, job, SamplingParams(**params), self.ours)
+        request, found = SimpleNamespace(prompt=prompt), []
+        choice = _Choice(0, request, SamplingParams(**params), self.ours)
         for count, token in enumerate(tokens, 1):
             reason = "length" if count == len(tokens) else None
-            found.append(choice.absorb(Update(0, token, None, None, reason)))
+            found.append(choice.process(TokenUpdate(0, token, None, None, reason)))
             if found[-1].finish_reason:
                 break
         return found

@@ -16,12 +16,12 @@ from rankwise.serve._models.families.gpt2 import GPT2
 from rankwise.serve._models.families.llama import LLAMA
 from rankwise.serve._models.families.qwen import QWEN3
 from rankwise.serve._models.layers.decoder import Decoder
+from rankwise.serve._models.loaders.model_info import ModelInfo
 from rankwise.serve._models.loaders.weights import Weights
-from rankwise.serve._models.model import Model
 from rankwise.serve._models.sharding import shards
 from rankwise.serve._models.spec import ModelSpec
 from rankwise.serve._step import Chunk, LogitsConstraints, SamplingMetadata
-from rankwise.serve._worker.sampling import Pick, Score
+from rankwise.serve._worker.sampling import SampleTask, ScoreTask
 from testkit.gpus import gpu_worker
 
 KERNELS = {"_look_up", "_normalise", "_gate", "_rotate_and_cache", "_attend", "_merge", "_uniform"}
@@ -34,7 +34,7 @@ def model(family, hidden, mlp, heads, kv_heads, head_size, vocab, **traits):
     sizes = {"hidden_size": hidden, "mlp_size": mlp, "head_size": head_size, "vocab_size": vocab}
     common = {"layers": 2, "max_positions": 1024, "norm_epsilon": 1e-5}
     spec = ModelSpec(heads=heads, kv_heads=kv_heads, **spec, **sizes, **common)
-    return Model(None, family, spec, "bfloat16")
+    return ModelInfo(None, family, spec, "bfloat16")
 
 
 GPT2_TRAITS = {"rope": None, "layer_norm": True, "gated_mlp": False, "mlp_bias": True}
@@ -72,9 +72,7 @@ def compile_steps(device, model, dtype, capability):
         mock.patch.object(triton.JITFunction, "run", only_compile),
         mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
         mock.patch("rankwise.serve._worker.gpu_sampling.download", lambda tensor: tensor),
-        mock.patch.object(
-            Weights, "_made_up", lambda w, n: torch.empty(w._shapes[n], device="meta")
-        ),
+        mock.patch.object(Weights, "_dummy", lambda w, n: torch.empty(w._shapes[n], device="meta")),
     ):
         spec = model.spec
         ops = CudaOps(Storage(dtype, dtype, 64), None, device, processors=132)
@@ -86,15 +84,17 @@ def compile_steps(device, model, dtype, capability):
             for forward in (decoder.forward, decoder.logits)
         )
         sampler, counts = GpuSampler(spec.vocab_size, device), [0]
-        draw = SamplingMetadata(0.7, top_p=0.9, top_k=5, min_p=0.1, logprobs=2, logit_bias={1: 2.0})
-        questions = itertools.cycle(
-            [Pick(draw, LogitsConstraints([1], [2], [3], b"\7"), 0), Score(1, 2)]
+        sampling = SamplingMetadata(
+            0.7, top_p=0.9, top_k=5, min_p=0.1, logprobs=2, logit_bias={1: 2.0}
+        )
+        tasks = itertools.cycle(
+            [SampleTask(sampling, LogitsConstraints([1], [2], [3], b"\7"), 0), ScoreTask(1, 2)]
         )
         for lengths in [(2, 1), (1,), (1,) * 16, (512,), (1, 33, 1, 7)]:
             rows = layers([Chunk([0] * n, 64, list(range(32))) for n in lengths], None)
             scores = logits((), rows[: len(lengths)])
             assert (scores.shape, scores.dtype) == ((len(lengths), spec.vocab_size), torch.float32)
-            sampler.start(scores, list(itertools.islice(questions, len(lengths))))
+            sampler.start(scores, list(itertools.islice(tasks, len(lengths))))
             counts.append(len(launched))
     return [list(launched.values())[a:b] for a, b in itertools.pairwise(counts)]
 

@@ -1,4 +1,4 @@
-"""`LLM(device="cuda")` against the CPU. In a file by itself, since an engine needs whole cards."""
+"""`LLM(device="cuda")` against the CPU. In a file by itself, since an engine needs whole GPUs."""
 
 import sys
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.timeout(600)
 
 
 def layouts():
-    """With fewer cards than ranks, the ranks share them."""
+    """With fewer GPUs than ranks, the ranks share them."""
     for tp, pp, eager in [(2, 2, False), (1, 1, False), (1, 1, True), (2, 1, False), (1, 2, False)]:
         yield pytest.param("card", tp, pp, eager, marks=pytest.mark.gpu)
         if not eager:
@@ -38,7 +38,7 @@ def test_the_engine_answers_as_it_does_on_the_cpu(place, tp, pp, eager, capfd):
     def answers(**options):
         with LLM(model, max_num_batched_tokens=24, max_num_seqs=8, **options) as llm:
             results = llm.generate(prompts, params, use_tqdm=False)
-            workers = llm._service.switchboard.engine.executor.group
+            workers = llm._service.engine_client.engine.executor.group
             has_triton = workers.execute(lambda: "triton" in sys.modules)
         assert set(has_triton) == {options["device"] == "cuda"}
         scored = [

@@ -1,11 +1,11 @@
-"""Each CUDA op against the PyTorch one, under Triton's interpreter and on a card."""
+"""Each CUDA op against the PyTorch one, under Triton's interpreter and on a GPU."""
 
 import itertools
 
 import pytest
 import torch
 
-from rankwise.serve._kernels.cuda.batch import Reach, most_numbers, pack
+from rankwise.serve._kernels.cuda.batch import KernelLimits, most_numbers, pack
 from rankwise.serve._kernels.cuda.program import GraphedProgram, graph_sizes
 from rankwise.serve._kernels.ops import Attention, Heads, Norm, Storage
 from rankwise.serve._kernels.reference import ReferenceOps
@@ -204,13 +204,13 @@ def test_graph_sizes_cover_every_batch_with_little_padding(most):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 12])
 def test_a_padded_batch_keeps_its_layout_and_fits_its_buffer(size):
-    reach = Reach(positions=150, cache_blocks=16, tile_tokens=4)
+    limits = KernelLimits(positions=150, cache_blocks=16, tile_tokens=4)
     longest = Chunk([0], 149, [1, 2, 3, 4, 5, 6])
     for count in range(size + 1):
-        packed = pack([longest] * count, reach, padding=size - count)
-        assert packed.sections == pack((), reach, padding=size).sections
+        packed = pack([longest] * count, limits, padding=size - count)
+        assert packed.sections == pack((), limits, padding=size).sections
         assert all(section.start % 4 == 0 for section in packed.sections)
-        assert len(packed.numbers) <= most_numbers(size, reach)
+        assert len(packed.numbers) <= most_numbers(size, limits)
 
 
 @pytest.mark.parametrize(
@@ -219,4 +219,4 @@ def test_a_padded_batch_keeps_its_layout_and_fits_its_buffer(size):
 )
 def test_a_batch_that_would_leave_the_cache_is_refused(chunk):
     with pytest.raises(ValueError, match="outside the KV cache"):
-        pack([chunk], Reach(positions=64, cache_blocks=16, tile_tokens=4))
+        pack([chunk], KernelLimits(positions=64, cache_blocks=16, tile_tokens=4))

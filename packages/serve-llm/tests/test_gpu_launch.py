@@ -13,12 +13,12 @@ from rankwise.comm.runtime.rendezvous.server import RendezvousServer
 from rankwise.comm.runtime.threads.gathering import gather
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.executor import Executor
-from rankwise.serve._engine.launch import settle_device, start_workers
+from rankwise.serve._engine.launch import resolve_device, start_workers
 from rankwise.serve._engine.sizing import make_plan
+from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
-from rankwise.serve._models.model import read_model
-from rankwise.serve._worker import cards
-from rankwise.serve._worker.cards import room_on_card
+from rankwise.serve._worker import gpu_checks
+from rankwise.serve._worker.gpu_checks import gpu_memory
 from testkit import pretend
 from testkit.clusters import add_node, ray_cluster
 from testkit.models import tiny_checkpoint
@@ -28,7 +28,7 @@ GIB = 2**30
 
 @pytest.fixture
 def gpus(monkeypatch):
-    """Sets the ids that this process sees. No machine has those, so no worker finds a card."""
+    """Sets the ids that this process sees. No machine has those, so no worker finds a GPU."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
 
     def show(*ids):
@@ -56,7 +56,7 @@ def test_auto_takes_a_gpu_that_torch_can_use(gpus, capsys, asked, ids, cuda, cho
     gpus(*ids)
     plan = plan_of(device=asked)
     with mock.patch.object(torch.version, "cuda", cuda):
-        settings = settle_device(plan).settings
+        settings = resolve_device(plan).settings
     assert (settings.device, settings.max_step_tokens) == (chosen, 512 if chosen == "cpu" else 2048)
     assert ("built without CUDA" in capsys.readouterr().err) == (cuda is None)
 
@@ -132,16 +132,16 @@ def remove_cupy():
     ("ids", "tp", "pp"),
     [(["MIG-1-a", "MIG-1-b"], 2, 1), pytest.param(["1", "2"], 2, 3, marks=pytest.mark.heavy)],
 )
-def test_ranks_share_a_card_as_their_communicators_see_it_and_need_no_cupy(gpus, ids, tp, pp):
+def test_ranks_share_a_gpu_as_their_communicators_see_it_and_need_no_cupy(gpus, ids, tp, pp):
     gpus(*ids)
     layout = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp}
     with on_pretend_gpus(remove_cupy, **layout) as executor:
         assert executor.size_cache() > 0
         assert "through host memory" in list(executor._describe())[-1]
         workers = executor.group.workers
-        meeting = RendezvousServer([worker.place for worker in workers])
-        seats = zip(workers, executor._seats(meeting), strict=True)
-        joined = [w.execute_async(lambda s: join(s.invitation).backend, s) for w, s in seats]
+        server = RendezvousServer([worker.place for worker in workers])
+        contexts = zip(workers, executor._contexts(server), strict=True)
+        joined = [w.execute_async(lambda s: join(s.rendezvous).backend, s) for w, s in contexts]
         assert gather(joined) == ["shm"] * len(workers)
 
 
@@ -173,10 +173,10 @@ def test_a_gpu_before_ampere_is_refused():
     old = {"get_device_capability": lambda _: (7, 5), "get_device_name": lambda _: "Tesla T4"}
     with (
         mock.patch.multiple(torch.cuda, is_available=lambda: True, **old),
-        mock.patch.object(cards, "own_device", return_value=torch.device("cuda", 0)),
+        mock.patch.object(gpu_checks, "own_device", return_value=torch.device("cuda", 0)),
         pytest.raises(RankwiseError, match=r"Tesla T4 has compute capability 7\.5"),
     ):
-        room_on_card(needs_nccl=False)
+        gpu_memory(needs_nccl=False)
 
 
 def test_without_triton_the_error_says_how_to_get_it():
@@ -184,7 +184,7 @@ def test_without_triton_the_error_says_how_to_get_it():
         mock.patch.dict(sys.modules, triton=None),
         pytest.raises(RankwiseError, match="pip install triton"),
     ):
-        room_on_card(needs_nccl=False)
+        gpu_memory(needs_nccl=False)
 
 
 def test_the_interpreter_refuses_bfloat16(monkeypatch):

@@ -7,7 +7,13 @@ import pytest
 import torch
 
 from rankwise.serve._step import LogitsConstraints, SamplingMetadata
-from rankwise.serve._worker.sampling import Pick, Score, answer, noise_source, uniform_noise
+from rankwise.serve._worker.sampling import (
+    SampleTask,
+    ScoreTask,
+    noise_source,
+    run_task,
+    uniform_noise,
+)
 from testkit.gpus import PLACES, gpu_worker
 
 
@@ -17,27 +23,27 @@ def run(request):
         yield run
 
 
-def answers_on(device, logits, questions):
+def samples_on(device, logits, tasks):
     from rankwise.serve._worker.gpu_sampling import GpuSampler
 
-    read = GpuSampler(logits.shape[1], device).start(torch.tensor(logits, device=device), questions)
+    read = GpuSampler(logits.shape[1], device).start(torch.tensor(logits, device=device), tasks)
     if device.type == "cuda":
         torch.cuda.synchronize()
     return read()
 
 
-def assert_same_answers(run, logits, questions):
-    answers = run(answers_on, logits, questions)
-    for row, question, found in zip(logits, questions, answers, strict=True):
-        expected = answer(row, question)
-        assert found.token == expected.token, question
+def assert_same_samples(run, logits, tasks):
+    samples = run(samples_on, logits, tasks)
+    for row, task, found in zip(logits, tasks, samples, strict=True):
+        expected = run_task(row, task)
+        assert found.token == expected.token, task
         assert found.logprobs == (
             expected.logprobs
             and [(t, pytest.approx(x, abs=2e-6), rank) for t, x, rank in expected.logprobs]
-        ), question
+        ), task
 
 
-def random_question(rng, size):
+def random_task(rng, size):
     def sometimes(*choices):
         return rng.choice(choices) if rng.random() < 0.3 else None
 
@@ -45,9 +51,9 @@ def random_question(rng, size):
         return {name: value for name, value in fields.items() if value is not None}
 
     if rng.random() < 0.1:
-        return Score(rng.randrange(size), rng.choice([0, 1, 20]))
+        return ScoreTask(rng.randrange(size), rng.choice([0, 1, 20]))
     common = range(min(size, 12))  # the likeliest, so that a penalty on them matters
-    draw = given(
+    sampling = given(
         temperature=rng.choice([0.0, 1e-40, 0.3, 1.0, 1.0, 2.0, 1e300]),
         top_p=sometimes(1e-9, 0.51, 0.93),
         top_k=sometimes(-1, 1, 3, 40, size, 2**31),
@@ -60,15 +66,15 @@ def random_question(rng, size):
         repetition_penalty=sometimes(0.5, 1.7),
         logit_bias=sometimes({rng.randrange(size): 6.5, 0: -100.0}),
     )
-    restraints = given(
+    constraints = given(
         repeated=sometimes(rng.sample(common, 4)),
         generated=sometimes(rng.choices(common, k=15)),
         banned=sometimes(rng.sample(common, 3)),
         allowed=sometimes(rng.randbytes(size // 8 + 4), rng.randbytes(1), bytes(size)),
     )
-    return Pick(
-        SamplingMetadata(**draw),
-        LogitsConstraints(**restraints) if restraints else None,
+    return SampleTask(
+        SamplingMetadata(**sampling),
+        LogitsConstraints(**constraints) if constraints else None,
         rng.randrange(999),
     )
 
@@ -83,28 +89,28 @@ def random_logits(rows, size, seed=0):
 @pytest.mark.parametrize(("rows", "size"), [(250, 301), (40, 5), (6, 3000)])
 def test_every_option_in_one_batch(run, rows, size):
     rng = random.Random(size)
-    questions = [random_question(rng, size) for _ in range(rows)]
-    assert_same_answers(run, random_logits(rows, size), questions)
+    tasks = [random_task(rng, size) for _ in range(rows)]
+    assert_same_samples(run, random_logits(rows, size), tasks)
 
 
 def test_each_question_alone(run):
     rng = random.Random(1)
     for seed in range(40):
-        assert_same_answers(run, random_logits(1, 50, seed), [random_question(rng, 50)])
+        assert_same_samples(run, random_logits(1, 50, seed), [random_task(rng, 50)])
 
 
 @pytest.mark.parametrize("broken", [np.nan, -np.nan, np.inf, -np.inf])
 def test_logits_that_are_not_finite_spoil_their_own_row_alone(run, broken):
-    questions = [
-        Pick(SamplingMetadata(), None, 0),
-        Pick(SamplingMetadata(1.0, top_p=0.5, top_k=9, logprobs=2), None, 0),
-        Pick(SamplingMetadata(1.0), LogitsConstraints(banned=[3]), 0),
-        Pick(SamplingMetadata(logprobs=1), LogitsConstraints(banned=[3]), 0),
-        Score(3, 2),
+    tasks = [
+        SampleTask(SamplingMetadata(), None, 0),
+        SampleTask(SamplingMetadata(1.0, top_p=0.5, top_k=9, logprobs=2), None, 0),
+        SampleTask(SamplingMetadata(1.0), LogitsConstraints(banned=[3]), 0),
+        SampleTask(SamplingMetadata(logprobs=1), LogitsConstraints(banned=[3]), 0),
+        ScoreTask(3, 2),
     ]
     logits = random_logits(10, 40)
     logits[:5, 3] = broken
-    assert_same_answers(run, logits, questions * 2)
+    assert_same_samples(run, logits, tasks * 2)
 
 
 def noise_on(device, keys, count):
@@ -127,9 +133,9 @@ def test_the_noise_has_the_same_bits(run, count):
 def test_a_row_that_raises_fails_alone(run):
     logits = np.random.default_rng(0).standard_normal((3, 50), np.float32)
     plain, broken = (
-        Pick(SamplingMetadata(1.0, logprobs=2), None, 7),
-        Pick(SamplingMetadata(1.0, seed=-1), None, 7),
+        SampleTask(SamplingMetadata(1.0, logprobs=2), None, 7),
+        SampleTask(SamplingMetadata(1.0, seed=-1), None, 7),
     )
-    assert_same_answers(run, logits, [plain, broken, plain])
-    for found in (run(answers_on, logits, [plain, broken, plain])[1], answer(logits[1], broken)):
+    assert_same_samples(run, logits, [plain, broken, plain])
+    for found in (run(samples_on, logits, [plain, broken, plain])[1], run_task(logits[1], broken)):
         assert (found.token, found.error.partition(":")[0]) == (None, "ValueError")

@@ -1,4 +1,4 @@
-"""Whole models through the CUDA ops, under Triton's interpreter and on a card."""
+"""Whole models through the CUDA ops, under Triton's interpreter and on a GPU."""
 
 import contextlib
 import shutil
@@ -13,11 +13,11 @@ from rankwise.comm.runtime.rendezvous.server import RendezvousServer
 from rankwise.comm.runtime.threads.gathering import gather
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.sizing import make_plan
+from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
-from rankwise.serve._models.model import read_model
 from rankwise.serve._step import Chunk, SamplingMetadata, Scoring, Step
 from rankwise.serve._worker.settings import WorkerContext
-from rankwise.serve._worker.stage import Worker
+from rankwise.serve._worker.worker import Worker
 from testkit import pretend
 from testkit.gpus import PLACES, environment, gpu_worker
 from testkit.models import FAMILIES, random_tokens, reference_logits, tiny_checkpoint
@@ -27,7 +27,7 @@ PROMPT = random_tokens(45)  # past one block, and past every family's window
 TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.3}
 GREEDY = SamplingMetadata(logprobs=0)
 
-pytestmark = pytest.mark.timeout(600)  # on a card, Triton compiles for each model
+pytestmark = pytest.mark.timeout(600)  # on a GPU, Triton compiles for each model
 
 
 @pytest.fixture(scope="module", params=PLACES)
@@ -42,29 +42,31 @@ def plan_for(place, model, **options):
         return make_plan(options, read_model(ModelSource(str(model)), trust_remote_code=True)[0])
 
 
-def load(plan, graphs, invitation=None):
-    """On a card the stage decides on graphs. Under the interpreter they are stood in for."""
-    from rankwise.serve._worker.gpu import Gpu
+def load(plan, graphs, rendezvous=None):
+    """On a GPU the stage decides on graphs. Under the interpreter they are stood in for."""
+    from rankwise.serve._worker.gpu_model_runner import GpuModelRunner
 
-    stage, (shards,) = Worker(), plan.stages
-    seat = WorkerContext(shards, invitation.rank if invitation else 0, invitation, 0, 2)
-    stage.begin(plan.settings, seat, blocks=3)
+    worker, (shards,) = Worker(), plan.stages
+    context = WorkerContext(shards, rendezvous.rank if rendezvous else 0, rendezvous, 0, 2)
+    worker.begin(plan.settings, context, blocks=3)
     for _ in shards[0].layers:
-        stage.load_layer()
+        worker.load_layer()
     with contextlib.ExitStack() as stack:
         if plan.settings.device == "interpreter":
-            stack.enter_context(mock.patch.object(Gpu, "_uses_graphs", return_value=graphs))
-        stage.finish()
-    assert (type(stage._layers).__name__ == "GraphedProgram") == graphs
-    return stage
+            stack.enter_context(
+                mock.patch.object(GpuModelRunner, "_uses_graphs", return_value=graphs)
+            )
+        worker.finish()
+    assert (type(worker._layers).__name__ == "GraphedProgram") == graphs
+    return worker
 
 
-def generate(stage, prompt, count):
+def generate(worker, prompt, count):
     """The prompt and its continuation, and the logprobs of all but the first token."""
     first = Chunk(prompt, 0, [2, 1], GREEDY, scoring=Scoring(prompt[1:], 0))
-    samples = stage.step(Step([first])).samples
+    samples = worker.step(Step([first])).samples
     for position in range(len(prompt), len(prompt) + count - 1):
-        samples += stage.step(Step([Chunk([samples[-1].token], position, [2, 1], GREEDY)])).samples
+        samples += worker.step(Step([Chunk([samples[-1].token], position, [2, 1], GREEDY)])).samples
     return [prompt[0], *(s.token for s in samples)], [s.logprobs[0][1] for s in samples]
 
 
@@ -110,8 +112,8 @@ def test_graphs_replay_with_weights_that_were_swapped_in(run, tmp_path):
     plan = plan_for(run.place, old, dtype="float32")
 
     def body(_):
-        stage = load(plan, graphs=True)
-        source, reloads = stage._decoder._weights, stage._decoder.reloads
+        worker = load(plan, graphs=True)
+        source, reloads = worker._decoder._weights, worker._decoder.reloads
         named = {source.short_name(name): x for name, x in weights.items()}
         source.pushed = {
             part: named[part.name][tuple(slice(*span) for span in part.box)]
@@ -119,7 +121,7 @@ def test_graphs_replay_with_weights_that_were_swapped_in(run, tmp_path):
         }
         for reload in reloads:
             reload()
-        return generate(stage, PROMPT[:5], 3)
+        return generate(worker, PROMPT[:5], 3)
 
     assert_as_in_transformers(new, *run(body), 3, TOLERANCE["float32"])
 
@@ -127,12 +129,12 @@ def test_graphs_replay_with_weights_that_were_swapped_in(run, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("run", ["card"], indirect=True)
 @pytest.mark.parametrize("graphs", [False, True])
-def test_a_step_waits_for_the_card_once(run, graphs):
+def test_a_step_waits_for_the_gpu_once(run, graphs):
     plan = plan_for("card", tiny_checkpoint("llama"), enforce_eager=not graphs)
 
     def body(_):
-        stage, wait = load(plan, graphs), torch.cuda.Stream.synchronize
-        draw = SamplingMetadata(
+        worker, wait = load(plan, graphs), torch.cuda.Stream.synchronize
+        sampling = SamplingMetadata(
             0.8, top_p=0.9, top_k=7, min_p=0.01, logprobs=3, logit_bias={5: 1.0}
         )
 
@@ -141,12 +143,15 @@ def test_a_step_waits_for_the_card_once(run, graphs):
             torch.cuda.set_sync_debug_mode("default")
             wait(stream)
 
-        for chunk in (Chunk(PROMPT, 0, [2, 1], draw), Chunk([7], len(PROMPT), [2, 1], draw)):
+        for chunk in (
+            Chunk(PROMPT, 0, [2, 1], sampling),
+            Chunk([7], len(PROMPT), [2, 1], sampling),
+        ):
             waits = []
             torch.cuda.set_sync_debug_mode("error")
             try:
                 with mock.patch.object(torch.cuda.Stream, "synchronize", allowed_wait):
-                    assert stage.step(Step([chunk])).samples[0].token is not None
+                    assert worker.step(Step([chunk])).samples[0].token is not None
             finally:
                 torch.cuda.set_sync_debug_mode("default")
             assert len(waits) == 1
@@ -160,17 +165,17 @@ def test_a_tensor_group_sums_and_gathers_through_the_nccl_communicator():
     model = tiny_checkpoint("llama", num_hidden_layers=2)
     plan = plan_for("interpreter", model, tensor_parallel_size=2, enforce_eager=True)
 
-    def body(invitation):
+    def body(rendezvous):
         pretend.gpus_for_good(2)
-        torch.cuda.set_device(invitation.rank)
-        stage = load(plan, graphs=False, invitation=invitation)
-        assert stage._group.backend == "nccl"
+        torch.cuda.set_device(rendezvous.rank)
+        worker = load(plan, graphs=False, rendezvous=rendezvous)
+        assert worker._group.backend == "nccl"
         chunks = [Chunk(PROMPT[:-1], 0, [2, 1], scoring=Scoring(PROMPT[1:], 0))]
-        return [sample.logprobs[0][1] for sample in stage.step(Step(chunks)).samples]
+        return [sample.logprobs[0][1] for sample in worker.step(Step(chunks)).samples]
 
     with environment("interpreter"), comm.WorkerGroup(2, launcher="mp") as group:
-        meeting = RendezvousServer([worker.place for worker in group.workers])
-        calls = zip(group.workers, meeting.new_group(2), strict=True)
+        server = RendezvousServer([worker.place for worker in group.workers])
+        calls = zip(group.workers, server.new_group(2), strict=True)
         logprobs, _ = gather([worker.execute_async(body, own) for worker, own in calls])
     expected = reference_logits(model, PROMPT[:-1]).log_softmax(1)[range(len(logprobs)), PROMPT[1:]]
     assert logprobs == pytest.approx(expected.tolist(), abs=TOLERANCE["float32"])

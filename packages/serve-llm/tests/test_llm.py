@@ -171,7 +171,7 @@ def test_structured_output_is_refused_if_the_tokenizer_hides_its_bytes(folder, t
 
 def test_a_killed_worker_is_named_and_the_rest_end(llm):
     """It comes last, since it spoils the fixture."""
-    pids = [w.metadata.pid for w in llm._service.switchboard.engine.executor.group.workers]
+    pids = [w.metadata.pid for w in llm._service.engine_client.engine.executor.group.workers]
     threading.Timer(0.2, os.kill, (pids[3], signal.SIGKILL)).start()
     start = time.monotonic()
     with pytest.raises(PeerLostError, match=rf"rank 3 \(pid {pids[3]} .* killed by signal 9"):

@@ -40,7 +40,7 @@ def check():
 
 
 def workers_of(llm):
-    return [w.metadata.pid for w in llm._service.switchboard.engine.executor.group.workers]
+    return [w.metadata.pid for w in llm._service.engine_client.engine.executor.group.workers]
 
 
 @pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.heavy)])
@@ -58,7 +58,7 @@ def test_the_next_call_is_right_wherever_the_interrupt_lands(llm, check, call, s
             break
         check(llm)
     assert step > 100
-    eventually(lambda: not llm._service.switchboard.engine._sequences)
+    eventually(lambda: not llm._service.engine_client.engine._sequences)
 
 
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError, SystemExit])
@@ -70,9 +70,9 @@ def test_a_signal_aborts_the_requests(llm, check, kind):
     for _ in range(5):
         with pytest.raises(kind, match="the handler"), alarm(moments.uniform(0.001, 0.1), throw):
             llm.generate([PROMPT] * 8, LONG)
-        eventually(lambda: not llm._service.switchboard._listeners, 2)
+        eventually(lambda: not llm._service.engine_client._listeners, 2)
         check(llm)
-        assert not llm._service.switchboard.engine._sequences
+        assert not llm._service.engine_client.engine._sequences
 
 
 def test_the_progress_bar_needs_no_working_stderr(llm, monkeypatch):
@@ -123,7 +123,7 @@ def test_an_interrupted_start_leaves_no_worker(check):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("part", ["Scheduler", "SerialThread"])
+@pytest.mark.parametrize("part", ["Scheduler", "SerialExecutor"])
 def test_nor_does_one_that_is_interrupted_once_the_weights_are_loaded(part, monkeypatch):
     workers = set()
 

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from rankwise.comm import RankwiseError
 from rankwise.serve import LLM, SamplingParams
 from rankwise.serve._frontend.tokenizer import Tokenizer
+from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
 from rankwise.serve._models.loaders.weights import Weights
-from rankwise.serve._models.model import read_model
 from testkit.models import (
     END,
     reference_continuation,
@@ -203,7 +203,7 @@ def test_a_rank_never_holds_much_more_than_its_share(capfd):
 
     def peaks(model):
         with LLM(model, tensor_parallel_size=2, pipeline_parallel_size=2) as llm:
-            return llm._service.switchboard.engine.executor.group.execute(bytes_of, "VmHWM")
+            return llm._service.engine_client.engine.executor.group.execute(bytes_of, "VmHWM")
 
     assert max(peaks(folder)) - min(peaks(tiny_checkpoint("llama"))) < 1.35 * share
     assert "Loading weights: 100%" in capfd.readouterr().err

@@ -1,5 +1,6 @@
 """Whole rows of logits from real ranks: right by transformers, and the same on every layout."""
 
+import functools
 import itertools
 from dataclasses import replace
 
@@ -11,11 +12,11 @@ from rankwise.comm.runtime.rendezvous.server import RendezvousServer
 from rankwise.comm.runtime.threads.gathering import gather
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.sizing import make_plan
+from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
-from rankwise.serve._models.model import read_model
 from rankwise.serve._step import Chunk
 from rankwise.serve._worker.settings import WorkerContext
-from rankwise.serve._worker.stage import Worker
+from rankwise.serve._worker.worker import Worker
 from testkit.models import (
     DISTILGPT2,
     FAMILIES,
@@ -38,35 +39,38 @@ def group():
         yield workers
 
 
-def run_stage(settings, seat, chunks, inputs):
-    stage, shard = Worker(), seat.stage[seat.tensor_rank]
-    stage.begin(settings, seat, blocks=4)
+@functools.cache
+def model_info(model):
+    return read_model(ModelSource(str(model)), trust_remote_code=True)[0]
+
+
+def run_stage(settings, context, chunks, inputs):
+    worker, shard = Worker(), context.stage[context.tensor_rank]
+    worker.begin(settings, context, blocks=4)
     for _ in shard.layers:
-        stage.load_layer()
-    stage.finish()
-    outputs = [stage._layers([chunk], x).clone() for chunk, x in zip(chunks, inputs, strict=True)]
+        worker.load_layer()
+    worker.finish()
+    outputs = [worker._layers([chunk], x).clone() for chunk, x in zip(chunks, inputs, strict=True)]
     if not shard.is_last:
         return outputs
     pieces = torch.cat(outputs).split(40)
-    return torch.cat([stage._gather(stage._logits((), rows)).clone() for rows in pieces])
+    return torch.cat([worker._gather(worker._logits((), rows)).clone() for rows in pieces])
 
 
 def logits(group, model, tokens, tp=1, pp=1, chunk=128, threads=1, **options):
     """The stages run one after another on the same workers, which spares starting new ones."""
     options = EngineOptions(tensor_parallel_size=tp, pipeline_parallel_size=pp, **options)
-    plan = make_plan(options, read_model(ModelSource(str(model)), trust_remote_code=True)[0])
+    plan = make_plan(options, model_info(model))
     settings = replace(plan.settings, threads=threads)
     starts = range(0, len(tokens), chunk)
     chunks = [Chunk(tokens[start : start + chunk], start, [2, 0, 3, 1]) for start in starts]
-    meeting, rows = (
-        RendezvousServer([worker.place for worker in group.workers]),
-        [None] * len(chunks),
-    )
+    server = RendezvousServer([worker.place for worker in group.workers])
+    rows = [None] * len(chunks)
     for stage in plan.stages:
-        seats = [
-            WorkerContext(stage, i.rank, i if tp > 1 else None, 0, 1) for i in meeting.new_group(tp)
+        contexts = [
+            WorkerContext(stage, i.rank, i if tp > 1 else None, 0, 1) for i in server.new_group(tp)
         ]
-        calls = zip(group.workers, seats, strict=False)
+        calls = zip(group.workers, contexts, strict=False)
         rows = gather([w.execute_async(run_stage, settings, s, chunks, rows) for w, s in calls])[0]
     return rows
 

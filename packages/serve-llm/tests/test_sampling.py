@@ -11,11 +11,11 @@ from rankwise.serve._worker.sampling import sample, score, uniform_noise
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype(np.float32)
 
 
-def odds(draw):
-    warpers = [transformers.TemperatureLogitsWarper(draw.temperature)]
-    warpers += [transformers.MinPLogitsWarper(draw.min_p)]
-    warpers += [transformers.TopKLogitsWarper(draw.top_k or len(LOGITS))]
-    warpers += [transformers.TopPLogitsWarper(draw.top_p)]
+def odds(sampling):
+    warpers = [transformers.TemperatureLogitsWarper(sampling.temperature)]
+    warpers += [transformers.MinPLogitsWarper(sampling.min_p)]
+    warpers += [transformers.TopKLogitsWarper(sampling.top_k or len(LOGITS))]
+    warpers += [transformers.TopPLogitsWarper(sampling.top_p)]
     scores = torch.tensor(LOGITS)[None]
     for warper in warpers:
         scores = warper(None, scores)
@@ -23,7 +23,7 @@ def odds(draw):
 
 
 @pytest.mark.parametrize(
-    "draw",
+    "sampling",
     [
         SamplingMetadata(1.0),
         SamplingMetadata(0.5, seed=2**64 - 1),
@@ -34,9 +34,9 @@ def odds(draw):
         SamplingMetadata(1.0, top_p=1e-9),
     ],
 )
-def test_tokens_come_up_as_often_as_they_should(draw):
-    expected, trials = odds(draw), 4000
-    tokens = [sample(LOGITS, draw, None, position).token for position in range(trials)]
+def test_tokens_come_up_as_often_as_they_should(sampling):
+    expected, trials = odds(sampling), 4000
+    tokens = [sample(LOGITS, sampling, None, position).token for position in range(trials)]
     counts = np.bincount(tokens, minlength=len(LOGITS))
     assert not counts[expected == 0].any()
     assert (abs(counts - trials * expected) <= 4 * np.sqrt(trials * expected) + 1).all()
@@ -59,7 +59,9 @@ def test_seed_choice_and_position_each_change_the_noise():
         (SamplingMetadata(choice=1), 0),
         (SamplingMetadata(), 1),
     ]
-    assert len({uniform_noise(draw, position, 1)[0] for draw, position in keys}) == len(keys)
+    assert len({uniform_noise(sampling, position, 1)[0] for sampling, position in keys}) == len(
+        keys
+    )
 
 
 @pytest.mark.filterwarnings("error")
@@ -69,7 +71,7 @@ def test_a_tiny_temperature_is_greedy(temperature):
 
 
 @pytest.mark.parametrize(
-    ("draw", "restraints", "winner"),
+    ("sampling", "constraints", "winner"),
     [
         (SamplingMetadata(), None, 0),
         (SamplingMetadata(logit_bias={3: 4.5}), None, 3),
@@ -87,8 +89,8 @@ def test_a_tiny_temperature_is_greedy(temperature):
         (SamplingMetadata(), LogitsConstraints(allowed=bytes([0])), None),
     ],
 )
-def test_restraints(draw, restraints, winner):
-    assert sample(np.array([3, 2, -2, -1], np.float32), draw, restraints, 0).token == winner
+def test_constraints(sampling, constraints, winner):
+    assert sample(np.array([3, 2, -2, -1], np.float32), sampling, constraints, 0).token == winner
 
 
 def test_logprobs_are_those_of_the_models_own_distribution():

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwise.serve._engine.protocol import EngineRequest
-from rankwise.serve._engine.scheduler import Limits, Scheduler
+from rankwise.serve._engine.scheduler import Scheduler, SchedulerLimits
 from rankwise.serve._engine.sequence import Sequence
 from rankwise.serve._step import BLOCK_TOKENS, Sample, SamplingMetadata
 
@@ -18,11 +18,11 @@ def fingerprint(tokens):
     return zlib.crc32(bytes(tokens))
 
 
-def continuation(job):
-    tokens = list(job.prompt)
-    while len(tokens) < job.max_length:
+def continuation(request):
+    tokens = list(request.prompt)
+    while len(tokens) < request.max_length:
         tokens.append(fingerprint(tokens) % 2)
-    return tokens[len(job.prompt) :]
+    return tokens[len(request.prompt) :]
 
 
 class Simulation:
@@ -33,15 +33,15 @@ class Simulation:
 
     def add(self, prompt, count, scores=False):
         length = min(len(prompt) + count, CONTEXT)
-        job = EngineRequest(
+        request = EngineRequest(
             len(self.sequences),
             prompt,
             SamplingMetadata(),
             length,
             prompt_logprobs=0 if scores else None,
         )
-        self.sequences.append(Sequence(job))
-        self.updates[job.id] = []
+        self.sequences.append(Sequence(request))
+        self.updates[request.id] = []
         self.scheduler.add(self.sequences[-1])
 
     def cancel(self, index):
@@ -51,7 +51,7 @@ class Simulation:
 
     def crash(self):
         self.slots, self.under_way = {}, deque()
-        self.scheduler.start_over()
+        self.scheduler.reset()
 
     def step(self):
         while len(self.under_way) < self.limits.stages and (batch := self.scheduler.schedule()):
@@ -74,17 +74,17 @@ class Simulation:
             self.slots[places[chunk.start + index]] = tokens = [*tokens, token]
             if index < len(scored):
                 yield Sample(scored[index], [(scored[index], 0.0, fingerprint(tokens))])
-        if chunk.draw:
+        if chunk.sampling:
             yield Sample(fingerprint(tokens) % 2)
 
     def check_blocks(self):
         pool, running = self.scheduler.pool, self.scheduler.running
-        assert pool.holders == Counter(block for s in running for block in s.blocks)
-        assert sorted([*pool.holders, *pool._blank, *pool._idle]) == list(range(pool.count))
+        assert pool.ref_counts == Counter(block for s in running for block in s.blocks)
+        assert sorted([*pool.ref_counts, *pool._empty, *pool._evictable]) == list(range(pool.count))
         assert len(running) <= self.limits.sequences
         for sequence in running:  # a block that is still to be written has one holder
             unwritten = sequence.blocks[sequence.scheduled // BLOCK_TOKENS :]
-            assert all(pool.holders[block] == 1 for block in unwritten)
+            assert all(pool.ref_counts[block] == 1 for block in unwritten)
 
     def run_dry(self):
         for _ in range(CONTEXT * (len(self.sequences) + 1) * self.limits.stages):
@@ -97,7 +97,7 @@ class Simulation:
 @st.composite
 def limits(draw):
     chunked = draw(st.booleans())
-    return Limits(
+    return SchedulerLimits(
         blocks=draw(st.integers(5, 12)),
         step_tokens=draw(st.integers(1, 200) if chunked else st.just(CONTEXT)),
         sequences=draw(st.integers(1, 6)),
@@ -123,7 +123,7 @@ events = st.one_of(
 
 @settings(max_examples=150)
 @given(limits(), st.lists(additions, min_size=2, max_size=5), st.lists(events, max_size=20))
-def test_no_block_leaks_or_is_held_twice_and_every_job_gets_its_tokens(limits, first, later):
+def test_no_block_leaks_or_is_held_twice_and_every_request_gets_its_tokens(limits, first, later):
     simulation = Simulation(limits)
     for name, *arguments in first + later:
         for _ in range(5 if name == "step" else 1):
@@ -131,14 +131,16 @@ def test_no_block_leaks_or_is_held_twice_and_every_job_gets_its_tokens(limits, f
             simulation.check_blocks()
     simulation.run_dry()
     simulation.check_blocks()
-    assert simulation.scheduler.pool.free == limits.blocks
-    for job in (s.job for s in simulation.sequences if s.job.id not in simulation.cancelled):
-        updates = simulation.updates[job.id]
-        assert [update.token for update in updates] == continuation(job)
-        if job.prompt_logprobs is not None:
+    assert simulation.scheduler.pool.num_free == limits.blocks
+    for request in (
+        s.request for s in simulation.sequences if s.request.id not in simulation.cancelled
+    ):
+        updates = simulation.updates[request.id]
+        assert [update.token for update in updates] == continuation(request)
+        if request.prompt_logprobs is not None:
             assert updates[0].prompt_logprobs == [
-                [(job.prompt[end], 0.0, fingerprint(job.prompt[:end]))]
-                for end in range(1, len(job.prompt))
+                [(request.prompt[end], 0.0, fingerprint(request.prompt[:end]))]
+                for end in range(1, len(request.prompt))
             ]
 
 
@@ -159,7 +161,9 @@ def test_a_job_does_not_starve_behind_an_endless_stream_of_small_ones(limits, pr
 
 def roomy(**changes):
     fields = {"blocks": 64, "step_tokens": 512, "sequences": 16, "stages": 1}
-    return Simulation(Limits(**fields | {"chunked": True, "caches_prefixes": True} | changes))
+    return Simulation(
+        SchedulerLimits(**fields | {"chunked": True, "caches_prefixes": True} | changes)
+    )
 
 
 def test_every_stage_gets_a_step():

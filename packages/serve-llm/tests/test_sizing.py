@@ -13,7 +13,7 @@ from rankwise.serve._engine import sizing
 from rankwise.serve._engine.placement import gpu_share, nodes_by_rank
 from rankwise.serve._engine.sizing import cache_blocks, make_plan
 from rankwise.serve._models.families.llama import LLAMA
-from rankwise.serve._models.model import Model
+from rankwise.serve._models.loaders.model_info import ModelInfo
 from rankwise.serve._models.sharding import MLP_BLOCK, shards
 from rankwise.serve._models.spec import ModelSpec
 
@@ -70,7 +70,7 @@ def test_ranks_share_a_gpu_only_if_they_must_and_then_evenly(ranks, gpus):
 
 
 def blocks(machines, free_gib, total_gib=80, **options):
-    plan = make_plan(EngineOptions(**options), Model(None, LLAMA, EIGHT_B, "bfloat16"))
+    plan = make_plan(EngineOptions(**options), ModelInfo(None, LLAMA, EIGHT_B, "bfloat16"))
     return cache_blocks(
         plan, machines, [MemoryInfo(gib * GIB, total_gib * GIB) for gib in free_gib]
     )
@@ -91,7 +91,7 @@ def test_ranks_on_one_machine_share_its_memory_and_the_tightest_machine_decides(
     assert blocks("ab", [16, 500], tensor_parallel_size=2) == blocks("a", [32])
 
 
-def test_on_a_gpu_the_share_is_of_the_whole_card_and_covers_everything(monkeypatch):
+def test_on_a_gpu_the_share_is_of_the_whole_gpu_and_covers_everything(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
 
     def cache_gib(*homes_and_free, **options):

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise.serve._api.tool_parsers import Call, HermesParser, JsonParser
-from rankwise.serve._frontend.text import Detokenizer, StopFilter
+from rankwise.serve._api.openai.tool_parsers import HermesParser, JsonParser, ParsedToolCall
+from rankwise.serve._frontend.detokenizer import Detokenizer, StopFilter
 
 
 def cut(text, points):
@@ -43,7 +43,7 @@ def test_nothing_of_a_stop_string_leaks(text, stop, points):
 def parse(parser, pieces):
     parser = parser({"f", "g"})
     found = [x for piece in pieces for x in parser.push(piece, False)] + parser.push("", True)
-    calls = [(x.name, json.loads(x.arguments)) for x in found if isinstance(x, Call)]
+    calls = [(x.name, json.loads(x.arguments)) for x in found if isinstance(x, ParsedToolCall)]
     return "".join(x for x in found if isinstance(x, str)), calls
 
 

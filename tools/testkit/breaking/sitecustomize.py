@@ -26,32 +26,36 @@ def _before(owner, name, check):
     setattr(owner, name, checked)
 
 
-def _raise_for(seed, draws, kind=RuntimeError):
-    if any(draw and draw.seed == seed for draw in draws):
+def _raise_for(seed, samplings, kind=RuntimeError):
+    if any(sampling and sampling.seed == seed for sampling in samplings):
         raise kind(f"planted {seed} {chr(0xD800)}")
 
 
 def _check_step(_, step, rows):
-    draws = [chunk.draw for chunk in step.chunks if chunk.draw]
+    samplings = [chunk.sampling for chunk in step.chunks if chunk.sampling]
     if os.path.exists(os.environ.get(BROKEN_IF_EXISTS, "")):
         raise RuntimeError("planted for all")
-    if any(draw.seed == DEATH for draw in draws):
+    if any(sampling.seed == DEATH for sampling in samplings):
         os._exit(3)
-    _raise_for(STEP, draws)
+    _raise_for(STEP, samplings)
 
 
 _PLANTS = {
     "_worker.sampling": lambda m: _before(m, "sample", lambda _, d, *__: _raise_for(SAMPLER, [d])),
-    "_worker.stage": lambda m: _before(m.Worker, "_sample", _check_step),
+    "_worker.worker": lambda m: _before(m.Worker, "_sample", _check_step),
     "_engine.sequence": lambda m: (
-        _before(m.Sequence, "_restraints", lambda s: _raise_for(CHUNK, [s.job.draw], Panic)),
-        _before(m.Sequence, "advance", lambda s, _: _raise_for(ADVANCE, [s.job.draw], Panic)),
+        _before(
+            m.Sequence, "_constraints", lambda s: _raise_for(CHUNK, [s.request.sampling], Panic)
+        ),
+        _before(
+            m.Sequence, "advance", lambda s, _: _raise_for(ADVANCE, [s.request.sampling], Panic)
+        ),
     ),
     "_engine.scheduler": lambda m: _before(
-        m.Scheduler, "_admit", lambda _, s: _raise_for(ADMISSION, [s.job.draw])
+        m.Scheduler, "_admit", lambda _, s: _raise_for(ADMISSION, [s.request.sampling])
     ),
     "_engine.executor": lambda m: _before(
-        m.Executor, "submit", lambda _, chunks: _raise_for(SUBMISSION, [c.draw for c in chunks])
+        m.Executor, "submit", lambda _, chunks: _raise_for(SUBMISSION, [c.sampling for c in chunks])
     ),
 }
 

@@ -1,4 +1,4 @@
-"""Errors that a user can mend."""
+"""Errors that a user can fix."""
 
 from rankwise.comm import RankwiseError
 
@@ -15,7 +15,7 @@ class RequestError(RankwiseError, ValueError):
 
 
 def reason_of(error: BaseException | str) -> str:
-    """All that a library said, on one line. Its cause may come first or last, so both ends stay."""
+    """A library's error on one line. A long one keeps both ends, as the cause may be at either."""
     reason = " ".join(str(error).split())
     if isinstance(error, BaseException):
         if not reason or isinstance(error, KeyError):  # whose message is only the key

@@ -1,9 +1,9 @@
 """Generating from Python."""
 
-import queue
+import contextlib
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike, fspath
 from typing import Any, Self
@@ -14,9 +14,9 @@ from rankwise.comm import ClosedError
 from rankwise.comm.runtime.threads import start_call, wait_for_futures
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._errors import RequestError
-from rankwise.serve._frontend.chat import Conversation
-from rankwise.serve._frontend.generation import Delta, News
-from rankwise.serve._frontend.jobs import TokenizedRequest
+from rankwise.serve._frontend.chat_messages import Conversation
+from rankwise.serve._frontend.input_processor import TokenizedRequest
+from rankwise.serve._frontend.output_processor import Delta, EventQueue
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._log import best_effort
 from rankwise.serve._params import SamplingParams
@@ -25,7 +25,7 @@ from rankwise.serve._step import Logprobs
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
-# For how long an interrupt is held up, so that its requests are aborted when it arrives.
+# How long an interrupt is delayed, so that the call's requests are aborted before it is raised.
 _ABORT_SECONDS = 1.0
 
 
@@ -85,11 +85,13 @@ class LLM:
         """A prompt is a string or `{"prompt_token_ids": [...]}`. Results keep their order."""
         batch = [prompts] if isinstance(prompts, str | Mapping) else prompts
 
-        def begin(given: Any) -> RequestOutput:
+        def tokenize(given: Any) -> RequestOutput:
             text = given if isinstance(given, str) else None
             return RequestOutput(text, self._service.tokens_of(given), [])
 
-        return self._run(begin, [_content(each) for each in batch], sampling_params, use_tqdm)
+        return self._run(
+            map(tokenize, [_content(each) for each in batch]), sampling_params, use_tqdm
+        )
 
     def chat(
         self,
@@ -106,43 +108,34 @@ class LLM:
         )
         options = {"tools": tools, **(chat_template_kwargs or {})}
 
-        def begin(conversation: Conversation) -> RequestOutput:
+        def tokenize(conversation: Conversation) -> RequestOutput:
             return RequestOutput(None, self._service.chat_tokens(conversation, False, options), [])
 
-        return self._run(begin, list(batch), sampling_params, use_tqdm)
+        return self._run(map(tokenize, list(batch)), sampling_params, use_tqdm)
 
     def _run(
-        self,
-        begin: Callable[[Any], RequestOutput],
-        batch: list[Any],
-        params: Params,
-        use_tqdm: bool,
+        self, lazy: Iterator[RequestOutput], params: Params, use_tqdm: bool
     ) -> list[RequestOutput]:
-        """On another thread, where no interrupt can be swallowed or leave a lock held."""
-        news: queue.SimpleQueue[News] = queue.SimpleQueue()
-        abort, answer = ClosedError("the call was interrupted"), None
+        """Generates on another thread, where no interrupt can be swallowed or leave a lock held."""
+        events = EventQueue()
+        abort, future = ClosedError("the call was interrupted"), None
         try:
-            answer = start_call("rankwise-llm", self._fill, begin, batch, params, use_tqdm, news)
-            return answer.result()
+            future = start_call("rankwise-llm", self._generate, lazy, params, use_tqdm, events)
+            return future.result()
         except BaseException:
-            news.put(abort)
-            if answer is not None:
-                wait_for_futures([answer], _ABORT_SECONDS)
+            events.put(abort)
+            if future is not None:
+                wait_for_futures([future], _ABORT_SECONDS)
             raise
 
-    def _fill(
-        self,
-        begin: Callable[[Any], RequestOutput],
-        batch: list[Any],
-        params: Params,
-        use_tqdm: bool,
-        news: queue.SimpleQueue[News],
+    def _generate(
+        self, lazy: Iterator[RequestOutput], params: Params, use_tqdm: bool, events: EventQueue
     ) -> list[RequestOutput]:
         results = []
-        for given in batch:
-            if not news.empty():  # aborted already
+        for result in lazy:  # which tokenizes each prompt
+            if not events.empty():  # aborted already
                 return []
-            results.append(begin(given))
+            results.append(result)
         if params is None or isinstance(params, SamplingParams):
             params = [params or self.get_default_sampling_params()] * len(results)
         if len(params) != len(results):
@@ -152,24 +145,20 @@ class LLM:
             result.outputs = [CompletionOutput(index) for index in range(own.n)]
             requests.append(TokenizedRequest(result.prompt_token_ids, own))
         choices = [(result, output) for result in results for output in result.outputs]
-        service, generation = self._service, self._service.prepare(requests)
-        with tqdm(
+        generation = self._service.prepare(requests)
+        bar = tqdm(
             total=len(choices),
             desc="Generating",
             unit="output",
             disable=not use_tqdm,
             file=best_effort(sys.stderr),
             dynamic_ncols=True,  # or tqdm takes the terminal's width only from sys.stderr itself
-        ) as bar:
-            try:
-                service.start(generation, news.put)
-                while generation.open:
-                    if delta := service.absorb(generation, news.get()):
-                        self._extend(*choices[delta.index], delta)
-                        if delta.finish_reason:
-                            bar.update()
-            finally:
-                service.cancel(generation)
+        )
+        with bar, contextlib.closing(self._service.stream(generation, events)) as deltas:
+            for delta in deltas:
+                self._extend(*choices[delta.index], delta)
+                if delta.finish_reason:
+                    bar.update()
         return results
 
     def _extend(self, result: RequestOutput, output: CompletionOutput, delta: Delta) -> None:
@@ -192,7 +181,7 @@ class LLM:
         """Ends the workers. Can be repeated."""
         if threading.main_thread().is_alive():
             start_call("rankwise-llm-shutdown", self._service.close).result()
-        elif not sys.is_finalizing():  # by when they have ended
+        elif not sys.is_finalizing():  # by then the workers have ended
             self._service.close()  # at exit, Python 3.12 starts no thread
 
     def __enter__(self) -> Self:

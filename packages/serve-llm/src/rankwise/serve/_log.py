@@ -37,5 +37,5 @@ def log(line: str) -> None:
 
 
 def make_streams_best_effort() -> None:
-    """For a process that is ours alone. It covers what libraries print, and the exit status."""
+    """Only for a process that we own. It also protects libraries' output, and the exit status."""
     sys.stdout, sys.stderr = best_effort(sys.stdout), best_effort(sys.stderr)

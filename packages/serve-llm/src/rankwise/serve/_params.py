@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in `stop_token_ids` or `logit_bias`
+_STOP_RULE = f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters"
+_TOKENS_RULE = f"up to {MAX_LISTED_TOKENS} token ids"
 
 
 @dataclass(kw_only=True)
@@ -54,6 +56,12 @@ class SamplingParams:
         return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
 
     def _check(self) -> None:
+        for field, holds, rule in self._rules():
+            if not holds:
+                value = getattr(self, field)
+                raise RequestError(f"{field} must be {rule}, not {value!r:.80}", field)
+
+    def _rules(self) -> Iterator[tuple[str, bool, str]]:
         stops, biases = self._stop_strings(), self.logit_bias or {}
         fewest_tokens = 1 if self.prompt_logprobs is None else 0  # scoring a prompt needs none
         wholes = {
@@ -69,37 +77,23 @@ class SamplingParams:
             value = getattr(self, field)
             is_left_out = value is None and field not in ("n", "top_k", "min_tokens")
             holds = is_left_out or _is_whole(value, low, high)
-            self._require(field, holds, f"a whole number from {low} to {high}")
-        self._require(
-            "temperature", 0 <= self.temperature <= sys.float_info.max, "finite and at least 0"
-        )
-        self._require("top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
-        self._require("min_p", 0 <= self.min_p <= 1, "from 0 to 1")
+            yield field, holds, f"a whole number from {low} to {high}"
+        yield "temperature", 0 <= self.temperature <= sys.float_info.max, "finite and at least 0"
+        yield "top_p", 0 < self.top_p <= 1, "above 0 and at most 1"
+        yield "min_p", 0 <= self.min_p <= 1, "from 0 to 1"
         for field in ("presence_penalty", "frequency_penalty"):
-            self._require(field, -2 <= getattr(self, field) <= 2, "from -2 to 2")
-        self._require(
-            "repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"
+            yield field, -2 <= getattr(self, field) <= 2, "from -2 to 2"
+        yield "repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"
+        holds = len(stops) <= MAX_STOP_STRINGS and all(
+            isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops
         )
-        self._require(
-            "stop",
-            len(stops) <= MAX_STOP_STRINGS
-            and all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stops),
-            f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters",
-        )
-        listed = f"up to {MAX_LISTED_TOKENS} token ids"
-        self._require("stop_token_ids", _are_tokens(list(self.stop_token_ids or ())), listed)
-        self._require(
-            "logit_bias",
-            _are_tokens(list(biases)) and all(-100 <= bias <= 100 for bias in biases.values()),
-            f"{listed}, each with a number from -100 to 100",
-        )
+        yield "stop", holds, _STOP_RULE
+        yield "stop_token_ids", _are_tokens(list(self.stop_token_ids or ())), _TOKENS_RULE
+        holds = _are_tokens(list(biases)) and all(-100 <= bias <= 100 for bias in biases.values())
+        yield "logit_bias", holds, f"{_TOKENS_RULE}, each with a number from -100 to 100"
         if self.structured_outputs is not None:
             for field in ("min_tokens", "ignore_eos"):
-                self._require(field, not getattr(self, field), "left out with structured output")
-
-    def _require(self, field: str, holds: bool, rule: str) -> None:
-        if not holds:
-            raise RequestError(f"{field} must be {rule}, not {getattr(self, field)!r:.80}", field)
+                yield field, not getattr(self, field), "left out with structured output"
 
 
 def _is_whole(value: object, low: float, high: float) -> bool:

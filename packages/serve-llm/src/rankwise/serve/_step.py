@@ -29,7 +29,7 @@ class SamplingMetadata(msgspec.Struct, array_like=True, frozen=True):
 
 
 class LogitsConstraints(msgspec.Struct, array_like=True):
-    """What the tokens so far mean for the next. Workers keep no state, so each step says it."""
+    """Limits on the next token. Workers keep no state, so each step carries them."""
 
     repeated: list[int] = []  # for the repetition penalty
     generated: list[int] = []  # for the presence and frequency penalties
@@ -41,7 +41,7 @@ class Scoring(msgspec.Struct, array_like=True):
     """Asks for the logprobs of the known tokens that follow a chunk's first rows."""
 
     tokens: list[int]
-    likeliest: int
+    top_logprobs: int
 
 
 class Chunk(msgspec.Struct, array_like=True):
@@ -50,8 +50,8 @@ class Chunk(msgspec.Struct, array_like=True):
     tokens: list[int]
     start: int
     blocks: list[int]
-    draw: SamplingMetadata | None = None  # only if these are the sequence's last known tokens
-    restraints: LogitsConstraints | None = None
+    sampling: SamplingMetadata | None = None  # only if these are the sequence's last known tokens
+    constraints: LogitsConstraints | None = None
     scoring: Scoring | None = None
 
     @property
@@ -74,4 +74,4 @@ class Sample(msgspec.Struct, array_like=True):
 
 
 class StepResult(Message):
-    samples: list[Sample]  # chunk by chunk: one for each scored token, then one for a draw
+    samples: list[Sample]  # by chunk: one for each scored token, then the sampled one

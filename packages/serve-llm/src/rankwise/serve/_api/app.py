@@ -12,29 +12,29 @@ from starlette.routing import Route
 
 from rankwise.comm import SetupError
 from rankwise.comm.runtime.resharding import PATH as PUSH_PATH
-from rankwise.serve._api import schema
-from rankwise.serve._api.answer import Answer, Desk
-from rankwise.serve._api.bodies import JsonRoute
-from rankwise.serve._api.chat import Chat
-from rankwise.serve._api.completions import Completions
 from rankwise.serve._api.errors import UnknownModel, error_response, handle_errors, json_response
-from rankwise.serve._api.gate import Gate
+from rankwise.serve._api.grammar_checker import GrammarChecker
+from rankwise.serve._api.json_body import JsonRoute
 from rankwise.serve._api.metrics import Metrics
-from rankwise.serve._api.pools import Pools
-from rankwise.serve._api.pushes import Pushes
-from rankwise.serve._api.tool_parsers import PARSERS
-from rankwise.serve._api.translate import chat_prompt
-from rankwise.serve._api.trials import Trials
+from rankwise.serve._api.middleware import AuthAndLimits
+from rankwise.serve._api.openai import schema
+from rankwise.serve._api.openai.chat import ChatFormatter
+from rankwise.serve._api.openai.completions import CompletionFormatter
+from rankwise.serve._api.openai.inputs import chat_prompt
+from rankwise.serve._api.openai.response import OpenAIResponse, ServerState
+from rankwise.serve._api.openai.tool_parsers import PARSERS
+from rankwise.serve._api.thread_pools import ThreadPools
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.service import Service
+from rankwise.serve._weight_update.endpoint import WeightUpdateEndpoint
 
 MAX_DETOKENIZED = 2**18  # or the context, if that is longer; decoding holds the GIL
 
 
 @dataclass(frozen=True, kw_only=True)
 class ApiOptions:
-    root: str  # the model as it was loaded
-    names: list[str]  # what clients call it
+    root: str  # the model's folder or hub name
+    names: list[str]  # what clients call the model
     api_key: str | None
     weights_key: str | None
     tool_call_parser: str | None
@@ -70,35 +70,42 @@ def make_app(service: Service, options: ApiOptions, max_requests: int) -> FastAP
         responses={"4XX": {"description": "An error in OpenAI's format."}},
     )
     app.add_middleware(
-        Gate, api_key=options.api_key, weights_key=options.weights_key, max_requests=max_requests
+        AuthAndLimits,
+        api_key=options.api_key,
+        weights_key=options.weights_key,
+        max_requests=max_requests,
     )
-    app.state.pools = pools = Pools()
+    app.state.pools = pools = ThreadPools()
     handle_errors(app)
-    metrics = Metrics(service.switchboard, options.names[0])
+    metrics = Metrics(service.engine_client, options.names[0])
     _add_status_routes(app, service, options, metrics)
     _add_token_routes(app, service, options)
     if options.weights_key is not None:
-        app.routes.append(Route(PUSH_PATH, Pushes(service), methods=["POST"]))
-    desk = Desk(
-        service, metrics, pools, Trials(), options.max_queued_seqs, options.weights_key is not None
-    )
+        endpoint = WeightUpdateEndpoint(service.engine_client, service.weights)
+        app.routes.append(Route(PUSH_PATH, endpoint, methods=["POST"]))
+    most, takes_pushes = options.max_queued_seqs, options.weights_key is not None
+    state = ServerState(service, metrics, pools, GrammarChecker(), most, takes_pushes)
     parser = PARSERS.get(options.tool_call_parser or "")
 
     @_post(app, "/v1/completions")
     def completions(request: schema.CompletionRequest) -> Response:
         name, prompts = options.name_in(request), len(request.prompts())
-        return Answer(desk, name, request, prompts, lambda: Completions(service, request))
+        return OpenAIResponse(
+            state, name, request, prompts, lambda: CompletionFormatter(service, request)
+        )
 
     @_post(app, "/v1/chat/completions")
     def chat(request: schema.ChatRequest) -> Response:
         name = options.name_in(request)
-        return Answer(desk, name, request, 1, lambda: Chat(service, request, parser))
+        return OpenAIResponse(
+            state, name, request, 1, lambda: ChatFormatter(service, request, parser)
+        )
 
     return app
 
 
 def _post(app: FastAPI, path: str) -> Callable[[Callable[..., Response]], None]:
-    """The function runs on a thread: a long text must not stall the streams."""
+    """Adds a route whose handler runs on a thread, so that a long text stalls no stream."""
     return functools.partial(
         app.router.add_api_route, path, methods=["POST"], route_class_override=JsonRoute
     )
@@ -107,7 +114,7 @@ def _post(app: FastAPI, path: str) -> Callable[[Callable[..., Response]], None]:
 def _add_status_routes(
     app: FastAPI, service: Service, options: ApiOptions, metrics: Metrics
 ) -> None:
-    card = {
+    model = {
         "object": "model",
         "created": int(time.time()),
         "owned_by": "rankwise",
@@ -117,9 +124,9 @@ def _add_status_routes(
 
     @app.get("/health")
     async def health() -> Response:
-        if service.switchboard.failure is not None:
+        if service.engine_client.failure is not None:
             return error_response(503, "the engine has stopped")
-        if service.switchboard.is_restarting:
+        if service.engine_client.is_restarting:
             return error_response(503, "the workers are restarting")
         return Response()
 
@@ -134,8 +141,8 @@ def _add_status_routes(
 
     @app.get("/v1/models")
     async def models() -> Response:
-        cards = [{"id": name, **card} for name in options.names]
-        return json_response({"object": "list", "data": cards})
+        data = [{"id": name, **model} for name in options.names]
+        return json_response({"object": "list", "data": data})
 
 
 def _add_token_routes(app: FastAPI, service: Service, options: ApiOptions) -> None:
@@ -161,5 +168,5 @@ def _add_token_routes(app: FastAPI, service: Service, options: ApiOptions) -> No
         options.name_in(request)
         if len(request.tokens) > (most := max(MAX_DETOKENIZED, service.max_length)):
             raise RequestError(f"tokens must be at most {most}; decode them in parts", "tokens")
-        service.jobs.check_tokens(request.tokens, "tokens")
+        service.inputs.check_tokens(request.tokens, "tokens")
         return json_response({"prompt": service.tokenizer.decode(request.tokens)})

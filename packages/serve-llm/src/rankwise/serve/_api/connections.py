@@ -1,4 +1,4 @@
-"""Limits and deadlines on connections, so that no client can keep the others from theirs."""
+"""Limits and deadlines on connections, so that no client can starve the others."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ MAX_HEADERS = 256
 MAX_BODY_PIECES = 32_768
 MAX_PIPELINED = 64
 _CHUNK_FRAMING_BYTES = 16
-_SPARE_DESCRIPTORS = 64  # for grammar trials, new workers, and connections that are closing
+_SPARE_DESCRIPTORS = 64  # for grammar checks, new workers, and connections that are closing
 _FEWEST_CONNECTIONS = 8
 
 _LARGE_HEADERS = f"a request may have {MAX_HEADERS} headers, of {MAX_HEADER_BYTES} bytes in all"
@@ -35,12 +35,12 @@ def connection_limit(wanted: int) -> int:
 
 
 class Connections:
-    """All that are open. At the limit, a new one replaces the one that has been idle longest."""
+    """The open connections. At the limit, a new one replaces the one idle longest."""
 
     def __init__(self, most: int) -> None:
         self._most = most
         self._open: set[Connection] = set()
-        # Those on which it is the client's turn, to send or to read. Longest silent first.
+        # Connections that wait for the client to send or to read, longest idle first.
         self._idle: OrderedDict[Connection, None] = OrderedDict()
 
     def protocol(self, **arguments: Any) -> "Connection":
@@ -78,7 +78,7 @@ class Connections:
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn's, with the limits that it lacks. `Gate` has those on a body's size and time."""
+    """Adds the limits that uvicorn lacks. Those on a body are in `middleware.py`."""
 
     def __init__(self, connections: Connections, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -99,7 +99,7 @@ class Connection(HttpToolsProtocol):
         return not self._unanswered and time - self._since > HEADER_SECONDS
 
     def _count_unread(self) -> int:
-        """With the kernel's share, which is the first to show that a slow client reads."""
+        """Includes the kernel's send buffer, where a slow client's reading shows first."""
         if unread := self.transport.get_write_buffer_size():
             with contextlib.suppress(OSError):
                 unread += unsent_bytes(self.transport.get_extra_info("socket"))
@@ -117,10 +117,10 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._header_bytes += len(data)  # less what turns out to be a body
+        self._header_bytes += len(data)  # `on_body` subtracts the body's bytes
         super().data_received(data)
         if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
-            self._hang_up(431, _LARGE_HEADERS)
+            self._close_with_error(431, _LARGE_HEADERS)
         self._connections.note_activity(self)
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -162,7 +162,7 @@ class Connection(HttpToolsProtocol):
         self._connections.note_activity(self)
 
     def timeout_keep_alive_handler(self) -> None:
-        """`is_overdue` takes its place, because uvicorn's timer counts a suspension."""
+        """Disabled, because uvicorn's timer counts suspended time. `is_overdue` replaces it."""
 
     def _refuse(self, status: int, message: str) -> NoReturn:
         """An exception stops the parser, and uvicorn then calls `send_400_response`."""
@@ -170,10 +170,10 @@ class Connection(HttpToolsProtocol):
         raise ValueError(message)
 
     def send_400_response(self, msg: str) -> None:
-        self._hang_up(*self._refusal or (400, "the request is not valid HTTP/1.1"))
+        self._close_with_error(*self._refusal or (400, "the request is not valid HTTP/1.1"))
 
-    def _hang_up(self, status: int, message: str) -> None:
-        # Anywhere else, the client would take it for an earlier request's answer.
+    def _close_with_error(self, status: int, message: str) -> None:
+        # Otherwise the client would take this for the response to an earlier request.
         if all(cycle.more_body and not cycle.response_started for cycle in self._unanswered):
             body = json.dumps(error_body(status, message)).encode()
             head = b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)

@@ -85,6 +85,6 @@ def invalid_field(error: ValidationError) -> RequestError:
 
 
 def _place(location: tuple[str | int, ...]) -> tuple[str | int, ...]:
-    """Below a field of several shapes, pydantic speaks only of the first shape."""
+    """Cuts the path at a union field, below which pydantic reports only the first variant."""
     ends = [index + 1 for index, part in enumerate(location) if part in _SHAPES]
     return location[: min(ends, default=None)]

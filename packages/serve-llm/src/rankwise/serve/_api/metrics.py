@@ -7,16 +7,16 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from rankwise.serve._frontend.generation import Delta
-from rankwise.serve._frontend.switchboard import Switchboard
+from rankwise.serve._frontend.engine_client import EngineClient
+from rankwise.serve._frontend.output_processor import Delta
 
 _SECONDS = [factor * 10.0**power for power in range(-3, 3) for factor in (1, 2.5, 5)]
 _LABELS = ["model_name"]
 
 
 class Metrics(Collector):
-    def __init__(self, switchboard: Switchboard, model: str) -> None:
-        self._switchboard, self._model = switchboard, model
+    def __init__(self, engine_client: EngineClient, model: str) -> None:
+        self._engine_client, self._model = engine_client, model
         self.registry = registry = CollectorRegistry()
         registry.register(self)
 
@@ -24,10 +24,8 @@ class Metrics(Collector):
             return Counter(f"vllm:{name}", text, [*_LABELS, *labels], registry=registry)
 
         def histogram(name: str, text: str) -> Histogram:
-            seconds = f"vllm:{name}_seconds"
-            return Histogram(seconds, text, _LABELS, registry=registry, buckets=_SECONDS).labels(
-                model
-            )
+            name = f"vllm:{name}_seconds"
+            return Histogram(name, text, _LABELS, registry=registry, buckets=_SECONDS).labels(model)
 
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens taken in.").labels(model)
         self.generated = counter("generation_tokens", "Tokens generated.").labels(model)
@@ -39,17 +37,13 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """The engine's own numbers, as of its last report."""
-        stats, gauge, total = self._switchboard.stats, GaugeMetricFamily, CounterMetricFamily
+        stats, gauge, total = self._engine_client.stats, GaugeMetricFamily, CounterMetricFamily
+        usage = stats.cache_usage
         for kind, name, text, value in (
             (gauge, "num_requests_running", "Sequences that hold KV blocks.", stats.running),
             (gauge, "num_requests_waiting", "Sequences that wait for room.", stats.waiting),
-            (
-                gauge,
-                "kv_cache_usage_perc",
-                "The share of KV blocks held, 0 to 1.",
-                stats.cache_usage,
-            ),
-            (total, "num_preemptions", "Sequences put out, to be recomputed.", stats.preemptions),
+            (gauge, "kv_cache_usage_perc", "The share of KV blocks held, 0 to 1.", usage),
+            (total, "num_preemptions", "Sequences preempted, to be redone.", stats.preemptions),
             (total, "prefix_cache_queries", "Prompt tokens looked up.", stats.prefix_queries),
             (total, "prefix_cache_hits", "Prompt tokens found in the cache.", stats.prefix_hits),
         ):
@@ -58,9 +52,7 @@ class Metrics(Collector):
             yield family
 
 
-class Stopwatch:
-    """Times one request's choices."""
-
+class RequestTimer:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics, self._arrival = metrics, time.monotonic()
         self._latest: dict[int, float] = {}

@@ -9,9 +9,9 @@ import uvicorn
 from rankwise.comm import ClosedError, SetupError
 from rankwise.serve._api.app import ApiOptions, make_app
 from rankwise.serve._api.connections import Connections, connection_limit
-from rankwise.serve._api.timers import Timer
+from rankwise.serve._event_loop import Timer
+from rankwise.serve._frontend.engine_client import EngineClient
 from rankwise.serve._frontend.service import Service
-from rankwise.serve._frontend.switchboard import Switchboard
 from rankwise.serve._log import log
 
 _TICKS_A_SECOND = 10  # uvicorn's
@@ -34,24 +34,20 @@ def listen(host: str, port: int) -> socket.socket:
 
 class _Server(uvicorn.Server):
     def __init__(
-        self,
-        config: uvicorn.Config,
-        switchboard: Switchboard,
-        connections: Connections,
-        drain: float,
+        self, config: uvicorn.Config, client: EngineClient, connections: Connections, drain: float
     ) -> None:
         super().__init__(config)
-        self._switchboard, self._connections, self._drain = switchboard, connections, drain
+        self._client, self._connections, self._drain = client, connections, drain
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_A_SECOND == 0:
             self._connections.drop_overdue()
-        return await super().on_tick(counter) or self._switchboard.failure is not None
+        return await super().on_tick(counter) or self._client.failure is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests that outlast the drain end with an error, not with a cut connection."""
         error = ClosedError("the server is shutting down; send the request again")
-        Timer(self._drain, lambda: self._switchboard.interrupt(error))
+        Timer(self._drain, lambda: self._client.interrupt(error))
         Timer(self._drain + 1, self._connections.drop_all)  # which ends their requests too
         await super().shutdown(sockets)
 
@@ -61,7 +57,7 @@ def serve(service: Service, listener: socket.socket, options: ApiOptions, drain:
     most = connection_limit(options.max_queued_seqs + _CONNECTIONS_BEYOND_THE_QUEUE)
     connections = Connections(most)
     config = uvicorn.Config(
-        # The rest are for /health, and for telling newcomers that there is no room.
+        # The other connections are for /health, and for answering new requests with 429.
         make_app(service, options, max_requests=most - most // 8),
         http=connections.protocol,  # type: ignore[arg-type]
         lifespan="off",
@@ -73,6 +69,6 @@ def serve(service: Service, listener: socket.socket, options: ApiOptions, drain:
     host, port = listener.getsockname()[:2]
     address = f"[{host}]" if ":" in host else host
     log(f"Serving {options.names[0]} at http://{address}:{port}/v1")
-    _Server(config, service.switchboard, connections, drain).run([listener])
-    if service.switchboard.failure is not None:
-        raise service.switchboard.failure.error()
+    _Server(config, service.engine_client, connections, drain).run([listener])
+    if service.engine_client.failure is not None:
+        raise service.engine_client.failure.error()

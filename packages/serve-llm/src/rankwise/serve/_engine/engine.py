@@ -13,63 +13,61 @@ from rankwise.comm.runtime.failures import Failure
 from rankwise.comm.runtime.platform import now
 from rankwise.comm.runtime.resharding import Done
 from rankwise.comm.runtime.threads import SerialExecutor
-from rankwise.serve._engine.arrivals import Arrivals
-from rankwise.serve._engine.delivery import Delivery
 from rankwise.serve._engine.executor import Executor, StepOverdue
-from rankwise.serve._engine.launch import settle_device
+from rankwise.serve._engine.launch import resolve_device
 from rankwise.serve._engine.protocol import (
-    Add,
-    CallOff,
-    Cancel,
-    Order,
-    Push,
-    PushNews,
-    Report,
-    Update,
-    version_name,
+    AddRequests,
+    CancelRequests,
+    EngineCommand,
+    EngineReport,
+    TokenUpdate,
 )
-from rankwise.serve._engine.quarantine import Culprits, Quarantine
-from rankwise.serve._engine.restarts import Restarts
-from rankwise.serve._engine.scheduler import Batch, Limits, Scheduler
+from rankwise.serve._engine.quarantine import FailedRequests, Quarantine
+from rankwise.serve._engine.restarts import RestartBudget
+from rankwise.serve._engine.scheduler import ScheduledBatch, Scheduler, SchedulerLimits
 from rankwise.serve._engine.sequence import Sequence, caused_by_request, failure_of
-from rankwise.serve._engine.sizing import EngineSizes
+from rankwise.serve._engine.sizing import EnginePlan
+from rankwise.serve._engine.structured_output import StructuredOutputManager
 from rankwise.serve._errors import reason_of
+from rankwise.serve._weight_update.protocol import AbortPush, PushEvent, StartPush, version_name
+from rankwise.serve._weight_update.update import WeightUpdate
 
 logger = logging.getLogger("rankwise.serve")
 
-# Called on a background thread, so it must only pass the news on.
-Reporter = Callable[[Report], None]
+# Called on a background thread, so it must only hand the report on.
+ReportCallback = Callable[[EngineReport], None]
 
 # A worker is gone or stuck. Any other exception leaves them all running.
 _LOSSES = (PeerLostError, ClosedError, CollectiveTimeoutError, StepOverdue)
 
 
 class Engine:
-    """Runs on a thread of its own. Other threads only put orders in its inbox."""
+    """Runs on its own thread. Other threads only put commands in its inbox."""
 
-    def __init__(self, plan: EngineSizes, reporter: Reporter) -> None:
-        plan = settle_device(plan)
-        self._plan, self._reporter = plan, reporter
-        self._inbox: queue.SimpleQueue[Order | None] = queue.SimpleQueue()  # None: look around
+    def __init__(self, plan: EnginePlan, on_report: ReportCallback) -> None:
+        plan = resolve_device(plan)
+        self._plan, self._on_report = plan, on_report
+        # None wakes the loop without a command.
+        self._inbox: queue.SimpleQueue[EngineCommand | None] = queue.SimpleQueue()
         self._sequences: dict[int, Sequence] = {}
-        self._under_way: deque[tuple[Batch, dag.ResultRef]] = deque()
-        self._in_hand: Iterable[Sequence] = ()  # that the next step is being made from
-        self._updates: list[Update] = []
-        self._restarts = Restarts(plan.options.max_restarts)
-        self._quarantine, self._culprits = Quarantine(), Culprits()
-        self._counted_at: float | None = None  # the restart that the suspects may have caused
+        self._in_flight: deque[tuple[ScheduledBatch, dag.ResultRef]] = deque()
+        self._scheduling: Iterable[Sequence] = ()  # suspects, if scheduling raises
+        self._updates: list[TokenUpdate] = []
+        self._restarts = RestartBudget(plan.options.max_restarts)
+        self._quarantine, self._failed_requests = Quarantine(), FailedRequests()
+        self._counted_at: float | None = None  # when the suspects' restart was counted
         self._abandoned: set[Sequence] = set()  # suspects that were cancelled
         self._is_closing = False
-        self._version = self._pushes = 0
-        self._delivery: Delivery | None = None
-        # Sequences that came after the new weights. They wait until the earlier ones have ended.
-        self._held: dict[int, Sequence] = {}
+        self._version = self._latest_version = 0
+        self._weight_update: WeightUpdate | None = None
+        # Sequences that arrived after the new weights. They start after the swap.
+        self._deferred: dict[int, Sequence] = {}
         self.executor = Executor(plan)
         try:  # nobody else can close the workers until this has returned
             self._blocks = self.executor.size_cache()
             self.executor.load(self._blocks, self._wake)
             self._scheduler = Scheduler(
-                Limits(
+                SchedulerLimits(
                     blocks=self._blocks,
                     step_tokens=plan.settings.max_step_tokens,
                     sequences=plan.options.max_num_seqs,
@@ -78,16 +76,16 @@ class Engine:
                     caches_prefixes=plan.options.enable_prefix_caching,
                 )
             )
-            self._arrivals = Arrivals(self._wake)
-            self._deliverer = SerialExecutor("rankwise-delivery")
+            self._structured_output = StructuredOutputManager(self._wake)
+            self._update_thread = SerialExecutor("rankwise-weight-update")
             self._thread = threading.Thread(target=self._run, name="rankwise-engine", daemon=True)
             self._thread.start()
         except BaseException:
             self._end_workers()
             raise
 
-    def send(self, order: Order) -> None:
-        self._inbox.put(order)
+    def send(self, command: EngineCommand) -> None:
+        self._inbox.put(command)
 
     def _wake(self) -> None:
         self._inbox.put(None)
@@ -102,58 +100,58 @@ class Engine:
         self.executor.close()
 
     def _run(self) -> None:
-        ending: BaseException = ClosedError("the engine was shut down")
+        cause_of_exit: BaseException = ClosedError("the engine was shut down")
         try:
             while not self._is_closing:
                 try:
-                    self._turn()
+                    self._iterate()
                 except Exception as symptom:
                     if not self._is_closing:
                         self._recover(symptom)
         except BaseException as error:
-            ending = error
-        self._report(failure=Failure.of(ending, "the engine"))
+            cause_of_exit = error
+        self._report(failure=Failure.of(cause_of_exit, "the engine"))
         self.executor.close()
-        self._deliverer.stop()
-        self._arrivals.close()
+        self._update_thread.stop()
+        self._structured_output.close()
 
-    def _turn(self) -> None:
+    def _iterate(self) -> None:
         if self.executor.watchdog.failure is not None:
             raise self.executor.watchdog.failure
         while not self._inbox.empty():
-            self._obey(self._inbox.get())
-        for order, error in self._arrivals.take_compiled():
-            self._take(order, error)
-        if self._delivery is not None:
-            self._tend(self._delivery)
-        while len(self._under_way) < len(self._plan.stages) and (batch := self._schedule()):
-            self._in_hand = batch
-            self._under_way.append((batch, self.executor.submit(list(batch.values()))))
-        self._in_hand = ()
+            self._handle(self._inbox.get())
+        for command, error in self._structured_output.take_compiled():
+            self._add_requests(command, error)
+        if self._weight_update is not None:
+            self._advance_weight_update(self._weight_update)
+        while len(self._in_flight) < len(self._plan.stages) and (batch := self._schedule()):
+            self._scheduling = batch
+            self._in_flight.append((batch, self.executor.submit(list(batch.values()))))
+        self._scheduling = ()
         self._report()  # only now, so that the workers compute meanwhile
-        if self._under_way:
+        if self._in_flight:
             self._collect()
         elif not (self._is_closing or self.executor.watchdog.failure):
-            self._obey(self._inbox.get())
+            self._handle(self._inbox.get())
 
-    def _schedule(self) -> Batch:
+    def _schedule(self) -> ScheduledBatch:
         if self._quarantine.suspects:
-            self._in_hand = [self._quarantine.first()]
+            self._scheduling = [self._quarantine.first()]
             batch = self._scheduler.schedule_alone(self._quarantine.first())
         else:
-            self._in_hand = self._sequences.values()
+            self._scheduling = self._sequences.values()
             batch = self._scheduler.schedule()
-        for sequence, error in list(self._scheduler.raised.items()):
+        for sequence, error in list(self._scheduler.errors.items()):
             self._fail(sequence, caused_by_request(error))
             self._wake()  # others may have waited for its blocks
         return batch
 
     def _collect(self) -> None:
-        """Gives up soon, so that a long step doesn't keep a cancelled sequence's blocks."""
-        batch, step = self._under_way[0]
+        """Waits only briefly, so that a long step doesn't keep a cancelled sequence's blocks."""
+        batch, step = self._in_flight[0]
         if (samples := self.executor.collect(step)) is not None:
             self._updates = self._scheduler.complete(batch, samples)
-            self._under_way.popleft()
+            self._in_flight.popleft()
             for update in self._updates:
                 update.version = self._version
                 sequence = self._sequences[update.id]
@@ -161,45 +159,48 @@ class Engine:
                 if update.finish_reason or sequence in self._abandoned:
                     self._remove(sequence)
 
-    def _obey(self, order: Order | None) -> None:
-        if isinstance(order, Add):
-            if order.grammars:
-                self._arrivals.compile(order)
+    def _handle(self, command: EngineCommand | None) -> None:
+        if isinstance(command, AddRequests):
+            if command.grammars:
+                self._structured_output.compile(command)
             else:
-                self._take(order)
-        elif isinstance(order, Cancel):
-            for each in order.ids:
+                self._add_requests(command)
+        elif isinstance(command, CancelRequests):
+            for each in command.ids:
                 self._cancel(each)
-        elif isinstance(order, Push):
-            self._delivery = Delivery(order, self._plan, self.executor, self._deliverer, self._wake)
-        elif isinstance(order, CallOff):
-            self._end_push(order.reason)
-        elif order is not None:
-            self._arrivals.learn(order)
+        elif isinstance(command, StartPush):
+            dtype, timeout = self._plan.settings.weight_dtype, self._plan.options.worker_timeout
+            self._weight_update = WeightUpdate(
+                command, self.executor, dtype, timeout, self._update_thread, self._wake
+            )
+        elif isinstance(command, AbortPush):
+            self._end_weight_update(command.reason)
+        elif command is not None:
+            self._structured_output.set_vocabulary(command)
 
-    def _take(self, order: Add, error: BaseException | None = None) -> None:
+    def _add_requests(self, command: AddRequests, error: BaseException | None = None) -> None:
         try:
             if error is not None:
                 raise error
-            refusal = self._culprits.error_of(order.jobs, order.grammars, now())
-            sequences = list(self._arrivals.sequences(order))
+            refusal = self._failed_requests.error_of(command, now())
+            sequences = list(self._structured_output.sequences(command))
         except BaseException as raised:
             refusal = caused_by_request(raised)
         if refusal is not None:
-            self._updates += [failure_of(job, refusal) for job in order.jobs]
+            self._updates += [failure_of(request, refusal) for request in command.requests]
         # Decided once, so that all choices of a request get the same weights.
-        elif self._delivery is not None and self._delivery.has_arrived:
-            self._held.update((sequence.job.id, sequence) for sequence in sequences)
+        elif self._weight_update is not None and self._weight_update.has_arrived:
+            self._deferred.update((sequence.request.id, sequence) for sequence in sequences)
         else:
             for sequence in sequences:
                 self._start(sequence)
 
-    def _cancel(self, job: int) -> None:
-        self._arrivals.waiting.discard(job)
-        self._held.pop(job, None)
-        if (sequence := self._sequences.get(job)) is None:
+    def _cancel(self, request_id: int) -> None:
+        self._structured_output.waiting.discard(request_id)
+        self._deferred.pop(request_id, None)
+        if (sequence := self._sequences.get(request_id)) is None:
             return
-        if sequence in self._quarantine.suspects:  # or hanging up would hide who broke the step
+        if sequence in self._quarantine.suspects:  # or a disconnect would hide the culprit
             self._abandoned.add(sequence)
         else:
             self._remove(sequence)
@@ -209,47 +210,47 @@ class Engine:
         self._updates.append(sequence.failure(message))
 
     def _remove(self, sequence: Sequence) -> None:
-        del self._sequences[sequence.job.id]
+        del self._sequences[sequence.request.id]
         self._scheduler.remove(sequence)
         self._quarantine.release(sequence)
         self._abandoned.discard(sequence)
 
     def _start(self, sequence: Sequence) -> None:
-        self._sequences[sequence.job.id] = sequence
+        self._sequences[sequence.request.id] = sequence
         self._scheduler.add(sequence)
 
-    def _tend(self, delivery: Delivery) -> None:
-        if routes := delivery.take_routes():
+    def _advance_weight_update(self, weight_update: WeightUpdate) -> None:
+        if routes := weight_update.take_routes():
             self._report(push=routes)
-        if delivery.failure is not None:
-            self._end_push(delivery.failure)
-        elif delivery.has_arrived and not (self._sequences or self._under_way):
+        if weight_update.failure is not None:
+            self._end_weight_update(weight_update.failure)
+        elif weight_update.has_arrived and not (self._sequences or self._in_flight):
             self._report()  # the last tokens need not wait for the swap
-            delivery.swap()
-            self._scheduler.start_over()  # cached prefixes are the old weights' work
-            self._version = self._pushes = self._pushes + 1
-            self._end_push(Done(version_name(self._version)))
+            weight_update.swap()
+            self._scheduler.reset()  # cached prefixes came from the old weights
+            self._version = self._latest_version = self._latest_version + 1
+            self._end_weight_update(Done(version_name(self._version)))
 
-    def _end_push(self, outcome: Done | Failure) -> None:
-        if self._delivery is not None:
-            self._delivery.close()
-            self._delivery = None
-            for each in list(self._held):
-                self._start(self._held.pop(each))
+    def _end_weight_update(self, outcome: Done | Failure) -> None:
+        if self._weight_update is not None:
+            self._weight_update.close()
+            self._weight_update = None
+            for each in list(self._deferred):
+                self._start(self._deferred.pop(each))
             self._report(push=outcome)
 
     def _report(
         self,
         is_restarting: bool = False,
         failure: Failure | None = None,
-        push: PushNews | None = None,
+        push: PushEvent | None = None,
     ) -> None:
         updates, self._updates, stats = self._updates, [], self._scheduler.stats()
-        stats.waiting += len(self._held) + len(self._arrivals.waiting)
-        self._reporter(Report(updates, stats, is_restarting, failure, push))
+        stats.waiting += len(self._deferred) + len(self._structured_output.waiting)
+        self._on_report(EngineReport(updates, stats, is_restarting, failure, push))
 
     def _lose_version(self, cause: Exception) -> None:
-        """New workers load the checkpoint, and must not go on with what other weights began."""
+        """New workers load the checkpoint, so sequences begun on pushed weights must fail."""
         message = (
             f"{version_name(self._version)} was lost with the server's workers, so push it again; "
             f"the cause: {cause}"
@@ -259,60 +260,60 @@ class Engine:
         self._version = 0
 
     def _recover(self, symptom: Exception) -> None:
-        """Every sequence is then computed again. Raises once it gives up."""
-        steps = [step for _, step in self._under_way]
-        computed = [*(s for batch, _ in self._under_way for s in batch), *self._in_hand]
-        self._under_way, self._in_hand = deque(), ()
+        """Handles a failed step or worker, and recomputes every sequence. Raises if it gives up."""
+        steps = [step for _, step in self._in_flight]
+        computed = [*(s for batch, _ in self._in_flight for s in batch), *self._scheduling]
+        self._in_flight, self._scheduling = deque(), ()
         for sequence in computed:
-            if sequence.is_over:  # cancelled in mid-step, and no less a suspect for that
+            if sequence.is_over:  # cancelled in mid-step, but still a suspect
                 sequence.is_over = False
                 self._start(sequence)
                 self._abandoned.add(sequence)
-        self._scheduler.start_over()
+        self._scheduler.reset()
         is_loss = isinstance(symptom, _LOSSES) or symptom is self.executor.watchdog.failure
-        is_intact = bool(computed) and not is_loss and self._can_step(steps)
-        cause = symptom if is_intact else self.executor.watchdog.diagnose(symptom)
+        workers_are_healthy = bool(computed) and not is_loss and self._can_step(steps)
+        cause = symptom if workers_are_healthy else self.executor.watchdog.diagnose(symptom)
         is_loss = is_loss or cause is not symptom
         was_alone = bool(self._quarantine.suspects and computed)
         if culprit := self._quarantine.record_failure(computed, is_loss):
             self._reject(culprit, cause)
-        elif is_intact:  # the sequences may all pass alone, as when only the batch is too large
+        elif workers_are_healthy:  # all may pass alone, if the batch was too large
             logger.error("error: a step failed, so its sequences run alone: %s", reason_of(cause))
         if not was_alone:
             self._counted_at = None
-        if not is_intact:
-            if not was_alone:  # or it counted when the suspects first failed
+        if not workers_are_healthy:
+            if not was_alone:  # otherwise counted when the suspects first failed
                 self._counted_at = now()
-                # An exception in a step is likely a request's, whose restart is taken back.
-                is_on_credit = bool(computed) and not is_loss
-                self._restarts.count(cause, self._counted_at, spare=is_on_credit)
+                # An exception in a step is likely a request's fault, and will be forgiven.
+                is_provisional = bool(computed) and not is_loss
+                self._restarts.count(cause, self._counted_at, spare=is_provisional)
             self._restart(cause, bool(computed))
 
-    def _can_step(self, under_way: list[dag.ResultRef]) -> bool:
+    def _can_step(self, in_flight: list[dag.ResultRef]) -> bool:
         try:
             self.executor.try_step()
         except Exception:
             return False
-        for step in under_way:  # all over by now; the graph logs a failure that nobody reads
+        for step in in_flight:  # all over by now; the graph logs a failure that nobody reads
             with contextlib.suppress(Exception):
                 step.get(0)
         return True
 
     def _reject(self, culprit: Sequence, cause: Exception) -> None:
-        """Fails the culprit's whole request, whose other choices would do the same."""
-        message, order = caused_by_request(cause), culprit.order
+        """Fails all choices of the culprit's request, since the others would fail too."""
+        message, group = caused_by_request(cause), culprit.group
         logger.error("error: a request was ended: %s", message)
-        for job in order.jobs:
-            if job.id in self._sequences:
-                self._fail(self._sequences[job.id], message)
-        self._culprits.add(culprit.job, order.grammars, message, now())
+        for request in group.requests:
+            if request.id in self._sequences:
+                self._fail(self._sequences[request.id], message)
+        self._failed_requests.add(culprit.request, group.grammars, message, now())
         if self._counted_at is not None:
             self._restarts.forgive(self._counted_at)
 
     def _restart(self, cause: Exception, must_try_step: bool) -> None:
         if self._version:
             self._lose_version(cause)
-        self._end_push(Failure("broken", f"the server's workers failed: {cause}"))
+        self._end_weight_update(Failure("broken", f"the server's workers failed: {cause}"))
         while not self._is_closing:
             logger.error("error: %s\nRestarting the workers", cause)
             self._report(is_restarting=True)
@@ -321,7 +322,7 @@ class Engine:
                 self.executor = Executor(self._plan)
                 if not self._is_closing:  # or `close` has missed these workers
                     self.executor.load(self._blocks, self._wake)
-                    if must_try_step:  # workers that fail every step are no request's fault
+                    if must_try_step:  # if every step fails, no request is to blame
                         self.executor.try_step()
                 return
             except Exception as error:

@@ -19,20 +19,20 @@ from rankwise.comm.runtime.platform import gpu_id_in_use, host_memory
 from rankwise.comm.runtime.rendezvous import RendezvousServer
 from rankwise.comm.runtime.threads import GatherTimeout, gather
 from rankwise.serve._engine.launch import start_workers
-from rankwise.serve._engine.sizing import EngineSizes, cache_blocks
+from rankwise.serve._engine.sizing import EnginePlan, cache_blocks
 from rankwise.serve._engine.watchdog import Watchdog
 from rankwise.serve._log import best_effort, log
 from rankwise.serve._step import Chunk, Sample, SamplingMetadata, Step
-from rankwise.serve._worker.cards import room_on_card
+from rankwise.serve._worker.gpu_checks import gpu_memory
 from rankwise.serve._worker.settings import WorkerContext
-from rankwise.serve._worker.stage import Worker
+from rankwise.serve._worker.worker import Worker
 
 T = TypeVar("T")
 
 # A step, or the load of a layer, may take this many times `worker_timeout`.
-_PATIENCE_WITH_WORK = 10
+_WORK_TIMEOUT_FACTOR = 10
 _DOWNLOAD_SECONDS = 3600.0
-_ROOM_SECONDS = 30.0
+_FREE_MEMORY_SECONDS = 30.0
 
 
 class StepOverdue(RankwiseError):
@@ -45,9 +45,9 @@ class Executor:
     It starts the workers; `load` makes them ready. Any thread may call `close` to end both.
     """
 
-    def __init__(self, plan: EngineSizes) -> None:
+    def __init__(self, plan: EnginePlan) -> None:
         self._plan = plan
-        self._work_seconds = plan.options.worker_timeout * _PATIENCE_WITH_WORK
+        self._work_seconds = plan.options.worker_timeout * _WORK_TIMEOUT_FACTOR
         self._graph: dag.CompiledGraph | None = None
         self._step_deadline: Deadline | None = None
         self._closing = threading.Lock()
@@ -56,34 +56,35 @@ class Executor:
         try:
             # By host, not by node: Ray's virtual nodes on one machine share its cores and memory.
             self._machines = [worker.place.host for worker in self.group.workers]
-            # Each has its own memory, as a MIG slice has too.
+            # Identifies each rank's GPU memory. A MIG slice counts as a GPU.
             self._gpus = [
                 (machine, *worker.metadata.accelerator_ids.get("GPU", ()))
                 for machine, worker in zip(self._machines, self.group.workers, strict=True)
             ]
-            self._cards = self._find_cards() if plan.settings.device == "cuda" else []
-            self._shares_cards = sharing(self._cards) is not None
+            self._gpu_ids = self._find_gpu_ids() if plan.settings.device == "cuda" else []
+            self._shares_gpus = sharing(self._gpu_ids) is not None
         except BaseException:
             self.group.shutdown()
             raise
 
-    def _find_cards(self) -> list[str]:
-        """As communicators name them. A rank that can't use its GPU is refused later."""
-        found = _gather(self.group.execute_async(gpu_id_in_use), "answer", self._work_seconds)
-        return [card or str(gpu) for card, gpu in zip(found, self._gpus, strict=True)]
+    def _find_gpu_ids(self) -> list[str]:
+        """The GPUs' ids as communicators see them. A rank with no usable GPU is refused later."""
+        found = self._ask_all(gpu_id_in_use)
+        return [gpu_id or str(gpu) for gpu_id, gpu in zip(found, self._gpus, strict=True)]
 
     def size_cache(self) -> int:
         self._is_sized = True
         if self._plan.settings.device == "cuda":
-            needs_nccl = len(self._cards) > 1 and not self._shares_cards
-            homes, asked = self._gpus, self.group.execute_async(room_on_card, needs_nccl)
-            return cache_blocks(self._plan, homes, _gather(asked, "answer", self._work_seconds))
-        rooms = _gather(self.group.execute_async(host_memory), "answer", self._work_seconds)
-        return cache_blocks(self._plan, self._machines, rooms)
+            needs_nccl = len(self._gpu_ids) > 1 and not self._shares_gpus
+            return cache_blocks(self._plan, self._gpus, self._ask_all(gpu_memory, needs_nccl))
+        return cache_blocks(self._plan, self._machines, self._ask_all(host_memory))
 
-    def _await_room(self, blocks: int) -> None:
-        """After a restart, the cards may not have got the old workers' memory back yet."""
-        deadline = Deadline(_ROOM_SECONDS)
+    def _ask_all(self, function: Callable[..., T], *arguments: object) -> list[T]:
+        return _gather(self.group.execute_async(function, *arguments), "answer", self._work_seconds)
+
+    def _await_free_memory(self, blocks: int) -> None:
+        """After a restart, the GPUs may not have freed the old workers' memory yet."""
+        deadline = Deadline(_FREE_MEMORY_SECONDS)
         while not deadline.passed():
             with contextlib.suppress(SetupError):
                 if self.size_cache() >= blocks:
@@ -91,32 +92,32 @@ class Executor:
             time.sleep(deadline.pause())
 
     def load(self, blocks: int, on_failure: Callable[[], None]) -> None:
-        """From then on a lost worker ends the others too, and so every wait for a step."""
+        """Loads the model. From then on, a lost worker ends all workers and pending steps."""
         settings, shards = self._plan.settings, self._plan.shards
         if settings.device == "cuda" and not self._is_sized:
-            self._await_room(blocks)
+            self._await_free_memory(blocks)
         for line in self._describe():
             log(line)
         self._handles = handles = self.group.create(Worker)
         if not settings.dummy_weights:
             fetches = self.group.execute_async(settings.model.source.folder)
             _gather(fetches, "fetch the model", _DOWNLOAD_SECONDS)
-        meeting = RendezvousServer([worker.place for worker in self.group.workers])
+        server = RendezvousServer([worker.place for worker in self.group.workers])
         # A worker takes its calls in order, so all are sent now. Each round is then awaited.
-        pieces: list[list[Future[Any]]] = []
-        for handle, seat, shard in zip(handles, self._seats(meeting), shards, strict=True):
-            calls: list[Future[Any]] = [handle.execute_async(Worker.begin, settings, seat, blocks)]
-            calls += [handle.execute_async(Worker.load_layer) for _ in shard.layers]
-            expected = self._plan.checksums.get(len(pieces))
-            pieces.append([*calls, handle.execute_async(Worker.finish, expected)])
-        rounds = range(max(map(len, pieces)))
+        load_calls: list[list[Future[Any]]] = []
+        for handle, context, shard in zip(handles, self._contexts(server), shards, strict=True):
+            begun: Future[Any] = handle.execute_async(Worker.begin, settings, context, blocks)
+            layers = [handle.execute_async(Worker.load_layer) for _ in shard.layers]
+            expected = self._plan.checksums.get(len(load_calls))
+            load_calls.append([begun, *layers, handle.execute_async(Worker.finish, expected)])
+        rounds = range(max(map(len, load_calls)))
         stream = best_effort(sys.stderr)
         pause = 0.1 if stream.isatty() else 5.0
         for index in tqdm(rounds, "Loading weights", mininterval=pause, unit="part", file=stream):
-            awaited = [calls[min(index, len(calls) - 1)] for calls in pieces]
+            awaited = [calls[min(index, len(calls) - 1)] for calls in load_calls]
             _gather(awaited, "load a layer", self._work_seconds)
-        self._plan.checksums.update(enumerate(calls[-1].result() for calls in pieces))
-        from_gpu = settings.device != "cpu" and not self._shares_cards
+        self._plan.checksums.update(enumerate(calls[-1].result() for calls in load_calls))
+        from_gpu = settings.device != "cpu" and not self._shares_gpus
         self._graph = dag.compile(_pipeline(handles, len(self._plan.stages[0]), from_gpu))
 
         def end_all() -> None:
@@ -132,22 +133,22 @@ class Executor:
             yield f"{worker.name} holds {shard.describe()}{where}"
         if device == "interpreter":
             yield "TRITON_INTERPRET is set, so the GPU's kernels run on the CPU, very slowly"
-        if self._shares_cards:
+        if self._shares_gpus:
             yield (
-                f"{len(workers)} ranks share {len(set(self._cards))} GPU(s), and talk through "
+                f"{len(workers)} ranks share {len(set(self._gpu_ids))} GPU(s), and talk through "
                 "host memory, which rules out CUDA graphs in a tensor group. This is for trying a "
                 "layout, and is slower than one rank on each GPU"
             )
 
-    def _seats(self, meeting: RendezvousServer) -> Iterator[WorkerContext]:
+    def _contexts(self, server: RendezvousServer) -> Iterator[WorkerContext]:
         seen: Counter[str] = Counter()
-        # For all stages alike, or one whose ranks have different cards would still need NCCL.
-        backend = "host" if self._shares_cards else "auto"
+        # The same for all stages, or a stage whose ranks have their own GPUs would need NCCL.
+        backend = "host" if self._shares_gpus else "auto"
         for index, stage in enumerate(self._plan.stages):
-            invitations = meeting.new_group(len(stage), backend, self._work_seconds)
-            for rank, invitation in enumerate(invitations):
+            infos = server.new_group(len(stage), backend, self._work_seconds)
+            for rank, rendezvous in enumerate(infos):
                 machine = self._machines[index * len(stage) + rank]
-                own = invitation if len(stage) > 1 else None
+                own = rendezvous if len(stage) > 1 else None
                 yield WorkerContext(stage, rank, own, seen[machine], self._machines.count(machine))
                 seen[machine] += 1
 
@@ -161,7 +162,7 @@ class Executor:
         try:
             samples: list[Sample] = step.get(PAUSE_SECONDS)[0].samples
         except TimeoutError as error:
-            if isinstance(error, RankwiseError):  # a worker's, and not this wait's
+            if isinstance(error, RankwiseError):  # a worker's timeout, not this wait's
                 raise
             if not self._step_deadline.passed():
                 return None
@@ -179,12 +180,12 @@ class Executor:
         while self.collect(step) is None:
             pass
 
-    def ask_intakes(
+    def call_receivers(
         self, task: str, method: Callable[..., T], *by_rank: Sequence[object]
     ) -> list[T]:
-        """Calls a method of each worker's `Intake`, with the rank's item of every `by_rank`."""
+        """Calls a `WeightReceiver` method on each rank, with its item of every `by_rank`."""
         calls = [
-            handle.execute_async(_on_intake, method, *arguments)
+            handle.execute_async(_call_receiver, method, *arguments)
             for handle, *arguments in zip(self._handles, *by_rank, strict=True)
         ]
         return _gather(calls, task, self._work_seconds)
@@ -196,12 +197,12 @@ class Executor:
                 self._graph.teardown()
 
 
-def _on_intake(stage: Worker, method: Callable[..., T], *arguments: object) -> T:
-    return method(stage.intake, *arguments)
+def _call_receiver(worker: Worker, method: Callable[..., T], *arguments: object) -> T:
+    return method(worker.weight_receiver, *arguments)
 
 
 def _pipeline(handles: Sequence[object], width: int, from_gpu: bool) -> dag.MultiOutputNode:
-    """Every worker hears of the step from the driver, and gets its rows from the stage before."""
+    """Each worker gets the step from the driver, and its input rows from the previous stage."""
     with dag.InputNode() as step:
         rows: list[Any] = [None] * width
         for first in range(0, len(handles), width):

@@ -9,12 +9,12 @@ from rankwise.comm.runtime.platform import local_gpu_ids, ray_is_in_use
 from rankwise.comm.runtime.workers import ray_runtime
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.placement import gpu_share, nodes_by_rank
-from rankwise.serve._engine.sizing import EngineSizes, make_plan
-from rankwise.serve._worker.cards import torch_has_cuda
+from rankwise.serve._engine.sizing import EnginePlan, make_plan
+from rankwise.serve._worker.gpu_checks import torch_has_cuda
 
 
-def settle_device(plan: EngineSizes) -> EngineSizes:
-    """`auto` is planned for as the CPU until here, where the cluster can be asked."""
+def resolve_device(plan: EnginePlan) -> EnginePlan:
+    """Replaces `auto`, so far planned as the CPU, with CUDA if there are usable GPUs."""
     if plan.options.device != "auto" or not _count_gpus(plan.options):
         return plan
     if torch_has_cuda():
@@ -23,7 +23,7 @@ def settle_device(plan: EngineSizes) -> EngineSizes:
     return plan
 
 
-def start_workers(plan: EngineSizes) -> WorkerGroup:
+def start_workers(plan: EnginePlan) -> WorkerGroup:
     count, launcher = len(plan.shards), "ray" if _uses_ray(plan.options) else "mp"
     start = partial(WorkerGroup, count, launcher=launcher, timeout=plan.options.worker_timeout)
     if plan.settings.device == "cuda":

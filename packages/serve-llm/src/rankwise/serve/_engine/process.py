@@ -17,14 +17,20 @@ from rankwise.comm.runtime.channels import (
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
 from rankwise.comm.runtime.platform import LOOPBACK
 from rankwise.comm.runtime.threads import GatherTimeout, SerialExecutor, gather, wait_for_futures
-from rankwise.serve._engine.engine import Engine, Reporter
-from rankwise.serve._engine.protocol import Add, Order, PackedAdd, Report, Stats
-from rankwise.serve._engine.sizing import EngineSizes
+from rankwise.serve._engine.engine import Engine, ReportCallback
+from rankwise.serve._engine.protocol import (
+    AddRequests,
+    EngineCommand,
+    EngineReport,
+    PackedRequests,
+    Stats,
+)
+from rankwise.serve._engine.sizing import EnginePlan
 from rankwise.serve._log import make_streams_best_effort
 
 _FRONTEND = Peer(-1, "the frontend")
 _CLOSE_SECONDS = 5.0
-_QUIET_SECONDS = 1.0  # without a report, after which the process must show that it runs
+_QUIET_SECONDS = 1.0  # after this long without a report, the process is pinged
 
 
 @contextlib.contextmanager
@@ -43,15 +49,15 @@ def starting_process(timeout: float) -> Iterator[Future[WorkerGroup]]:
 def _start_process(timeout: float) -> WorkerGroup:
     try:
         return WorkerGroup(1, launcher="mp", timeout=timeout)
-    except WorkerDiedError as death:  # which speaks of it as a worker
+    except WorkerDiedError as death:  # whose message calls the process a worker
         raise RankwiseError(f"the engine process did not start: {death}") from None
 
 
 class EngineProcess:
-    """Used as an `Engine` is. Orders and reports travel over ZeroMQ, on loopback."""
+    """Has `Engine`'s interface. Commands and reports travel over ZeroMQ, on loopback."""
 
-    def __init__(self, process: WorkerGroup, plan: EngineSizes, reporter: Reporter) -> None:
-        self._reporter, self._timeout = reporter, plan.options.worker_timeout
+    def __init__(self, process: WorkerGroup, plan: EnginePlan, on_report: ReportCallback) -> None:
+        self._on_report, self._timeout = on_report, plan.options.worker_timeout
         with contextlib.ExitStack() as owned:
             self._group = owned.enter_context(process)
             worker = self._group.workers[0]
@@ -59,27 +65,27 @@ class EngineProcess:
             self._reports = NetworkReader(Peer(-1, self._name), LOOPBACK)
             owned.callback(self._reports.close)
             (self._host,) = self._group.create(_Host, plan, self._reports.address)
-            self._orders = NetworkWriter(Peer(-1, self._name), self._host.execute(_Host.address))
-            owned.callback(self._orders.close)
-            self._sender = SerialExecutor("rankwise-orders")
+            self._commands = NetworkWriter(Peer(-1, self._name), self._host.execute(_Host.address))
+            owned.callback(self._commands.close)
+            self._sender = SerialExecutor("rankwise-commands")
             owned.callback(self._sender.stop)
             self._owned = owned.pop_all()
         threading.Thread(target=self._listen, name="rankwise-reports", daemon=True).start()
 
-    def send(self, order: Order) -> None:
+    def send(self, command: EngineCommand) -> None:
         """Never waits. If the engine is gone or frozen, `_listen` says so."""
-        frames = encode(PackedAdd.of(order) if isinstance(order, Add) else order)
+        frames = encode(PackedRequests.of(command) if isinstance(command, AddRequests) else command)
         self._sender.submit(self._put, frames)
 
     def _put(self, frames: Frames) -> None:
-        while not self._orders.put(frames, PAUSE_SECONDS):
+        while not self._commands.put(frames, PAUSE_SECONDS):
             pass
 
     def _listen(self) -> None:
         try:
             while True:
                 try:
-                    self._reporter(self._reports.recv(_QUIET_SECONDS))
+                    self._on_report(self._reports.recv(_QUIET_SECONDS))
                 except TimeoutError:
                     gather(self._group.execute_async(int), self._timeout)
         except GatherTimeout:
@@ -89,7 +95,7 @@ class EngineProcess:
             )
         except Exception as symptom:
             error = self._diagnose(symptom)
-        self._reporter(Report([], Stats(), failure=Failure.of(error, "the frontend")))
+        self._on_report(EngineReport([], Stats(), failure=Failure.of(error, "the frontend")))
 
     def _diagnose(self, symptom: Exception) -> Exception:
         """The launcher knows how the process ended."""
@@ -106,27 +112,29 @@ class EngineProcess:
 
 
 class _Host:
-    """Lives in the engine's process."""
+    """Runs in the engine's process, and connects the `Engine` to the channels."""
 
-    def __init__(self, plan: EngineSizes, reports: NetworkAddress) -> None:
+    def __init__(self, plan: EnginePlan, reports: NetworkAddress) -> None:
         make_streams_best_effort()
         self._reports = NetworkWriter(_FRONTEND, reports)
-        self._orders = NetworkReader(_FRONTEND, LOOPBACK)
+        self._commands = NetworkReader(_FRONTEND, LOOPBACK)
         self._engine = Engine(plan, self._report)
-        threading.Thread(target=self._pass_on_orders, name="rankwise-orders", daemon=True).start()
+        threading.Thread(target=self._forward, name="rankwise-commands", daemon=True).start()
 
     def address(self) -> NetworkAddress:
-        return self._orders.address
+        return self._commands.address
 
-    def _report(self, report: Report) -> None:
+    def _report(self, report: EngineReport) -> None:
         with contextlib.suppress(RankwiseError):  # the frontend is gone, and this process goes next
             self._reports.send(report)
 
-    def _pass_on_orders(self) -> None:
+    def _forward(self) -> None:
         with contextlib.suppress(RankwiseError):
             while True:
-                order = self._orders.recv()
-                self._engine.send(order.unpack() if isinstance(order, PackedAdd) else order)
+                command = self._commands.recv()
+                self._engine.send(
+                    command.unpack() if isinstance(command, PackedRequests) else command
+                )
 
     def close(self) -> None:
         self._engine.close()

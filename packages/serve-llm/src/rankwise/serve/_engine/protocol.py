@@ -7,9 +7,8 @@ from msgspec.structs import replace
 
 from rankwise.comm.runtime.failures import Failure
 from rankwise.comm.runtime.messages import Message
-from rankwise.comm.runtime.platform import Place
-from rankwise.comm.runtime.resharding import Done, Part, Routes
 from rankwise.serve._step import Logprobs, SamplingMetadata
+from rankwise.serve._weight_update.protocol import AbortPush, PushEvent, StartPush
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -19,88 +18,69 @@ class EngineRequest(msgspec.Struct, array_like=True):
 
     id: int
     prompt: list[int]
-    draw: SamplingMetadata
+    sampling: SamplingMetadata
     max_length: int
     min_length: int = 0
     stop_tokens: frozenset[int] = frozenset()
     prompt_logprobs: int | None = None
-    grammar: int | None = None  # an index into the order's
-    has_own_seed: bool = False  # or else `draw` has one that was made up
+    grammar: int | None = None  # an index into `AddRequests.grammars`
+    has_own_seed: bool = False  # otherwise the seed in `sampling` is random
 
     def for_choice(self, id: int, choice: int) -> "EngineRequest":
-        """It shares the prompt and the lists with this one."""
-        return replace(self, id=id, draw=replace(self.draw, choice=choice))
+        """A copy for another choice, which shares this request's prompt and lists."""
+        return replace(self, id=id, sampling=replace(self.sampling, choice=choice))
 
 
-class Add(Message):
-    """One request. A prompt's choices follow each other, from choice 0."""
+class AddRequests(Message):
+    """One client request. A prompt's choices follow each other, from choice 0."""
 
-    jobs: list[EngineRequest]
+    requests: list[EngineRequest]
     grammars: list[str] = []  # noqa: RUF012 (msgspec copies it)
 
 
-class PackedAdd(Message):
-    """An `Add` between processes, which holds a prompt once for all its choices."""
+class PackedRequests(Message):
+    """An `AddRequests` for sending between processes: each prompt is held only once."""
 
     firsts: list[EngineRequest]
-    ids: list[list[int]]  # for each of those, by choice
+    ids: list[list[int]]  # for each of `firsts`, by choice
     grammars: list[str]
 
     @classmethod
-    def of(cls, order: Add) -> "PackedAdd":
-        packed = cls([], [], order.grammars)
-        for job in order.jobs:
-            if job.draw.choice == 0:
-                packed.firsts.append(job)
+    def of(cls, command: AddRequests) -> "PackedRequests":
+        packed = cls([], [], command.grammars)
+        for request in command.requests:
+            if request.sampling.choice == 0:
+                packed.firsts.append(request)
                 packed.ids.append([])
-            packed.ids[-1].append(job.id)
+            packed.ids[-1].append(request.id)
         return packed
 
-    def unpack(self) -> Add:
-        jobs = [
+    def unpack(self) -> AddRequests:
+        requests = [
             first.for_choice(id, choice)
             for first, ids in zip(self.firsts, self.ids, strict=True)
             for choice, id in enumerate(ids)
         ]
-        return Add(jobs, self.grammars)
+        return AddRequests(requests, self.grammars)
 
 
-class Cancel(Message):
+class CancelRequests(Message):
     ids: list[int]
 
 
 class Vocabulary(Message):
-    """Comes before the first job with a grammar."""
+    """Sent before the first request with a grammar."""
 
     tokenizer_json: str
     size: int
     end_tokens: list[int]
 
 
-class Push(Message):
-    """New weights that fit the model. The next may come once this one is done or has failed."""
-
-    places: list[Place]  # by training rank
-    held: list[list[Part]]
+EngineCommand = AddRequests | CancelRequests | Vocabulary | StartPush | AbortPush
 
 
-class CallOff(Message):
-    """Ends the push, unless it is too late for that."""
-
-    reason: Failure
-
-
-Order = Add | Cancel | Vocabulary | Push | CallOff
-PushNews = list[Routes] | Done | Failure  # routes are by training rank
-
-
-def version_name(number: int) -> str:
-    """0 is the checkpoint that the server started with. Pushes count up from there."""
-    return f"weights-{number}"
-
-
-class Update(msgspec.Struct, array_like=True):
-    """A job's next token."""
+class TokenUpdate(msgspec.Struct, array_like=True):
+    """A request's next token."""
 
     id: int
     token: int
@@ -121,9 +101,9 @@ class Stats(msgspec.Struct, array_like=True):
     prefix_hits: int = 0
 
 
-class Report(Message):
-    updates: list[Update]
+class EngineReport(Message):
+    updates: list[TokenUpdate]
     stats: Stats
     is_restarting: bool = False
-    failure: Failure | None = None  # the engine's last word
-    push: PushNews | None = None
+    failure: Failure | None = None  # set in the engine's final report
+    push: PushEvent | None = None

@@ -9,7 +9,7 @@ import hashlib
 import msgspec
 from msgspec.structs import replace
 
-from rankwise.serve._engine.protocol import EngineRequest
+from rankwise.serve._engine.protocol import AddRequests, EngineRequest
 from rankwise.serve._engine.restarts import WINDOW_SECONDS
 from rankwise.serve._engine.sequence import Sequence
 
@@ -20,13 +20,13 @@ _MOST_REMEMBERED = 1024
 
 class Quarantine:
     def __init__(self) -> None:
-        self.suspects: dict[Sequence, int] = {}  # in turn, each with its failures alone
+        self.suspects: dict[Sequence, int] = {}  # in running order, each with its failures alone
 
     def first(self) -> Sequence:
         return next(iter(self.suspects))
 
     def record_failure(self, computed: list[Sequence], is_loss: bool) -> Sequence | None:
-        """The culprit, once there is one. `is_loss`: a worker was lost, and raised nothing."""
+        """Returns the culprit, once known. `is_loss` means that a worker died or froze."""
         if not self.suspects:
             self.suspects = dict.fromkeys(computed, 0)
         elif (suspect := self.first()) in computed:
@@ -39,25 +39,27 @@ class Quarantine:
         self.suspects.pop(sequence, None)
 
 
-class Culprits:
-    """Jobs that made steps fail. Sent again soon, they fail at once and delay no one."""
+class FailedRequests:
+    """Requests that made steps fail. If sent again soon, they fail at once and delay nobody."""
 
     def __init__(self) -> None:
         self._found: dict[bytes, tuple[float, str]] = {}  # when, and the error; oldest first
 
-    def add(self, job: EngineRequest, grammars: list[str], error: str, now: float) -> None:
-        self._found[_digest(job, grammars)] = (now, error)
+    def add(self, request: EngineRequest, grammars: list[str], error: str, now: float) -> None:
+        self._found[_digest(request, grammars)] = (now, error)
         if len(self._found) > _MOST_REMEMBERED:
             del self._found[next(iter(self._found))]
 
-    def error_of(self, jobs: list[EngineRequest], grammars: list[str], now: float) -> str | None:
+    def error_of(self, group: AddRequests, now: float) -> str | None:
         self._found = {key: x for key, x in self._found.items() if now - x[0] < WINDOW_SECONDS}
-        digests = (_digest(job, grammars) for job in jobs if self._found and not job.draw.choice)
+        firsts = (each for each in group.requests if self._found and not each.sampling.choice)
+        digests = (_digest(request, group.grammars) for request in firsts)
         return next((self._found[each][1] for each in digests if each in self._found), None)
 
 
-def _digest(job: EngineRequest, grammars: list[str]) -> bytes:
-    draw = replace(job.draw, choice=0, seed=job.draw.seed if job.has_own_seed else 0)
-    grammar = None if job.grammar is None else grammars[job.grammar]
-    asked = (replace(job, id=0, draw=draw, grammar=None), grammar)
+def _digest(request: EngineRequest, grammars: list[str]) -> bytes:
+    seed = request.sampling.seed if request.has_own_seed else 0
+    sampling = replace(request.sampling, choice=0, seed=seed)
+    grammar = None if request.grammar is None else grammars[request.grammar]
+    asked = (replace(request, id=0, sampling=sampling, grammar=None), grammar)
     return hashlib.sha256(msgspec.msgpack.encode(asked)).digest()

@@ -5,13 +5,13 @@ from rankwise.comm import RankwiseError
 WINDOW_SECONDS = 600.0  # restarts longer ago than this don't count
 
 
-class Restarts:
+class RestartBudget:
     def __init__(self, most: int) -> None:
         self._most = most
         self._times: list[float] = []
 
     def count(self, cause: Exception, now: float, spare: int = 0) -> None:
-        """Raises if this would be one too many, with `spare` more allowed."""
+        """Records a restart, or raises if that exceeds the limit plus `spare`."""
         self._times = [then for then in self._times if now - then < WINDOW_SECONDS]
         if len(self._times) < self._most + spare:
             self._times.append(now)

@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rankwise.serve._engine.blocks import BlockPool
-from rankwise.serve._engine.protocol import Stats, Update
+from rankwise.serve._engine.block_pool import BlockPool
+from rankwise.serve._engine.protocol import Stats, TokenUpdate
 from rankwise.serve._engine.sequence import Sequence, caused_by_request
 from rankwise.serve._step import BLOCK_TOKENS, Chunk, Sample, blocks_for
 
@@ -19,11 +19,11 @@ from rankwise.serve._step import BLOCK_TOKENS, Chunk, Sample, blocks_for
 _SMALLEST_SHARE = 64
 _SHARES_PER_STAGE = 12
 
-Batch = dict[Sequence, Chunk]
+ScheduledBatch = dict[Sequence, Chunk]
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerLimits:
     blocks: int
     step_tokens: int
     sequences: int
@@ -33,15 +33,17 @@ class Limits:
 
 
 class Scheduler:
-    """First come, first served. When blocks run out the youngest sequence is computed again later,
-    so the oldest always gets on."""
+    """First come, first served. When blocks run out, the youngest sequence is preempted.
 
-    def __init__(self, limits: Limits) -> None:
+    It is recomputed later, so the oldest always makes progress.
+    """
+
+    def __init__(self, limits: SchedulerLimits) -> None:
         self._limits = limits
         self.pool = BlockPool(limits.blocks)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first, and all older than those waiting
-        self.raised: dict[Sequence, BaseException] = {}  # while being scheduled; remove these
+        self.errors: dict[Sequence, BaseException] = {}  # from scheduling; the engine removes these
         self._preemptions = self._prefix_queries = self._prefix_hits = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -50,90 +52,90 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         if not sequence.is_over:
             sequence.is_over = True
-            self.raised.pop(sequence, None)
+            self.errors.pop(sequence, None)
             (self.running if sequence.blocks else self.waiting).remove(sequence)
             self._free(sequence)
 
-    def start_over(self) -> None:
-        """For when the cache and the steps under way are lost. Every sequence keeps its tokens."""
+    def reset(self) -> None:
+        """Forgets the cache and the steps under way. Every sequence keeps its tokens."""
         while self.running:
-            self._put_out_youngest()
+            self._preempt_youngest()
         for sequence in self.waiting:
             sequence.awaits_sample = False
         self.pool = BlockPool(self._limits.blocks)
 
     def stats(self) -> Stats:
-        usage = 1 - self.pool.free / self.pool.count
+        usage = 1 - self.pool.num_free / self.pool.count
         totals = (self._preemptions, self._prefix_queries, self._prefix_hits)
         return Stats(len(self.running), len(self.waiting), usage, *totals)
 
-    def schedule(self) -> Batch:
-        """The next step. It is empty if all that could run waits for a step under way."""
+    def schedule(self) -> ScheduledBatch:
+        """The next step. It is empty if every runnable sequence waits for a step under way."""
         batch = self._decode()
         budget = self._limits.step_tokens - len(batch)
         begun = [sequence for sequence in self.running if sequence.unscheduled > 1]
         share = self._share(begun)
-        prompts = itertools.chain(begun, self._newcomers())
+        prompts = itertools.chain(begun, self._admit_waiting())
         while budget > 0 and share > 0 and (sequence := next(prompts, None)):
             count = sequence.unscheduled
             if self._limits.chunked:
                 count = min(count, budget, share)
             if count > budget:
                 break
-            self._put(batch, sequence, count)
+            self._add_chunk(batch, sequence, count)
             budget, share = budget - count, share - count
         return batch
 
-    def schedule_alone(self, sequence: Sequence) -> Batch:
+    def schedule_alone(self, sequence: Sequence) -> ScheduledBatch:
         """A step with nothing else in it. No other sequence may have one under way."""
-        batch: Batch = {}
+        batch: ScheduledBatch = {}
         if not sequence.blocks:
             while self.running:
-                self._put_out_youngest()
+                self._preempt_youngest()
             self._admit(sequence)
             self.waiting.remove(sequence)
             self.running.append(sequence)
         if sequence.unscheduled:
-            self._put(batch, sequence, min(sequence.unscheduled, self._limits.step_tokens))
+            self._add_chunk(batch, sequence, min(sequence.unscheduled, self._limits.step_tokens))
         return batch
 
     def _share(self, begun: list[Sequence]) -> int:
         """Prompt tokens for one step. The later stages stand idle while the first share passes
         the earlier ones, so a pipeline gets many small shares."""
-        seats = self._limits.sequences - len(self.running)
-        work = sum(s.unscheduled for s in (*begun, *itertools.islice(self.waiting, seats)))
+        free_slots = self._limits.sequences - len(self.running)
+        work = sum(s.unscheduled for s in (*begun, *itertools.islice(self.waiting, free_slots)))
         return max(_SMALLEST_SHARE, -(-work // (1 + _SHARES_PER_STAGE * (self._limits.stages - 1))))
 
-    def _decode(self) -> Batch:
+    def _decode(self) -> ScheduledBatch:
         """Sequences that need one more token computed."""
         most = min(self._limits.step_tokens, -(-len(self.running) // self._limits.stages))
-        batch: Batch = {}
+        batch: ScheduledBatch = {}
         index = 0
         while index < len(self.running) and len(batch) < most:
             sequence = self.running[index]
             if sequence.unscheduled == 1 and self._grow(sequence):
-                self._put(batch, sequence, 1)
+                self._add_chunk(batch, sequence, 1)
             index += 1
         return batch
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Finds room for the sequence's newest token. False if it had to give way itself."""
+        """Allocates the newest token's block if needed. False if that preempted the sequence."""
         if blocks_for(len(sequence.tokens)) > len(sequence.blocks):
-            while not self.pool.free:
+            while not self.pool.num_free:
                 self._preemptions += 1
-                if self._put_out_youngest() is sequence:
+                if self._preempt_youngest() is sequence:
                     return False
-            sequence.blocks += self.pool.take(1)
+            sequence.blocks += self.pool.allocate(1)
         return True
 
-    def _put_out_youngest(self) -> Sequence:
+    def _preempt_youngest(self) -> Sequence:
         youngest = self.running.pop()
         self._free(youngest)
         self.waiting.appendleft(youngest)
         return youngest
 
-    def _newcomers(self) -> Iterator[Sequence]:
-        """Admits each only when it is asked for, so that it can share what came just before it."""
+    def _admit_waiting(self) -> Iterator[Sequence]:
+        """Admits lazily, so that a sequence can reuse blocks scheduled just before it."""
         while self.waiting and len(self.running) < self._limits.sequences:
             if self.waiting[0].awaits_sample or not self._admit(self.waiting[0]):
                 return
@@ -145,23 +147,23 @@ class Scheduler:
         # The last token is always computed, for its logits; for prompt logprobs, all are.
         may_share = self._limits.caches_prefixes and not sequence.scores_prompt
         cached = self.pool.find(sequence.digests(length - 1)) if may_share else []
-        needed = blocks_for(length) - sum(block in self.pool.holders for block in cached)
-        # A spare block for each that runs, or the newcomer would soon be put out again.
-        if needed + len(self.running) > self.pool.free:
+        needed = blocks_for(length) - sum(block in self.pool.ref_counts for block in cached)
+        # Keep a spare block for each running sequence, or this one would soon be preempted.
+        if needed + len(self.running) > self.pool.num_free:
             return False
         self.pool.share(cached)
-        sequence.blocks = cached + self.pool.take(blocks_for(length) - len(cached))
+        sequence.blocks = cached + self.pool.allocate(blocks_for(length) - len(cached))
         sequence.scheduled = len(cached) * BLOCK_TOKENS
-        if may_share and length == len(sequence.job.prompt):
+        if may_share and length == len(sequence.request.prompt):
             self._prefix_queries += length
             self._prefix_hits += sequence.scheduled
         return True
 
-    def _put(self, batch: Batch, sequence: Sequence, count: int) -> None:
+    def _add_chunk(self, batch: ScheduledBatch, sequence: Sequence, count: int) -> None:
         try:
             batch[sequence] = chunk = sequence.next_chunk(count)
         except BaseException as error:  # a panic in llguidance is no Exception
-            self.raised[sequence] = error
+            self.errors[sequence] = error
             return
         if self._limits.caches_prefixes:
             filled = range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS)
@@ -170,15 +172,15 @@ class Scheduler:
                 self.pool.publish(sequence.blocks[index], digests[index])
 
     def _free(self, sequence: Sequence) -> None:
-        self.pool.give_back(sequence.blocks)
+        self.pool.release(sequence.blocks)
         sequence.blocks, sequence.scheduled = [], 0
 
-    def complete(self, batch: Batch, samples: list[Sample]) -> list[Update]:
+    def complete(self, batch: ScheduledBatch, samples: list[Sample]) -> list[TokenUpdate]:
         updates, unread = [], iter(samples)
         for sequence, chunk in batch.items():
             if chunk.scoring:
                 sequence.record_scores(chunk.start, [next(unread) for _ in chunk.scoring.tokens])
-            if chunk.draw:
+            if chunk.sampling:
                 sample, sequence.awaits_sample = next(unread), False
                 if not sequence.is_over:
                     try:

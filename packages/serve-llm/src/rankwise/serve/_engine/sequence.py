@@ -1,4 +1,4 @@
-"""One job as it runs: its tokens, what it asks of each step, and when it ends."""
+"""One request as it runs: its tokens, what it needs from each step, and when it ends."""
 
 import hashlib
 from array import array
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from llguidance import LLMatcher
 
 from rankwise.comm.runtime.failures import describe, encodable
-from rankwise.serve._engine.protocol import Add, EngineRequest, FinishReason, Update
+from rankwise.serve._engine.protocol import AddRequests, EngineRequest, FinishReason, TokenUpdate
 from rankwise.serve._errors import reason_of
 from rankwise.serve._step import BLOCK_TOKENS, Chunk, LogitsConstraints, Sample, Scoring, blocks_for
 
@@ -17,8 +17,8 @@ _NOT_FINITE = (
 )
 
 
-def failure_of(job: EngineRequest, message: str) -> Update:
-    return Update(job.id, -1, finish_reason="error", error=encodable(message))
+def failure_of(request: EngineRequest, message: str) -> TokenUpdate:
+    return TokenUpdate(request.id, -1, finish_reason="error", error=encodable(message))
 
 
 def caused_by_request(error: BaseException) -> str:
@@ -29,20 +29,20 @@ def caused_by_request(error: BaseException) -> str:
 class Sequence:
     def __init__(
         self,
-        job: EngineRequest,
-        start_guide: Callable[[], LLMatcher] | None = None,
+        request: EngineRequest,
+        make_matcher: Callable[[], LLMatcher] | None = None,
         prompt_digests: list[bytes] | None = None,
     ) -> None:
         """A prompt's choices share its tokens and `prompt_digests`, until each has its own."""
-        self.job, self.tokens = job, job.prompt
-        self.order = Add([job])  # the whole request
+        self.request, self.tokens = request, request.prompt
+        self.group = AddRequests([request])  # all choices of the client's request
         self.blocks: list[int] = []
         self.scheduled = 0  # tokens whose keys and values are cached, or on their way
         self.awaits_sample = self.is_over = False
         self._digests = [] if prompt_digests is None else prompt_digests
         self._scores: list[Sample] = []  # of the prompt, from position 1 on
-        self._start_guide = start_guide
-        self._guide: LLMatcher | None = None  # only once it runs: a guide takes time and memory
+        self._make_matcher = make_matcher
+        self._matcher: LLMatcher | None = None  # made lazily: it takes time and memory
 
     @property
     def unscheduled(self) -> int:
@@ -50,7 +50,8 @@ class Sequence:
 
     @property
     def scores_prompt(self) -> bool:
-        return self.job.prompt_logprobs is not None and len(self.tokens) == len(self.job.prompt)
+        request = self.request
+        return request.prompt_logprobs is not None and len(self.tokens) == len(request.prompt)
 
     def digests(self, length: int) -> list[bytes]:
         """One for each full block among the first `length` tokens."""
@@ -65,48 +66,50 @@ class Sequence:
         self.scheduled, self.awaits_sample = end, end == len(self.tokens)
         chunk = Chunk(self.tokens[start:end], start, self.blocks[: blocks_for(end)])
         if self.scores_prompt:
-            chunk.scoring = Scoring(self.tokens[start + 1 : end + 1], self.job.prompt_logprobs or 0)
+            following = self.tokens[start + 1 : end + 1]
+            chunk.scoring = Scoring(following, self.request.prompt_logprobs or 0)
         if self.awaits_sample:
-            chunk.draw, chunk.restraints = self.job.draw, self._restraints()
+            chunk.sampling, chunk.constraints = self.request.sampling, self._constraints()
         return chunk
 
-    def _restraints(self) -> LogitsConstraints | None:
-        job, restraints = self.job, LogitsConstraints()
-        if job.draw.repetition_penalty != 1:
-            restraints.repeated = list(set(self.tokens))
-        if job.draw.presence_penalty or job.draw.frequency_penalty:
-            restraints.generated = self.tokens[len(job.prompt) :]
-        if len(self.tokens) < job.min_length:
-            restraints.banned = list(job.stop_tokens)
-        if self._start_guide is not None:
-            self._guide = self._guide or self._start_guide()
-            restraints.allowed = self._guide.compute_bitmask()
-        return None if restraints == LogitsConstraints() else restraints
+    def _constraints(self) -> LogitsConstraints | None:
+        request, constraints = self.request, LogitsConstraints()
+        if request.sampling.repetition_penalty != 1:
+            constraints.repeated = list(set(self.tokens))
+        if request.sampling.presence_penalty or request.sampling.frequency_penalty:
+            constraints.generated = self.tokens[len(request.prompt) :]
+        if len(self.tokens) < request.min_length:
+            constraints.banned = list(request.stop_tokens)
+        if self._make_matcher is not None:
+            self._matcher = self._matcher or self._make_matcher()
+            constraints.allowed = self._matcher.compute_bitmask()
+        return None if constraints == LogitsConstraints() else constraints
 
     def record_scores(self, start: int, scores: list[Sample]) -> None:
-        """A chunk that was computed again takes its old place."""
+        """A recomputed chunk overwrites its earlier scores."""
         self._scores[start : start + len(scores)] = scores
 
-    def advance(self, sample: Sample) -> Update:
+    def advance(self, sample: Sample) -> TokenUpdate:
         scores, self._scores = self._scores if self.scores_prompt else None, []
-        if self._guide is not None and self._guide.is_error():
-            reason = reason_of(self._guide.get_error().partition("<state>")[0])  # less the dump
+        if self._matcher is not None and self._matcher.is_error():
+            reason = reason_of(self._matcher.get_error().partition("<state>")[0])  # not the dump
             return self.failure(f"the output's grammar can't be followed ({reason}); simplify it")
         if sample.token is None or any(score.token is None for score in scores or ()):
             error = next((each.error for each in (sample, *(scores or ())) if each.error), None)
             return self.failure(f"picking a token failed: {error}" if error else _NOT_FINITE)
-        if self.tokens is self.job.prompt:
+        if self.tokens is self.request.prompt:
             self.tokens, self._digests = list(self.tokens), list(self._digests)
         self.tokens.append(sample.token)
-        if self._guide is not None:
-            self._guide.consume_token(sample.token)
+        if self._matcher is not None:
+            self._matcher.consume_token(sample.token)
         prompt_logprobs = None if scores is None else [score.logprobs or [] for score in scores]
-        return Update(self.job.id, sample.token, sample.logprobs, prompt_logprobs, self._ending())
+        finish = self._finish_reason()
+        return TokenUpdate(self.request.id, sample.token, sample.logprobs, prompt_logprobs, finish)
 
-    def failure(self, message: str) -> Update:
-        return failure_of(self.job, message)
+    def failure(self, message: str) -> TokenUpdate:
+        return failure_of(self.request, message)
 
-    def _ending(self) -> FinishReason | None:
-        if self.tokens[-1] in self.job.stop_tokens:
+    def _finish_reason(self) -> FinishReason | None:
+        if self.tokens[-1] in self.request.stop_tokens:
             return "stop"
-        return "length" if len(self.tokens) >= self.job.max_length else None
+        return "length" if len(self.tokens) >= self.request.max_length else None

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from rankwise.comm import SetupError
 from rankwise.comm.runtime.platform import MemoryInfo
 from rankwise.serve._config import DTYPES, EngineOptions
+from rankwise.serve._models.loaders.model_info import ModelInfo
 from rankwise.serve._models.loaders.safetensors import Checksums
-from rankwise.serve._models.model import Model
 from rankwise.serve._models.sharding import ModelShard, shards
 from rankwise.serve._step import BLOCK_TOKENS, blocks_for
-from rankwise.serve._worker.settings import Device, StageSettings
+from rankwise.serve._worker.settings import Device, WorkerSettings
 
 # Enough for the kernels to reach their full rate, and few enough that streams don't stall for long.
 _CPU_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = 512, 2048
@@ -26,13 +26,13 @@ _BYTES_PER_LOGIT = 64
 
 
 @dataclass(frozen=True)
-class EngineSizes:
+class EnginePlan:
     """All that an engine needs to start."""
 
     options: EngineOptions
-    settings: StageSettings
+    settings: WorkerSettings
     stages: list[list[ModelShard]]
-    # By rank, of the weights that the first workers loaded. Those after a restart must match.
+    # By rank, of the weights that the first workers loaded. Restarted workers must match.
     checksums: dict[int, Checksums] = field(default_factory=dict, compare=False)
 
     @property
@@ -41,7 +41,7 @@ class EngineSizes:
         return [shard for stage in self.stages for shard in stage]
 
 
-def make_plan(options: EngineOptions, model: Model) -> EngineSizes:
+def make_plan(options: EngineOptions, model: ModelInfo) -> EnginePlan:
     spec = model.spec
     stages = shards(spec, options.tensor_parallel_size, options.pipeline_parallel_size)
     max_length = options.max_model_len or spec.max_positions
@@ -63,7 +63,7 @@ def make_plan(options: EngineOptions, model: Model) -> EngineSizes:
             "Triton's interpreter can't multiply bfloat16; unset TRITON_INTERPRET, or use --dtype "
             "float16"
         )
-    settings = StageSettings(
+    settings = WorkerSettings(
         model=model,
         device=device,
         weight_dtype=weight_dtype,
@@ -75,7 +75,7 @@ def make_plan(options: EngineOptions, model: Model) -> EngineSizes:
         dummy_weights=options.load_format == "dummy",
         threads=_threads_asked_for(),
     )
-    return EngineSizes(options, settings, stages)
+    return EnginePlan(options, settings, stages)
 
 
 def _device(options: EngineOptions) -> Device:
@@ -86,7 +86,7 @@ def _device(options: EngineOptions) -> Device:
 
 
 def _threads_asked_for() -> int | None:
-    """Read here and not in the workers, where Ray sets it."""
+    """Read here, because in the workers Ray sets the variable itself."""
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if asked and not (asked.isdecimal() and int(asked) > 0):
         raise SetupError(f"OMP_NUM_THREADS must be a whole number of at least 1, not {asked!r}")
@@ -94,7 +94,7 @@ def _threads_asked_for() -> int | None:
 
 
 def storage_dtypes(asked: str, checkpoint: str, device: Device) -> tuple[str, str]:
-    """For the weights and for the KV cache."""
+    """The dtypes of the weights and of the KV cache."""
     if asked != "auto":
         return asked, asked
     if checkpoint not in DTYPES or checkpoint == "float32":
@@ -104,8 +104,8 @@ def storage_dtypes(asked: str, checkpoint: str, device: Device) -> tuple[str, st
     return checkpoint, "float16" if device == "cpu" else checkpoint
 
 
-def cache_blocks(plan: EngineSizes, homes: Sequence[Hashable], rooms: Sequence[MemoryInfo]) -> int:
-    """The KV cache's size, given each rank's machine or GPU, and its room before loading."""
+def cache_blocks(plan: EnginePlan, places: Sequence[Hashable], memory: Sequence[MemoryInfo]) -> int:
+    """The KV cache's size, given each rank's machine or GPU, and its memory before loading."""
     options, length = plan.options, plan.settings.max_length
     if options.kv_cache_memory_bytes is not None:
         widest = max(block_bytes(plan, shard) for shard in plan.shards)
@@ -113,12 +113,12 @@ def cache_blocks(plan: EngineSizes, homes: Sequence[Hashable], rooms: Sequence[M
     else:
         taken: Counter[Hashable] = Counter()
         block: Counter[Hashable] = Counter()
-        for home, shard in zip(homes, plan.shards, strict=True):
-            taken[home] += _weight_bytes(plan, shard) + _working_bytes(plan, shard)
-            block[home] += block_bytes(plan, shard)
+        for place, shard in zip(places, plan.shards, strict=True):
+            taken[place] += _weight_bytes(plan, shard) + _working_bytes(plan, shard)
+            block[place] += block_bytes(plan, shard)
         blocks = min(
-            _cache_bytes(plan, room, taken[home]) // block[home]
-            for home, room in zip(homes, rooms, strict=True)
+            _cache_bytes(plan, info, taken[place]) // block[place]
+            for place, info in zip(places, memory, strict=True)
         )
         more = "GPUs" if plan.settings.device == "cuda" else "machines"
         remedy = f"raise gpu_memory_utilization, free some memory or add {more}"
@@ -130,18 +130,18 @@ def cache_blocks(plan: EngineSizes, homes: Sequence[Hashable], rooms: Sequence[M
     return min(blocks, options.max_num_seqs * blocks_for(length))
 
 
-def _cache_bytes(plan: EngineSizes, room: MemoryInfo, taken: int) -> int:
+def _cache_bytes(plan: EnginePlan, info: MemoryInfo, taken: int) -> int:
     share = plan.options.gpu_memory_utilization
-    if plan.settings.device == "cuda":  # as in vLLM, a share of the card, for everything
-        return min(int(room.total * (share or _GPU_UTILIZATION)), room.free) - taken
-    return int((room.free - taken) * (share or _CPU_UTILIZATION))
+    if plan.settings.device == "cuda":  # as in vLLM, a share of the GPU, for everything
+        return min(int(info.total * (share or _GPU_UTILIZATION)), info.free) - taken
+    return int((info.free - taken) * (share or _CPU_UTILIZATION))
 
 
 def _element_bytes(dtype: str) -> int:
     return 4 if dtype == "float32" else 2
 
 
-def block_bytes(plan: EngineSizes, shard: ModelShard) -> int:
+def block_bytes(plan: EnginePlan, shard: ModelShard) -> int:
     size = plan.settings.model.spec.head_size
     # The native kernels pad values to whole panels.
     key_and_value = 2 * size + (-size % BLOCK_TOKENS if plan.settings.device == "cpu" else 0)
@@ -149,7 +149,7 @@ def block_bytes(plan: EngineSizes, shard: ModelShard) -> int:
     return numbers * _element_bytes(plan.settings.cache_dtype)
 
 
-def _weight_bytes(plan: EngineSizes, shard: ModelShard) -> int:
+def _weight_bytes(plan: EnginePlan, shard: ModelShard) -> int:
     settings, spec = plan.settings, plan.settings.model.spec
     tables = shard.is_first + shard.is_last
     tables = min(tables, 1) if spec.tied_embeddings else tables
@@ -159,7 +159,7 @@ def _weight_bytes(plan: EngineSizes, shard: ModelShard) -> int:
     return numbers * _element_bytes("float32" if is_widened else settings.weight_dtype)
 
 
-def _working_bytes(plan: EngineSizes, shard: ModelShard) -> int:
+def _working_bytes(plan: EnginePlan, shard: ModelShard) -> int:
     """What a rank needs on a GPU beside its weights and its cache."""
     settings, spec = plan.settings, plan.settings.model.spec
     if settings.device != "cuda":

@@ -7,7 +7,7 @@ from rankwise.comm import PeerLostError, WorkerDiedError, WorkerGroup
 from rankwise.comm.runtime.failures import diagnose
 from rankwise.comm.runtime.threads import GatherTimeout, gather
 
-_ROLL_CALL_SECONDS = 1.0
+_PING_SECONDS = 1.0
 
 
 class Watchdog:
@@ -16,14 +16,14 @@ class Watchdog:
     def __init__(self, group: WorkerGroup, timeout: float, on_failure: Callable[[], None]) -> None:
         self.failure: Exception | None = None
         self._group, self._timeout, self._on_failure = group, timeout, on_failure
-        self._hurry, self._has_failed = threading.Event(), threading.Event()
+        self._ping_now, self._has_failed = threading.Event(), threading.Event()
         threading.Thread(target=self._watch, name="rankwise-watchdog", daemon=True).start()
 
     def _watch(self) -> None:
         try:
             while True:
-                self._hurry.wait(_ROLL_CALL_SECONDS)
-                self._hurry.clear()
+                self._ping_now.wait(_PING_SECONDS)
+                self._ping_now.clear()
                 gather(self._group.execute_async(int), self._timeout)
         except GatherTimeout as late:
             names = ", ".join(self._group.workers[rank].name for rank in late.indices)
@@ -39,7 +39,7 @@ class Watchdog:
 
     def diagnose(self, symptom: Exception) -> Exception:
         """A tensor group reports a loss by its own ranks. The launcher knows the worker."""
-        self._hurry.set()
+        self._ping_now.set()
         cause = diagnose(self._poll_failure, self._has_failed.is_set)
         if cause is None and isinstance(symptom, WorkerDiedError):
             # Only the graph has felt it, as when a link is cut, and its remedy is for programmers.

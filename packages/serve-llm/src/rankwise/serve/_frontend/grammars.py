@@ -14,16 +14,16 @@ from llguidance import LLMatcher
 from rankwise.comm import RankwiseError
 from rankwise.comm.runtime.threads import start_call, wait_for_futures
 from rankwise.serve._errors import RequestError, reason_of
-from rankwise.serve._frontend import grammar_trial
+from rankwise.serve._frontend import grammar_subprocess
 from rankwise.serve._params import StructuredOutputsParams
 
 MAX_DEPTH = 64
 MAX_GRAMMAR_BYTES = 256 * 1024
-_LONGEST_SCHEMA_TEXT = 2 * MAX_GRAMMAR_BYTES  # that is worth parsing, which stalls every thread
+_LONGEST_SCHEMA_TEXT = 2 * MAX_GRAMMAR_BYTES  # parsing stalls every thread
 _TOO_LARGE = f"it is over the limit of {MAX_GRAMMAR_BYTES} bytes"
 CPU_SECONDS = 2.0
 TOO_COSTLY = f"it is too deep, or takes over {CPU_SECONDS:g} s to compile; simplify it"
-_TRIAL_SECONDS = 60.0
+_WALL_SECONDS = 60.0
 
 # With free whitespace a model can pad for ever.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -41,13 +41,13 @@ def check_depth(value: object, field: str) -> None:
     raise RequestError(f"{field} is nested more than {MAX_DEPTH} deep; flatten it", field)
 
 
-def grammar_of(form: StructuredOutputsParams, field: str) -> str:
-    """`field` is where the user asked for it. No engine may see the grammar before a trial."""
-    names = [each.name for each in dataclasses.fields(form)]
-    if sum(getattr(form, name) not in (None, False) for name in names) != 1:
+def grammar_of(structured: StructuredOutputsParams, field: str) -> str:
+    """`field` names it in errors. The grammar must pass `problem_with` before an engine gets it."""
+    names = [each.name for each in dataclasses.fields(structured)]
+    if sum(getattr(structured, name) not in (None, False) for name in names) != 1:
         raise RequestError(f"{field} needs exactly one of {', '.join(names)}", field)
     try:
-        grammar = _translate(form, field)
+        grammar = _translate(structured, field)
         if len(grammar) > MAX_GRAMMAR_BYTES:
             raise ValueError(_TOO_LARGE)
         grammar.encode()
@@ -69,34 +69,34 @@ def check_grammar(grammar: str, field: str) -> None:
 
 
 def problem_with(grammar: str, cpu_seconds: float) -> str | None:
-    """Tries it in a process of its own."""
-    command = [sys.executable, "-P", grammar_trial.__file__, str(cpu_seconds)]
-    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as trial:
+    """Compiles the grammar in a subprocess, and returns its error, if any."""
+    command = [sys.executable, "-P", grammar_subprocess.__file__, str(cpu_seconds)]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:
         try:
-            output = start_call("rankwise-trial", trial.communicate, grammar.encode())
-            if not wait_for_futures([output], _TRIAL_SECONDS):
+            output = start_call("rankwise-grammar-check", process.communicate, grammar.encode())
+            if not wait_for_futures([output], _WALL_SECONDS):
                 raise RankwiseError(
-                    f"compiling the output's grammar took over {_TRIAL_SECONDS:g} s; look for an "
+                    f"compiling the output's grammar took over {_WALL_SECONDS:g} s; look for an "
                     "overloaded machine"
                 )
         finally:
-            trial.kill()
-    said, complaint = (each.decode(errors="replace") for each in output.result())
-    if trial.returncode < 0:
+            process.kill()
+    stdout, stderr = (each.decode(errors="replace") for each in output.result())
+    if process.returncode < 0:
         return TOO_COSTLY
-    if trial.returncode:
-        raise RankwiseError(f"the output's grammar could not be tried: {reason_of(complaint)}")
-    return said.partition("<state>")[0] or None  # a dump of the parser follows
+    if process.returncode:
+        raise RankwiseError(f"the output's grammar could not be checked: {reason_of(stderr)}")
+    return stdout.partition("<state>")[0] or None  # a dump of the parser follows
 
 
-def _translate(form: StructuredOutputsParams, field: str) -> str:
-    if form.regex is not None:
-        return LLMatcher.grammar_from_regex(form.regex)
-    if form.choice is not None:
-        if isinstance(form.choice, str) or not form.choice:
+def _translate(structured: StructuredOutputsParams, field: str) -> str:
+    if structured.regex is not None:
+        return LLMatcher.grammar_from_regex(structured.regex)
+    if structured.choice is not None:
+        if isinstance(structured.choice, str) or not structured.choice:
             raise ValueError("choice must be a list of one or more strings")
-        return llguidance.grammar_from("choice", json.dumps(list(form.choice)))
-    schema = {"type": "object"} if form.json_object else form.json
+        return llguidance.grammar_from("choice", json.dumps(list(structured.choice)))
+    schema = {"type": "object"} if structured.json_object else structured.json
     if isinstance(schema, str):
         if len(schema) - schema.count(" ") > _LONGEST_SCHEMA_TEXT:
             raise ValueError(_TOO_LARGE)

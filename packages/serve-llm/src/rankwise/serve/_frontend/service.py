@@ -1,8 +1,7 @@
-"""A loaded model that takes prompts: what `LLM`, the command line and the server all stand on."""
+"""A loaded model that takes prompts. `LLM`, the command line and the server all use it."""
 
 import contextlib
 import operator
-import queue
 from collections.abc import Callable, Generator, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -10,23 +9,23 @@ from typing import Any
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.process import starting_process
 from rankwise.serve._engine.protocol import Vocabulary
-from rankwise.serve._engine.sizing import EngineSizes, make_plan
+from rankwise.serve._engine.sizing import EnginePlan, make_plan
 from rankwise.serve._errors import RequestError
-from rankwise.serve._frontend.chat import Conversation, for_template, plainer_forms
-from rankwise.serve._frontend.defaults import end_tokens, sampling_defaults
-from rankwise.serve._frontend.generation import Delta, Generation, News
+from rankwise.serve._frontend.chat_messages import Conversation, fallback_forms, for_template
+from rankwise.serve._frontend.engine_client import EngineClient, Listener
+from rankwise.serve._frontend.generation_config import end_tokens, sampling_defaults
 from rankwise.serve._frontend.grammars import check_grammar, grammar_of
-from rankwise.serve._frontend.jobs import JobMaker, TokenizedRequest
-from rankwise.serve._frontend.switchboard import Listener, Switchboard
+from rankwise.serve._frontend.input_processor import InputProcessor, TokenizedRequest
+from rankwise.serve._frontend.output_processor import Delta, EventQueue, Generation, RequestEvent
 from rankwise.serve._frontend.tokenizer import Tokenizer
+from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
 from rankwise.serve._models.loaders.weights import Weights
-from rankwise.serve._models.model import read_model
 
-# Text averages far fewer, so a longer one can be refused without the time to tokenize it.
+# Real text averages far fewer, so a longer prompt is refused without tokenizing it.
 _MOST_CHARACTERS_PER_TOKEN = 32
 _USUAL_CHARACTERS_PER_TOKEN = 6  # or fewer
-_QUICK_CHARACTERS = 2**16  # to tokenize
+_QUICK_CHARACTERS = 2**16  # few enough to tokenize whole
 
 
 class Service:
@@ -34,9 +33,9 @@ class Service:
         start = starting_process(options.worker_timeout)
         with start if engine_process else contextlib.nullcontext() as process:
             plan = self._read(name, options)
-            self.switchboard = Switchboard(plan, process.result() if process else None)
+            self.engine_client = EngineClient(plan, process.result() if process else None)
 
-    def _read(self, name: str, options: EngineOptions) -> EngineSizes:
+    def _read(self, name: str, options: EngineOptions) -> EnginePlan:
         """All that a user can get wrong is checked here, before any worker starts."""
         is_dummy = options.load_format == "dummy"
         source = ModelSource(name, options.revision, has_weights=not is_dummy)
@@ -56,7 +55,7 @@ class Service:
         self.max_length, vocab_size = plan.settings.max_length, model.spec.vocab_size
         self.sampling_defaults = sampling_defaults(folder, options.generation_config)
         ends = end_tokens(folder, self.tokenizer.end_token, vocab_size)
-        self.jobs = JobMaker(self.max_length, vocab_size, ends, options.seed)
+        self.inputs = InputProcessor(self.max_length, vocab_size, ends, options.seed)
         self._has_sent_vocabulary = False
         return plan
 
@@ -79,7 +78,7 @@ class Service:
         return self.tokenizer.encode(prompt, add_special_tokens, field)
 
     def _start_overflows(self, text: str, field: str) -> bool:
-        """Spares most of the time and memory that a text of several contexts would take."""
+        """Tokenizes only the start of a long text, to refuse it without the cost of the rest."""
         length = max(self.max_length * _USUAL_CHARACTERS_PER_TOKEN, _QUICK_CHARACTERS)
         if len(text) <= length:
             return False
@@ -102,38 +101,38 @@ class Service:
         try:
             return self.tokenizer.render(messages, options)
         except RequestError:
-            for form in plainer_forms(messages):
+            for structured in fallback_forms(messages):
                 with contextlib.suppress(RequestError):
-                    return self.tokenizer.render(form, options)
+                    return self.tokenizer.render(structured, options)
             raise
 
     def prepare(
         self,
         requests: Iterable[TokenizedRequest],
-        try_grammar: Callable[[str, str], None] = check_grammar,
+        on_grammar: Callable[[str, str], None] = check_grammar,
     ) -> Generation:
-        """Checks all the requests. Nothing runs before `start`.
+        """Validates the requests. Nothing runs before `start`.
 
-        `try_grammar` gets each grammar, and the field that asked for it.
+        `on_grammar` is called with each grammar and the field that asked for it.
         """
         generation = Generation(self.tokenizer)
-        grammars: dict[int, int] = {}  # by the form's identity: prompts often share one
+        grammars: dict[int, int] = {}  # by identity: prompts often share one
         for request in requests:
-            self.jobs.check(request)
-            form = request.params.structured_outputs
-            if form is not None and id(form) not in grammars:
-                grammars[id(form)] = len(grammars)
-                generation.order.grammars.append(self._grammar(request))
-                try_grammar(generation.order.grammars[-1], request.form_field)
-            for job in self.jobs.make(request, grammars.get(id(form))):
-                generation.add_choice(job, request.params)
+            self.inputs.check(request)
+            structured = request.params.structured_outputs
+            if structured is not None and id(structured) not in grammars:
+                grammars[id(structured)] = len(grammars)
+                generation.command.grammars.append(self._grammar(request))
+                on_grammar(generation.command.grammars[-1], request.grammar_field)
+            for choice in self.inputs.choices(request, grammars.get(id(structured))):
+                generation.add_choice(choice, request.params)
         return generation
 
     def _grammar(self, request: TokenizedRequest) -> str:
-        field, form = request.form_field, request.params.structured_outputs
-        assert form is not None
-        grammar = grammar_of(form, field)
-        if self.tokenizer.as_json is None or not self.jobs.end_tokens:
+        field, structured = request.grammar_field, request.params.structured_outputs
+        assert structured is not None
+        grammar = grammar_of(structured, field)
+        if self.tokenizer.as_json is None or not self.inputs.end_tokens:
             raise RequestError(
                 f"{field} needs a model with an end-of-sequence token, and a tokenizer.json whose "
                 "tokens stand for bytes",
@@ -142,34 +141,36 @@ class Service:
         return grammar
 
     def start(self, generation: Generation, listener: Listener) -> None:
-        """Pass what `listener` hears to `absorb`, and in the end call `cancel`."""
-        if generation.order.grammars and not self._has_sent_vocabulary:
+        """Pass each event that `listener` gets to `process`, and finally call `cancel`."""
+        if generation.command.grammars and not self._has_sent_vocabulary:
             assert self.tokenizer.as_json is not None
-            size = max(self.jobs.vocab_size, len(self.tokenizer))
-            vocabulary = Vocabulary(self.tokenizer.as_json, size, sorted(self.jobs.end_tokens))
-            self.switchboard.engine.send(vocabulary)
+            size = max(self.inputs.vocab_size, len(self.tokenizer))
+            vocabulary = Vocabulary(self.tokenizer.as_json, size, sorted(self.inputs.end_tokens))
+            self.engine_client.send(vocabulary)
             self._has_sent_vocabulary = True
-        self.switchboard.add(generation.order, listener)
+        self.engine_client.add(generation.command, listener)
 
-    def absorb(self, generation: Generation, news: News) -> Delta | None:
-        delta = generation.absorb(news)
+    def process(self, generation: Generation, event: RequestEvent) -> Delta | None:
+        delta = generation.process(event)
         if delta and delta.finish_reason:  # the engine knows nothing of stop strings
-            self.switchboard.cancel([generation.order.jobs[delta.index].id])
+            self.engine_client.cancel([generation.command.requests[delta.index].id])
         return delta
 
     def cancel(self, generation: Generation) -> None:
-        self.switchboard.cancel(generation.open)
+        self.engine_client.cancel(generation.open)
 
-    def stream(self, requests: Iterable[TokenizedRequest]) -> Generator[Delta, None, None]:
-        news: queue.SimpleQueue[News] = queue.SimpleQueue()
-        generation = self.prepare(requests)
+    def stream(
+        self, generation: Generation, events: EventQueue | None = None
+    ) -> Generator[Delta, None, None]:
+        """Runs a prepared generation. Another thread can abort it by an exception in `events`."""
+        events = events or EventQueue()
         try:
-            self.start(generation, news.put)
+            self.start(generation, events.put)
             while generation.open:
-                if delta := self.absorb(generation, news.get()):
+                if delta := self.process(generation, events.get()):
                     yield delta
         finally:
             self.cancel(generation)
 
     def close(self) -> None:
-        self.switchboard.engine.close()
+        self.engine_client.engine.close()

@@ -13,7 +13,7 @@ from llguidance import LLTokenizer
 
 from rankwise.comm import SetupError
 from rankwise.serve._errors import RequestError, reason_of
-from rankwise.serve._frontend.text import REPLACEMENT, Detokenizer, Spelling
+from rankwise.serve._frontend.detokenizer import REPLACEMENT, Detokenizer, TokenInfo
 from rankwise.serve._frontend.tokenizer_files import load_tokenizer
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -35,8 +35,8 @@ class Tokenizer:
         # The first encoding sets options on the one Rust object, which threads can then share.
         self.encode("", False, "prompt")
         self._texts: dict[int, str] = {}
-        self._spell = {
-            skips: functools.cache(functools.partial(self._spelling, skips))
+        self._token_info = {
+            skips: functools.cache(functools.partial(self._describe_token, skips))
             for skips in (False, True)
         }
 
@@ -76,14 +76,13 @@ class Tokenizer:
             ) from error
 
     def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
-        return str(
-            self._tokenizer.decode(
-                tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
-            )
+        text: str = self._tokenizer.decode(
+            tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
         )
+        return text
 
     def token_text(self, token: int) -> str:
-        """One token as it reads after another: by itself it might lose a leading space."""
+        """A token's text in mid-sentence. Decoded alone, it might lose a leading space."""
         if token not in self._texts:
             anchor, text = self._anchor
             self._texts[token] = self.decode([*anchor, token]).removeprefix(text)
@@ -98,31 +97,31 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """Exact, even for a token that holds part of a character."""
-        data = self._spell[False](token).data
+        data = self._token_info[False](token).data
         return self.token_text(token).encode() if data is None else data
 
-    def _spelling(self, skip_special_tokens: bool, token: int) -> Spelling:
+    def _describe_token(self, skip_special_tokens: bool, token: int) -> TokenInfo:
         anchor, known = self._anchor
         text = self.decode([*anchor, token], skip_special_tokens).removeprefix(known)
         # A space that has nothing before it is stripped, though the token is not skipped.
         text = text or self.decode([token, token], skip_special_tokens)
         piece = self._tokenizer.convert_ids_to_tokens(token) if text else ""
         if not isinstance(piece, str):  # some tokenizers in Python have their pieces as bytes
-            return Spelling(piece)
+            return TokenInfo(piece)
         if piece not in text and (byte := _BYTE_PIECE.fullmatch(piece)):
-            return Spelling(bytes.fromhex(byte[1]), is_byte=True)
+            return TokenInfo(bytes.fromhex(byte[1]), is_byte=True)
         if REPLACEMENT not in text or REPLACEMENT in piece:
-            return Spelling(text.encode(), is_whole=True)
+            return TokenInfo(text.encode(), is_whole=True)
         if all(character in _BYTE_OF for character in piece):
-            return Spelling(bytes(_BYTE_OF[character] for character in piece))
-        return Spelling()
+            return TokenInfo(bytes(_BYTE_OF[character] for character in piece))
+        return TokenInfo()
 
     def detokenizer(self, prompt: Sequence[int], skip_special_tokens: bool) -> Detokenizer:
         decode = functools.partial(self.decode, skip_special_tokens=skip_special_tokens)
-        return Detokenizer(decode, prompt, self._spell[skip_special_tokens])
+        return Detokenizer(decode, prompt, self._token_info[skip_special_tokens])
 
     def offsets(self, tokens: list[int], text: str, add_special_tokens: bool | None) -> list[int]:
-        """Where each token begins in `text`. With None it was decoded from them, not encoded."""
+        """Where each token begins in `text`. None means that `text` was decoded from the tokens."""
         texts = [self.token_text(token) for token in tokens]
         if "".join(texts) == text and REPLACEMENT not in text:
             return [0, *itertools.accumulate(map(len, texts[:-1]))]

@@ -22,7 +22,7 @@ def load_tokenizer(folder: Path, config: Any, trust_remote_code: bool) -> Any:
     except Exception as error:
         raise SetupError(
             f"cannot load the tokenizer in {folder} ({_sentencepiece_fault(folder)}"
-            f"{reason_of(error)}); mend its files, or name another with --tokenizer"
+            f"{reason_of(error)}); fix its files, or name another with --tokenizer"
         ) from error
     # Without its files, transformers makes one that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
@@ -34,7 +34,7 @@ def _load(folder: Path, config: Any, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer, TokenizersBackend
 
     # Where mistral-common is installed, transformers gives Mistral's models a wrapper of it, which
-    # takes no chat template. This is what they get elsewhere.
+    # takes no chat template. So load the class that they get without mistral-common.
     if getattr(config, "model_type", None) in ("mistral", "ministral") and not _has_code(folder):
         tokenizer = TokenizersBackend.from_pretrained(folder)
     else:
@@ -70,7 +70,7 @@ def _true_to_sentencepiece(tokenizer: Any, folder: Path) -> Any:
     from sentencepiece import SentencePieceProcessor
     from transformers import LlamaTokenizer
 
-    if isinstance(tokenizer, LlamaTokenizer) or _sentencepiece_fault(folder):  # or is tiktoken's
+    if isinstance(tokenizer, LlamaTokenizer) or _sentencepiece_fault(folder):  # tiktoken's, say
         return tokenizer
     wanted = SentencePieceProcessor(str(folder / "tokenizer.model")).encode(_PROBE)
     if tokenizer.encode(_PROBE, add_special_tokens=False) != wanted:
@@ -84,7 +84,7 @@ def _true_to_sentencepiece(tokenizer: Any, folder: Path) -> Any:
 
 
 def _sentencepiece_fault(folder: Path) -> str:
-    """transformers only logs this, and then fails in trying the file as tiktoken's."""
+    """SentencePiece's error, which transformers only logs before trying the file as tiktoken's."""
     path = folder / "tokenizer.model"
     if path.exists() and not (folder / "tokenizer.json").exists():
         try:

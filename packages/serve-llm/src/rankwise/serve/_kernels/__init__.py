@@ -1,1 +1,1 @@
-"""The few ops that models are made of: in plain PyTorch, and as native kernels."""
+"""The few ops that models are made of: in plain PyTorch, in C and for CUDA."""

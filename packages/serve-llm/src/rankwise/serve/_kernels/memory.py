@@ -1,4 +1,4 @@
-"""Large buffers, straight from the kernel: zeroed, and paid for only where they are touched."""
+"""Large buffers, mapped from the OS: zeroed, and taking memory only where they are touched."""
 
 import math
 from collections.abc import Sequence

@@ -17,12 +17,11 @@ from torch import Tensor
 from rankwise.comm import Communicator
 from rankwise.serve._step import Chunk
 
-# Each backend lays these out in its own way. A matrix is a tensor, or a dataclass that has some.
+# Each backend lays out a matrix in its own way, as a tensor, or a dataclass that has some.
 Matrix = Any
-Cache = Any
 
 Forward = Callable[[Tensor], Tensor]
-# Takes the batch and the input's rows, which a forward that starts with `embed` has none of.
+# Takes the batch and the input rows. A forward that starts with `embed` gets None for the rows.
 Program = Callable[[Sequence[Chunk], Tensor | None], Tensor]
 
 
@@ -58,6 +57,21 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class KvCache:
+    """One layer's. Each backend lays out the tensors in its own way."""
+
+    attention: Attention
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class DenseMatrix:
+    weight: Tensor
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
 class Storage:
     weights: torch.dtype
     cache: torch.dtype
@@ -83,16 +97,15 @@ class Ops(ABC):
     ) -> Matrix: ...
 
     def rewrite(self, held: Matrix, load: Callable[[], Matrix]) -> None:
-        """Gives what `load` returned earlier the values that it returns now.
+        """Overwrites `held`, an earlier result of `load`, with what `load` returns now.
 
-        They change in place, because compiled programs hold their addresses.
+        The values change in place, because compiled programs hold their addresses.
         """
         for old, new in zip(_tensors_in(held), _tensors_in(load()), strict=True):
             old.copy_(new)
 
     @abstractmethod
-    def cache(self, attention: Attention) -> Cache:
-        """One layer's KV cache."""
+    def cache(self, attention: Attention) -> KvCache: ...
 
     @abstractmethod
     def compile(self, forward: Forward, width: int, max_rows: int) -> Program:
@@ -100,7 +113,7 @@ class Ops(ABC):
 
     @abstractmethod
     def embed(self, table: Matrix, first_token: int) -> Tensor:
-        """The batch's rows of a table that is shared out among the tensor group."""
+        """The batch's rows of a table that is sharded over the tensor group."""
 
     @abstractmethod
     def add_positions(self, x: Tensor, table: Tensor) -> Tensor:
@@ -125,16 +138,21 @@ class Ops(ABC):
         """GELU, in its tanh form, of a linear layer."""
 
     @abstractmethod
-    def attention(self, qkv: Tensor, cache: Cache) -> Tensor:
-        """Rotates queries and keys, caches keys and values, and attends causally. Spoils `qkv`."""
+    def attention(self, qkv: Tensor, cache: KvCache) -> Tensor:
+        """Rotates queries and keys, caches keys and values, attends causally. Clobbers `qkv`."""
 
     @abstractmethod
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix, block: int) -> Tensor:
-        """Adds a product whose inputs are shared out among the tensor group, in whole `block`s.
+        """Adds a product whose inputs are sharded over the tensor group, in whole `block`s.
 
         The bias is added once. May change `residual` in place. The result may be computed only when
         it reaches a norm, another `add_linear`, or the forward function's end.
         """
+
+    def _sum_over_ranks(self, x: Tensor) -> Tensor:
+        if self.tensor_group is not None:
+            self.tensor_group.allreduce(x)
+        return x
 
 
 def _tensors_in(held: object) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""What `sampling.py` does, for many rows of logits at once and where they are: on the GPU.
+"""`sampling.py` on the GPU, for many rows of logits at once.
 
 Nothing here waits for the GPU or looks at a result before `read`.
 """
@@ -16,17 +16,17 @@ from rankwise.serve._kernels.cuda.noise import Noise
 from rankwise.serve._kernels.cuda.transfer import download, upload
 from rankwise.serve._step import LogitsConstraints, Sample, SamplingMetadata
 from rankwise.serve._worker.sampling import (
-    Pick,
-    Question,
-    Score,
-    costs_of_repeats,
+    LogitsTask,
+    SampleTask,
+    ScoreTask,
     failed,
     noise_source,
+    repeat_penalties,
     usable_temperature,
 )
 
 # By row of the logits.
-Picks = dict[int, Pick]
+SampleTasks = dict[int, SampleTask]
 
 
 class GpuSampler:
@@ -35,25 +35,21 @@ class GpuSampler:
         self._noise = Noise(vocab_size, device)
         self._ids = torch.arange(vocab_size, device=device)
 
-    def start(self, logits: Tensor, questions: Sequence[Question]) -> Callable[[], list[Sample]]:
-        """Call the result, once the stream has been waited for, to read the answers."""
+    def start(self, logits: Tensor, tasks: Sequence[LogitsTask]) -> Callable[[], list[Sample]]:
+        """Queues the work. Call the result after synchronizing the stream, to read the samples."""
         try:
-            return self._start(logits, questions)
-        except Exception as error:  # it must not take the step's other rows with it
-            if len(questions) == 1:
+            return self._start(logits, tasks)
+        except Exception as error:  # one bad row must not fail the step's other rows
+            if len(tasks) == 1:
                 return [failed(error)].copy
-        reads = [self.start(logits[row : row + 1], [each]) for row, each in enumerate(questions)]
+        reads = [self.start(logits[row : row + 1], [each]) for row, each in enumerate(tasks)]
         return lambda: [sample for read in reads for sample in read()]
 
-    def _start(self, logits: Tensor, questions: Sequence[Question]) -> Callable[[], list[Sample]]:
-        picks = {row: each for row, each in enumerate(questions) if isinstance(each, Pick)}
-        known = {row: each.token for row, each in enumerate(questions) if isinstance(each, Score)}
-        counts = {
-            row: count
-            for row, each in enumerate(questions)
-            if (count := each.likeliest if isinstance(each, Score) else each.draw.logprobs)
-            is not None
-        }
+    def _start(self, logits: Tensor, tasks: Sequence[LogitsTask]) -> Callable[[], list[Sample]]:
+        picks = {row: each for row, each in enumerate(tasks) if isinstance(each, SampleTask)}
+        known = {row: each.token for row, each in enumerate(tasks) if isinstance(each, ScoreTask)}
+        wanted = enumerate(map(_logprobs_wanted, tasks))
+        counts = {row: count for row, count in wanted if count is not None}
         peaks, tokens = self._pick(logits, picks)
         if known:
             tokens.index_copy_(0, self._integers([*known]), self._integers([*known.values()]))
@@ -74,34 +70,34 @@ class GpuSampler:
 
         return read
 
-    def _pick(self, logits: Tensor, picks: Picks) -> tuple[Tensor, Tensor]:
-        """Each row's highest score, which a NaN always is, and its token."""
-        restrained = {row: p for row, p in picks.items() if p.restraints or p.draw.logit_bias}
-        scores = self._adjust(logits, restrained) if restrained else logits
+    def _pick(self, logits: Tensor, picks: SampleTasks) -> tuple[Tensor, Tensor]:
+        """Each row's highest score and its token. A NaN counts as the highest."""
+        constrained = {row: p for row, p in picks.items() if p.constraints or p.sampling.logit_bias}
+        scores = self._adjust(logits, constrained) if constrained else logits
         peaks, tokens = scores.max(dim=1)
-        if drawn := {row: pick for row, pick in picks.items() if pick.draw.temperature > 0}:
-            rows, draws = self._integers([*drawn]), [pick.draw for pick in drawn.values()]
-            temperatures = self._column([usable_temperature(draw) for draw in draws])
+        if drawn := {row: pick for row, pick in picks.items() if pick.sampling.temperature > 0}:
+            rows, samplings = self._integers([*drawn]), [pick.sampling for pick in drawn.values()]
+            temperatures = self._column([usable_temperature(sampling) for sampling in samplings])
             weights = ((scores[rows] - peaks[rows, None]) / temperatures).exp_()
-            self._truncate(weights, draws)
-            sources = [noise_source(pick.draw, pick.position) for pick in drawn.values()]
+            self._truncate(weights, samplings)
+            sources = [noise_source(pick.sampling, pick.position) for pick in drawn.values()]
             noise = self._noise.uniform(sources).neg_().log1p_().neg_()
             tokens.index_copy_(0, rows, noise.div_(weights).argmin(dim=1))
         return peaks, tokens
 
-    def _adjust(self, logits: Tensor, picks: Picks) -> Tensor:
+    def _adjust(self, logits: Tensor, picks: SampleTasks) -> Tensor:
         scores = logits.clone(memory_format=torch.contiguous_format)
         biases, repeats, costs, bans = (_Edits(scores) for _ in range(4))
         masks = {}
-        for row, (draw, restraints, _) in picks.items():
-            restraints = restraints or LogitsConstraints()
-            biases.add(row, [*draw.logit_bias], [*draw.logit_bias.values()])
-            repeats.add(row, restraints.repeated, draw.repetition_penalty)
-            if restraints.generated:
-                costs.add(row, *costs_of_repeats(draw, restraints))
-            bans.add(row, restraints.banned, -math.inf)
-            if restraints.allowed is not None:
-                masks[row] = restraints.allowed
+        for row, (sampling, constraints, _) in picks.items():
+            constraints = constraints or LogitsConstraints()
+            biases.add(row, [*sampling.logit_bias], [*sampling.logit_bias.values()])
+            repeats.add(row, constraints.repeated, sampling.repetition_penalty)
+            if constraints.generated:
+                costs.add(row, *repeat_penalties(sampling, constraints))
+            bans.add(row, constraints.banned, -math.inf)
+            if constraints.allowed is not None:
+                masks[row] = constraints.allowed
         biases.apply(lambda old, bias: old + bias.float())
         repeats.apply(lambda old, by: torch.where(old > 0, old / by.float(), old * by.float()))
         costs.apply(torch.sub)
@@ -118,12 +114,12 @@ class GpuSampler:
         bits = (packed >> torch.arange(8, dtype=torch.uint8, device=self._device)) & 1
         return bits.flatten(1)[:, : self._vocab_size]
 
-    def _truncate(self, weights: Tensor, draws: Sequence[SamplingMetadata]) -> None:
+    def _truncate(self, weights: Tensor, samplings: Sequence[SamplingMetadata]) -> None:
         """Zeroes what min-p, then top-k, then top-p don't let through. Ties all pass."""
         size = self._vocab_size
-        if any(draw.min_p for draw in draws):
-            weights.masked_fill_(weights < self._column([draw.min_p for draw in draws]), 0)
-        ranked = {row: d for row, d in enumerate(draws) if 0 < d.top_k < size or d.top_p < 1}
+        if any(sampling.min_p for sampling in samplings):
+            weights.masked_fill_(weights < self._column([each.min_p for each in samplings]), 0)
+        ranked = {row: d for row, d in enumerate(samplings) if 0 < d.top_k < size or d.top_p < 1}
         if not ranked:
             return
         rows, last = self._integers([*ranked]), [_kept(d.top_k, size) - 1 for d in ranked.values()]
@@ -131,7 +127,7 @@ class GpuSampler:
         descending = own.sort(dim=1, descending=True).values
         cutoffs = descending.gather(1, self._integers(last)[:, None])
         sums = descending.masked_fill(descending < cutoffs, 0).cumsum(1, dtype=torch.float64)
-        shares = self._column([draw.top_p for draw in ranked.values()], np.float64)
+        shares = self._column([sampling.top_p for sampling in ranked.values()], np.float64)
         enough = torch.searchsorted(sums, shares * sums[:, -1:]).clamp_(max=size - 1)
         cutoffs = torch.where(shares < 1, descending.gather(1, enough).maximum(cutoffs), cutoffs)
         weights.index_copy_(0, rows, own.masked_fill_(own < cutoffs, 0))
@@ -140,10 +136,10 @@ class GpuSampler:
         """By row: the token and then the likeliest; their logprobs; how many beat the token."""
         gaps = logits.amax(dim=1, keepdim=True) - logits
         log_totals = gaps.neg().exp_().sum(dim=1, keepdim=True, dtype=torch.float64).log_().float()
-        # A gap's bits order as it does. With the id below them, ties go to the lower id.
+        # Gaps sort as their bit patterns do. With the id in the low bits, ties go to the lower id.
         keys = (gaps.abs().view(torch.int32).long() << 32) | self._ids
-        likeliest = keys.topk(min(count, self._vocab_size), dim=1, largest=False).indices
-        listed = torch.cat([tokens[:, None], likeliest], dim=1)
+        top = keys.topk(min(count, self._vocab_size), dim=1, largest=False).indices
+        listed = torch.cat([tokens[:, None], top], dim=1)
         theirs = gaps.gather(1, listed)
         return listed, -theirs - log_totals, (gaps < theirs[:, :1]).sum(dim=1)
 
@@ -174,6 +170,10 @@ class _Edits:
             places = upload(np.concatenate(self._places), flat.device)
             amounts = upload(np.concatenate(self._amounts), flat.device)
             flat.index_copy_(0, places, change(flat[places], amounts).float())
+
+
+def _logprobs_wanted(task: LogitsTask) -> int | None:
+    return task.top_logprobs if isinstance(task, ScoreTask) else task.sampling.logprobs
 
 
 def _kept(top_k: int, vocab_size: int) -> int:

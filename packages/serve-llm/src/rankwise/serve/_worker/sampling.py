@@ -1,6 +1,6 @@
 """Picking a token from one row of logits.
 
-It is Gumbel-max with noise keyed on (seed, choice, position, token id), so a draw depends on
+It is Gumbel-max with noise keyed on (seed, choice, position, token id), so a sample depends on
 nothing else: not on the batch, and not on how often the sequence was computed before.
 """
 
@@ -17,28 +17,28 @@ Floats = NDArray[np.float32]
 _TINY, _HUGE = 1e-30, 1e30  # factors that float32 can still multiply by
 
 
-class Pick(NamedTuple):
+class SampleTask(NamedTuple):
     """Asks for the token at `position`."""
 
-    draw: SamplingMetadata
-    restraints: LogitsConstraints | None
+    sampling: SamplingMetadata
+    constraints: LogitsConstraints | None
     position: int
 
 
-class Score(NamedTuple):
-    """Asks for the logprobs of a known token, and of so many of the likeliest."""
+class ScoreTask(NamedTuple):
+    """Asks for the logprobs of a known token, and of the `top_logprobs` likeliest."""
 
     token: int
-    likeliest: int
+    top_logprobs: int
 
 
-Question = Pick | Score
+LogitsTask = SampleTask | ScoreTask
 
 
-def answer(logits: Floats, question: Question) -> Sample:
+def run_task(logits: Floats, task: LogitsTask) -> Sample:
     try:
-        return sample(logits, *question) if isinstance(question, Pick) else score(logits, *question)
-    except Exception as error:  # it must not take the step's other rows with it
+        return sample(logits, *task) if isinstance(task, SampleTask) else score(logits, *task)
+    except Exception as error:  # one bad row must not fail the step's other rows
         return failed(error)
 
 
@@ -47,77 +47,82 @@ def failed(error: Exception) -> Sample:
 
 
 def sample(
-    logits: Floats, draw: SamplingMetadata, restraints: LogitsConstraints | None, position: int
+    logits: Floats, params: SamplingMetadata, constraints: LogitsConstraints | None, position: int
 ) -> Sample:
-    with np.errstate(over="ignore"):  # what overflows is a token that has no chance
-        scores = _adjust(logits, draw, restraints) if restraints or draw.logit_bias else logits
+    with np.errstate(over="ignore"):  # only tokens with no chance overflow
+        scores = (
+            _adjust(logits, params, constraints) if constraints or params.logit_bias else logits
+        )
         token = int(scores.argmax())  # a NaN wins, and so is caught here
         if not np.isfinite(scores[token]):
             return Sample(None)
-        if draw.temperature > 0:
-            temperature = np.float32(usable_temperature(draw))
-            token = _race(np.exp((scores - scores[token]) / temperature), token, draw, position)
-    return Sample(token) if draw.logprobs is None else score(logits, token, draw.logprobs)
+        if params.temperature > 0:
+            temperature = np.float32(usable_temperature(params))
+            weights = np.exp((scores - scores[token]) / temperature)
+            token = _gumbel_max(weights, token, params, position)
+    return Sample(token) if params.logprobs is None else score(logits, token, params.logprobs)
 
 
-def usable_temperature(draw: SamplingMetadata) -> float:
-    return min(max(draw.temperature, _TINY), _HUGE)
+def usable_temperature(params: SamplingMetadata) -> float:
+    return min(max(params.temperature, _TINY), _HUGE)
 
 
-def _adjust(logits: Floats, draw: SamplingMetadata, restraints: LogitsConstraints | None) -> Floats:
-    scores, restraints = logits.copy(), restraints or LogitsConstraints()
-    scores[list(draw.logit_bias)] += np.array(list(draw.logit_bias.values()), np.float32)
-    seen, penalty = scores[restraints.repeated], np.float32(draw.repetition_penalty)
-    scores[restraints.repeated] = np.where(seen > 0, seen / penalty, seen * penalty)
-    tokens, costs = costs_of_repeats(draw, restraints)
+def _adjust(
+    logits: Floats, params: SamplingMetadata, constraints: LogitsConstraints | None
+) -> Floats:
+    scores, constraints = logits.copy(), constraints or LogitsConstraints()
+    scores[list(params.logit_bias)] += np.array(list(params.logit_bias.values()), np.float32)
+    seen, penalty = scores[constraints.repeated], np.float32(params.repetition_penalty)
+    scores[constraints.repeated] = np.where(seen > 0, seen / penalty, seen * penalty)
+    tokens, costs = repeat_penalties(params, constraints)
     scores[tokens] -= costs
-    scores[restraints.banned] = -np.inf
-    if restraints.allowed is not None:
-        mask = np.frombuffer(restraints.allowed, np.uint8)
+    scores[constraints.banned] = -np.inf
+    if constraints.allowed is not None:
+        mask = np.frombuffer(constraints.allowed, np.uint8)
         scores[np.unpackbits(mask, count=len(scores), bitorder="little") == 0] = -np.inf
     return scores
 
 
-def costs_of_repeats(
-    draw: SamplingMetadata, restraints: LogitsConstraints
+def repeat_penalties(
+    params: SamplingMetadata, constraints: LogitsConstraints
 ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """The tokens that the presence and frequency penalties apply to, and what each loses."""
-    tokens, counts = np.unique(np.array(restraints.generated, np.int64), return_counts=True)
-    return tokens, draw.frequency_penalty * counts + draw.presence_penalty
+    tokens, counts = np.unique(np.array(constraints.generated, np.int64), return_counts=True)
+    return tokens, params.frequency_penalty * counts + params.presence_penalty
 
 
-def noise_source(draw: SamplingMetadata, position: int) -> np.random.PCG64:
-    key = np.random.SeedSequence([draw.seed >> 32, draw.seed % 2**32, draw.choice, position])
+def noise_source(params: SamplingMetadata, position: int) -> np.random.PCG64:
+    key = np.random.SeedSequence([params.seed >> 32, params.seed % 2**32, params.choice, position])
     return np.random.PCG64(key)
 
 
-def uniform_noise(draw: SamplingMetadata, position: int, tokens: int) -> NDArray[np.float64]:
+def uniform_noise(params: SamplingMetadata, position: int, tokens: int) -> NDArray[np.float64]:
     """By token id, strictly between 0 and 1."""
-    bits = noise_source(draw, position).random_raw(tokens) >> np.uint64(12)
+    bits = noise_source(params, position).random_raw(tokens) >> np.uint64(12)
     return (bits.view(np.int64) + 0.5) * 2.0**-52
 
 
-def _race(weights: Floats, best: int, draw: SamplingMetadata, position: int) -> int:
+def _gumbel_max(weights: Floats, best: int, params: SamplingMetadata, position: int) -> int:
     """Gumbel-max without logarithms of the weights: the least of (exponential noise / weight)."""
-    uniform = uniform_noise(draw, position, len(weights))
+    uniform = uniform_noise(params, position, len(weights))
     # The noise is at least `uniform`, so few tokens can beat the likeliest, whose weight is 1.
-    rivals = np.flatnonzero(uniform <= weights * -np.log1p(-uniform[best]))
-    rivals = rivals[weights[rivals] >= _cutoff(weights, draw)]
-    return int(rivals[(-np.log1p(-uniform[rivals]) / weights[rivals]).argmin()])
+    candidates = np.flatnonzero(uniform <= weights * -np.log1p(-uniform[best]))
+    candidates = candidates[weights[candidates] >= _cutoff(weights, params)]
+    return int(candidates[(-np.log1p(-uniform[candidates]) / weights[candidates]).argmin()])
 
 
-def _cutoff(weights: Floats, draw: SamplingMetadata) -> float:
+def _cutoff(weights: Floats, params: SamplingMetadata) -> float:
     """The lowest weight that min-p, then top-k, then top-p let through. Ties all pass."""
-    cutoff = draw.min_p
-    if 0 < draw.top_k < len(weights):
-        cutoff = max(cutoff, float(np.partition(weights, -draw.top_k)[-draw.top_k]))
-    if draw.top_p == 1:
+    cutoff = params.min_p
+    if 0 < params.top_k < len(weights):
+        cutoff = max(cutoff, float(np.partition(weights, -params.top_k)[-params.top_k]))
+    if params.top_p == 1:
         return cutoff
     kept = weights[weights >= cutoff] if cutoff else weights
     total = kept.sum(dtype=np.float64)
     # Weights below this can't add up to 1 - top_p of the total, so they need no sorting.
-    descending = np.sort(kept[kept >= (1 - draw.top_p) * total / len(kept)])[::-1]
-    last = descending.cumsum(dtype=np.float64).searchsorted(draw.top_p * total)
+    descending = np.sort(kept[kept >= (1 - params.top_p) * total / len(kept)])[::-1]
+    last = descending.cumsum(dtype=np.float64).searchsorted(params.top_p * total)
     return float(descending[min(last, len(descending) - 1)])
 
 

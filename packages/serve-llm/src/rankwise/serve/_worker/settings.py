@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rankwise.comm.runtime.rendezvous import RendezvousInfo
-from rankwise.serve._models.model import Model
+from rankwise.serve._models.loaders.model_info import ModelInfo
 from rankwise.serve._models.sharding import ModelShard
 
 # The interpreter is Triton's, and runs the GPU's code on CPU tensors.
@@ -12,10 +12,10 @@ Device = Literal["cpu", "cuda", "interpreter"]
 
 
 @dataclass(frozen=True)
-class StageSettings:
+class WorkerSettings:
     """What all workers share."""
 
-    model: Model
+    model: ModelInfo
     device: Device
     weight_dtype: str
     cache_dtype: str
@@ -28,7 +28,7 @@ class StageSettings:
 
     @property
     def logit_rows(self) -> int:
-        """How many exist at a time. Each is as wide as the vocabulary."""
+        """How many rows of logits exist at a time. Each is as wide as the vocabulary."""
         return 48 if self.device == "cpu" else 128
 
 
@@ -38,6 +38,6 @@ class WorkerContext:
 
     stage: list[ModelShard]
     tensor_rank: int
-    invitation: RendezvousInfo | None  # to the stage's tensor group, if it has several ranks
+    rendezvous: RendezvousInfo | None  # for the stage's tensor group, if it has several ranks
     index_on_machine: int
     workers_on_machine: int

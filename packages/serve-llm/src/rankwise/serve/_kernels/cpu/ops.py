@@ -11,7 +11,7 @@ from rankwise.serve._kernels import _native
 from rankwise.serve._kernels._native import PANEL
 from rankwise.serve._kernels.cpu.tape import Kind, Tape
 from rankwise.serve._kernels.memory import Arena, reserve
-from rankwise.serve._kernels.ops import Attention, Forward, Norm, Ops, Program, Storage
+from rankwise.serve._kernels.ops import Attention, Forward, KvCache, Norm, Ops, Program, Storage
 from rankwise.serve._step import BLOCK_TOKENS, Chunk
 
 assert BLOCK_TOKENS == PANEL
@@ -20,7 +20,7 @@ _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
 def instruction_sets() -> list[str]:
-    """Those that this machine can run, best first."""
+    """The instruction sets that this machine can run, best first."""
     return [name for name in ("avx512", "avx2", "portable") if _native.can_run(name)]
 
 
@@ -35,19 +35,12 @@ class _Matrix:
         return self.panels.shape[1]
 
 
-@dataclass(frozen=True)
-class _Cache:
-    attention: Attention
-    keys: Tensor
-    values: Tensor
-
-
 def _padded(size: int, step: int = PANEL) -> int:
     return size + -size % step
 
 
 def _pack(panels: Tensor, weight: Tensor) -> None:
-    """Deals the weight's rows to the last dimension of [panel, inputs, width], with no copy."""
+    """Writes the weight's rows along the last dimension of [panel, inputs, width], in place."""
     width = panels.shape[2]
     whole, rest = divmod(len(weight), width)
     panels[:whole] = weight[: whole * width].unflatten(0, (whole, width)).transpose(1, 2)
@@ -84,7 +77,7 @@ class NativeOps(Ops):
         super().rewrite(held, load)  # which then has no panels to copy
 
     def _side_by_side(self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None) -> _Matrix:
-        """Each gets an equal part of every panel, so that one tile finishes them all."""
+        """Gives each weight an equal part of every panel, so that one tile computes them all."""
         (outputs, inputs), width = weights[0].shape, PANEL // len(weights)
         count = _padded(outputs, width) // width
         panels, self._rewritten = self._rewritten, None
@@ -99,14 +92,14 @@ class NativeOps(Ops):
             _pack(part, self.vector(bias)[:, None])
         return _Matrix(panels, packed, outputs)
 
-    def cache(self, attention: Attention) -> _Cache:
+    def cache(self, attention: Attention) -> KvCache:
         heads, rotations = attention.heads, attention.rotations
         keys, values = (
             reserve((self.storage.blocks, heads.kv, size, PANEL), self.storage.cache)
             for size in (heads.size, _padded(heads.size))
         )
         assert rotations is None or rotations.shape == (attention.positions, heads.size)
-        return _Cache(attention, keys, values)
+        return KvCache(attention, keys, values)
 
     def compile(self, forward: Forward, width: int, max_rows: int) -> Program:
         self._tape, self._buffers = (tape := Tape(max_rows)), {}
@@ -125,12 +118,11 @@ class NativeOps(Ops):
     def embed(self, table: _Matrix, first_token: int) -> Tensor:
         output = self._buffer("residual", table.inputs)
         self._record_matmul(Kind.EMBED, None, output, table, first_token)
-        self._sum_over_ranks(output)
-        return output
+        return self._sum_over_ranks(output)
 
     def add_positions(self, x: Tensor, table: Tensor) -> Tensor:
         assert table.shape[1] == x.shape[1]
-        self._tape.reach(len(table), self.storage.blocks)
+        self._tape.limit_to(len(table), self.storage.blocks)
         self._tape.record(Kind.ADD_POSITIONS, None, x, table, None, x.shape[1])
         return x
 
@@ -142,9 +134,8 @@ class NativeOps(Ops):
         return output
 
     def linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
-        return self._record_matmul(
-            Kind.LINEAR, x, self._buffer(Kind.LINEAR, matrix.outputs), matrix
-        )
+        output = self._buffer(Kind.LINEAR, matrix.outputs)
+        return self._record_matmul(Kind.LINEAR, x, output, matrix)
 
     def gated_linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
         return self._record_matmul(Kind.GATED, x, self._buffer(Kind.GATED, matrix.outputs), matrix)
@@ -152,11 +143,11 @@ class NativeOps(Ops):
     def gelu_linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
         return self._record_matmul(Kind.GELU, x, self._buffer(Kind.GELU, matrix.outputs), matrix)
 
-    def attention(self, qkv: Tensor, cache: _Cache) -> Tensor:
+    def attention(self, qkv: Tensor, cache: KvCache) -> Tensor:
         attention = cache.attention
         heads, positions, norms = attention.heads, attention.positions, attention.head_norms
         assert qkv.shape[1] == (heads.queries + 2 * heads.kv) * heads.size
-        self._tape.reach(positions, self.storage.blocks)
+        self._tape.limit_to(positions, self.storage.blocks)
         output = self._buffer(Kind.ATTENTION, heads.queries * heads.size)
         # Each row of a task has a query, a mix of values, and scores with a panel to spare.
         floats = _native.ATTENTION_ROWS * (2 * _padded(heads.size) + _padded(positions) + PANEL)
@@ -190,9 +181,10 @@ class NativeOps(Ops):
         )
         return output
 
-    def _sum_over_ranks(self, buffer: Tensor) -> None:
+    def _sum_over_ranks(self, x: Tensor) -> Tensor:
         if self.tensor_group is not None:
-            self._tape.record_allreduce(buffer)
+            self._tape.record_allreduce(x)
+        return x
 
     def _buffer(
         self, role: object, width: int, dtype: torch.dtype = torch.float32, rows: int = 0

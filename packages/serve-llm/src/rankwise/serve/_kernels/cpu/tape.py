@@ -28,7 +28,7 @@ class Tape:
         self._runs: list[tuple[bytes, Tensor | None]] = [(b"", None)]
         self._kept: list[Tensor] = []
 
-    def reach(self, positions: int, cache_blocks: int) -> None:
+    def limit_to(self, positions: int, cache_blocks: int) -> None:
         self.max_positions = min(positions, self.max_positions or positions)
         self.cache_blocks = cache_blocks
 

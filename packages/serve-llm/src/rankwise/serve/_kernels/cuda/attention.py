@@ -15,8 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rankwise.serve._kernels.cuda.batch import TILE_FIELDS, Batch
-from rankwise.serve._kernels.cuda.cache import Cache
+from rankwise.serve._kernels.cuda.batch import TILE_FIELDS, DeviceBatch
+from rankwise.serve._kernels.ops import KvCache
 from rankwise.serve._step import BLOCK_TOKENS
 
 _MOST_SPLITS = 32
@@ -38,7 +38,7 @@ class _Shape(NamedTuple):
     padded: int  # the head size
 
 
-def _shape(cache: Cache, is_decode: bool) -> _Shape:
+def _shape(cache: KvCache, is_decode: bool) -> _Shape:
     """Sized for the 99 KiB of shared memory that the smallest supported GPU has."""
     heads = cache.attention.heads
     padded = max(_LEAST_SIDE, triton.next_power_of_2(heads.size))
@@ -50,11 +50,11 @@ def _shape(cache: Cache, is_decode: bool) -> _Shape:
     return _Shape(lanes, keys, padded)
 
 
-def tile_tokens(cache: Cache) -> int:
+def tile_tokens(cache: KvCache) -> int:
     return _shape(cache, is_decode=False).lanes // cache.attention.heads.group
 
 
-def attend(queries: Tensor, cache: Cache, batch: Batch, processors: int) -> Tensor:
+def attend(queries: Tensor, cache: KvCache, batch: DeviceBatch, processors: int) -> Tensor:
     """`processors` is how many streaming multiprocessors there are to fill."""
     output = torch.empty_like(queries)
     if len(batch.prefills):
@@ -64,7 +64,9 @@ def attend(queries: Tensor, cache: Cache, batch: Batch, processors: int) -> Tens
     return output
 
 
-def _decode(queries: Tensor, cache: Cache, batch: Batch, output: Tensor, processors: int) -> None:
+def _decode(
+    queries: Tensor, cache: KvCache, batch: DeviceBatch, output: Tensor, processors: int
+) -> None:
     heads, shape = cache.attention.heads, _shape(cache, is_decode=True)
     tiles = len(batch.decodes) // TILE_FIELDS
     # Not by the sequences' lengths, which change between the replays of a graph.
@@ -87,7 +89,7 @@ def _decode(queries: Tensor, cache: Cache, batch: Batch, output: Tensor, process
 
 def _launch(
     queries: Tensor,
-    cache: Cache,
+    cache: KvCache,
     tiles: Tensor,
     blocks: Tensor,
     output: Tensor,

@@ -21,7 +21,7 @@ _ALIGNMENT = 4
 
 
 @dataclass(frozen=True)
-class Reach:
+class KernelLimits:
     """What the kernels can address, and how many tokens they attend to at a time."""
 
     positions: int
@@ -29,10 +29,10 @@ class Reach:
     tile_tokens: int
 
 
-class Batch(NamedTuple):
+class DeviceBatch(NamedTuple):
     tokens: Tensor
     positions: Tensor
-    homes: Tensor  # the block that each row's key and value go to
+    write_blocks: Tensor  # the block that each row's key and value go to
     decodes: Tensor  # tiles of the chunks that have one token
     prefills: Tensor  # tiles of the others
     blocks: Tensor
@@ -40,39 +40,39 @@ class Batch(NamedTuple):
 
 class Packed(NamedTuple):
     numbers: NDArray[np.int32]
-    sections: list[slice]  # one for each field of a `Batch`
+    sections: list[slice]  # one for each field of a `DeviceBatch`
 
-    def over(self, copy: Tensor) -> Batch:
+    def over(self, copy: Tensor) -> DeviceBatch:
         """The batch, given where the numbers were copied to."""
-        return Batch(*(copy[section] for section in self.sections))
+        return DeviceBatch(*(copy[section] for section in self.sections))
 
 
-def pack(chunks: Sequence[Chunk], reach: Reach, padding: int = 0) -> Packed:
+def pack(chunks: Sequence[Chunk], limits: KernelLimits, padding: int = 0) -> Packed:
     """The kernels trust the result, so the chunks are checked here.
 
     Where a section starts depends only on the counts of rows and tiles, as a CUDA graph needs.
     """
-    parts = tokens, positions, homes, decodes, prefills, blocks = [
-        array("i") for _ in Batch._fields
+    parts = tokens, positions, write_blocks, decodes, prefills, blocks = [
+        array("i") for _ in DeviceBatch._fields
     ]
     for chunk in chunks:
         row, count, start, own = len(tokens), len(chunk.tokens), chunk.start, chunk.blocks
-        if not 0 <= start < chunk.end <= min(reach.positions, len(own) * BLOCK_TOKENS):
+        if not 0 <= start < chunk.end <= min(limits.positions, len(own) * BLOCK_TOKENS):
             raise ValueError(f"{chunk} lies outside the KV cache")
         tiles = decodes if count == 1 else prefills
         # Later tokens have more keys to read, so they start first.
-        for done in reversed(range(0, count, reach.tile_tokens)):
-            size = min(reach.tile_tokens, count - done)
+        for done in reversed(range(0, count, limits.tile_tokens)):
+            size = min(limits.tile_tokens, count - done)
             tiles.extend((row + done, size, start + done, len(blocks)))
         tokens.fromlist(chunk.tokens)
         positions.extend(range(start, chunk.end))
-        homes.extend(own[position // BLOCK_TOKENS] for position in range(start, chunk.end))
+        write_blocks.extend(own[position // BLOCK_TOKENS] for position in range(start, chunk.end))
         blocks.fromlist(own[: blocks_for(chunk.end)])
-    if blocks and np.frombuffer(blocks, np.uint32).max() >= reach.cache_blocks:
+    if blocks and np.frombuffer(blocks, np.uint32).max() >= limits.cache_blocks:
         raise ValueError("a block lies outside the KV cache")
     for row in range(len(tokens), len(tokens) + padding):
         decodes.extend((row, 1, NOWHERE, 0))
-    for part in (tokens, positions, homes):
+    for part in (tokens, positions, write_blocks):
         part.extend([NOWHERE] * padding)
     return _joined(parts)
 
@@ -87,7 +87,7 @@ def _joined(parts: Sequence["array[int]"]) -> Packed:
     return Packed(np.frombuffer(numbers, np.int32), sections)
 
 
-def most_numbers(decodes: int, reach: Reach) -> int:
+def most_numbers(decodes: int, limits: KernelLimits) -> int:
     """The longest that a batch of so many one-token chunks can pack to."""
-    each = 3 + TILE_FIELDS + blocks_for(reach.positions)
-    return decodes * each + len(Batch._fields) * _ALIGNMENT
+    each = 3 + TILE_FIELDS + blocks_for(limits.positions)
+    return decodes * each + len(DeviceBatch._fields) * _ALIGNMENT

@@ -1,34 +1,28 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
-"""One layer's KV cache, and the Triton kernel that norms and rotates heads and fills it."""
+"""The Triton kernel that norms and rotates heads, and writes them to the KV cache.
 
-from dataclasses import dataclass
+Keys and values are each [block, KV head, position in the block, head size].
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rankwise.serve._kernels.cuda.batch import Batch
-from rankwise.serve._kernels.ops import Attention
+from rankwise.serve._kernels.cuda.batch import DeviceBatch
+from rankwise.serve._kernels.ops import KvCache
 from rankwise.serve._step import BLOCK_TOKENS
 
 _TILE = 2048
 
 
-@dataclass(frozen=True)
-class Cache:
-    attention: Attention  # with its tensors on the GPU
-    keys: Tensor  # [block, KV head, position in the block, head size]
-    values: Tensor
-
-
-def rotate_and_cache(qkv: Tensor, cache: Cache, batch: Batch) -> Tensor:
+def rotate_and_cache(qkv: Tensor, cache: KvCache, batch: DeviceBatch) -> Tensor:
     """Returns the queries, in the cache's dtype."""
     attention, heads = cache.attention, cache.attention.heads
     queries = cache.keys.new_empty((len(qkv), heads.queries * heads.size))
     norms, padded = attention.head_norms, triton.next_power_of_2(heads.size)
     vectors, at_once = qkv.numel() // heads.size, max(1, _TILE // padded)
     _rotate_and_cache[(triton.cdiv(vectors, at_once),)](
-        *(qkv, batch.positions, batch.homes, attention.rotations),
+        *(qkv, batch.positions, batch.write_blocks, attention.rotations),
         *((norms[0].weight, norms[1].weight, float(norms[0].epsilon)) if norms else [None] * 3),
         *(queries, cache.keys, cache.values, vectors),
         QUERIES=heads.queries,
@@ -45,7 +39,7 @@ def rotate_and_cache(qkv: Tensor, cache: Cache, batch: Batch) -> Tensor:
 def _rotate_and_cache(
     qkv,
     positions,
-    homes,
+    write_blocks,
     rotations,
     query_norm,
     key_norm,
@@ -66,7 +60,7 @@ def _rotate_and_cache(
     row = vector // (QUERIES + 2 * KV)
     head = vector % (QUERIES + 2 * KV)
     position = tl.load(positions + row, mask=vector < vectors, other=-1)
-    home = tl.load(homes + row, mask=vector < vectors, other=0).to(tl.int64)
+    write_block = tl.load(write_blocks + row, mask=vector < vectors, other=0).to(tl.int64)
     column = tl.arange(0, PADDED)[None, :]
     inside = (vector < vectors) & (column < SIZE)
     is_placed = inside & (position >= 0)
@@ -95,7 +89,7 @@ def _rotate_and_cache(
     query_at = (row.to(tl.int64) * QUERIES + head) * SIZE + column
     tl.store(queries + query_at, result, mask=inside & (head < QUERIES))
     kv = tl.where(is_value, head - QUERIES - KV, head - QUERIES)
-    at = ((home * KV + kv) * BLOCK + position % BLOCK) * SIZE + column
+    at = ((write_block * KV + kv) * BLOCK + position % BLOCK) * SIZE + column
     tl.store(keys + at, result, mask=is_placed & (head >= QUERIES) & (head < QUERIES + KV))
     tl.store(values + at, result, mask=is_placed & is_value)
 

@@ -4,7 +4,7 @@ The residual stream and the logits are float32. All else is in the weights' dtyp
 tensor cores multiply.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,17 +14,11 @@ from torch.nn import functional
 from rankwise.comm import Communicator
 from rankwise.serve._kernels.cuda import rowwise
 from rankwise.serve._kernels.cuda.attention import attend, tile_tokens
-from rankwise.serve._kernels.cuda.batch import Batch, Reach
-from rankwise.serve._kernels.cuda.cache import Cache, rotate_and_cache
+from rankwise.serve._kernels.cuda.batch import DeviceBatch, KernelLimits
+from rankwise.serve._kernels.cuda.cache import rotate_and_cache
 from rankwise.serve._kernels.cuda.program import EagerProgram
-from rankwise.serve._kernels.ops import Attention, Forward, Norm, Ops, Storage
+from rankwise.serve._kernels.ops import Attention, DenseMatrix, Forward, KvCache, Norm, Ops, Storage
 from rankwise.serve._step import BLOCK_TOKENS
-
-
-@dataclass(frozen=True)
-class _Matrix:
-    weight: Tensor
-    bias: Tensor | None
 
 
 class _Sum(NamedTuple):
@@ -46,21 +40,21 @@ class CudaOps(Ops):
         """`processors` is the device's count of streaming multiprocessors."""
         super().__init__(storage, tensor_group)
         self._device, self._processors = device, processors
-        self._reach = Reach(storage.blocks * BLOCK_TOKENS, storage.blocks, tile_tokens=1)
+        self._limits = KernelLimits(storage.blocks * BLOCK_TOKENS, storage.blocks, tile_tokens=1)
         self._rotations: dict[Tensor, Tensor] = {}  # the layers share one table
-        self._batch: Batch | None = None
+        self._batch: DeviceBatch | None = None
         self._sum: _Sum | None = None
 
     def vector(self, values: Tensor) -> Tensor:
         return super().vector(values).to(self._device)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> _Matrix:
-        return _Matrix(self._stacked(weight), None if bias is None else self._stacked(bias))
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> DenseMatrix:
+        return DenseMatrix(self._stacked(weight), None if bias is None else self._stacked(bias))
 
     def gated_matrix(
         self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None
-    ) -> _Matrix:
-        return _Matrix(self._stacked(gate, up), self._stacked(*biases) if biases else None)
+    ) -> DenseMatrix:
+        return DenseMatrix(self._stacked(gate, up), self._stacked(*biases) if biases else None)
 
     def _stacked(self, *parts: Tensor) -> Tensor:
         heights = [len(part) for part in parts]
@@ -70,27 +64,27 @@ class CudaOps(Ops):
             place.copy_(part)
         return whole
 
-    def cache(self, attention: Attention) -> Cache:
+    def cache(self, attention: Attention) -> KvCache:
         if (table := attention.rotations) is not None:
             if table not in self._rotations:
                 self._rotations[table] = table.to(self._device)
             attention = replace(attention, rotations=self._rotations[table])
         shape = (self.storage.blocks, attention.heads.kv, BLOCK_TOKENS, attention.heads.size)
         keys = torch.empty(shape, dtype=self.storage.cache, device=self._device)
-        cache = Cache(attention, keys, torch.empty_like(keys))
-        self._reach = Reach(attention.positions, self.storage.blocks, tile_tokens(cache))
+        cache = KvCache(attention, keys, torch.empty_like(keys))
+        self._limits = KernelLimits(attention.positions, self.storage.blocks, tile_tokens(cache))
         return cache
 
     def compile(self, forward: Forward, width: int, max_rows: int) -> EagerProgram:
-        def run(batch: Batch | None, rows: Tensor) -> Tensor:
+        def run(batch: DeviceBatch | None, rows: Tensor) -> Tensor:
             self._batch, self._sum = batch, None
             result = forward(rows)
             self._finish_sum()
             return result
 
-        return EagerProgram(run, self._reach, width, self._device)
+        return EagerProgram(run, self._limits, width, self._device)
 
-    def embed(self, table: _Matrix, first_token: int) -> Tensor:
+    def embed(self, table: DenseMatrix, first_token: int) -> Tensor:
         assert self._batch is not None
         return self._sum_over_ranks(rowwise.look_up(table.weight, self._batch.tokens, first_token))
 
@@ -104,29 +98,29 @@ class CudaOps(Ops):
         (residual, addend, total), self._sum = self._sum, None
         return rowwise.normalise(residual, norm, self.storage.weights, addend, total)
 
-    def linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: DenseMatrix) -> Tensor:
         return functional.linear(x.to(self.storage.weights), matrix.weight, matrix.bias)
 
-    def logits(self, x: Tensor, head: _Matrix) -> Tensor:
+    def logits(self, x: Tensor, head: DenseMatrix) -> Tensor:
         if x.dtype == torch.float32 or x.is_cpu:  # torch has no mixed product for the interpreter
             return functional.linear(x.float(), head.weight.float())
         return torch.mm(x, head.weight.T, out_dtype=torch.float32)
 
-    def gated_linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
+    def gated_linear(self, x: Tensor, matrix: DenseMatrix) -> Tensor:
         return rowwise.gate(self.linear(x, matrix))
 
-    def gelu_linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
+    def gelu_linear(self, x: Tensor, matrix: DenseMatrix) -> Tensor:
         return functional.gelu(self.linear(x, matrix), approximate="tanh")
 
-    def attention(self, qkv: Tensor, cache: Cache) -> Tensor:
+    def attention(self, qkv: Tensor, cache: KvCache) -> Tensor:
         assert self._batch is not None
         queries = rotate_and_cache(qkv, cache, self._batch)
         return attend(queries, cache, self._batch, self._processors)
 
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: _Matrix, block: int) -> Tensor:
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: DenseMatrix, block: int) -> Tensor:
         self._finish_sum()
         if self.tensor_group is not None and self.tensor_group.rank > 0:
-            matrix = _Matrix(matrix.weight, None)
+            matrix = DenseMatrix(matrix.weight, None)
         addend = self._sum_over_ranks(self.linear(x, matrix))
         self._sum = _Sum(residual, addend, torch.empty_like(residual))
         return self._sum.total
@@ -135,8 +129,3 @@ class CudaOps(Ops):
         if self._sum is not None:
             torch.add(self._sum.residual, self._sum.addend, out=self._sum.total)
             self._sum = None
-
-    def _sum_over_ranks(self, x: Tensor) -> Tensor:
-        if self.tensor_group is not None:
-            self.tensor_group.allreduce(x)
-        return x

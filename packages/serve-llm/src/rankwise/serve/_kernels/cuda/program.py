@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from rankwise.serve._kernels.cuda.batch import Batch, Reach, most_numbers, pack
+from rankwise.serve._kernels.cuda.batch import DeviceBatch, KernelLimits, most_numbers, pack
 from rankwise.serve._kernels.cuda.transfer import upload, upload_into
 from rankwise.serve._step import Chunk
 
 # Past this many rows a step is long enough to hide the launches.
 _LARGEST_GRAPH = 512
 
-Pass = Callable[[Batch | None, Tensor], Tensor]
+Pass = Callable[[DeviceBatch | None, Tensor], Tensor]
 
 
 def graph_sizes(most_rows: int) -> list[int]:
@@ -24,13 +24,13 @@ def graph_sizes(most_rows: int) -> list[int]:
 
 
 class EagerProgram:
-    def __init__(self, run: Pass, reach: Reach, width: int, device: torch.device) -> None:
-        self.run, self.reach, self.width, self.device = run, reach, width, device
+    def __init__(self, run: Pass, limits: KernelLimits, width: int, device: torch.device) -> None:
+        self.run, self.limits, self.width, self.device = run, limits, width, device
 
     def __call__(self, chunks: Sequence[Chunk], rows: Tensor | None) -> Tensor:
         batch = None
         if chunks:
-            packed = pack(chunks, self.reach)
+            packed = pack(chunks, self.limits)
             batch = packed.over(upload(packed.numbers, self.device))
             _check_rows(rows, len(batch.tokens))
         if rows is None:
@@ -47,9 +47,9 @@ class GraphedProgram:
     def __init__(
         self, eager: EagerProgram, sizes: Sequence[int], wait: Callable[[], object]
     ) -> None:
-        """`wait` waits for the stream. A capture does so too, but would not notice a dead peer."""
+        """`wait` synchronizes the stream. A capture does too, but would miss a dead peer."""
         self._eager, self._sizes, self._wait = eager, sizes, wait
-        capacity = most_numbers(sizes[-1], eager.reach)
+        capacity = most_numbers(sizes[-1], eager.limits)
         self._numbers = torch.zeros(capacity, dtype=torch.int32, device=eager.device)
         self._rows = torch.zeros(sizes[-1], eager.width, device=eager.device)
         # They never run at once, so the smaller can work in the memory of the largest.
@@ -59,7 +59,7 @@ class GraphedProgram:
     def _capture(
         self, size: int, pool: "torch.cuda._POOL_HANDLE"
     ) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        packed = pack((), self._eager.reach, padding=size)
+        packed = pack((), self._eager.limits, padding=size)
         upload_into(self._numbers[: len(packed.numbers)], packed.numbers)
         batch, rows = packed.over(self._numbers), self._rows[:size]
         self._eager.run(batch, rows)  # Triton, cuBLAS and NCCL can't set up inside a capture
@@ -76,7 +76,7 @@ class GraphedProgram:
             return self._eager(chunks, rows)
         _check_rows(rows, count)
         size = self._sizes[bisect.bisect_left(self._sizes, count)]
-        numbers = pack(chunks, self._eager.reach, padding=size - count).numbers
+        numbers = pack(chunks, self._eager.limits, padding=size - count).numbers
         upload_into(self._numbers[: len(numbers)], numbers)
         if rows is not None:
             self._rows[:count] = rows

@@ -1,4 +1,4 @@
-"""The architectures that can be served. Each is a description; `decoder.py` has the layers."""
+"""The architectures that can be served. Each is only data; `layers/decoder.py` computes."""
 
 from rankwise.serve._models.families.family import Family
 from rankwise.serve._models.families.gpt2 import GPT2

@@ -23,7 +23,7 @@ def _part(units: range, size: int = 1) -> slice:
 class _Loader:
     """Hands one layer's weights, or this rank's part of them, to the backend.
 
-    For each it adds a call to `reloads`, which reads it again into the same memory.
+    For each weight it adds a call to `reloads`, which reads that weight again into the same memory.
     """
 
     def __init__(
@@ -54,11 +54,8 @@ class _Loader:
     def positions(self, count: int) -> Tensor:
         return self._keep(lambda: self._ops.vector(self._read("positions", slice(count))[0]))
 
-    def by_outputs(self, role: str, outputs: slice) -> Matrix:
-        return self._keep(lambda: self._ops.matrix(*self._read(role, outputs)))
-
-    def by_inputs(self, role: str, inputs: slice) -> Matrix:
-        return self._keep(lambda: self._ops.matrix(*self._read(role, inputs=inputs)))
+    def matrix(self, role: str, outputs: slice = ALL, inputs: slice = ALL) -> Matrix:
+        return self._keep(lambda: self._ops.matrix(*self._read(role, outputs, inputs)))
 
     def qkv(self, queries: slice, kv: slice) -> Matrix:
         return self._keep(lambda: self._ops.matrix(*self._weights.qkv(self._layer, queries, kv)))
@@ -82,10 +79,10 @@ class _Layer:
         self._attention_norm = load.norm("attention_norm")
         self._qkv = load.qkv(queries, _part(shard.kv_heads, spec.head_size))
         self._cache = ops.cache(attention)
-        self._attention_out = load.by_inputs("attention_out", queries)
+        self._attention_out = load.matrix("attention_out", inputs=queries)
         self._mlp_norm = load.norm("mlp_norm")
-        self._mlp_in = load.gated(mlp) if spec.gated_mlp else load.by_outputs("up", mlp)
-        self._mlp_out = load.by_inputs("down", mlp)
+        self._mlp_in = load.gated(mlp) if spec.gated_mlp else load.matrix("up", mlp)
+        self._mlp_out = load.matrix("down", inputs=mlp)
 
     def forward(self, x: Tensor) -> Tensor:
         ops = self._ops
@@ -115,11 +112,11 @@ class Decoder:
             self._positions = load.positions(max_length)
         # The largest weights come first, while there is room to hold them twice.
         if shard.is_first or (shard.is_last and spec.tied_embeddings):
-            self._embedding = self._head = load.by_outputs("embedding", vocab)
+            self._embedding = self._head = load.matrix("embedding", vocab)
         if shard.is_last:
             self._final_norm = load.norm("final_norm")
             if not spec.tied_embeddings:
-                self._head = load.by_outputs("head", vocab)
+                self._head = load.matrix("head", vocab)
 
     def load_layer(self) -> None:
         spec, index = self._spec, self._shard.layers[len(self._layers)]

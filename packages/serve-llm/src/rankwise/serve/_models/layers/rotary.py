@@ -20,7 +20,7 @@ def rotation_table(rope: dict[str, Any], head_size: int, positions: int) -> Tens
 
 
 def _slow_down_long_waves(frequencies: Tensor, rope: dict[str, Any]) -> Tensor:
-    """Waves that turned often in training are kept, rare ones are slowed, and the rest blended."""
+    """Llama 3's scaling: keeps high frequencies, scales low ones, and blends those between."""
     turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     kept = ((turns - low) / (high - low)).nan_to_num(1.0).clamp(0, 1)

@@ -13,7 +13,7 @@ _OVERRIDES = ("per_layer_config", "configuration_files")
 
 
 def read_config(source: ModelSource, trust_remote_code: bool) -> tuple[Family, ModelSpec, Any]:
-    """The last is transformers' config. Nothing but config.json and its code is downloaded."""
+    """The family, spec and transformers' config. Downloads only config.json and its code."""
     path = source.config_path()
     written = read_json(path)
     family = _family_of(source.name, written)

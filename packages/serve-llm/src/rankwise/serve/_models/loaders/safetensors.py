@@ -22,7 +22,7 @@ _SAMPLES, _SAMPLE_BYTES = 32, 4096
 
 def sample_checksum(path: Path) -> int:
     """Tells one checkpoint from another at once, but may miss a change to a few weights."""
-    with _explaining(path), path.open("rb", buffering=0) as file:
+    with _as_setup_error(path), path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         offsets = (size * index // _SAMPLES for index in range(_SAMPLES))
         samples = b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, at) for at in offsets)
@@ -36,27 +36,27 @@ class SafetensorsReader:
         self.headers: dict[str, Header] = {}
         self._stamps = {name: _stamp(folder / name) for name in files}
         self._hashes = {name: xxhash.xxh3_64() for name in files}
-        self._homes: dict[str, str] = {}
+        self._file_of: dict[str, str] = {}
         for name in sorted(files):  # as in transformers, the last file that has a weight counts
             if sample_checksum(folder / name) != files[name]:
                 raise self._changed(name)
             with _opened(folder / name) as file:
                 for key in file.keys():  # noqa: SIM118 (not a dict)
                     part = file.get_slice(key)
-                    self._homes[key] = name
+                    self._file_of[key] = name
                     self.headers[key] = (tuple(part.get_shape()), part.get_dtype())
 
     def view(self, key: str) -> Tensor:
         """The file is mapped for this one weight, so its pages don't add up in the process."""
-        with _opened(self.folder / self._homes[key]) as file:
+        with _opened(self.folder / self._file_of[key]) as file:
             whole: Tensor = file.get_tensor(key)  # nothing is read yet
-        self._check_stamp(self._homes[key])
+        self._check_stamp(self._file_of[key])
         return whole
 
     def read(self, key: str, cuts: tuple[slice, ...]) -> Tensor:
-        """That part of a weight, which counts towards its file's checksum."""
+        """Reads a slice of a weight, and adds it to its file's checksum."""
         part = self.view(key)[cuts].contiguous()
-        self._hashes[self._homes[key]].update(part.view(-1).view(torch.uint8).numpy().data)
+        self._hashes[self._file_of[key]].update(part.view(-1).view(torch.uint8).numpy().data)
         return part
 
     def verify(self, expected: Checksums | None) -> Checksums:
@@ -81,19 +81,19 @@ class SafetensorsReader:
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:
-    with _explaining(path):
+    with _as_setup_error(path):
         status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    with _explaining(path), safetensors.safe_open(path, framework="pt") as file:
+    with _as_setup_error(path), safetensors.safe_open(path, framework="pt") as file:
         yield file
 
 
 @contextmanager
-def _explaining(path: Path) -> Iterator[None]:
+def _as_setup_error(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, safetensors.SafetensorError) as error:

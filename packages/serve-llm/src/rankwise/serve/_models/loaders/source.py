@@ -90,7 +90,7 @@ class ModelSource:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The ones that transformers would read."""
+    """The weight files that transformers would read."""
     _refuse_adapter(folder)
     main = _main_file(folder)
     if (folder / main).exists() and not main.endswith(_INDEX):

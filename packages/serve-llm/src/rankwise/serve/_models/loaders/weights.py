@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rankwise.comm import SetupError
 from rankwise.comm.runtime.resharding import Part
+from rankwise.serve._models.loaders.model_info import ModelInfo
 from rankwise.serve._models.loaders.safetensors import Checksums, Header, SafetensorsReader
-from rankwise.serve._models.model import Model
 from rankwise.serve._models.spec import ModelSpec
 
 Shape = tuple[int, ...]
@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 ALL = slice(None)
 # As safetensors names them, and as torch does.
 _FLOATS = ("F16", "BF16", "F32", "F64", "float", "bfloat")
-# Of one made-up weight, since drawing billions takes minutes. A prime, so that rows differ.
+# Random numbers in one dummy weight: billions would take minutes. Prime, so that rows differ.
 _MOST_DRAWN = 1_000_003
 
 
@@ -42,9 +42,9 @@ def _roles(spec: ModelSpec) -> Mapping[str, tuple[Shape, bool]]:
 
 
 class Weights:
-    """What it returns may be views of mapped files, so whoever keeps one must copy it."""
+    """Returned tensors may be views of mapped files, so a caller that keeps one must copy it."""
 
-    def __init__(self, model: Model, is_dummy: bool = False) -> None:
+    def __init__(self, model: ModelInfo, is_dummy: bool = False) -> None:
         self._family, self._spec = model.family, model.spec
         self._roles = _roles(model.spec)
         self._shapes = dict(self._stored_shapes())
@@ -82,7 +82,7 @@ class Weights:
         headers, embedding = dict(self._checkpoint.headers), self._short_name_of("embedding")
         if (key := self._keys.get(embedding)) and self.short_name(key) != embedding:
             headers[embedding] = headers[key]
-        if problem := self.misfit(headers):
+        if problem := self.mismatch(headers):
             raise SetupError(
                 f"{self._checkpoint.folder} {problem}; check that config.json belongs to these "
                 "weights"
@@ -92,16 +92,16 @@ class Weights:
         """After loading: raises if the files changed meanwhile, or since `expected` was made."""
         return {} if self._checkpoint is None else self._checkpoint.verify(expected)
 
-    def misfit(self, headers: Mapping[str, Header]) -> str | None:
-        """Says so if a weight is missing, misshapen, doubled or left over."""
+    def mismatch(self, headers: Mapping[str, Header]) -> str | None:
+        """Describes a weight that is missing, misshapen, doubled or left over, if there is one."""
         keys, layers = {self.short_name(key): key for key in headers}, range(self._spec.layers)
         spare = {name.format(layer) for name in self._family.buffers for layer in layers}
         shapes = dict(self._shapes)
         if self._short_name_of("head") in keys:  # a tied head may be saved anyway
             shapes[f"{self._family.modules['head']}.weight"] = self._roles["head"][0]
         known = {self.short_name(name) for name in (*shapes, *spare)}
-        stranger = next((key for key in headers if self.short_name(key) not in known), None)
-        left_over = stranger and f"has the weight {stranger}, which the model has no place for"
+        unknown = next((key for key in headers if self.short_name(key) not in known), None)
+        left_over = unknown and f"has the weight {unknown}, which the model has no place for"
         for name, shape in shapes.items():
             if (key := keys.get(self.short_name(name))) is None:
                 return f"lacks the weight {name}" + (f", and {left_over}" if left_over else "")
@@ -114,7 +114,7 @@ class Weights:
         return left_over
 
     def tied_parts(self, rows: int) -> dict[Part, Part]:
-        """The head's first rows in this rank's part of a tied embedding, each with that part."""
+        """Maps the head's first `rows` rows on this rank to the tied embedding's part."""
         head, embedding = self._short_name_of("head"), self._short_name_of("embedding")
         return {
             Part(head, ((start, min(start + rows, stop)), columns)): part
@@ -160,10 +160,10 @@ class Weights:
         self.parts_read[part] = None
         if self._checkpoint is not None:
             return self._checkpoint.read(self._keys[part.name], cuts[: len(shape)])
-        return self._made_up(name)[cuts[: len(shape)]]
+        return self._dummy(name)[cuts[: len(shape)]]
 
-    def _made_up(self, name: str) -> Tensor:
-        """Seeded by name, so that every layout makes up the same model."""
+    def _dummy(self, name: str) -> Tensor:
+        """Seeded by name, so that every layout gets the same dummy model."""
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         count = math.prod(self._shapes[name])
         drawn = torch.empty(min(count, _MOST_DRAWN)).uniform_(-0.03, 0.03, generator=generator)

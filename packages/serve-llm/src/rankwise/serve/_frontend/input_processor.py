@@ -1,0 +1,87 @@
+"""Validating a tokenized request, and making an `EngineRequest` for each of its choices."""
+
+import itertools
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rankwise.serve._engine.protocol import EngineRequest
+from rankwise.serve._errors import RequestError
+from rankwise.serve._params import SamplingParams
+from rankwise.serve._step import SamplingMetadata
+
+
+@dataclass(frozen=True)
+class TokenizedRequest:
+    prompt: list[int]
+    params: SamplingParams
+    # The field names to use in errors about the prompt and the structured output.
+    prompt_field: str = "prompt"
+    grammar_field: str = "structured_outputs"
+
+
+class InputProcessor:
+    def __init__(
+        self, max_length: int, vocab_size: int, end_tokens: frozenset[int], seed: int | None
+    ) -> None:
+        self.max_length, self.vocab_size, self.end_tokens = max_length, vocab_size, end_tokens
+        self._ids, self._seeds = itertools.count(), random.Random(seed)
+
+    def check_tokens(self, tokens: Iterable[int], field: str) -> None:
+        if not 0 <= min(tokens, default=0) <= max(tokens, default=0) < self.vocab_size:
+            raise RequestError(
+                f"{field} has token ids outside the vocabulary, 0 to {self.vocab_size - 1}", field
+            )
+
+    def check(self, request: TokenizedRequest) -> None:
+        prompt, params, field = request.prompt, request.params, request.prompt_field
+        params._check()
+        if not prompt:
+            raise RequestError(f"{field} is empty; give it at least one token", field)
+        self.check_tokens(prompt, field)
+        self.check_tokens(params.stop_token_ids or (), "stop_token_ids")
+        self.check_tokens(params.logit_bias or (), "logit_bias")
+        wanted = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
+        if len(prompt) + wanted > self.max_length:
+            limit = "max_tokens" if params.max_tokens is not None else "min_tokens"
+            raise RequestError(
+                f"{field} has {len(prompt)} tokens and {limit} asks for {wanted} more, but the "
+                f"context holds {self.max_length}; shorten one of them",
+                field if len(prompt) >= self.max_length else limit,
+            )
+
+    def choices(self, request: TokenizedRequest, grammar: int | None) -> list[EngineRequest]:
+        prompt, params = request.prompt, request.params
+        stop_tokens = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_tokens |= self.end_tokens
+        # Every request gets a seed, so that a recomputed sequence continues the same way.
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
+        most = self.max_length - len(prompt) if params.max_tokens is None else params.max_tokens
+        first = EngineRequest(
+            next(self._ids),
+            prompt,
+            _sampling_metadata(params, seed),
+            max_length=len(prompt) + most,
+            min_length=len(prompt) + params.min_tokens,
+            stop_tokens=stop_tokens,
+            prompt_logprobs=params.prompt_logprobs,
+            grammar=grammar,
+            has_own_seed=params.seed is not None,
+        )
+        return [first, *(first.for_choice(next(self._ids), each) for each in range(1, params.n))]
+
+
+def _sampling_metadata(params: SamplingParams, seed: int) -> SamplingMetadata:
+    return SamplingMetadata(
+        temperature=float(params.temperature),
+        top_p=float(params.top_p),
+        top_k=params.top_k,
+        min_p=float(params.min_p),
+        seed=seed,
+        logprobs=params.logprobs,
+        presence_penalty=float(params.presence_penalty),
+        frequency_penalty=float(params.frequency_penalty),
+        repetition_penalty=float(params.repetition_penalty),
+        logit_bias={token: float(bias) for token, bias in (params.logit_bias or {}).items()},
+    )

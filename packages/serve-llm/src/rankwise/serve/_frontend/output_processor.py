@@ -1,0 +1,84 @@
+"""Turning the engine's tokens into text deltas, for each of a request's choices."""
+
+import queue
+from dataclasses import dataclass
+
+from rankwise.comm import RankwiseError
+from rankwise.serve._engine.protocol import AddRequests, EngineRequest, TokenUpdate
+from rankwise.serve._frontend.detokenizer import StopFilter
+from rankwise.serve._frontend.tokenizer import Tokenizer
+from rankwise.serve._params import SamplingParams
+from rankwise.serve._step import Logprobs
+
+RequestEvent = TokenUpdate | Exception
+EventQueue = queue.SimpleQueue[RequestEvent]
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one token adds to choice `index`. Choices count through all of a request's prompts."""
+
+    index: int
+    token: int | None  # None if no token was wanted
+    text: str
+    logprobs: Logprobs | None
+    prompt_logprobs: list[Logprobs] | None  # with the first token; from position 1 on
+    finish_reason: str | None
+    offset: int = 0  # of the token, in the choice's text before any stop string is cut from it
+
+
+class _Choice:
+    def __init__(
+        self, index: int, request: EngineRequest, params: SamplingParams, tokenizer: Tokenizer
+    ) -> None:
+        self._index, self._params, self._count = index, params, 0
+        self._detokenizer = tokenizer.detokenizer(request.prompt, params.skip_special_tokens)
+        self._exempt = 0  # held characters from before min_tokens, which no stop string may match
+        self._stops = StopFilter(params._stop_strings())
+
+    def process(self, update: TokenUpdate) -> Delta:
+        if self._params.max_tokens == 0:
+            return Delta(self._index, None, "", None, update.prompt_logprobs, "length")
+        self._count += 1
+        reason: str | None = update.finish_reason
+        text = self._detokenizer.push(None if reason == "stop" else update.token)
+        text = self._until_stop(text, is_last=bool(reason))
+        reason = "stop" if self._stops.has_stopped else reason
+        logprobs, offset = (update.logprobs, update.prompt_logprobs), self._detokenizer.offset
+        return Delta(self._index, update.token, text, *logprobs, reason, offset)
+
+    def _until_stop(self, text: str, is_last: bool) -> str:
+        held, exempt = self._detokenizer.held, self._exempt
+        if self._count <= self._params.min_tokens:
+            self._exempt = len(held)
+            return text + self._detokenizer.finish() if is_last else text
+        if is_last or (held and self._stops.would_stop((text + held)[exempt:])):
+            text += self._detokenizer.finish()
+        self._exempt = max(exempt - len(text), 0)
+        return text[:exempt] + self._stops.push(text[exempt:], is_last)
+
+
+class Generation:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.command = AddRequests([])
+        self.open: dict[int, _Choice] = {}  # unfinished choices, by request id
+        self.version = 0  # of the weights, from the first token on
+
+    def add_choice(self, request: EngineRequest, params: SamplingParams) -> None:
+        self.open[request.id] = _Choice(len(self.open), request, params, self._tokenizer)
+        self.command.requests.append(request)
+
+    def process(self, event: RequestEvent) -> Delta | None:
+        """Returns None for a token that arrives after its choice met a stop string."""
+        if isinstance(event, Exception):
+            raise event
+        if event.id not in self.open:
+            return None
+        if event.error is not None:
+            raise RankwiseError(event.error)
+        self.version = event.version
+        delta = self.open[event.id].process(event)
+        if delta.finish_reason:
+            del self.open[event.id]
+        return delta

@@ -1,0 +1,129 @@
+"""One worker: its shard of one pipeline stage."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from rankwise.comm import Communicator
+from rankwise.comm.runtime.collectives import join
+from rankwise.comm.runtime.platform import share_of_cores, usable_cores
+from rankwise.serve._kernels.ops import Storage
+from rankwise.serve._models.layers.decoder import Decoder
+from rankwise.serve._models.loaders.safetensors import Checksums
+from rankwise.serve._models.loaders.weights import Weights
+from rankwise.serve._step import Chunk, SamplingMetadata, Step, StepResult
+from rankwise.serve._weight_update.receiver import WeightReceiver
+from rankwise.serve._worker.gpu_checks import require_triton
+from rankwise.serve._worker.model_runner import CpuModelRunner, ModelRunner, PendingSamples
+from rankwise.serve._worker.sampling import LogitsTask, SampleTask, ScoreTask
+from rankwise.serve._worker.settings import WorkerContext, WorkerSettings
+
+
+class Worker:
+    """Loads in pieces, so that the driver sees progress: `begin`, each `load_layer`, `finish`."""
+
+    def begin(self, settings: WorkerSettings, context: WorkerContext, blocks: int) -> None:
+        self._settings, self._context = settings, context
+        self._shard = context.stage[context.tensor_rank]
+        self._group: Communicator | None = join(context.rendezvous) if context.rendezvous else None
+        storage = Storage(
+            getattr(torch, settings.weight_dtype), getattr(torch, settings.cache_dtype), blocks
+        )
+        self._runner = self._make_runner(storage)
+        self._weights = weights = Weights(settings.model, settings.dummy_weights)
+        self._decoder = Decoder(
+            self._runner.ops, settings.model.spec, self._shard, weights, settings.max_length
+        )
+        self.weight_receiver = WeightReceiver(
+            weights, self._decoder.reloads, storage.weights, context.workers_on_machine
+        )
+
+    def _make_runner(self, storage: Storage) -> ModelRunner:
+        settings, context = self._settings, self._context
+        threads = settings.threads or share_of_cores(
+            usable_cores(), context.index_on_machine, context.workers_on_machine
+        )
+        if settings.device == "cpu":
+            return CpuModelRunner(settings, storage, self._group, threads)
+        require_triton()
+        # Triton reads this on import, and Ray's workers don't inherit the driver's.
+        os.environ["TRITON_INTERPRET"] = str(int(settings.device == "interpreter"))
+        from rankwise.serve._worker.gpu_model_runner import GpuModelRunner
+
+        torch.set_num_threads(threads)
+        return GpuModelRunner(settings, context, storage, self._group)
+
+    def load_layer(self) -> None:
+        self._decoder.load_layer()
+
+    def finish(self, expected: Checksums | None = None) -> Checksums:
+        """Returns checksums of the weights read. A restarted worker gets them as `expected`."""
+        checksums = self._weights.verify(expected)
+        width, rows = self._settings.model.spec.hidden_size, self._settings.max_step_tokens
+        self._layers = self._runner.compile_layers(self._decoder.forward, width, rows)
+        if self._shard.is_last:
+            logit_rows = self._settings.logit_rows
+            self._logits = self._runner.ops.compile(self._decoder.logits, width, logit_rows)
+        if self._settings.device != "cpu":
+            self._warm_up()
+        return checksums
+
+    def _warm_up(self) -> None:
+        """Has Triton compile every kernel now, and not for the first request."""
+        sampling = SamplingMetadata(1.0, top_p=0.5, logprobs=1)
+        length = min(2, self._settings.max_length)
+        chunks = [Chunk([0] * count, 0, [0], sampling) for count in (length, 1)]
+        rows = torch.zeros(length + 1, self._settings.model.spec.hidden_size)
+        self.step(Step(chunks), None if self._shard.is_first else rows)
+
+    def step(self, step: Step, rows: Tensor | None = None) -> Tensor | StepResult:
+        """The rows for the next stage or, from the last stage, the samples."""
+        try:
+            with self._runner.stepping():
+                rows = self._layers(step.chunks, rows)
+                if not self._shard.is_last:
+                    return rows
+                pending = self._sample(step, rows)
+            return StepResult([sample for read in pending for sample in read()])
+        except BaseException:
+            if self._group is not None:
+                self._group.abort()  # the other ranks are waiting for this one
+            raise
+
+    def _sample(self, step: Step, rows: Tensor) -> list[PendingSamples]:
+        """Only the tensor group's first rank samples; the others return an empty list."""
+        wanted, pending, most = list(_logits_tasks(step.chunks)), [], self._settings.logit_rows
+        for first in range(0, len(wanted), most):
+            indices, tasks = zip(*wanted[first : first + most], strict=True)
+            asked = rows if len(indices) == len(rows) else self._runner.select(rows, indices)
+            logits = self._gather(self._logits((), asked))
+            if self._context.tensor_rank == 0:
+                pending.append(self._runner.sample(logits, tasks))
+        return pending
+
+    def _gather(self, own: Tensor) -> Tensor:
+        """Gathers whole rows of logits on the first rank, so its softmax equals a lone rank's."""
+        if self._group is None:
+            return own
+        if self._context.tensor_rank != 0:
+            self._group.send(own, 0)
+            return own
+        parts = [own]
+        for rank, shard in enumerate(self._context.stage[1:], start=1):
+            parts.append(own.new_empty(len(own), len(shard.vocab)))
+            self._group.recv(parts[-1].shape, own.dtype, rank, lambda *_: parts[-1])
+        return torch.cat(parts, dim=1)
+
+
+def _logits_tasks(chunks: Sequence[Chunk]) -> Iterator[tuple[int, LogitsTask]]:
+    """The rows whose logits are needed, each with its task."""
+    first = 0
+    for chunk in chunks:
+        if chunk.scoring:
+            for row, token in enumerate(chunk.scoring.tokens, first):
+                yield row, ScoreTask(token, chunk.scoring.top_logprobs)
+        first += len(chunk.tokens)
+        if chunk.sampling:
+            yield first - 1, SampleTask(chunk.sampling, chunk.constraints, chunk.end)

@@ -1,0 +1,89 @@
+"""A worker that took pushed weights computes what one that loaded them does."""
+
+import pytest
+import torch
+
+from rankwise.comm import RankwiseError
+from rankwise.comm.runtime.failures.deadlines import Deadline
+from rankwise.comm.runtime.platform.network import Place
+from rankwise.comm.runtime.resharding.boxes import route, volume
+from rankwise.comm.runtime.resharding.local_shards import local_shards
+from rankwise.comm.runtime.resharding.protocol import Route, Routes, UpdateRequest
+from rankwise.comm.runtime.resharding.transfer import sending
+from rankwise.serve._config import EngineOptions
+from rankwise.serve._engine.sizing import make_plan
+from rankwise.serve._models.loaders.model_info import read_model
+from rankwise.serve._models.loaders.source import ModelSource
+from rankwise.serve._models.loaders.weights import Weights
+from rankwise.serve._step import Chunk
+from rankwise.serve._weight_update import receiver
+from rankwise.serve._weight_update.validation import validate_update
+from rankwise.serve._worker.worker import Worker, WorkerContext
+from testkit.models import FAMILIES, random_tokens, tiny_checkpoint
+from testkit.processes import eventually
+from testkit.pushes import other_weights, saved
+
+
+@pytest.fixture(autouse=True)
+def _keep_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def lone_rank(folder, rank, eager):
+    """One of four ranks, with no group: what it computes depends on its own slices alone."""
+    model, _ = read_model(ModelSource(str(folder)), trust_remote_code=True)
+    options = EngineOptions(tensor_parallel_size=4, dtype="bfloat16", enforce_eager=eager)
+    plan, worker = make_plan(options, model), Worker()
+    worker.begin(plan.settings, WorkerContext(plan.stages[0], rank, None, 0, 4), 2)
+    for _ in range(model.spec.layers):
+        worker.load_layer()
+    worker.finish()
+    return model, worker
+
+
+def logits(worker):
+    rows = worker._layers([Chunk(random_tokens(40), 0, [0, 1])], None)
+    return worker._logits((), rows).clone()
+
+
+@pytest.mark.parametrize(("rank", "eager"), [(0, False), (2, False), (1, True)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_pushed_slices_equal_loaded_ones(family, rank, eager, tmp_path):
+    folder, here = tiny_checkpoint(family), Place.here()
+    model, worker = lone_rank(folder, rank, eager)
+    before, weights = logits(worker), other_weights(folder, seed=1)
+
+    held = local_shards(weights)
+    push = validate_update(
+        [UpdateRequest("job", 0, 1, 60, here, [h for h, _ in held])], Weights(model)
+    )
+    ((chunks,),) = route(push.held, [worker.weight_receiver.wanted()], lambda *_: True)
+    addresses = worker.weight_receiver.open({0: (here, chunks)}, 60)
+    plan = Routes("bfloat16", [Route(0, "the worker", addresses[0], chunks)])
+    with sending([(h.box, tensor) for h, tensor in held], plan, Deadline(60)):
+        eventually(worker.weight_receiver.has_arrived)
+    assert torch.equal(logits(worker), before)
+    eventually(worker.weight_receiver.swap_some)
+    worker.weight_receiver.close()
+
+    _, fresh = lone_rank(saved(weights, folder, tmp_path), rank, eager)
+    assert torch.equal(logits(worker), logits(fresh))
+    assert not torch.equal(logits(worker), before)
+
+
+def test_a_push_is_refused_if_a_rank_has_no_room_for_it_beside_the_old_weights(monkeypatch):
+    _, worker = lone_rank(tiny_checkpoint("llama"), 0, eager=False)
+    before, needed = (
+        logits(worker),
+        2 * sum(volume(part.box) for part in worker.weight_receiver.wanted()),
+    )
+    # The machine's four ranks all take the push at once.
+    monkeypatch.setattr(receiver, "free_memory", lambda: 4 * needed - 1)
+    with pytest.raises(RankwiseError, match=f"needs {needed:,} bytes .* has {needed - 1:,}; free"):
+        worker.weight_receiver.open({}, 60)
+    assert logits(worker).equal(before)
+    monkeypatch.setattr(receiver, "free_memory", lambda: 4 * needed)
+    assert worker.weight_receiver.open({}, 60) == {}
+    worker.weight_receiver.close()
