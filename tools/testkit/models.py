@@ -1,5 +1,6 @@
 """Checkpoints to serve, and transformers as the reference for them."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -81,7 +82,19 @@ def _new_folder():
     return Path(tempfile.mkdtemp(dir=_scratch.name))
 
 
+@contextlib.contextmanager
+def one_thread():
+    """When other processes take the cores, torch's threads spend most of their time spinning."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 @functools.cache
+@one_thread()
 def tiny_checkpoint(family, **overrides):
     """A folder with random weights. It is shared, so copy it before changing it."""
     if family == "internlm2":
@@ -192,6 +205,7 @@ def scripted_checkpoint(*scripts):
 
 
 @functools.lru_cache(2)
+@one_thread()
 def reference_model(model, dtype=torch.float32):
     """transformers has no InternLM2, so that one's reference is the Llama it was made from."""
     if isinstance(model, Path) and (model / "configuration_internlm2.py").exists():
@@ -200,10 +214,12 @@ def reference_model(model, dtype=torch.float32):
     return loaded.eval().requires_grad_(False)
 
 
+@one_thread()
 def reference_logits(model, tokens, dtype=torch.float32):
     return reference_model(model, dtype)(torch.tensor([tokens])).logits[0].float()
 
 
+@one_thread()
 def reference_continuation(model, tokens, count, **options):
     """Greedy, and past any end-of-sequence token."""
     generated = reference_model(model).generate(

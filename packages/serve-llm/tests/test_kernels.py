@@ -12,9 +12,16 @@ from rankwise.serve._kernels.reference import ReferenceOps
 from rankwise.serve._models.layers.rotary import rotation_table
 from rankwise.serve._step import Chunk
 from testkit.layers import linear_layer, randn
+from testkit.models import one_thread
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 WIDTHS = [(1, 1), (7, 33), (64, 32), (131, 97), (300, 5)]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _torch_on_one_thread():
+    with one_thread():
+        yield
 
 
 def backends(dtype):
