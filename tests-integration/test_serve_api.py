@@ -11,7 +11,7 @@ import pytest
 import requests
 from transformers import AutoTokenizer
 
-from testkit.models import SMOL, reference_continuation, reference_logits
+from testkit.models import SMOL, reference_continuation, reference_continuations, reference_logits
 from testkit.processes import eventually, listening_addresses
 from testkit.servers import serving
 
@@ -53,8 +53,8 @@ def test_greedy_completions_equal_transformers(server, tokenizer):
     answer = server.complete(prompts, max_tokens=32, temperature=0, extra_body={"ignore_eos": True})
     encoded = [tokenizer.encode(prompt) for prompt in prompts]
     assert [choice.text for choice in answer.choices] == [
-        tokenizer.decode(reference_continuation(SMOL, tokens, 32), skip_special_tokens=True)
-        for tokens in encoded
+        tokenizer.decode(tokens, skip_special_tokens=True)
+        for tokens in reference_continuations(SMOL, encoded, 32)
     ]
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (
         sum(map(len, encoded)),

@@ -14,7 +14,7 @@ from rankwise.serve._engine.sizing import block_bytes, make_plan
 from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
 from testkit.clusters import ray_cluster
-from testkit.models import FAMILIES, SMOL, random_tokens, reference_continuation, tiny_checkpoint
+from testkit.models import FAMILIES, SMOL, random_tokens, reference_continuations, tiny_checkpoint
 from testkit.processes import run
 from testkit.servers import RANKWISE
 
@@ -98,7 +98,7 @@ def two_nodes():
 @functools.cache
 def transformers_greedy():
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    return [reference_continuation(SMOL, tokenizer.encode(prompt), 32) for prompt in PROMPTS]
+    return reference_continuations(SMOL, [tokenizer.encode(prompt) for prompt in PROMPTS], 32)
 
 
 def layouts(every, always):

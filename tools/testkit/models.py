@@ -219,19 +219,28 @@ def reference_logits(model, tokens, dtype=torch.float32):
     return reference_model(model, dtype)(torch.tensor([tokens])).logits[0].float()
 
 
-@one_thread()
 def reference_continuation(model, tokens, count, **options):
-    """Greedy, and past any end-of-sequence token."""
+    return reference_continuations(model, [tokens], count, **options)[0]
+
+
+@one_thread()
+def reference_continuations(model, prompts, count, **options):
+    """Greedy, and past any end-of-sequence token. One batch takes about as long as one prompt."""
+    longest = max(map(len, prompts))
+
+    def left_padded(rows):
+        return torch.tensor([[0] * (longest - len(row)) + list(row) for row in rows])
+
     generated = reference_model(model).generate(
-        torch.tensor([tokens]),
-        attention_mask=torch.ones(1, len(tokens), dtype=torch.int64),  # token 0 is no padding
+        left_padded(prompts),
+        attention_mask=left_padded([1] * len(each) for each in prompts),  # a prompt may hold a 0
         do_sample=False,
         max_new_tokens=count,
         eos_token_id=[],
         pad_token_id=0,
         **options,
     )
-    return generated[0, len(tokens) :].tolist()
+    return generated[:, longest:].tolist()
 
 
 def random_tokens(count, seed=0):
