@@ -16,7 +16,7 @@ from rankwise.serve._config import EngineOptions
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.chat_messages import Conversation
 from rankwise.serve._frontend.input_processor import TokenizedRequest
-from rankwise.serve._frontend.output_processor import Delta, EventQueue
+from rankwise.serve._frontend.output_processor import Delta, RequestEvents
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._log import best_effort
 from rankwise.serve._params import SamplingParams
@@ -117,7 +117,7 @@ class LLM:
         self, lazy: Iterator[RequestOutput], params: Params, use_tqdm: bool
     ) -> list[RequestOutput]:
         """Generates on another thread, where no interrupt can be swallowed or leave a lock held."""
-        events = EventQueue()
+        events = RequestEvents()
         abort, future = ClosedError("the call was interrupted"), None
         try:
             future = start_call("rankwise-llm", self._generate, lazy, params, use_tqdm, events)
@@ -129,7 +129,7 @@ class LLM:
             raise
 
     def _generate(
-        self, lazy: Iterator[RequestOutput], params: Params, use_tqdm: bool, events: EventQueue
+        self, lazy: Iterator[RequestOutput], params: Params, use_tqdm: bool, events: RequestEvents
     ) -> list[RequestOutput]:
         results = []
         for result in lazy:  # which tokenizes each prompt

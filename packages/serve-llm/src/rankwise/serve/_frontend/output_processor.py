@@ -11,7 +11,7 @@ from rankwise.serve._params import SamplingParams
 from rankwise.serve._step import Logprobs
 
 RequestEvent = TokenUpdate | Exception
-EventQueue = queue.SimpleQueue[RequestEvent]
+RequestEvents = queue.SimpleQueue[RequestEvent]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from rankwise.serve._frontend.engine_client import EngineClient, Listener
 from rankwise.serve._frontend.generation_config import end_tokens, sampling_defaults
 from rankwise.serve._frontend.grammars import check_grammar, grammar_of
 from rankwise.serve._frontend.input_processor import InputProcessor, TokenizedRequest
-from rankwise.serve._frontend.output_processor import Delta, EventQueue, Generation, RequestEvent
+from rankwise.serve._frontend.output_processor import Delta, Generation, RequestEvent, RequestEvents
 from rankwise.serve._frontend.tokenizer import Tokenizer
 from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
@@ -160,10 +160,10 @@ class Service:
         self.engine_client.cancel(generation.open)
 
     def stream(
-        self, generation: Generation, events: EventQueue | None = None
+        self, generation: Generation, events: RequestEvents | None = None
     ) -> Generator[Delta, None, None]:
         """Runs a prepared generation. Another thread can abort it by an exception in `events`."""
-        events = events or EventQueue()
+        events = events or RequestEvents()
         try:
             self.start(generation, events.put)
             while generation.open:
