@@ -191,7 +191,7 @@ class TestOnTwoNodes:
 def on_gpus(all_rows):
     """Each on four GPUs, and one also with a tiny model under Triton's interpreter."""
     on_gpus = [pytest.mark.multi_gpu(count=4), pytest.mark.timeout(900)]
-    cases = [(row, "card", on_gpus) for row in all_rows]
+    cases = [(row, "gpu", on_gpus) for row in all_rows]
     tiny = all_rows[1]._replace(model="llama")
     cases.append((tiny, "interpreter", [pytest.mark.heavy, pytest.mark.timeout(900)]))
     return [
@@ -211,7 +211,7 @@ def test_on_four_gpus(row, place):
 
 @pytest.mark.parametrize(("row", "place"), on_gpus([r for r in ROWS if r.launcher == "ray"]))
 def test_on_two_nodes_with_two_gpus_each(row, place):
-    ids = local_gpu_ids() if place == "card" else ["0", "1", "2", "3"]
+    ids = local_gpu_ids() if place == "gpu" else ["0", "1", "2", "3"]
     with environment(place), ray_cluster(HEAD) as cluster:
         for own in (ids[:2], ids[2:4]):
             with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=",".join(own)):

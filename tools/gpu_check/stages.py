@@ -80,7 +80,7 @@ STAGES = [
         "tiny model, CUDA graphs on",
         25,
         f"{_INTERPRETER}, and a double of CUDA graphs",
-        "with_graphs and llama and float16 or waits_for_the_card",
+        "with_graphs and llama and float16 or waits_for_the_gpu",
         _SERVING,
     ),
     _both("NCCL: collectives", 25, _DOUBLES, _COLLECTIVES, f"{_COMM}/test_conformance.py"),

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from rankwise import comm
 
 # For a fixture's `params`, so that one body is tested in both ways.
-PLACES = ["interpreter", pytest.param("card", marks=pytest.mark.gpu)]
+PLACES = ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 @contextlib.contextmanager
@@ -29,7 +29,7 @@ def environment(place):
 @contextlib.contextmanager
 def gpu_worker(place):
     """Gives `run(function, *args)`, which calls `function(device, *args)` in a worker."""
-    resources = {"GPU": 1} if place == "card" else None
+    resources = {"GPU": 1} if place == "gpu" else None
     with (
         environment(place),
         comm.WorkerGroup(1, launcher="mp", resources_per_worker=resources) as g,
@@ -40,7 +40,7 @@ def gpu_worker(place):
 
 
 def _on_device(place, function, *args):
-    if place == "card":
+    if place == "gpu":
         return function(torch.device("cuda", torch.cuda.current_device()), *args)
     if place == "compiler":  # neither interpreted nor on a GPU
         return function(torch.device("meta"), *args)

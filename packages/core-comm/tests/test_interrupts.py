@@ -112,7 +112,7 @@ def test_a_second_interrupt_leaves_no_half_done_operation_unmarked(group):
                 if c.rank == 0:
                     values = torch.ones(200_000)
                     signal.setitimer(signal.ITIMER_REAL, 0.002, moments.uniform(20e-6, 200e-6))
-                    while not each.watch.ending:
+                    while not each.watch.closed_reason:
                         try:
                             is_armed = True
                             each.allreduce(values)  # rank 1 never comes

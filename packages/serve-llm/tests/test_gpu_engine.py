@@ -17,7 +17,7 @@ pytestmark = pytest.mark.timeout(600)
 def layouts():
     """With fewer GPUs than ranks, the ranks share them."""
     for tp, pp, eager in [(2, 2, False), (1, 1, False), (1, 1, True), (2, 1, False), (1, 2, False)]:
-        yield pytest.param("card", tp, pp, eager, marks=pytest.mark.gpu)
+        yield pytest.param("gpu", tp, pp, eager, marks=pytest.mark.gpu)
         if not eager:
             marks = () if (tp, pp) == (2, 2) else pytest.mark.heavy
             yield pytest.param("interpreter", tp, pp, eager, marks=marks)
@@ -54,7 +54,7 @@ def test_the_engine_answers_as_it_does_on_the_cpu(place, tp, pp, eager, capfd):
         )
     log = capfd.readouterr().err
     assert ("TRITON_INTERPRET is set" in log) == (place == "interpreter")
-    assert ("ranks share" in log) == (place == "card" and tp * pp > torch.cuda.device_count())
+    assert ("ranks share" in log) == (place == "gpu" and tp * pp > torch.cuda.device_count())
     their_tokens, their_logprobs = answers(device="cpu")
     assert tokens == their_tokens
     assert logprobs == [pytest.approx(each, abs=1e-3) for each in their_logprobs]

@@ -93,7 +93,7 @@ def test_each_family_generates_as_in_transformers(run, family):
 @pytest.mark.parametrize(
     ("run", "dtype"),
     [
-        *(pytest.param("card", dtype, marks=pytest.mark.gpu) for dtype in TOLERANCE),
+        *(pytest.param("gpu", dtype, marks=pytest.mark.gpu) for dtype in TOLERANCE),
         *(pytest.param("interpreter", d, marks=pytest.mark.heavy) for d in ("float32", "float16")),
     ],
     indirect=["run"],
@@ -127,10 +127,10 @@ def test_graphs_replay_with_weights_that_were_swapped_in(run, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("run", ["card"], indirect=True)
+@pytest.mark.parametrize("run", ["gpu"], indirect=True)
 @pytest.mark.parametrize("graphs", [False, True])
 def test_a_step_waits_for_the_gpu_once(run, graphs):
-    plan = plan_for("card", tiny_checkpoint("llama"), enforce_eager=not graphs)
+    plan = plan_for("gpu", tiny_checkpoint("llama"), enforce_eager=not graphs)
 
     def body(_):
         worker, wait = load(plan, graphs), torch.cuda.Stream.synchronize

@@ -49,7 +49,7 @@ def _broken_by_interrupts(method: F) -> F:
         except Exception:
             raise
         except BaseException as interrupt:
-            self.watch.ending = self.watch.ending or INTERRUPTED
+            self.watch.closed_reason = self.watch.closed_reason or INTERRUPTED
             self.watch.break_with(interrupt)
             raise
 
@@ -317,7 +317,7 @@ class ManagedCommunicator(Communicator):
         except NotImplementedError:
             raise  # a user's backend lacks it on every rank alike, so the ranks stay in step
         except BaseException as error:
-            self.watch.ending = self.watch.ending or INTERRUPTED
+            self.watch.closed_reason = self.watch.closed_reason or INTERRUPTED
             self.watch.break_with(error)
             raise
 

@@ -107,7 +107,7 @@ class CollectiveRunner:
                 run = self._allgather if step.kind == "allgather" else self._reducescatter
                 return [run(tensor) for tensor in tensors]
         except Exception as error:
-            if self._communicator.watch.ending is not None:
+            if self._communicator.watch.closed_reason is not None:
                 raise
             failure = Failure.of(error, self._name)  # a bad argument, which every rank refuses
         return [failure] * len(step.outputs)

@@ -20,8 +20,8 @@ from rankwise.comm._errors import (
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
 from rankwise.comm.runtime.platform import now
 
-# An `except` clause stores this as `Watch.ending` before it calls anything, since a second Ctrl-C
-# can land in any call and would leave a half-done operation unmarked.
+# An `except` clause stores this as `Watch.closed_reason` before it calls anything, since a second
+# Ctrl-C can land in any call and would leave a half-done operation unmarked.
 INTERRUPTED = "was interrupted"
 
 
@@ -72,7 +72,7 @@ class Watch(ABC):
     def __init__(self, rank: int, timeout: float) -> None:
         self.rank = rank
         self.timeout = timeout
-        self.ending: str | None = None  # why this rank's communicator can't be used
+        self.closed_reason: str | None = None  # why this rank's communicator can't be used
         self.broken = False
         self._outcome: tuple[str, Failure | None] | None = None  # the first `end` call's arguments
         self._has_notified = False
@@ -91,7 +91,7 @@ class Watch(ABC):
         """Closes the communicator. Later calls only finish what an interrupt cut short."""
         self._outcome = self._outcome or (reason, failure)
         reason, failure = self._outcome
-        self.broken, self.ending = failure is not None, reason
+        self.broken, self.closed_reason = failure is not None, reason
         if not self._has_notified:
             self._notify_peers(failure)
             self._has_notified = True
@@ -102,18 +102,20 @@ class Watch(ABC):
 
     def fail(self, error: Exception) -> None:
         """Like `break_with`, for a background thread. The next caller gets the error."""
-        if self.ending is None:
+        if self.closed_reason is None:
             self.unreported = error
             self.break_with(error)
 
     def check_open(self) -> None:
-        if self.ending is not None:
+        if self.closed_reason is not None:
             if not self._has_notified:
                 self.break_with(KeyboardInterrupt())
             error, self.unreported = self.unreported, None
             if error is not None:
                 raise error
-            raise ClosedError(f"rank {self.rank}'s communicator {self.ending}; make a new one")
+            raise ClosedError(
+                f"rank {self.rank}'s communicator {self.closed_reason}; make a new one"
+            )
 
     def check(
         self, call: Call, since: float, needed: Collection[int], missing: Callable[[], list[int]]
@@ -159,4 +161,4 @@ _watches: set[weakref.ref[Watch]] = set()
 
 def open_watches() -> list[Watch]:
     """One for each of this process's communicators that can still be used."""
-    return [watch for ref in _watches.copy() if (watch := ref()) and watch.ending is None]
+    return [watch for ref in _watches.copy() if (watch := ref()) and watch.closed_reason is None]

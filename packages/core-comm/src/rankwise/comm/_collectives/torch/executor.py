@@ -113,7 +113,7 @@ class CollectiveExecutor:
         comm = main._subgroup("callbacks", main.rank, main.world_size, watch.gone)
         self._queues.append(queue := _Queue("torch-callbacks", comm))
         queue.watch.timeout = self.timeout
-        if watch.ending is not None:
+        if watch.closed_reason is not None:
             comm.abort()
 
     def set_timeout(self, timeout: float) -> None:

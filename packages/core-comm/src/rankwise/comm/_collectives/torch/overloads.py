@@ -42,7 +42,7 @@ def entry(
                 raise
             except BaseException as interrupt:
                 watch = self._executor.watch
-                watch.ending = watch.ending or INTERRUPTED
+                watch.closed_reason = watch.closed_reason or INTERRUPTED
                 self._executor.fail(interrupt)
                 raise
 

@@ -72,13 +72,15 @@ class Rendezvous:
 
         try:
             call_store(timeout, store.add, counter, 1)
-            self.members = self._decode_members(self.gather("member", me, list[Any]))
+            rows = self.gather("member", me, list[Any])
         except BaseException as error:
             if gone is None:
                 _best_effort(withdraw)
             else:  # a subgroup has no next attempt, and its ranks would blame this one
                 self.give_up(error)
             raise
+        # After a mismatch this rank doesn't withdraw: the others must read its version too.
+        self.members = self._decode_members(rows)
         for peer, member in enumerate(self.members):
             if (member.backend, member.world_size) != (me.backend, me.world_size):
                 raise CollectiveMismatchError(
@@ -95,7 +97,8 @@ class Rendezvous:
                 # The first release reads only this key, and would otherwise wait for its timeout.
                 notice = msgspec.msgpack.encode(["Verdict", "mismatch", mismatch, []])
                 _best_effort(self.store.set, "verdict", notice)
-                raise SetupError(mismatch)
+                self.give_up(error := SetupError(mismatch))  # for a rank that has no version
+                raise error
         return msgspec.convert(rows, list[Member])
 
     def gather(self, name: str, value: object, kind: type[T]) -> list[T]:
@@ -148,8 +151,9 @@ class Rendezvous:
 
     def _poll(self, keys: list[str], ranks: list[int]) -> tuple[list[int], bytes | None]:
         """The ranks that have not yet set their keys, and the failure that any rank has stored."""
-        missing = [rank for rank in ranks if not self._is_set(keys[rank])]
-        return missing, self.store.get(_FAILURE) if self.store.check([_FAILURE]) else None
+        failure = self.store.get(_FAILURE) if self.store.check([_FAILURE]) else None
+        # Read second, so that a rank that set its key and then failed doesn't count as missing.
+        return [rank for rank in ranks if not self._is_set(keys[rank])], failure
 
     def _is_set(self, key: str) -> bool:
         return self.store.check([key]) and self.store.get(key) != _WITHDRAWN

@@ -141,7 +141,7 @@ class NcclCommunicator(ManagedCommunicator):
 def _finish(transport: NcclTransport, pid: int) -> None:
     """Waits for the queued operations before closing, since the peers may need them."""
     watch = transport.watch
-    if os.getpid() == pid and (watch.ending is None or watch.unreported is not None):
+    if os.getpid() == pid and (watch.closed_reason is None or watch.unreported is not None):
         try:
             watch.check_open()
             transport.watchdog.await_all()

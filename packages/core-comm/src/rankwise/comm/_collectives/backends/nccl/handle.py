@@ -75,9 +75,9 @@ class NcclHandle:
         seconds = min(max(left, _LEAST_SECONDS), _MOST_SECONDS)
         if not wait_until(lambda pause: self._calling.acquire(timeout=pause), seconds):
             _end_process(
-                f"rank {self.watch.rank}'s communicator {self.watch.ending}, and a call has been "
-                f"inside NCCL for {now() - self._called_at:.0f} s. NCCL can't be aborted then, so "
-                "this process ends; fix that cause, and run with NCCL_DEBUG=WARN to see more"
+                f"rank {self.watch.rank}'s communicator {self.watch.closed_reason}, and a call has "
+                f"been inside NCCL for {now() - self._called_at:.0f} s. NCCL can't be aborted "
+                "then, so this process ends; fix that cause, and set NCCL_DEBUG=WARN to see more"
             )
 
 

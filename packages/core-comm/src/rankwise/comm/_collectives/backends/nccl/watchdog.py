@@ -101,7 +101,7 @@ class NcclWatchdog:
 
     def _run(self) -> None:
         try:
-            while self._control.ending is None:
+            while self._control.closed_reason is None:
                 self._check_all()
                 self._woken.wait(PAUSE_SECONDS)
         except Exception as error:

@@ -32,7 +32,7 @@ class ShmCommunicator(ManagedCommunicator):
         try:
             if not (
                 recv_buf is None
-                and not (async_op or self._executors.busy or self.watch.ending)
+                and not (async_op or self._executors.busy or self.watch.closed_reason)
                 and type(send_buf) is Tensor
                 and type(op) is ReduceOp
                 and send_buf.is_cpu
@@ -59,7 +59,7 @@ class ShmCommunicator(ManagedCommunicator):
                 raise group.mismatch()
         except BaseException as error:
             if form or not isinstance(error, Exception):  # the general path handles its own errors
-                self.watch.ending = self.watch.ending or INTERRUPTED
+                self.watch.closed_reason = self.watch.closed_reason or INTERRUPTED
                 self.watch.break_with(error)
             raise
         return None
