@@ -6,12 +6,7 @@ The check comes first, because ZeroMQ may stall or abort a process that runs out
 import errno
 from collections import Counter
 
-from rankwise.comm.runtime.platform import (
-    ShortageError,
-    describe_shortage,
-    descriptor_limit,
-    open_descriptors,
-)
+from rankwise.comm.runtime import platform
 from rankwise.dag._graph.actors import Actor
 from rankwise.dag._planning.plan import Plan
 
@@ -33,11 +28,11 @@ def count_by_process(plan: Plan) -> Counter[Actor | None]:
 
 def check_available(count: int, name: str) -> None:
     """Raises unless this process, which the error calls `name`, can open `count` more files."""
-    needed = open_descriptors() + count + _SPARE
-    if needed > descriptor_limit():
-        error = ShortageError(
+    needed = platform.open_descriptors() + count + _SPARE
+    if needed > platform.descriptor_limit():
+        error = platform.ShortageError(
             f"{name} needs about {needed:,} open files with this graph's channels, and so "
-            f"{describe_shortage(errno.EMFILE)}"
+            f"{platform.describe_shortage(errno.EMFILE)}"
         )
         error.errno = errno.EMFILE
         raise error

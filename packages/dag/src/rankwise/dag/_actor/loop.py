@@ -11,15 +11,9 @@ import time
 from typing import NoReturn, cast
 
 from rankwise.comm import RankwiseError
+from rankwise.comm.runtime import platform
 from rankwise.comm.runtime.channels import Address, open_reader, open_writer
 from rankwise.comm.runtime.collectives import ManagedCommunicator, join
-from rankwise.comm.runtime.platform import (
-    Place,
-    accelerator_ids,
-    explain_shortage,
-    explaining_shortages,
-    gpu_id_in_use,
-)
 from rankwise.dag import _fd_limits, _protocol
 from rankwise.dag._actor.actions import Action, ActionBuilder
 from rankwise.dag._actor.context import ActorContext
@@ -34,8 +28,8 @@ MAX_SPANS = 100_000
 def describe_process(instance: object, methods: list[str]) -> tuple[ProcessInfo, list[str]]:
     """Returns this process's description, and those of `methods` that are generators."""
     name = f"{type(instance).__name__} (pid {os.getpid()} on {socket.gethostname()})"
-    gpus = tuple(accelerator_ids().get("GPU", ()))
-    process = ProcessInfo(name, Place.here(), gpus, gpu_id_in_use())
+    gpus = tuple(platform.accelerator_ids().get("GPU", ()))
+    process = ProcessInfo(name, platform.Place.here(), gpus, platform.gpu_id_in_use())
     return process, [name for name in methods if _is_generator(getattr(instance, name, None))]
 
 
@@ -51,7 +45,7 @@ def start_loop(instance: object, config: _protocol.LoopConfig) -> list[Address]:
         if isinstance(step, steps.Compute):
             context.method(step.method)  # raises if there is no such method
     _fd_limits.check_available(config.descriptors, config.name)
-    with explaining_shortages():
+    with platform.explaining_shortages():
         loop = ExecutionLoop(config, context)
     threading.Thread(
         target=context.variables.run, args=(loop.run,), name="rankwise-dag", daemon=True
@@ -63,7 +57,7 @@ class ExecutionLoop:
     def __init__(self, config: _protocol.LoopConfig, context: ActorContext) -> None:
         self._config, self._context = config, context
         self._spans: collections.deque[Span] = collections.deque(maxlen=MAX_SPANS)
-        here, (driver, there) = Place.here(), config.driver
+        here, (driver, there) = platform.Place.here(), config.driver
         with contextlib.ExitStack() as owned:
             self._status = open_writer(driver, config.status)
             owned.callback(self._status.close)
@@ -82,7 +76,7 @@ class ExecutionLoop:
                 with contextlib.ExitStack() as owned, self._context.entered():
                     self._execute(self._start(owned))
             except BaseException as error:
-                failure = failure_of(explain_shortage(error), self._config.name)
+                failure = failure_of(platform.explain_shortage(error), self._config.name)
                 stopped = _protocol.LoopStopped(failure, list(self._spans))
                 with contextlib.suppress(RankwiseError, TimeoutError):
                     self._status.send(stopped, timeout=1.0)

@@ -13,15 +13,9 @@ from rankwise.comm.runtime.failures import Failure
 from rankwise.comm.runtime.platform import now
 from rankwise.comm.runtime.resharding import Done
 from rankwise.comm.runtime.threads import SerialExecutor
+from rankwise.serve._engine import protocol
 from rankwise.serve._engine.executor import Executor, StepOverdue
 from rankwise.serve._engine.launch import resolve_device
-from rankwise.serve._engine.protocol import (
-    AddRequests,
-    CancelRequests,
-    EngineCommand,
-    EngineReport,
-    TokenUpdate,
-)
 from rankwise.serve._engine.quarantine import FailedRequests, Quarantine
 from rankwise.serve._engine.restarts import RestartBudget
 from rankwise.serve._engine.scheduler import ScheduledBatch, Scheduler, SchedulerLimits
@@ -35,7 +29,7 @@ from rankwise.serve._weight_update.update import WeightUpdate
 logger = logging.getLogger("rankwise.serve")
 
 # Called on a background thread, so it must only hand the report on.
-ReportCallback = Callable[[EngineReport], None]
+ReportCallback = Callable[[protocol.EngineReport], None]
 
 # A worker is gone or stuck. Any other exception leaves them all running.
 _LOSSES = (PeerLostError, ClosedError, CollectiveTimeoutError, StepOverdue)
@@ -48,11 +42,11 @@ class Engine:
         plan = resolve_device(plan)
         self._plan, self._on_report = plan, on_report
         # None wakes the loop without a command.
-        self._inbox: queue.SimpleQueue[EngineCommand | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[protocol.EngineCommand | None] = queue.SimpleQueue()
         self._sequences: dict[int, Sequence] = {}
         self._in_flight: deque[tuple[ScheduledBatch, dag.ResultRef]] = deque()
         self._scheduling: Iterable[Sequence] = ()  # suspects, if scheduling raises
-        self._updates: list[TokenUpdate] = []
+        self._updates: list[protocol.TokenUpdate] = []
         self._restarts = RestartBudget(plan.options.max_restarts)
         self._quarantine, self._failed_requests = Quarantine(), FailedRequests()
         self._counted_at: float | None = None  # when the suspects' restart was counted
@@ -84,7 +78,7 @@ class Engine:
             self._end_workers()
             raise
 
-    def send(self, command: EngineCommand) -> None:
+    def send(self, command: protocol.EngineCommand) -> None:
         self._inbox.put(command)
 
     def _wake(self) -> None:
@@ -159,13 +153,13 @@ class Engine:
                 if update.finish_reason or sequence in self._abandoned:
                     self._remove(sequence)
 
-    def _handle(self, command: EngineCommand | None) -> None:
-        if isinstance(command, AddRequests):
+    def _handle(self, command: protocol.EngineCommand | None) -> None:
+        if isinstance(command, protocol.AddRequests):
             if command.grammars:
                 self._structured_output.compile(command)
             else:
                 self._add_requests(command)
-        elif isinstance(command, CancelRequests):
+        elif isinstance(command, protocol.CancelRequests):
             for each in command.ids:
                 self._cancel(each)
         elif isinstance(command, StartPush):
@@ -178,7 +172,9 @@ class Engine:
         elif command is not None:
             self._structured_output.set_vocabulary(command)
 
-    def _add_requests(self, command: AddRequests, error: BaseException | None = None) -> None:
+    def _add_requests(
+        self, command: protocol.AddRequests, error: BaseException | None = None
+    ) -> None:
         try:
             if error is not None:
                 raise error
@@ -247,7 +243,7 @@ class Engine:
     ) -> None:
         updates, self._updates, stats = self._updates, [], self._scheduler.stats()
         stats.waiting += len(self._deferred) + len(self._structured_output.waiting)
-        self._on_report(EngineReport(updates, stats, is_restarting, failure, push))
+        self._on_report(protocol.EngineReport(updates, stats, is_restarting, failure, push))
 
     def _lose_version(self, cause: Exception) -> None:
         """New workers load the checkpoint, so sequences begun on pushed weights must fail."""

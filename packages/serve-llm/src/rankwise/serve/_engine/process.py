@@ -6,14 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from rankwise.comm import ClosedError, RankwiseError, WorkerDiedError, WorkerGroup
-from rankwise.comm.runtime.channels import (
-    Frames,
-    NetworkAddress,
-    NetworkReader,
-    NetworkWriter,
-    Peer,
-    encode,
-)
+from rankwise.comm.runtime import channels
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
 from rankwise.comm.runtime.platform import LOOPBACK
 from rankwise.comm.runtime.threads import GatherTimeout, SerialExecutor, gather, wait_for_futures
@@ -28,7 +21,7 @@ from rankwise.serve._engine.protocol import (
 from rankwise.serve._engine.sizing import EnginePlan
 from rankwise.serve._log import make_streams_best_effort
 
-_FRONTEND = Peer(-1, "the frontend")
+_FRONTEND = channels.Peer(-1, "the frontend")
 _CLOSE_SECONDS = 5.0
 _QUIET_SECONDS = 1.0  # after this long without a report, the process is pinged
 
@@ -62,10 +55,12 @@ class EngineProcess:
             self._group = owned.enter_context(process)
             worker = self._group.workers[0]
             worker.name = self._name = f"the engine process (pid {worker.metadata.pid})"
-            self._reports = NetworkReader(Peer(-1, self._name), LOOPBACK)
+            self._reports = channels.NetworkReader(channels.Peer(-1, self._name), LOOPBACK)
             owned.callback(self._reports.close)
             (self._host,) = self._group.create(_Host, plan, self._reports.address)
-            self._commands = NetworkWriter(Peer(-1, self._name), self._host.execute(_Host.address))
+            self._commands = channels.NetworkWriter(
+                channels.Peer(-1, self._name), self._host.execute(_Host.address)
+            )
             owned.callback(self._commands.close)
             self._sender = SerialExecutor("rankwise-commands")
             owned.callback(self._sender.stop)
@@ -74,10 +69,12 @@ class EngineProcess:
 
     def send(self, command: EngineCommand) -> None:
         """Never waits. If the engine is gone or frozen, `_listen` says so."""
-        frames = encode(PackedRequests.of(command) if isinstance(command, AddRequests) else command)
+        frames = channels.encode(
+            PackedRequests.of(command) if isinstance(command, AddRequests) else command
+        )
         self._sender.submit(self._put, frames)
 
-    def _put(self, frames: Frames) -> None:
+    def _put(self, frames: channels.Frames) -> None:
         while not self._commands.put(frames, PAUSE_SECONDS):
             pass
 
@@ -114,14 +111,14 @@ class EngineProcess:
 class _Host:
     """Runs in the engine's process, and connects the `Engine` to the channels."""
 
-    def __init__(self, plan: EnginePlan, reports: NetworkAddress) -> None:
+    def __init__(self, plan: EnginePlan, reports: channels.NetworkAddress) -> None:
         make_streams_best_effort()
-        self._reports = NetworkWriter(_FRONTEND, reports)
-        self._commands = NetworkReader(_FRONTEND, LOOPBACK)
+        self._reports = channels.NetworkWriter(_FRONTEND, reports)
+        self._commands = channels.NetworkReader(_FRONTEND, LOOPBACK)
         self._engine = Engine(plan, self._report)
         threading.Thread(target=self._forward, name="rankwise-commands", daemon=True).start()
 
-    def address(self) -> NetworkAddress:
+    def address(self) -> channels.NetworkAddress:
         return self._commands.address
 
     def _report(self, report: EngineReport) -> None:

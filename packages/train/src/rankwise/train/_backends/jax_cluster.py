@@ -5,18 +5,12 @@ import sys
 from dataclasses import dataclass
 
 from rankwise.comm import RankwiseError, WorkerGroup
-from rankwise.train._backends.backend import (
-    Backend,
-    BackendConfig,
-    call_ranks,
-    reserve_addresses,
-    shut_down,
-)
+from rankwise.train._backends import backend
 from rankwise.train._config import env_seconds
 
 
 @dataclass
-class JaxConfig(BackendConfig):
+class JaxConfig(backend.BackendConfig):
     use_tpu: bool = False
     use_gpu: bool = False
     shutdown_timeout_s: float = 30
@@ -26,24 +20,24 @@ class JaxConfig(BackendConfig):
             raise ValueError("set use_tpu or use_gpu, not both")
 
     @property
-    def backend_cls(self) -> type[Backend]:
+    def backend_cls(self) -> type[backend.Backend]:
         return JaxBackend
 
 
-class JaxBackend(Backend):
+class JaxBackend(backend.Backend):
     supports_warm_restart = False
 
     def on_start(self, worker_group: WorkerGroup, backend_config: JaxConfig) -> None:
-        (coordinator,) = reserve_addresses(worker_group, 1)
+        (coordinator,) = backend.reserve_addresses(worker_group, 1)
         platform = "tpu" if backend_config.use_tpu else "cuda" if backend_config.use_gpu else "cpu"
         n = len(worker_group)
-        call_ranks(worker_group, _join, [(platform, coordinator, n, i) for i in range(n)])
+        backend.call_ranks(worker_group, _join, [(platform, coordinator, n, i) for i in range(n)])
 
     def on_shutdown(self, worker_group: WorkerGroup, backend_config: JaxConfig) -> None:
         timeout = env_seconds(
             "JAX_DISTRIBUTED_SHUTDOWN_TIMEOUT_S", backend_config.shutdown_timeout_s
         )
-        shut_down(worker_group, _leave, "jax.distributed", timeout)
+        backend.shut_down(worker_group, _leave, "jax.distributed", timeout)
 
 
 def _join(platform: str, coordinator: str, count: int, index: int) -> None:

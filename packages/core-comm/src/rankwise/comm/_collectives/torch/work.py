@@ -13,11 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import OpType  # type: ignore[attr-defined]
 
-from rankwise.comm._collectives.torch.callbacks import (
-    CallbackFuture,
-    as_runtime_error,
-    start_thread,
-)
+from rankwise.comm._collectives.torch import callbacks
 from rankwise.comm._collectives.torch.dynamo import never_traced
 from rankwise.comm._collectives.torch.errors import TorchCollectiveTimeoutError
 from rankwise.comm._collectives.torch.outcome import Outcome
@@ -43,7 +39,7 @@ _OP_TYPES = {
 
 @never_traced
 class RankwiseWork(dist.Work):
-    _future: CallbackFuture | None = None
+    _future: callbacks.CallbackFuture | None = None
     on_interrupt: Callable[[BaseException], object] | None = None
 
     def __init__(self, name: str, outcome: Outcome, result: list[Any]) -> None:
@@ -120,17 +116,17 @@ class RankwiseWork(dist.Work):
         return _plain_future(self._outcome, self._result)
 
 
-def _callback_future(outcome: Outcome, result: list[Any]) -> CallbackFuture:
-    future = CallbackFuture()
+def _callback_future(outcome: Outcome, result: list[Any]) -> callbacks.CallbackFuture:
+    future = callbacks.CallbackFuture()
 
     def complete() -> None:
         if outcome.error is None:
             future.set_result(result)
         else:
-            future.set_exception(as_runtime_error(outcome.error))
+            future.set_exception(callbacks.as_runtime_error(outcome.error))
 
     # On a thread, because `torch.futures.collect_all` adds callbacks that we never see.
-    if not outcome.add_listener(lambda: start_thread(complete)):
+    if not outcome.add_listener(lambda: callbacks.start_thread(complete)):
         complete()
     return future
 

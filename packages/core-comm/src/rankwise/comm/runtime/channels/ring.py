@@ -11,16 +11,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rankwise.comm import _native
+from rankwise.comm.runtime import platform
 from rankwise.comm.runtime.channels.base import ChannelEnd, Peer, Reader, Writer
 from rankwise.comm.runtime.channels.codec import Frames
-from rankwise.comm.runtime.platform import (
-    Process,
-    Segment,
-    SegmentAddress,
-    explaining_shortages,
-    release_pages,
-    whole_pages,
-)
 
 # The segment starts with the two ends' states; the ring follows.
 _READER_CLOSED, _WRITER_CLOSED, _WRITER_KNOWN, _WRITER_PROCESS = 0, 1, 2, 8
@@ -30,9 +23,9 @@ _MARKER = struct.Struct("4Q")
 
 
 class RingAddress(msgspec.Struct, frozen=True, array_like=True, tag=True):
-    segment: SegmentAddress
+    segment: platform.SegmentAddress
     size: int
-    reader: Process
+    reader: platform.Process
 
 
 class _Spill(NamedTuple):
@@ -44,7 +37,7 @@ class _Spill(NamedTuple):
 class _RingEnd(ChannelEnd):
     _own_flag: int
 
-    def _map(self, segment: Segment, size: int) -> None:
+    def _map(self, segment: platform.Segment, size: int) -> None:
         self._segment = segment
         try:
             self._states = memoryview(segment.map(0, size))
@@ -68,7 +61,7 @@ class _RingEnd(ChannelEnd):
 
     def _map_spill(self, offset: int, size: int, is_new: bool) -> mmap.mmap:
         try:
-            with explaining_shortages():
+            with platform.explaining_shortages():
                 if is_new:
                     self._segment.reserve(offset, size)
                 memory = self._segment.map(offset, size)
@@ -85,9 +78,9 @@ class RingReader(_RingEnd, Reader):
 
     def __init__(self, writer: Peer, size: int) -> None:
         super().__init__(writer)
-        size = whole_pages(size)
-        self._map(Segment.create(size), size)
-        self.address = RingAddress(self._segment.address, size, Process.current())
+        size = platform.whole_pages(size)
+        self._map(platform.Segment.create(size), size)
+        self.address = RingAddress(self._segment.address, size, platform.Process.current())
         # A message or marker that was read from the ring, but not yet consumed by the caller.
         self._held: list[Any] = []
 
@@ -125,7 +118,7 @@ class RingReader(_RingEnd, Reader):
     def _writer_error(self) -> Exception | None:
         states = self._states
         dead = states[_WRITER_KNOWN] and not _is_alive(
-            Process(*_PAIR.unpack_from(states, _WRITER_PROCESS))
+            platform.Process(*_PAIR.unpack_from(states, _WRITER_PROCESS))
         )
         return self._left() if states[_WRITER_CLOSED] else self._lost() if dead else None
 
@@ -137,7 +130,7 @@ class RingReader(_RingEnd, Reader):
         spill = self._spill
         if (memory := spill.memory) is None or spill.offset != offset:
             if memory is not None:
-                release_pages(memory)  # the writer has moved to a larger ring
+                platform.release_pages(memory)  # the writer has moved to a larger ring
             memory = self._map_spill(offset, size, is_new=False)
         frames: list[bytearray] = marker[2]
         if not _native.ring_read_spilled(memory, frames, position, count, seconds):
@@ -156,11 +149,11 @@ class RingWriter(_RingEnd, Writer):
     def __init__(self, reader: Peer, address: RingAddress) -> None:
         super().__init__(reader)
         try:
-            self._map(Segment.attach(address.segment), address.size)
+            self._map(platform.Segment.attach(address.segment), address.size)
         except (FileNotFoundError, ProcessLookupError):
             raise self._lost() from None
         self._reader = address.reader
-        own = Process.current()
+        own = platform.Process.current()
         _PAIR.pack_into(self._states, _WRITER_PROCESS, own.pid, own.start_tick)
         self._states[_WRITER_KNOWN] = 1
 
@@ -185,14 +178,14 @@ class RingWriter(_RingEnd, Writer):
         offset, size, memory = self._spill
         if memory is None or size < needed:
             # Some slack, so that slowly growing messages don't each need a new ring.
-            offset, size = offset + size, whole_pages(needed + needed // 8)
+            offset, size = offset + size, platform.whole_pages(needed + needed // 8)
             memory = self._map_spill(offset, size, is_new=True)
         return _native.ring_spill(ring, memory, frames, offset, size, seconds)
 
 
-def _is_alive(process: Process) -> bool:
+def _is_alive(process: platform.Process) -> bool:
     try:
         return process.is_alive()
     except OSError:
-        with explaining_shortages():
+        with platform.explaining_shortages():
             raise

@@ -2,9 +2,10 @@
 
 from rankwise.comm._native import die_with_parent
 from rankwise.comm.devices._masks import gpu_variable, mask_update
-from rankwise.comm.runtime.platform.clock import now
-from rankwise.comm.runtime.platform.cores import cpu_flags, share_of_cores, usable_cores
-from rankwise.comm.runtime.platform.gpus import (
+
+from .clock import now
+from .cores import cpu_flags, share_of_cores, usable_cores
+from .gpus import (
     Gpu,
     accelerator_ids,
     claim_gpus,
@@ -14,7 +15,7 @@ from rankwise.comm.runtime.platform.gpus import (
     own_device,
     own_devices,
 )
-from rankwise.comm.runtime.platform.limits import (
+from .limits import (
     ShortageError,
     describe_shortage,
     descriptor_limit,
@@ -24,22 +25,8 @@ from rankwise.comm.runtime.platform.limits import (
     prepare_process,
     raise_if_shortage,
 )
-from rankwise.comm.runtime.platform.memory import (
-    MemoryInfo,
-    anonymous_memory,
-    free_memory,
-    host_memory,
-)
-from rankwise.comm.runtime.platform.network import LOOPBACK, Place, interface_with, unsent_bytes
-from rankwise.comm.runtime.platform.processes import (
-    Process,
-    kill_when_this_process_ends,
-    signal_on_input,
-)
-from rankwise.comm.runtime.platform.ray_context import connected_ray, ray_is_in_use
-from rankwise.comm.runtime.platform.shared_memory import (
-    Segment,
-    SegmentAddress,
-    release_pages,
-    whole_pages,
-)
+from .memory import MemoryInfo, anonymous_memory, free_memory, host_memory
+from .network import LOOPBACK, Place, interface_with, unsent_bytes
+from .processes import Process, kill_when_this_process_ends, signal_on_input
+from .ray_context import connected_ray, ray_is_in_use
+from .shared_memory import Segment, SegmentAddress, release_pages, whole_pages

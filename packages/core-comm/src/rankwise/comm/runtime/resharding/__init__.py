@@ -1,14 +1,7 @@
 """Moving a model's weights from the ranks that train it straight to the ranks that serve it."""
 
-from rankwise.comm.runtime.resharding.boxes import (
-    Part,
-    TransferChunk,
-    is_tiled,
-    route,
-    sizes,
-    volume,
-)
-from rankwise.comm.runtime.resharding.protocol import (
+from .boxes import Part, TransferChunk, is_tiled, route, sizes, volume
+from .protocol import (
     HEADERS,
     PATH,
     VERSION_HEADER,
@@ -21,5 +14,5 @@ from rankwise.comm.runtime.resharding.protocol import (
     push_mismatch,
     trainer_name,
 )
-from rankwise.comm.runtime.resharding.push import push_weights
-from rankwise.comm.runtime.resharding.transfer import ChunkReceiver
+from .push import push_weights
+from .transfer import ChunkReceiver

@@ -13,20 +13,13 @@ from rankwise.comm._errors import PeerLostError, RankwiseError
 from rankwise.comm.runtime.channels import Address, Peer, Reader, Writer, open_reader, open_writer
 from rankwise.comm.runtime.failures import Deadline
 from rankwise.comm.runtime.platform import Place
-from rankwise.comm.runtime.resharding.boxes import (
-    PIECE_BYTES,
-    Box,
-    TransferChunk,
-    pieces,
-    sizes,
-    within,
-)
+from rankwise.comm.runtime.resharding import boxes
 from rankwise.comm.runtime.resharding.protocol import Routes, trainer_name
 from rankwise.comm.runtime.tensors import memory_of
 
-_RING_BYTES = 8 * PIECE_BYTES
+_RING_BYTES = 8 * boxes.PIECE_BYTES
 
-BoxedTensor = tuple[Box, Tensor]  # a box of some larger tensor, and its values
+BoxedTensor = tuple[boxes.Box, Tensor]  # a box of some larger tensor, and its values
 
 
 @contextlib.contextmanager
@@ -48,12 +41,12 @@ def sending(held: Sequence[BoxedTensor], plan: Routes, deadline: Deadline) -> It
 
 
 def _views(
-    held: Sequence[BoxedTensor], chunks: Sequence[TransferChunk], dtype: torch.dtype
+    held: Sequence[BoxedTensor], chunks: Sequence[boxes.TransferChunk], dtype: torch.dtype
 ) -> Iterator[Tensor]:
     for chunk in chunks:
         outer, tensor = held[chunk.held]
-        for piece in pieces(chunk.box, dtype.itemsize):
-            yield tensor[within(piece, outer)]
+        for piece in boxes.pieces(chunk.box, dtype.itemsize):
+            yield tensor[boxes.within(piece, outer)]
 
 
 def _put(writer: Writer, tensor: Tensor, deadline: Deadline) -> bool:
@@ -69,7 +62,7 @@ class ChunkReceiver:
     def __init__(
         self,
         wanted: Sequence[BoxedTensor],
-        senders: Mapping[int, tuple[Place, Sequence[TransferChunk]]],
+        senders: Mapping[int, tuple[Place, Sequence[boxes.TransferChunk]]],
         silence_seconds: float,
     ) -> None:
         self._wanted, self._silence_seconds = wanted, silence_seconds
@@ -90,7 +83,9 @@ class ChunkReceiver:
             self.close()
             raise
 
-    def _run(self, arrival: Future[None], reader: Reader, chunks: Sequence[TransferChunk]) -> None:
+    def _run(
+        self, arrival: Future[None], reader: Reader, chunks: Sequence[boxes.TransferChunk]
+    ) -> None:
         try:
             self._fill(reader, chunks)
             arrival.set_result(None)
@@ -98,17 +93,19 @@ class ChunkReceiver:
             # A traceback would keep the tensors' memory until the next garbage collection.
             arrival.set_exception(error.with_traceback(None))
 
-    def _fill(self, reader: Reader, chunks: Sequence[TransferChunk]) -> None:
+    def _fill(self, reader: Reader, chunks: Sequence[boxes.TransferChunk]) -> None:
         for chunk in chunks:
             outer, tensor = self._wanted[chunk.wanted]
-            for piece in pieces(chunk.box, tensor.itemsize):
-                target, frames = tensor[within(piece, outer)], self._take(reader)
+            for piece in boxes.pieces(chunk.box, tensor.itemsize):
+                target, frames = tensor[boxes.within(piece, outer)], self._take(reader)
                 if [len(frame) for frame in frames] != [target.nbytes]:
                     raise RankwiseError(
                         f"{reader.peer.name} sent a message of the wrong size; run the same "
                         "version of Rankwise in the trainer and the server"
                     )
-                target.copy_(torch.frombuffer(frames[0], dtype=tensor.dtype).view(sizes(piece)))
+                target.copy_(
+                    torch.frombuffer(frames[0], dtype=tensor.dtype).view(boxes.sizes(piece))
+                )
 
     def _take(self, reader: Reader) -> list[bytearray]:
         deadline = Deadline(self._silence_seconds)

@@ -11,14 +11,8 @@ from typing import Any
 
 from rankwise.comm._errors import RankwiseError
 from rankwise.comm.devices._layout import rank_order
+from rankwise.comm.runtime import platform
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Deadline
-from rankwise.comm.runtime.platform import (
-    explaining_shortages,
-    local_gpu_ids,
-    now,
-    prepare_process,
-    ray_is_in_use,
-)
 from rankwise.comm.runtime.threads import gather, start_call, wait_for_any, wait_for_futures
 from rankwise.comm.runtime.workers.handles import WorkerHandle
 from rankwise.comm.runtime.workers.launcher import Launcher
@@ -42,11 +36,11 @@ class ElasticWorkerGroup:
     start-up policy through `on_failed_start` and `on_waiting`.
     """
 
-    @explaining_shortages()
+    @platform.explaining_shortages()
     def __init__(self, request: WorkerRequest, launcher: str) -> None:
-        prepare_process()
-        local_gpus = local_gpu_ids() if request.gpus else []
-        kind = choose_launcher(launcher, request, ray_is_in_use(), local_gpus)
+        platform.prepare_process()
+        local_gpus = platform.local_gpu_ids() if request.gpus else []
+        kind = choose_launcher(launcher, request, platform.ray_is_in_use(), local_gpus)
         self.launcher: Launcher = (RayLauncher if kind == "ray" else LocalLauncher)(request)
         self.slots: list[WorkerHandle] = []
         self.members: dict[int, WorkerHandle] = {}  # by rank
@@ -86,7 +80,7 @@ class ElasticWorkerGroup:
 
     def await_workers(self) -> list[WorkerHandle]:
         """Waits until enough workers run, and lists them by the rank that each should have."""
-        request, start, failed_starts = self._request, now(), 0
+        request, start, failed_starts = self._request, platform.now(), 0
         stragglers: Deadline | None = None
         # A spare may have died unnoticed, for example with the node of a member.
         warm = [w for w in self.spares() if w in self._warm_ups and self._warm_ups[w].done()]
@@ -100,7 +94,7 @@ class ElasticWorkerGroup:
             if request.gang and not self._has_formed:
                 ready = [w for w in ready if w in self.slots[: request.max_size]]
             if (running := len(self.members) + len(ready)) < request.min_size:
-                self.on_waiting(running, now() - start)
+                self.on_waiting(running, platform.now() - start)
             else:
                 stragglers = stragglers or Deadline(_STRAGGLER_SECONDS)
                 if running >= request.max_size or stragglers.passed():
@@ -158,7 +152,7 @@ class ElasticWorkerGroup:
             self._replace(worker)
         return len(failed)
 
-    @explaining_shortages()
+    @platform.explaining_shortages()
     def _replace(self, worker: WorkerHandle) -> None:
         slot = self.slots.index(worker)
         worker._end(at_once=True)

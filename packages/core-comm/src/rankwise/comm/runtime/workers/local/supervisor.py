@@ -21,13 +21,8 @@ from typing import NoReturn
 import numpy
 import torch
 
+from rankwise.comm.runtime import platform
 from rankwise.comm.runtime.failures import Deadline
-from rankwise.comm.runtime.platform import (
-    claim_gpus,
-    describe_shortage,
-    die_with_parent,
-    kill_when_this_process_ends,
-)
 from rankwise.comm.runtime.workers import rpc
 from rankwise.comm.runtime.workers.launcher import FROZEN_GRACE_SECONDS, frozen
 from rankwise.comm.runtime.workers.local.framing import recv_frames, send_frames
@@ -97,7 +92,7 @@ def _supervise(driver: int, control: socket.socket, freezes: _FreezeKiller) -> N
                     try:
                         workers[int(number)] = _fork(stream, int(threads), gpu_ids, own)
                     except OSError as error:
-                        shortage = describe_shortage(error.errno or errno.ENOMEM)
+                        shortage = platform.describe_shortage(error.errno or errno.ENOMEM)
                         _report(control, int(number), f"never ran, as its supervisor {shortage}")
                     os.close(stream)
                 case [b"kill", number], _:
@@ -169,13 +164,13 @@ def _kill(pid: int | None) -> None:
 def _run_worker(supervisor: int, descriptor: int, threads: int, gpus: list[str]) -> NoReturn:
     status = 1
     try:
-        die_with_parent()
+        platform.die_with_parent()
         if os.getppid() == supervisor:
             os.setpgrp()
-            kill_when_this_process_ends(-os.getpid())  # even if the supervisor is killed
+            platform.kill_when_this_process_ends(-os.getpid())  # even if the supervisor is killed
             _reset_after_fork(threads)
             if gpus:
-                claim_gpus(gpus)
+                platform.claim_gpus(gpus)
             _serve(descriptor)
             rpc.forget_objects()
             atexit._run_exitfuncs()
