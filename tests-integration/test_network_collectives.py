@@ -14,7 +14,7 @@ from rankwise import comm, dag
 from rankwise.comm._collectives.connect import join
 from rankwise.comm.runtime.rendezvous.server import RendezvousServer
 from rankwise.comm.runtime.rendezvous.stores import host_store
-from rankwise.comm.runtime.threads.gathering import gather
+from rankwise.comm.runtime.threads import gather
 from testkit import processes
 from testkit.networks import NOTICED_SECONDS, network, timed_failure
 

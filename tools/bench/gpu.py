@@ -26,7 +26,7 @@ from serve_contenders import DECODED, Rankwise, Transformers, batch_prompts, byt
 
 from benchkit import against, micro, print_table, race
 from rankwise import comm
-from rankwise.comm.runtime.threads.gathering import gather
+from rankwise.comm.runtime.threads import gather
 from rankwise.serve import LLM
 from rankwise.serve._models.loaders.config import read_config
 from rankwise.serve._models.loaders.source import ModelSource

@@ -10,7 +10,7 @@ import torch
 from rankwise import comm
 from rankwise.comm._collectives.connect import join
 from rankwise.comm.runtime.rendezvous.server import RendezvousServer
-from rankwise.comm.runtime.threads.gathering import gather
+from rankwise.comm.runtime.threads import gather
 from testkit import pretend
 
 BACKENDS = ["shm", "gloo", "hierarchical"]

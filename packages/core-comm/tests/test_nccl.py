@@ -25,7 +25,7 @@ from hypothesis import strategies as st
 
 from rankwise import comm
 from rankwise.comm._collectives.backends.nccl.reductions import reduction
-from rankwise.comm.runtime.threads.gathering import gather
+from rankwise.comm.runtime.threads import gather
 from testkit import pretend, processes
 from testkit.pretend import cuda, nccl
 from testkit.processes import eventually

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rankwise import comm
-from rankwise.comm.runtime.platform.clock import now
+from rankwise.comm.runtime.platform import now
 from testkit import processes
 from testkit.ranks import WITH_NCCL, start_ranks
 

@@ -10,7 +10,7 @@ import torch
 from rankwise.comm import RankwiseError
 from rankwise.comm._collectives.connect import join
 from rankwise.comm.runtime.rendezvous.server import RendezvousServer
-from rankwise.comm.runtime.threads.gathering import gather
+from rankwise.comm.runtime.threads import gather
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.executor import Executor
 from rankwise.serve._engine.launch import resolve_device, start_workers

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from rankwise import comm
 from rankwise.comm.runtime.rendezvous.server import RendezvousServer
-from rankwise.comm.runtime.threads.gathering import gather
+from rankwise.comm.runtime.threads import gather
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.sizing import make_plan
 from rankwise.serve._models.loaders.model_info import read_model

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from rankwise import train
 from rankwise.comm import WorkerMetadata
-from rankwise.comm.runtime.workers.ranking import keep_ranks
+from rankwise.comm.devices._layout import keep_ranks
 from rankwise.train._controller import visible_devices
 from rankwise.train._controller.policy import FailureCounts
 from rankwise.train._controller.rounds import Round, Rounds, why_unpublishable

@@ -61,4 +61,7 @@ def memory_at(address: int, size: int, /) -> memoryview:
 
 def die_with_parent() -> None: ...
 def now() -> float:
-    """Monotonic seconds, leaving out any time for which this process was suspended."""
+    """The clock of every deadline, in seconds. Readings can't be compared between processes.
+
+    It stops while this process is suspended, bar 0.2 s, so that a suspended job doesn't time out.
+    """

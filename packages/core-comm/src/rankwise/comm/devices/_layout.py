@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
+
+W = TypeVar("W")
 
 
 @dataclass(frozen=True)
@@ -63,3 +66,11 @@ def local_ranks(workers: Sequence[WorkerMetadata]) -> list[Ranks]:
 def _node_ranks(workers: Sequence[WorkerMetadata]) -> dict[str, int]:
     nodes = dict.fromkeys(worker.node_id for worker in workers)
     return {node: rank for rank, node in enumerate(nodes)}
+
+
+def keep_ranks(survivors: Mapping[int, W], newcomers: Sequence[W], max_size: int) -> list[W]:
+    """The workers by rank. Each survivor keeps its rank, unless the world shrinks below it."""
+    size = min(max_size, len(survivors) + len(newcomers))
+    displaced = [survivors[rank] for rank in sorted(survivors) if rank >= size]
+    others = iter([*displaced, *newcomers])
+    return [survivors[rank] if rank in survivors else next(others) for rank in range(size)]

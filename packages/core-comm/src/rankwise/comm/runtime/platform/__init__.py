@@ -1,9 +1,8 @@
 """All that is particular to Linux or to a device: processes, memory, addresses, cores and GPUs."""
 
-from rankwise.comm._native import die_with_parent
+from rankwise.comm._native import die_with_parent, now
 from rankwise.comm.devices._masks import gpu_variable, mask_update
 
-from .clock import now
 from .cores import cpu_flags, share_of_cores, usable_cores
 from .gpus import (
     Gpu,

@@ -68,10 +68,9 @@ class PushClient:
             self._socket = self._connection.sock
             self._response = self._opened.enter_context(self._with_deadline(post))
             if (status := self._response.status) != 200:
-                body = self._with_deadline(lambda: self._response.read(1000)).decode(
-                    errors="replace"
-                )
-                raise SetupError(f"{self._server} answered {status}; {_REMEDIES.get(status, body)}")
+                body = self._with_deadline(lambda: self._response.read(1000))
+                remedy = _REMEDIES.get(status) or body.decode(errors="replace")
+                raise SetupError(f"{self._server} answered {status}; {remedy}")
         version = self._response.getheader(protocol.VERSION_HEADER)
         if mismatch := protocol.push_mismatch("the server", self.host, version):
             warn_of_mismatch(mismatch)

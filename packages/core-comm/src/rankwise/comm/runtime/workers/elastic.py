@@ -10,14 +10,13 @@ from concurrent.futures import Future
 from typing import Any
 
 from rankwise.comm._errors import RankwiseError
-from rankwise.comm.devices._layout import rank_order
+from rankwise.comm.devices._layout import keep_ranks, rank_order
 from rankwise.comm.runtime import platform
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Deadline
 from rankwise.comm.runtime.threads import gather, start_call, wait_for_any, wait_for_futures
 from rankwise.comm.runtime.workers.handles import WorkerHandle
 from rankwise.comm.runtime.workers.launcher import Launcher
 from rankwise.comm.runtime.workers.local.launcher import LocalLauncher
-from rankwise.comm.runtime.workers.ranking import keep_ranks
 from rankwise.comm.runtime.workers.ray.launcher import RayLauncher
 from rankwise.comm.runtime.workers.request import WorkerRequest, choose_launcher
 
