@@ -94,3 +94,10 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
             assert not anchor or anchor in anchors(target), (page, path, anchor)
     readme = PAGES[0].read_text()
     assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_the_architecture_names_files_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`((?:comm|dag|train|serve)/\S+)`", text)
+    assert paths
+    assert [path for path in paths if not [*ROOT.glob(f"packages/*/src/rankwise/{path}")]] == []
