@@ -268,6 +268,14 @@ def test_only_the_weights_key_may_push(server, folder):
     assert ask(server) == before
 
 
+def test_a_trainer_of_another_version_is_named(server):
+    headers = {"Authorization": f"Bearer {KEY}", "Rankwise-Version": "9.9+g1 <b>"}
+    answer = requests.post(f"{server.url}/push_weights", "{}", headers=headers, timeout=60)
+    message = answer.json()["error"]["message"]
+    assert "the trainer on 127.0.0.1 has Rankwise 9.9+g1%20%3Cb%3E, but" in message
+    assert server.get("/version").json()["version"] in message
+
+
 def test_a_push_past_16_open_ones_is_refused_until_one_ends(server, folder):
     weights, before = other_weights(folder, seed=11), ask(server)
     place = ["host", "network", None, "127.0.0.1"]

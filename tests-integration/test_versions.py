@@ -21,9 +21,12 @@ OTHER = "0.1.20990101+gabcdef0"
 @pytest.fixture(scope="module")
 def other_comm(tmp_path_factory):
     """A folder that, first on a process's path, makes rankwise-comm's version `OTHER`."""
-    folder = tmp_path_factory.mktemp("other")
-    (info := folder / f"rankwise_comm-{OTHER}.dist-info").mkdir()
-    (info / "METADATA").write_text(f"Name: rankwise-comm\nVersion: {OTHER}\n")
+    return with_comm_version(tmp_path_factory.mktemp("other"), OTHER)
+
+
+def with_comm_version(folder, version):
+    (info := folder / f"rankwise_comm-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: rankwise-comm\nVersion: {version}\n")
     return folder
 
 
@@ -65,6 +68,12 @@ def test_local_workers_after_an_upgrade_under_a_running_driver(other_comm, monke
     with pytest.raises(comm.SetupError) as caught:
         comm.WorkerGroup(1, launcher="mp")
     assert_names_all(caught.value)
+
+
+def test_a_build_without_git_is_not_refused(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(with_comm_version(tmp_path, "0.1.1+unknown"))
+    with comm.WorkerGroup(1, launcher="mp") as group:
+        assert group.execute(importlib.metadata.version, "rankwise-comm") == ["0.1.1+unknown"]
 
 
 def test_both_peers_of_a_communicator_are_told(other_comm, tmp_path):

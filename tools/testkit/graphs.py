@@ -123,9 +123,9 @@ def _events(step, schedule, collectives):
             return [("take", schedule.reads[step.port], 0)]
         case steps.Write():
             return [("put", schedule.writes[port], 1) for port in step.ports]
-        case steps.TensorReceive():
+        case steps.Receive():
             return [("sync", schedule.reads[step.port], 2)]
-        case steps.TensorSend():
+        case steps.Send():
             return [("sync", schedule.writes[port], 2) for port, _, _ in step.targets]
         case steps.Collective():
             group = schedule.groups[step.group]

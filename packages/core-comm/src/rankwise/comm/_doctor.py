@@ -53,7 +53,7 @@ def doctor() -> None:
 
 def _software() -> Iterator[Finding]:
     yield Finding(
-        f"rankwise-comm {VERSION}, torch {torch.__version__}, "
+        f"rankwise-comm {VERSION or 'unknown'}, torch {torch.__version__}, "
         f"Python {platform.python_version()}, Linux {platform.release()}"
     )
 

@@ -43,7 +43,7 @@ _FORMS = {
 
 class Call(msgspec.Struct, frozen=True, array_like=True, gc=False):
     kind: int
-    count: int = 0  # the elements that one rank gives another; in an all-to-all, the most
+    count: int = 0  # elements that one rank sends to another; in an all-to-all, the largest count
     dtype: int = 0
     op: int = 0
     root: int = 0

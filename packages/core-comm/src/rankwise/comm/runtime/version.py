@@ -1,7 +1,7 @@
 """Refusing mixed versions. Messages between processes are positional, so they would be misread.
 
-Each package's version is set from git when it is built. One that is on `sys.path` without being
-installed, as by Ray's `py_modules`, has no version, and isn't checked.
+Each package's version is set from git when it is built. One that was built without git, or is on
+`sys.path` without being installed, has no version, and isn't checked.
 """
 
 import functools
@@ -24,7 +24,8 @@ def version_probe() -> Callable[..., tuple[str, str | None]]:
 
     def probe(*_: object, package: str = "rankwise-comm") -> tuple[str, str | None]:
         found = importlib.metadata.distributions(name=package)
-        return socket.gethostname(), next((each.version for each in found), None)
+        version = next((each.version for each in found), "+unknown")
+        return socket.gethostname(), None if version.endswith("+unknown") else version
 
     return probe
 

@@ -57,9 +57,9 @@ class ActionBuilder:
             case steps.Collective():
                 runner = CollectiveRunner(step, self._communicators[step.group], self._name)
                 return self._communicate(step, runner.prepare, step.group)
-            case steps.TensorSend():
+            case steps.Send():
                 return self._communicate(step, self._send(step), step.targets[0][1])
-            case steps.TensorReceive():
+            case steps.Receive():
                 return self._communicate(step, self._receive(step), step.group)
             case steps.Join():
                 return self._join
@@ -169,7 +169,7 @@ class ActionBuilder:
     def _post(self, port: int, message: object) -> None:
         self._put(self._writers[port][0], encode(message))
 
-    def _send(self, step: steps.TensorSend) -> PrepareJob:
+    def _send(self, step: steps.Send) -> PrepareJob:
         senders = [
             TensorSender(functools.partial(self._post, port), self._communicators[group], rank)
             for port, group, rank in step.targets
@@ -198,7 +198,7 @@ class ActionBuilder:
 
         return prepare
 
-    def _receive(self, step: steps.TensorReceive) -> PrepareJob:
+    def _receive(self, step: steps.Receive) -> PrepareJob:
         communicator = self._communicators[step.group]
 
         def receive() -> list[Any]:

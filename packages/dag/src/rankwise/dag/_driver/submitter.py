@@ -1,4 +1,4 @@
-"""Sending an execution's inputs: to all of their actors or, after an interrupt, perhaps to none.
+"""Sending an execution's inputs. An interrupted send reaches all actors or none, never some.
 
 See `interrupts` for the rules that this code follows.
 """

@@ -78,8 +78,8 @@ class _Planner:
             self._schedules[actor].steps.append(step)
 
     def publish(self, operation: GraphOp) -> None:
-        """Sends the results to their consumers. Writes come first, as they wait for no reader."""
-        # An actor none of whose results is used must still report a failure to the driver.
+        """Adds the steps that send the results. Channel writes go first: tensor sends may block."""
+        # If no output of an actor is used, one still gets a driver edge, to report failures.
         reporting = {n._actor for n in operation.outputs if n._consumers or n in self._returned}
         for node in operation.outputs:
             source = node._actor
@@ -113,9 +113,9 @@ class _Planner:
             receiver = self._schedules[target]
             port, index = _append(receiver.reads, edge), self._group(target, group)
             slot = self._new_slot(target, node)
-            receiver.steps.append(steps.TensorReceive(port, index, members.index(source), slot))
+            receiver.steps.append(steps.Receive(port, index, members.index(source), slot))
         if targets:
-            step = steps.TensorSend(self._slots[node, source], tuple(targets))
+            step = steps.Send(self._slots[node, source], tuple(targets))
             self._schedules[source].steps.append(step)
 
     def _edge(self, source: Actor | None, target: Actor | None, node: Node | None) -> int:
@@ -149,7 +149,7 @@ class _Planner:
             return _append(self._schedules[actor].slots, value)
         kind, keys, items = flatten(value)
         arguments = tuple(self._argument(item, actor) for item in items)
-        return steps.NestedArgument(kind, keys, arguments)
+        return steps.Nest(kind, keys, arguments)
 
     def _group(self, actor: Actor, group: int) -> int:
         groups = self._schedules[actor].groups

@@ -11,7 +11,7 @@ from rankwise.comm import ReduceOp
 
 
 @dataclass(frozen=True)
-class NestedArgument:
+class Nest:
     """A list, tuple or dict argument with nodes inside."""
 
     kind: type
@@ -19,7 +19,7 @@ class NestedArgument:
     items: tuple["Argument", ...]
 
 
-Argument = int | NestedArgument
+Argument = int | Nest
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Collective:
 
 
 @dataclass(frozen=True)
-class TensorSend:
+class Send:
     """A value's tensors go through the communicator, and the rest of it through a port."""
 
     slot: int
@@ -66,7 +66,7 @@ class TensorSend:
 
 
 @dataclass(frozen=True)
-class TensorReceive:
+class Receive:
     port: int
     group: int
     rank: int
@@ -79,17 +79,17 @@ class Join:
     """Waits for the oldest step that runs in the background."""
 
 
-Communication = Collective | TensorSend | TensorReceive
+Communication = Collective | Send | Receive
 ActorStep = Read | Write | Compute | Communication | Join
 
 
 def slots_read(step: ActorStep) -> tuple[int, ...]:
     if isinstance(step, Compute | Collective):
         return step.inputs
-    return (step.slot,) if isinstance(step, Write | TensorSend) else ()
+    return (step.slot,) if isinstance(step, Write | Send) else ()
 
 
 def slots_written(step: Communication) -> tuple[int, ...]:
     if isinstance(step, Collective):
         return step.outputs
-    return (step.slot,) if isinstance(step, TensorReceive) else ()
+    return (step.slot,) if isinstance(step, Receive) else ()

@@ -280,7 +280,7 @@ class Engine:
         if not workers_are_healthy:
             if not was_alone:  # otherwise counted when the suspects first failed
                 self._counted_at = now()
-                # An exception in a step is likely a request's fault, and will be forgiven.
+                # A request is the likely cause, so allow one extra restart; `_reject` refunds it.
                 is_provisional = bool(computed) and not is_loss
                 self._restarts.count(cause, self._counted_at, spare=is_provisional)
             self._restart(cause, bool(computed))

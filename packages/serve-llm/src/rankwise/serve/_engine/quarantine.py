@@ -13,7 +13,7 @@ from rankwise.serve._engine.protocol import AddRequests, EngineRequest
 from rankwise.serve._engine.restarts import WINDOW_SECONDS
 from rankwise.serve._engine.sequence import Sequence
 
-# A worker may be killed from outside at any moment, so one loss proves little.
+# A worker may be killed from outside at any moment, so one death proves little.
 _LOSSES_ALONE = 2
 _MOST_REMEMBERED = 1024
 

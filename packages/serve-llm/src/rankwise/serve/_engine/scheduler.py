@@ -16,8 +16,8 @@ from rankwise.serve._engine.sequence import Sequence, caused_by_request
 from rankwise.serve._step import BLOCK_TOKENS, Chunk, Sample, blocks_for
 
 # Below this, cutting prompts finer to fill the pipeline costs more than it gains.
-_SMALLEST_SHARE = 64
-_SHARES_PER_STAGE = 12
+_MIN_PREFILL = 64
+_CHUNKS_PER_STAGE = 12
 
 ScheduledBatch = dict[Sequence, Chunk]
 
@@ -74,7 +74,7 @@ class Scheduler:
         batch = self._decode()
         budget = self._limits.step_tokens - len(batch)
         begun = [sequence for sequence in self.running if sequence.unscheduled > 1]
-        share = self._share(begun)
+        share = self._prefill_budget(begun)
         prompts = itertools.chain(begun, self._admit_waiting())
         while budget > 0 and share > 0 and (sequence := next(prompts, None)):
             count = sequence.unscheduled
@@ -99,12 +99,12 @@ class Scheduler:
             self._add_chunk(batch, sequence, min(sequence.unscheduled, self._limits.step_tokens))
         return batch
 
-    def _share(self, begun: list[Sequence]) -> int:
-        """Prompt tokens for one step. The later stages stand idle while the first share passes
-        the earlier ones, so a pipeline gets many small shares."""
+    def _prefill_budget(self, begun: list[Sequence]) -> int:
+        """Prompt tokens for one step. With several stages it is a small part of those that wait,
+        since small microbatches shrink the pipeline bubble."""
         free_slots = self._limits.sequences - len(self.running)
         work = sum(s.unscheduled for s in (*begun, *itertools.islice(self.waiting, free_slots)))
-        return max(_SMALLEST_SHARE, -(-work // (1 + _SHARES_PER_STAGE * (self._limits.stages - 1))))
+        return max(_MIN_PREFILL, -(-work // (1 + _CHUNKS_PER_STAGE * (self._limits.stages - 1))))
 
     def _decode(self) -> ScheduledBatch:
         """Sequences that need one more token computed."""

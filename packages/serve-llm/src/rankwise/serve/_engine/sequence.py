@@ -33,7 +33,7 @@ class Sequence:
         make_matcher: Callable[[], LLMatcher] | None = None,
         prompt_digests: list[bytes] | None = None,
     ) -> None:
-        """A prompt's choices share its tokens and `prompt_digests`, until each has its own."""
+        """With n > 1, the choices share the prompt's list and `prompt_digests`, copy-on-write."""
         self.request, self.tokens = request, request.prompt
         self.group = AddRequests([request])  # all choices of the client's request
         self.blocks: list[int] = []

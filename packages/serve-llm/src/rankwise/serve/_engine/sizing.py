@@ -99,8 +99,8 @@ def storage_dtypes(asked: str, checkpoint: str, device: Device) -> tuple[str, st
         return asked, asked
     if checkpoint not in DTYPES or checkpoint == "float32":
         return "float32", "float32"
-    # The weights lose nothing. Keys and values need float16's precision more than bfloat16's range,
-    # but a GPU has already rounded them to the weights' dtype.
+    # The checkpoint's dtype is lossless for weights. The CPU caches KV in float16, as precision
+    # matters more than range. A GPU computes KV in the weights' dtype, so float16 gains nothing.
     return checkpoint, "float16" if device == "cpu" else checkpoint
 
 
@@ -124,8 +124,8 @@ def cache_blocks(plan: EnginePlan, places: Sequence[Hashable], memory: Sequence[
         remedy = f"raise gpu_memory_utilization, free some memory or add {more}"
     if blocks < blocks_for(length):
         raise SetupError(
-            f"beside the weights there is room for a KV cache of {max(blocks, 0) * BLOCK_TOKENS} "
-            f"tokens, and one sequence may have {length}; lower max_model_len, or {remedy}"
+            f"after the weights, the KV cache has room for {max(blocks, 0) * BLOCK_TOKENS} tokens, "
+            f"but one sequence may have {length}; lower max_model_len, or {remedy}"
         )
     return min(blocks, options.max_num_seqs * blocks_for(length))
 
@@ -143,7 +143,7 @@ def _element_bytes(dtype: str) -> int:
 
 def block_bytes(plan: EnginePlan, shard: ModelShard) -> int:
     size = plan.settings.model.spec.head_size
-    # The native kernels pad values to whole panels.
+    # The CPU kernels pad each value vector to a multiple of BLOCK_TOKENS (PANEL in ops.h).
     key_and_value = 2 * size + (-size % BLOCK_TOKENS if plan.settings.device == "cpu" else 0)
     numbers = len(shard.layers) * len(shard.kv_heads) * key_and_value * BLOCK_TOKENS
     return numbers * _element_bytes(plan.settings.cache_dtype)
@@ -170,7 +170,7 @@ def _working_bytes(plan: EnginePlan, shard: ModelShard) -> int:
     # Twice, because torch's allocator keeps blocks of sizes that no longer fit.
     step = 2 * settings.max_step_tokens * row
     step += shard.is_last * settings.logit_rows * spec.vocab_size * _BYTES_PER_LOGIT
-    # Between steps, new weights pass through one matrix at a time.
+    # A weight update needs room for one matrix at a time, and never during a step.
     matrix = max(len(shard.vocab), 2 * len(shard.mlp)) * spec.hidden_size * element
     peers = (not shard.is_first) + (len(plan.stages[0]) - 1 if shard.is_last else 1)
     return _GPU_OVERHEAD_BYTES + peers * _PEER_BYTES + max(step, matrix)

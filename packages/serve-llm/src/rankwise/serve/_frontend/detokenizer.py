@@ -34,7 +34,7 @@ class Detokenizer:
         visible = (token for token in reversed(prompt) if token_info(token).data != b"")
         tail = list(itertools.islice(visible, _LONGEST_RUN + 2 * _CONTEXT_TOKENS))[::-1]
         self._context = self._context_in(tail)
-        # A prompt of ids may end inside a character. The second text applies once that completes.
+        # The context's text, then the same less a trailing partial character (ids may end in one).
         self._known = [decode(self._context), self._whole_characters(self._context)]
         self._pending: list[int] = []
         self._released = 0

@@ -15,7 +15,7 @@ from rankwise.serve._kernels.memory import Arena
 from rankwise.serve._models.layers.decoder import Reload
 from rankwise.serve._models.loaders.weights import Weights
 
-# A head that was trained apart from the embedding differs from it in every row.
+# Enough rows to detect an untied LM head, which would differ from the embedding in every row.
 _TIED_ROWS_COMPARED = 64
 
 

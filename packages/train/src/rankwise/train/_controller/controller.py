@@ -162,7 +162,7 @@ class Controller:
         """Counts no failure. The next attempt gets all new processes, so its failure will count."""
         self._suspects_reuse = True
         logger.warning(
-            "%s\nThe cause may be running twice in one process, so all workers are replaced, and "
+            "%s\nThis may come from reusing a worker process, so all workers are replaced, and "
             "no failure is counted. FailureConfig(warm_restart=False) always replaces them.",
             cause,
         )
@@ -204,7 +204,7 @@ class Controller:
 
     def _monitor(self, attempt: Attempt, publisher: Publisher) -> _Ending:
         group, size, start = self._group, len(self._group.members), now()
-        grace: tuple[Deadline, int] | None = None  # with the first round that can end it early
+        grace: tuple[Deadline, int] | None = None  # a checkpoint from this round on ends it early
         while not attempt.rounds.is_over:
             self._interrupts.check()
             checkpointed = publisher.checkpointed_round
@@ -246,11 +246,11 @@ class Controller:
         is_warm = group.backend.supports_warm_restart and self._config.warm_restart
         if self._suspects_reuse or not is_warm:
             gone, self._suspects_reuse = set(group.members), False
-        group.dismiss(gone)  # first, so that their replacements start while the rest unwind
+        group.replace_ranks(gone)  # first, so that their replacements start while the rest unwind
         if attempt is not None and group.members:
             if stuck := attempt.await_end(self._config.unwind_timeout_s) - gone:
                 logger.warning("%s did not unwind in time; replacing", name_ranks(sorted(stuck)))
-            group.dismiss(stuck)
+            group.replace_ranks(stuck)
         self._drop_attempt()
         group.restart_backend()
 

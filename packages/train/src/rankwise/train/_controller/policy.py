@@ -24,7 +24,7 @@ class FailureCounts:
 
 class ReuseDetector:
     """Detects errors that may come from calling the function twice in one process, as with a
-    second `set_start_method`. An error is suspect if no new process has ever raised it."""
+    second `set_start_method`. An error is suspect until a fresh process has raised it too."""
 
     def __init__(self) -> None:
         self._raised_when_new: set[tuple[str, ...]] = set()

@@ -60,7 +60,7 @@ class TrainingGroup(ElasticWorkerGroup):
                 for worker, own in zip(workers, wanted, strict=True)
             ):
                 break
-            self.dismiss(list(self.members))
+            self.replace_ranks(list(self.members))
         newcomers = [worker for worker in workers if worker not in self.members.values()]
         self.assign_ranks(workers)
         applied = call_ranks(self.worker_group, apply_masks, [(own,) for own in wanted])
@@ -105,7 +105,7 @@ class TrainingGroup(ElasticWorkerGroup):
         with contextlib.suppress(WorkerDiedError):  # the ping below finds which died
             self.stop_backend()
         silent = unresponsive(self.members.values())
-        self.dismiss([rank for rank, worker in self.members.items() if worker in silent])
+        self.replace_ranks([rank for rank, worker in self.members.items() if worker in silent])
 
     def stop_backend(self) -> None:
         if self._backend_is_up:

@@ -54,7 +54,7 @@ class RankSampler(DistributedSampler[Any]):
         self._is_random, self._has_epoch = not kinds <= _FIXED, False
         self._chunk = world_size * (_READ_AHEAD if kinds <= _BUILT_IN else items_per_step)
         self._is_torchs = kinds <= _BUILT_IN  # no sampler class is the user's own
-        # Tells loaders apart, in case some rank has one that the others lack.
+        # Identifies the loader in broadcasts, in case the ranks don't all have the same loaders.
         self._topic = (dataset_size, *(type(each).__name__ for each in samplers))
         self._agreed_in: session.Session | None = None
         self._sampler = sampler

@@ -85,7 +85,7 @@ class BackendExecutor:
                 )
             self._drop_attempt()
             # Stopping the ranks broke their communicators.
-            group.dismiss([] if group.backend.supports_warm_restart else list(group.members))
+            group.replace_ranks([] if group.backend.supports_warm_restart else list(group.members))
             group.restart_backend()
             group.assemble(self._hook)
         self._attempt = Attempt(group, FailureConfig(), 0)

@@ -83,8 +83,8 @@ class GuardedTransport:
             self._executors.submit("close", self._backend.close, aborted)
             self._backend = None
         if aborted and threading.main_thread().is_alive():
-            # The caller need not wait, but Python's exit must: a thread that comes back from
-            # Gloo in the middle of it crashes the process.
+            # Closes in the background, on a non-daemon thread: a thread that returns from
+            # Gloo during interpreter shutdown crashes the process.
             threading.Thread(target=stop, args=(_CLOSE_SECONDS,), daemon=False).start()
         else:
             stop(_CLOSE_SECONDS)

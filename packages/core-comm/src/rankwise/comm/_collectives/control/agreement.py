@@ -37,7 +37,7 @@ class Agreement:
                 # Heartbeats may keep ending `listen` early, so the check goes by elapsed time.
                 conn.listen(PAUSE_SECONDS, conn.collectives.__len__)
                 if not conn.collectives and now() - since >= PAUSE_SECONDS:
-                    # A rank that is late reads nothing, and its channel must not fill up.
+                    # Only to waiting ranks: a late rank isn't reading, so its channel would fill.
                     self.send_heartbeats(self._announced())
                     control.check(call, since, self._peers, self._late)
 
@@ -110,7 +110,7 @@ class Agreement:
         return [peer for peer, conn in self._peers.items() if conn.collectives]
 
     def _late(self) -> list[int]:
-        """The peers to blame. A live one in the previous collective may be waiting for another."""
+        """The peers to blame. Skips live ones still in the previous collective, unless all are."""
         late = [peer for peer, conn in self._peers.items() if not conn.collectives]
         silent = self.silent(late)
         return [p for p in late if p in silent or self._peers[p].finished >= self._finished] or late

@@ -36,7 +36,7 @@ PeerStatuses = Mapping[int, Failure | PeerExit]
 def peer_error(
     rank: int, call: Call, statuses: PeerStatuses, needed: Collection[int], missing: list[int]
 ) -> Exception | None:
-    """The error to raise, if any, in a wait for `missing` in a call that involves `needed`."""
+    """The error, if any, for `rank` in `call`, which involves `needed` and awaits `missing`."""
     for report in statuses.values():
         if isinstance(report, Failure):
             return report.error()
@@ -147,7 +147,7 @@ class Watch(ABC):
         return seen - since if now() - seen < 10 * PAUSE_SECONDS else 0.0
 
     def timed_out(self, call: Call, missing: list[int]) -> CollectiveTimeoutError:
-        awaited = name_ranks(missing) if missing else "the backend, though every rank is there"
+        awaited = name_ranks(missing) if missing else "the backend (no rank is missing)"
         return CollectiveTimeoutError(
             f"rank {self.rank} waited {self.timeout:g} s in {call} for {awaited}; "
             "find what holds that up, or raise `timeout`",

@@ -30,10 +30,13 @@ def diagnose(
 
     `poll(pause)` waits up to `pause` seconds for a new error, and returns all errors so far.
     """
-    deadline, cause = Deadline(seconds), root_cause(poll(0.0))
-    while (cause is None or _is_echo(cause)) and not (is_complete() or deadline.passed()):
-        cause = root_cause(poll(deadline.pause()))
-    return cause
+    deadline, pause = Deadline(seconds), 0.0
+    while True:
+        is_last = is_complete() or deadline.passed()  # first, so that no error comes in between
+        cause = root_cause(poll(0.0 if is_last else pause))
+        if is_last or (cause is not None and not _is_echo(cause)):
+            return cause
+        pause = deadline.pause()
 
 
 def _is_echo(error: BaseException | Failure) -> bool:

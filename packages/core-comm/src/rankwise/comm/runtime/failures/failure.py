@@ -33,9 +33,7 @@ class Failure(Message, array_like=False, omit_defaults=True, tag="Failed"):
 
     kind: Literal["lost", "late", "mismatch", "refused", "broken"]
     message: str
-    ranks: tuple[int, ...] = msgspec.field(
-        default=(), name="missing_ranks"
-    )  # the lost or late ones
+    ranks: tuple[int, ...] = msgspec.field(default=(), name="missing_ranks")  # lost or late
     origin: str = ""
     trace: str = ""
     pickled: Pickle | None = None

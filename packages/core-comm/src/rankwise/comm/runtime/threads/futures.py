@@ -97,7 +97,7 @@ def _sleep(notifiers: list[Notifier], pause: float, is_ready: Callable[[], objec
 class SafeFuture(Future[T]):
     """A Future that is read and awaited without its lock, so Ctrl-C may come at any point.
 
-    Its timeouts leave out suspensions, and it raises its exception even if that is falsy.
+    Timeouts exclude time that the process was suspended. Even a falsy exception is raised.
     """
 
     def __init__(self) -> None:

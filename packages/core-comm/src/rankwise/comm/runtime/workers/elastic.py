@@ -31,8 +31,8 @@ class ElasticWorkerGroup:
     """Keeps a worker process in each slot of a request.
 
     Workers with a rank are members; the rest are spares, or are still starting. To form the group,
-    or to re-form it after `dismiss`, call `assign_ranks(await_workers())`. A subclass sets its own
-    start-up policy through `on_failed_start` and `on_waiting`.
+    or to re-form it after `replace_ranks`, call `assign_ranks(await_workers())`. A subclass sets
+    its own start-up policy through `on_failed_start` and `on_waiting`.
     """
 
     @platform.explaining_shortages()
@@ -44,7 +44,8 @@ class ElasticWorkerGroup:
         self.slots: list[WorkerHandle] = []
         self.members: dict[int, WorkerHandle] = {}  # by rank
         self.object_keys = itertools.count()
-        self._request, self._owner, self._has_formed = request, os.getpid(), False
+        self._request, self._owner = request, os.getpid()
+        self._is_placed = self._has_formed = False
         self._warm_ups: dict[WorkerHandle, Future[Any]] = {}
         # Shutdown runs on a thread, so that Ctrl-C can't leave it half done. The thread starts
         # now, because none can be started at exit.
@@ -65,11 +66,13 @@ class ElasticWorkerGroup:
 
     def on_waiting(self, running: int, seconds: float) -> None:
         """Called repeatedly while too few workers run. Raises to give up."""
-        if seconds >= _PLACEMENT_SECONDS and (shortage := self.launcher.shortage()):
-            raise RankwiseError(
-                f"there was no room for {_PLACEMENT_SECONDS:g} s: {shortage}; "
-                "add nodes or ask for less"
-            )
+        if seconds >= _PLACEMENT_SECONDS and not self._is_placed:
+            if shortage := self.launcher.shortage():
+                raise RankwiseError(
+                    f"there was no room for the workers within {_PLACEMENT_SECONDS:g} s: "
+                    f"{shortage}; add nodes or ask for less"
+                )
+            self._is_placed = True
         if seconds >= _START_SECONDS:
             late = [slot for slot, worker in enumerate(self.slots) if not worker.started.done()]
             raise RankwiseError(
@@ -89,7 +92,7 @@ class ElasticWorkerGroup:
             failed_starts += self._replace_failed_starts(failed_starts)
             starting = [w.started for w in self._non_members() if not w.started.done()]
             ready = self.spares()
-            # PACK puts the first slots side by side, so the last ones should be the spares.
+            # Ray's PACK strategy co-locates the first slots, so leave the last ones as spares.
             if request.gang and not self._has_formed:
                 ready = [w for w in ready if w in self.slots[: request.max_size]]
             if (running := len(self.members) + len(ready)) < request.min_size:
@@ -119,13 +122,13 @@ class ElasticWorkerGroup:
             for worker in self.spares()
         }
 
-    def dismiss(self, ranks: Collection[int]) -> None:
+    def replace_ranks(self, ranks: Collection[int]) -> None:
         """Kills these ranks' processes, and starts new ones in their slots."""
         for rank in ranks:
             self._replace(self.members.pop(rank))
 
     def kill(self, ranks: Collection[int]) -> None:
-        """As `dismiss`, without replacements. Ranks that have already gone are skipped."""
+        """As `replace_ranks`, without replacements. Ranks that have already gone are skipped."""
         for rank in ranks:
             if worker := self.members.pop(rank, None):
                 worker._end(at_once=True)

@@ -81,7 +81,7 @@ class HermesParser(ToolParser):
             ):
                 self._held = rest[len(self._CLOSE) :]
                 return call
-            # Only the end can tell bad JSON from JSON that has the closing tag in a string.
+            # Wait for the stream's end: a closing tag may be inside an unfinished JSON string.
             return self._release(held.index(self._OPEN) + len(self._OPEN)) if is_last else None
         if self._OPEN in held:
             return self._release(len(held.partition(self._OPEN)[0].rstrip()))

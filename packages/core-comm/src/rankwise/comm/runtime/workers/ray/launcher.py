@@ -154,6 +154,7 @@ class _RayConnection:
         if self._version is not None:
             check_version("a Ray worker", *self._await(self._version))
             self._version = None
+            self._await(self._location)  # raises if `prepare` failed
             self._check_connected()
         return snapshot(self._await(self._actor.answer.remote(request)))
 
