@@ -88,15 +88,19 @@ def test_an_interrupted_execute_runs_on_all_actors_or_on_none(pair, size, every_
         landed = interrupt_at(step, lambda: running.execute(given, given))
         given[-1] = 1  # which an input that is sent late must not show
         check(from_another_thread(start, running, step, size).get(30), step, size)
+        (interrupted if landed else finished).append(step)
         return landed
 
+    interrupted, finished = [], []
     with dag.compile(graph_of(pair)) as running:
         every_step(attempt)
+        # Over ZeroMQ only the last few bytecodes come after the send, and a stride can skip them.
+        all(map(attempt, range(interrupted[-1] + 1, finished[0])))
     first, second = (ask(actor, lambda box: box.log) for actor in pair)
     assert first == second
     assert len(set(first)) >= len(first) - 1  # 0 is also -0
     assert "torn" not in first
-    assert 1 < sum(number < 0 for number in first) < max(first)
+    assert len(finished) < sum(number < 0 for number in first) < max(first)
 
 
 @pytest.mark.parametrize("size", [1, LARGE])
