@@ -4,9 +4,7 @@ Each package's version is set from git when it is built. One that was built with
 `sys.path` without being installed, has no version, and isn't checked.
 """
 
-import functools
 import importlib.metadata
-import logging
 import socket
 import sys
 from collections.abc import Callable
@@ -40,11 +38,6 @@ def describe_mismatch(who: str, hostname: str, version: str | None) -> str | Non
         f"{who} on {hostname} has Rankwise {version}, but rankwise-comm on {HOSTNAME} is "
         f"{VERSION}; install every Rankwise package, on every machine, from the same commit"
     )
-
-
-@functools.lru_cache  # so that each is logged once
-def warn_of_mismatch(mismatch: str) -> None:
-    logging.getLogger("rankwise.comm").warning("Pushing weights between versions: %s", mismatch)
 
 
 def check_version(who: str, hostname: str, version: str | None) -> None:

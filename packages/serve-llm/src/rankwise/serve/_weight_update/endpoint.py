@@ -19,10 +19,9 @@ from rankwise.comm.runtime.resharding import (
     Reply,
     Routes,
     UpdateRequest,
-    push_mismatch,
+    note_version,
     trainer_name,
 )
-from rankwise.comm.runtime.version import warn_of_mismatch
 from rankwise.serve._errors import RequestError
 from rankwise.serve._event_loop import Timer, threadsafe_callback, until_disconnect
 from rankwise.serve._models.loaders.weights import Weights
@@ -63,10 +62,8 @@ class WeightUpdateEndpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = Request(scope, receive)
         host = http.client.host if http.client else "its host"
-        mismatch = push_mismatch("the trainer", host, http.headers.get(VERSION_HEADER))
+        mismatch = note_version("the trainer", host, http.headers.get(VERSION_HEADER))
         request = self._parse(await http.body(), mismatch)
-        if mismatch:
-            warn_of_mismatch(mismatch)
         group, replies = self._join(request)
         try:
             response = StreamingResponse(_json_lines(replies), 200, HEADERS, "application/x-ndjson")

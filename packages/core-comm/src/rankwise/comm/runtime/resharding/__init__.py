@@ -11,7 +11,7 @@ from .protocol import (
     Routes,
     ShardMetadata,
     UpdateRequest,
-    push_mismatch,
+    note_version,
     trainer_name,
 )
 from .push import push_weights

@@ -13,9 +13,8 @@ from rankwise.comm._errors import CollectiveTimeoutError, PeerLostError, Rankwis
 from rankwise.comm.runtime.failures import Failure
 from rankwise.comm.runtime.platform import now, raise_if_shortage
 from rankwise.comm.runtime.resharding import protocol
-from rankwise.comm.runtime.resharding.protocol import PATH, Done, Reply, Routes, UpdateRequest
+from rankwise.comm.runtime.resharding.protocol import Done, Reply, Routes, UpdateRequest
 from rankwise.comm.runtime.threads import start_call, wait_for_futures
-from rankwise.comm.runtime.version import warn_of_mismatch
 
 T = TypeVar("T")
 
@@ -42,7 +41,7 @@ class PushClient:
         if not (isinstance(key, str) and key and key.isprintable()):
             raise ValueError("key must be the text that the server got as --weights-key")
         self.host, self._server = parts.hostname, f"the server at {url}"
-        self._path = parts.path.rstrip("/").removesuffix("/v1") + PATH
+        self._path = parts.path.rstrip("/").removesuffix("/v1") + protocol.PATH
         self._authorization = f"Bearer {key}".encode()
         self._seconds = timeout + _GRACE_SECONDS
         self._ends_at = now() + self._seconds
@@ -72,8 +71,7 @@ class PushClient:
                 remedy = _REMEDIES.get(status) or body.decode(errors="replace")
                 raise SetupError(f"{self._server} answered {status}; {remedy}")
         version = self._response.getheader(protocol.VERSION_HEADER)
-        if mismatch := protocol.push_mismatch("the server", self.host, version):
-            warn_of_mismatch(mismatch)
+        protocol.note_version("the server", self.host, version)
 
     def reply(self) -> Routes | Done:
         with self._explaining():

@@ -7,6 +7,8 @@ A trainer and a server are upgraded separately, so this JSON never changes. Each
 version in a header, which older ones ignore.
 """
 
+import functools
+import logging
 from typing import Annotated, Literal
 from urllib.parse import quote
 
@@ -72,7 +74,10 @@ def trainer_name(rank: int) -> str:
     return f"training rank {rank}"
 
 
-def push_mismatch(who: str, hostname: str, header: str | None) -> str | None:
-    """A warning's text, if the other end's version header differs from ours."""
+@functools.lru_cache  # so that each is logged once
+def note_version(who: str, hostname: str, header: str | None) -> str | None:
+    """If the other end's version header differs from ours, logs a warning, and returns it."""
     version = quote(header or FIRST_RELEASE, safe="+!")[:100]  # it goes into a log
-    return describe_mismatch(who, hostname, None if version == "unknown" else version)
+    if mismatch := describe_mismatch(who, hostname, None if version == "unknown" else version):
+        logging.getLogger("rankwise.comm").warning("Pushing weights between versions: %s", mismatch)
+    return mismatch
