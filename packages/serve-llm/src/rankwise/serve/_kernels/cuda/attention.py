@@ -33,7 +33,7 @@ if triton.knobs.runtime.interpret:
 
 
 class _Shape(NamedTuple):
-    lanes: int  # pairs of a token and a query head
+    pairs: int  # pairs of a token and a query head
     keys: int
     padded: int  # the head size
 
@@ -43,15 +43,15 @@ def _shape(cache: KvCache, is_decode: bool) -> _Shape:
     heads = cache.attention.heads
     padded = max(_LEAST_SIDE, triton.next_power_of_2(heads.size))
     if cache.keys.dtype == torch.float32:  # no tensor cores
-        lanes, keys = 32, 32 if padded <= 64 else 16
+        pairs, keys = 32, 32 if padded <= 64 else 16
     else:
-        lanes, keys = (128, 64) if padded <= 128 else (64, 32)
-    lanes = max(_LEAST_SIDE if is_decode else lanes, triton.next_power_of_2(heads.group))
-    return _Shape(lanes, keys, padded)
+        pairs, keys = (128, 64) if padded <= 128 else (64, 32)
+    pairs = max(_LEAST_SIDE if is_decode else pairs, triton.next_power_of_2(heads.group))
+    return _Shape(pairs, keys, padded)
 
 
 def tile_tokens(cache: KvCache) -> int:
-    return _shape(cache, is_decode=False).lanes // cache.attention.heads.group
+    return _shape(cache, is_decode=False).pairs // cache.attention.heads.group
 
 
 def attend(queries: Tensor, cache: KvCache, batch: DeviceBatch, processors: int) -> Tensor:
@@ -105,12 +105,12 @@ def _launch(
         SIZE=heads.size,
         GROUP=heads.group,
         SKIPPED=heads.skipped,
-        LANES=shape.lanes,
+        PAIRS=shape.pairs,
         KEYS=shape.keys,
         PADDED=shape.padded,
         BLOCK=BLOCK_TOKENS,
         FIELDS=TILE_FIELDS,
-        num_warps=8 if shape.lanes * shape.padded >= 128 * 64 else 4,
+        num_warps=8 if shape.pairs * shape.padded >= 128 * 64 else 4,
         num_stages=3,
     )
 
@@ -131,7 +131,7 @@ def _attend(
     SIZE: tl.constexpr,
     GROUP: tl.constexpr,
     SKIPPED: tl.constexpr,
-    LANES: tl.constexpr,
+    PAIRS: tl.constexpr,
     KEYS: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -145,9 +145,9 @@ def _attend(
     start = tl.load(tiles + tile * FIELDS + 2)
     own_blocks = blocks + tl.load(tiles + tile * FIELDS + 3)
 
-    lane = tl.arange(0, LANES)
-    token = lane // GROUP
-    head = kv * GROUP + lane % GROUP - SKIPPED
+    pair = tl.arange(0, PAIRS)
+    token = pair // GROUP
+    head = kv * GROUP + pair % GROUP - SKIPPED
     is_used = (token < count) & (head >= 0) & (head < QUERIES)
     column = tl.arange(0, PADDED)[None, :]
     inside = is_used[:, None] & (column < SIZE)
@@ -162,10 +162,10 @@ def _attend(
         begin += tl.program_id(2) * share
         end = tl.minimum(end, begin + share)
 
-    # Finite, so that a lane which has seen no key yet doesn't subtract infinity from itself.
-    peak = tl.full([LANES], -1e30, tl.float32)
-    total = tl.zeros([LANES], tl.float32)
-    mix = tl.zeros([LANES, PADDED], tl.float32)
+    # Finite, so that a pair which has seen no key yet doesn't subtract infinity from itself.
+    peak = tl.full([PAIRS], -1e30, tl.float32)
+    total = tl.zeros([PAIRS], tl.float32)
+    mix = tl.zeros([PAIRS, PADDED], tl.float32)
     for first in range(begin, end, KEYS):
         position = first + tl.arange(0, KEYS)
         is_cached = position < end
