@@ -30,7 +30,7 @@ def post(length, path=b"/echo"):
 def make_app(waiting):
     app = FastAPI()
     app.add_middleware(
-        middleware.AuthAndLimits, api_key=None, weights_key=None, max_requests=MOST - 2
+        middleware.AuthAndLimits, api_keys=(), weights_key=None, max_requests=MOST - 2
     )
     handle_errors(app)
     app.get("/health")(lambda: Response())

@@ -16,7 +16,7 @@ from rankwise.serve._api import middleware
 def port(monkeypatch):
     monkeypatch.setattr(middleware, "BODY_SILENCE_SECONDS", 1.0)
     app = FastAPI()
-    app.add_middleware(middleware.AuthAndLimits, api_key=None, weights_key=None)
+    app.add_middleware(middleware.AuthAndLimits, api_keys=(), weights_key=None)
 
     @app.post("/")
     async def answer_slowly(body: dict, request: Request):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise.serve._api.openai.tool_parsers import HermesParser, JsonParser, ParsedToolCall
+from rankwise.serve._api.tool_parsers import HermesParser, JsonParser, ParsedToolCall
 from rankwise.serve._frontend.detokenizer import Detokenizer, StopFilter
 
 

@@ -21,7 +21,10 @@ def _run() -> None:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback(help="Run a PyTorch model across many processes and machines.")(lambda: None)
     for command in sorted(entry_points(group="rankwise.commands"), key=lambda point: point.name):
-        app.command(command.name)(command.load())
+        if isinstance(loaded := command.load(), typer.Typer):
+            app.add_typer(loaded, name=command.name)
+        else:
+            app.command(command.name)(loaded)
     try:
         app()
     except RankwiseError as error:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from rankwise.comm import SetupError
+from rankwise.serve._reasoning import REASONING_PARSERS
 from rankwise.serve._step import BLOCK_TOKENS
 
 DTYPES = ("float16", "bfloat16", "float32")
@@ -14,6 +15,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "dtype": ("auto", *DTYPES),
     "distributed_executor_backend": (None, "mp", "ray"),
     "load_format": ("auto", "safetensors", "dummy"),
+    "reasoning_parser": (None, *REASONING_PARSERS),
     "block_size": (BLOCK_TOKENS,),
 }
 _COUNTS = {
@@ -50,6 +52,7 @@ class EngineOptions:
     chat_template: str | None = None
     generation_config: str = "auto"
     trust_remote_code: bool = False
+    reasoning_parser: str | None = None
 
     def __post_init__(self) -> None:
         dtype = str(self.dtype).removeprefix("torch.")

@@ -1,8 +1,11 @@
 """Writing the log without depending on it: its pipe may break, and its disk may fill."""
 
 import contextlib
+import logging
 import sys
 from typing import Any, TextIO, cast
+
+logger = logging.getLogger("rankwise.serve")
 
 
 class _BestEffort:
@@ -39,3 +42,12 @@ def log(line: str) -> None:
 def make_streams_best_effort() -> None:
     """Only for a process that we own. It also protects libraries' output, and the exit status."""
     sys.stdout, sys.stderr = best_effort(sys.stdout), best_effort(sys.stderr)
+
+
+def configure_logging(level: str) -> None:
+    """For the server's processes: each line gets its time and level. `level` is logging's."""
+    handler = logging.StreamHandler(best_effort(sys.stderr))
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    ours = logging.getLogger("rankwise")
+    ours.handlers, ours.propagate = [handler], False
+    ours.setLevel(level)

@@ -3,14 +3,12 @@
 import functools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from importlib.metadata import version
 
 import prometheus_client
 from fastapi import FastAPI, Response
 from starlette.routing import Route
 
-from rankwise.comm import SetupError
 from rankwise.comm.runtime.resharding import PATH as PUSH_PATH
 from rankwise.serve._api.errors import UnknownModel, error_response, handle_errors, json_response
 from rankwise.serve._api.grammar_checker import GrammarChecker
@@ -22,8 +20,9 @@ from rankwise.serve._api.openai.chat import ChatFormatter
 from rankwise.serve._api.openai.completions import CompletionFormatter
 from rankwise.serve._api.openai.inputs import chat_prompt
 from rankwise.serve._api.openai.response import OpenAIResponse, ServerState
-from rankwise.serve._api.openai.tool_parsers import PARSERS
+from rankwise.serve._api.options import ApiOptions
 from rankwise.serve._api.thread_pools import ThreadPools
+from rankwise.serve._api.tool_parsers import PARSERS
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._weight_update.endpoint import WeightUpdateEndpoint
@@ -31,34 +30,12 @@ from rankwise.serve._weight_update.endpoint import WeightUpdateEndpoint
 MAX_DETOKENIZED = 2**18  # or the context, if that is longer; decoding holds the GIL
 
 
-@dataclass(frozen=True, kw_only=True)
-class ApiOptions:
-    root: str  # the model's folder or hub name
-    names: list[str]  # what clients call the model
-    api_key: str | None
-    weights_key: str | None
-    tool_call_parser: str | None
-    max_queued_seqs: int
-
-    def __post_init__(self) -> None:
-        for flag, key in (("--api-key", self.api_key), ("--weights-key", self.weights_key)):
-            if key is not None and not (key and key.isprintable() and key == key.strip()):
-                raise SetupError(
-                    f"{flag} is empty, or has a control character or a space at one end; give "
-                    "another key, or leave the flag out"
-                )
-        if self.tool_call_parser not in (None, *PARSERS):
-            raise SetupError(
-                f"--tool-call-parser must be {' or '.join(PARSERS)}, not {self.tool_call_parser}"
-            )
-
-    def name_in(self, request: schema.ModelRequest) -> str:
-        if request.model not in (None, *self.names):
-            raise UnknownModel(
-                f"the model {request.model!r:.200} is not served here; {self.names[0]!r} is",
-                "model",
-            )
-        return request.model or self.names[0]
+def _name_in(request: schema.ModelRequest, options: ApiOptions) -> str:
+    if request.model not in (None, *options.names):
+        raise UnknownModel(
+            f"the model {request.model!r:.200} is not served here; {options.names[0]!r} is", "model"
+        )
+    return request.model or options.names[0]
 
 
 def make_app(service: Service, options: ApiOptions, max_requests: int) -> FastAPI:
@@ -71,7 +48,7 @@ def make_app(service: Service, options: ApiOptions, max_requests: int) -> FastAP
     )
     app.add_middleware(
         AuthAndLimits,
-        api_key=options.api_key,
+        api_keys=options.api_keys,
         weights_key=options.weights_key,
         max_requests=max_requests,
     )
@@ -89,14 +66,14 @@ def make_app(service: Service, options: ApiOptions, max_requests: int) -> FastAP
 
     @_post(app, "/v1/completions")
     def completions(request: schema.CompletionRequest) -> Response:
-        name, prompts = options.name_in(request), len(request.prompts())
+        name, prompts = _name_in(request, options), len(request.prompts())
         return OpenAIResponse(
             state, name, request, prompts, lambda: CompletionFormatter(service, request)
         )
 
     @_post(app, "/v1/chat/completions")
     def chat(request: schema.ChatRequest) -> Response:
-        name = options.name_in(request)
+        name = _name_in(request, options)
         return OpenAIResponse(
             state, name, request, 1, lambda: ChatFormatter(service, request, parser)
         )
@@ -148,7 +125,7 @@ def _add_status_routes(
 def _add_token_routes(app: FastAPI, service: Service, options: ApiOptions) -> None:
     @_post(app, "/tokenize")
     def tokenize(request: schema.TokenizeRequest) -> Response:
-        options.name_in(request)
+        _name_in(request, options)
         special = request.add_special_tokens
         if request.messages is not None and request.prompt is None:
             tokens = chat_prompt(service, request.messages, request, bool(special), must_fit=False)
@@ -165,7 +142,7 @@ def _add_token_routes(app: FastAPI, service: Service, options: ApiOptions) -> No
 
     @_post(app, "/detokenize")
     def detokenize(request: schema.DetokenizeRequest) -> Response:
-        options.name_in(request)
+        _name_in(request, options)
         if len(request.tokens) > (most := max(MAX_DETOKENIZED, service.max_length)):
             raise RequestError(f"tokens must be at most {most}; decode them in parts", "tokens")
         service.inputs.check_tokens(request.tokens, "tokens")

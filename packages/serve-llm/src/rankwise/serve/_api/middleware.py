@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -40,12 +41,12 @@ class AuthAndLimits:
     def __init__(
         self,
         app: ASGIApp,
-        api_key: str | None,
+        api_keys: Sequence[str],
         weights_key: str | None,
         max_requests: float = math.inf,
     ) -> None:
         """`max_requests` limits requests with a body, to leave connections for the others."""
-        self._app, self._api_key, self._weights_key = app, api_key, weights_key
+        self._app, self._api_keys, self._weights_key = app, api_keys, weights_key
         self._max_requests = max_requests
         self._requests = self._large_bytes = 0
 
@@ -57,10 +58,10 @@ class AuthAndLimits:
             return await (receive() if body.is_whole else self._receive_more(body, receive))
 
         answer = self._app
-        kind, key = "API", self._api_key
+        kind, keys = "API", self._api_keys
         if scope["path"] == PUSH_PATH and self._weights_key is not None:
-            kind, key = "weights", self._weights_key
-        if scope["path"] != "/health" and not _is_authorised(headers, key):
+            kind, keys = "weights", [self._weights_key]
+        if scope["path"] != "/health" and not _is_authorised(headers, keys):
             answer = error_response(
                 401, f"give the server's {kind} key, as `Authorization: Bearer KEY`"
             )
@@ -96,8 +97,9 @@ class AuthAndLimits:
         return message
 
 
-def _is_authorised(headers: Headers, key: str | None) -> bool:
+def _is_authorised(headers: Headers, keys: Sequence[str]) -> bool:
     scheme, _, given = headers.get("authorization", "").partition(" ")
-    return key is None or (
-        scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode())
+    return not keys or (
+        scheme.lower() == "bearer"
+        and any(secrets.compare_digest(given.encode("latin-1"), key.encode()) for key in keys)
     )

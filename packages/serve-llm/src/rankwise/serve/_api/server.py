@@ -7,8 +7,9 @@ import socket
 import uvicorn
 
 from rankwise.comm import ClosedError, SetupError
-from rankwise.serve._api.app import ApiOptions, make_app
+from rankwise.serve._api.app import make_app
 from rankwise.serve._api.connections import Connections, connection_limit
+from rankwise.serve._api.options import ApiOptions, ListenerOptions
 from rankwise.serve._event_loop import Timer
 from rankwise.serve._frontend.engine_client import EngineClient
 from rankwise.serve._frontend.service import Service
@@ -18,7 +19,7 @@ _TICKS_A_SECOND = 10  # uvicorn's
 _CONNECTIONS_BEYOND_THE_QUEUE = 4096
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, options: ListenerOptions) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=2048)
@@ -52,7 +53,13 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(service: Service, listener: socket.socket, options: ApiOptions, drain: int) -> None:
+def serve(
+    service: Service,
+    listener: socket.socket,
+    options: ApiOptions,
+    reach: ListenerOptions,
+    drain: int,
+) -> None:
     """After SIGTERM or Ctrl-C, open requests may go on for `drain` seconds."""
     most = connection_limit(options.max_queued_seqs + _CONNECTIONS_BEYOND_THE_QUEUE)
     connections = Connections(most)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from rankwise.comm import SetupError
+from rankwise.serve._api.options import ApiOptions, ListenerOptions
 from rankwise.serve._cli.flags import with_engine_flags
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._frontend.input_processor import TokenizedRequest
@@ -98,22 +99,22 @@ def serve(
     ] = False,
 ) -> None:
     """Serve MODEL through an OpenAI-compatible API."""
-    from rankwise.serve._api import app, server  # FastAPI is slow to import, and only this needs it
+    from rankwise.serve._api import server  # FastAPI is slow to import, and only this needs it
 
     make_streams_best_effort()
     if enable_auto_tool_choice != (tool_call_parser is not None):
         raise SetupError("--enable-auto-tool-choice and --tool-call-parser go together; give both")
-    options = app.ApiOptions(
+    options = ApiOptions(
         root=model,
         names=served_model_name or [model],
-        api_key=api_key,
+        api_keys=[] if api_key is None else [api_key],
         weights_key=weights_key,
         tool_call_parser=tool_call_parser,
         max_queued_seqs=max_queued_seqs,
     )
     # The port comes first, so that a busy one is reported before the model loads.
     with (
-        server.listen(host, port) as listener,
+        server.listen(host, port, ListenerOptions()) as listener,
         _running(Service(model, engine, not disable_frontend_multiprocessing), 0) as service,
     ):
-        server.serve(service, listener, options, shutdown_timeout)
+        server.serve(service, listener, options, ListenerOptions(), shutdown_timeout)

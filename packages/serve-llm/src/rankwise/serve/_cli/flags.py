@@ -37,6 +37,7 @@ _ENGINE_HELP = {
     "chat_template": "A Jinja file or text, in place of the model's own template.",
     "generation_config": "Sampling defaults: auto (the model's), vllm (none), or a folder's.",
     "trust_remote_code": "Let the model's folder run its own config and tokenizer code.",
+    "reasoning_parser": "For models that think between <think> tags, such as qwen3.",
 }
 _FLAG_NAMES = {
     "tensor_parallel_size": ("--tensor-parallel-size", "-tp"),

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from rankwise.serve._api.openai.formatter import LOWEST_LOGPROB, ResponseFormatter, join_logprobs
 from rankwise.serve._api.openai.inputs import chat_prompt, sampling_params, structured_output
 from rankwise.serve._api.openai.schema import ChatRequest, Json
-from rankwise.serve._api.openai.tool_parsers import ParsedToolCall, ToolParser
 from rankwise.serve._api.openai.tools import ToolUse, tool_use
+from rankwise.serve._api.tool_parsers import ParsedToolCall, ToolParser
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.input_processor import TokenizedRequest
 from rankwise.serve._frontend.output_processor import Delta

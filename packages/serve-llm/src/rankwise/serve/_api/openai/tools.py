@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rankwise.serve._api.openai.schema import ChatRequest, Function, Json, NamedTool
-from rankwise.serve._api.openai.tool_parsers import JsonParser, ToolParser
+from rankwise.serve._api.tool_parsers import JsonParser, ToolParser
 from rankwise.serve._errors import RequestError
 from rankwise.serve._params import StructuredOutputsParams
 

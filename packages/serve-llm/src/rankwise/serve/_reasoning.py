@@ -1,0 +1,3 @@
+"""How reasoning models mark their thinking."""
+
+REASONING_PARSERS = ("deepseek_r1", "qwen3")
