@@ -40,7 +40,7 @@ def test_models_version_and_health(server):
 
 def test_only_health_answers_without_the_key_and_only_loopback_listens(server):
     paths = [*server.get("/openapi.json").json()["paths"], "/openapi.json", "/health/", "/nowhere"]
-    assert len(paths) == 11
+    assert len(paths) == 15
     for path in paths:
         for headers in ({}, {"Authorization": "Bearer wrong"}):
             status = requests.get(server.url + path, headers=headers, timeout=10).status_code
@@ -210,3 +210,72 @@ def test_requests_that_arrive_together_get_what_they_get_alone(server):
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(ask, range(8))) == list(map(ask, range(8)))
+
+
+def test_prompt_logprobs_and_token_ids_on_both_routes(server, tokenizer):
+    extra = {"prompt_logprobs": 2, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    options = {"max_tokens": 3, "temperature": 0, "extra_body": extra}
+    chat, (completion,) = (
+        server.chat(QUESTION, logprobs=True, **options),
+        server.complete(PROMPT, logprobs=0, **options).choices,
+    )
+    assert completion.prompt_token_ids == tokenizer.encode(PROMPT)
+    for answer, choice in [(chat, chat.choices[0]), (completion, completion)]:
+        tokens, (none, *rows) = answer.prompt_token_ids, answer.prompt_logprobs
+        table = reference_logits(SMOL, tokens).log_softmax(1)
+        assert (none, choice.token_ids) == (None, reference_continuation(SMOL, tokens, 3))
+        for row, token, expected in zip(rows, tokens[1:], table[:-1], strict=True):
+            assert set(map(int, row)) == {token, *expected.topk(2).indices.tolist()}
+            assert row[str(token)]["logprob"] == pytest.approx(expected[token].item(), abs=1e-3)
+    assert completion.logprobs.tokens == [f"token_id:{x}" for x in completion.token_ids]
+    assert chat.choices[0].logprobs.content[0].token == f"token_id:{chat.choices[0].token_ids[0]}"
+    first, *_ = chunks = list(server.chat(QUESTION, stream=True, **options))
+    assert (first.prompt_token_ids, first.prompt_logprobs) == (
+        chat.prompt_token_ids,
+        chat.prompt_logprobs,
+    )
+    streamed = [x for chunk in chunks for x in chunk.choices[0].to_dict().get("token_ids", ())]
+    assert streamed == chat.choices[0].token_ids
+
+
+def test_usage_can_come_with_every_chunk(server):
+    asked = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = server.complete(PROMPT, max_tokens=3, temperature=0, stream=True, stream_options=asked)
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [1, 2, 3, 3]
+
+
+def test_cached_tokens_are_counted_within_one_salt(server):
+    def cached(salt):
+        answer = server.complete(
+            list(range(200, 270)), n=2, max_tokens=1, extra_body={"cache_salt": salt}
+        )
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    assert list(map(cached, ["a", "b", None, "a", None])) == [0, 0, 0, 64, 64]
+
+
+def test_vllms_ways_to_shape_a_prompt_and_an_answer(server, tokenizer):
+    def choice(prompt=PROMPT, **fields):
+        return server.complete(prompt, temperature=0, max_tokens=6, extra_body=fields).choices[0]
+
+    kept = choice(stop=".", include_stop_str_in_output=True)
+    assert (kept.text, kept.stop_reason) == (" Paris.", ".")
+    assert "Paris" not in choice(bad_words=["Paris"]).text
+    assert choice(guided_choice=["Rome", "Oslo"]).text in ("Rome", "Oslo")
+    assert choice(guided_json={"const": 7}, guided_decoding_backend="outlines").text == "7"
+    count, junk = len(tokenizer.encode(PROMPT)), "word\n" * 100_000
+    cut = choice(junk + PROMPT, truncate_prompt_tokens=count, echo=True)
+    assert cut.text == PROMPT + choice().text
+    assert (
+        choice(f"{PROMPT} {junk}", truncate_prompt_tokens=count, truncation_side="right").text
+        == choice().text
+    )
+
+
+def test_the_same_question_gets_the_same_answer_on_every_route(server):
+    options = {"seed": 3, "temperature": 0.9}
+    expected = server.chat(QUESTION, max_tokens=12, **options).choices[0].message.content
+    response = server.post("/v1/responses", {"input": QUESTION, "max_output_tokens": 12, **options})
+    message = server.post("/v1/messages", {"messages": QUESTION, "max_tokens": 12, **options})
+    assert response.json()["output"][0]["content"][0]["text"] == expected
+    assert message.json()["content"] == [{"type": "text", "text": expected}]

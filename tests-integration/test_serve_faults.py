@@ -56,6 +56,7 @@ def test_requests_survive_lost_workers_until_too_many_are_lost(model, flags):
     with serving(model, "-tp", 2, "-pp", 2, *limits, *flags) as server:
         lose_worker(server, signal.SIGKILL, "killed by signal 9|died", seconds=5)
         lose_worker(server, signal.SIGSTOP, "did not answer for 6 s", seconds=6 + 3)
+        assert server.metric("worker_restarts_total") == 2
         chunks, processes = stream(server, 90_000), server.processes()
         next(chunks)
         server.workers()[2].kill()

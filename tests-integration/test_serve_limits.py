@@ -16,6 +16,7 @@ from testkit.servers import serving
 
 CONTEXT = 32768
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 ENDLESS = {"prompt": "a", "max_tokens": CONTEXT - 1, "ignore_eos": True}
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -85,7 +86,38 @@ BAD = [
     (COMPLETIONS, {"n": 0}, "n"),
     (COMPLETIONS, {"best_of": 3}, "best_of"),
     (COMPLETIONS, {"use_beam_search": True}, "use_beam_search"),
-    (COMPLETIONS, {"stream_options": {"include_usage": True}}, "stream_options"),
+    (COMPLETIONS, {"suffix": "z"}, "suffix"),
+    (COMPLETIONS, {"cache_salt": ""}, "cache_salt"),
+    (COMPLETIONS, {"allowed_token_ids": []}, "allowed_token_ids"),
+    (COMPLETIONS, {"allowed_token_ids": [301]}, "allowed_token_ids"),
+    (COMPLETIONS, {"allowed_token_ids": [97], "bad_words": ["a"]}, "allowed_token_ids"),
+    (COMPLETIONS, {"allowed_token_ids": [97], "guided_regex": "b"}, "allowed_token_ids"),
+    (COMPLETIONS, {"bad_words": [""]}, "bad_words"),
+    (COMPLETIONS, {"bad_words": ["a"] * 100_000}, "bad_words"),
+    (COMPLETIONS, {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+    (COMPLETIONS, {"prompt_logprobs": 21}, "prompt_logprobs"),
+    (COMPLETIONS, {"thinking_token_budget": 5}, "thinking_token_budget"),
+    (COMPLETIONS, {"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex"),
+    (COMPLETIONS, {"guided_grammar": "root ::= nowhere"}, "guided_grammar"),
+    (COMPLETIONS, {"guided_grammar": "start: ("}, "guided_grammar"),
+    (COMPLETIONS, {"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs"),
+    (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
+    (CHAT, {"web_search_options": {}}, "web_search_options"),
+    (CHAT, {"functions": [{"name": "f"}]}, "functions"),
+    (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
+    (CHAT, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools"),
+    (CHAT, {"response_format": {"type": "structural_tag"}}, "response_format"),
+    (RESPONSES, {"input": []}, "input"),
+    (RESPONSES, {"input": "a" * CONTEXT}, "input"),
+    (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input"),
+    (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input"),
+    (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+    (RESPONSES, {"background": True}, "background"),
+    (RESPONSES, {"max_output_tokens": 0}, "max_output_tokens"),
+    (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools"),
+    (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include"),
+    (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": nested(100)}}}, "text"),
+    (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text"),
     (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens"),
     (CHAT, {"max_completion_tokens": CONTEXT}, "max_completion_tokens"),
     (CHAT, {"max_completion_tokens": 2, "max_tokens": 3}, "max_completion_tokens"),
@@ -109,23 +141,29 @@ BAD = [
     (COMPLETIONS, {"logit_bias": dict.fromkeys(range(100_000), "bad")}, "logit_bias"),
     (COMPLETIONS, {"stop": ["a"] * 100_000}, "stop"),
     (CHAT, {"structured_outputs": {"json": str([[]] * 1_000_000)}}, "structured_outputs"),
-    (COMPLETIONS, dict.fromkeys(map(str, range(100_000)), 1), "0"),
     (COMPLETIONS, {"prompt": [1] * 30_000, "n": 8, "echo": True, "logprobs": 20}, "echo"),
 ]
 
 
 def test_a_bad_request_gets_400_with_its_field_and_others_go_on(server):
     good = {"prompt": "a", "max_tokens": 600, "ignore_eos": True, "seed": 1}
+    bases = {COMPLETIONS: {"prompt": "a"}, CHAT: {"messages": HELLO}, RESPONSES: {"input": "a"}}
     alone = server.post(COMPLETIONS, good).json()["choices"]
     with open_request(server, good) as beside:
         for path, fields, field in BAD:
-            base = {COMPLETIONS: {"prompt": "a"}, CHAT: {"messages": HELLO}}.get(path, {})
-            answer = server.post(path, data=json.dumps(base | fields))
+            answer = server.post(path, data=json.dumps(bases.get(path, {}) | fields))
             error = answer.json().get("error", {})
             assert (answer.status_code, error.get("param")) == (400, field), answer.text
             assert field in error["message"]
             assert error["type"] == "invalid_request_error"
         assert json.load(beside.getresponse())["choices"] == alone
+
+
+def test_made_up_fields_cannot_fill_the_log(server):
+    for first in range(0, 100_000, 2_500):
+        names = map(str, range(first, first + 2_500))
+        assert server.post("/tokenize", {"prompt": "a", **dict.fromkeys(names, 1)}).ok
+    assert 200 < server.log.count("unknown field") <= 256
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b"[" * 100_000])
@@ -193,7 +231,22 @@ def test_no_odd_value_anywhere_is_a_server_error(server):
     forms = [{"regex": "a"}, {"choice": ["a"]}, {"json": {"type": "number", "minimum": 1}}]
     bodies = [(COMPLETIONS, completion), (CHAT, chat)]
     bodies += [(COMPLETIONS, {"prompt": "a", "structured_outputs": form}) for form in forms]
+    newer = {"cache_salt": "a", "bad_words": ["a"], "allowed_token_ids": [1], "request_id": "a"}
+    newer |= {"truncate_prompt_tokens": 1, "prompt_logprobs": 1, "best_of": 1, "made_up": 1}
+    bodies += [(COMPLETIONS, {"prompt": "a", **newer})]
+    bodies += [(COMPLETIONS, {"prompt": "a", "guided_grammar": 'root ::= "a"'})]
+    use = {"type": "tool_use", "id": "a", "name": "f", "input": {"a": 1}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": parts}
+    for role, block in [("assistant", use), ("user", result)]:
+        message = {"messages": [{"role": role, "content": [block]}], "system": parts}
+        message |= {"tools": [{"name": "f", "input_schema": function["parameters"]}]}
+        message |= {"tool_choice": {"type": "any"}, "thinking": {"type": "disabled"}}
+        bodies += [(MESSAGES, message | {"stop_sequences": ["a"]})]
     bodies = [(path, body | {"max_tokens": 2}) for path, body in bodies]
+    for item in [{"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}, *HELLO]:
+        response = {"input": [item], "tools": [{"type": "function", **function}]}
+        response |= {"tool_choice": "required", "metadata": {"a": "b"}, "instructions": "a"}
+        bodies += [(RESPONSES, response | {"max_output_tokens": 2, "reasoning": {"effort": "a"}})]
     bodies += [("/tokenize", {"prompt": "a"}), ("/detokenize", {"tokens": [1]})]
     for path, plain in bodies:
         assert server.post(path, plain).ok

@@ -115,9 +115,10 @@ def test_a_long_conversation_is_still_taken(server):
 def test_what_an_answer_keeps_in_memory_is_bounded():
     lowered = python("""
         import runpy, sys
-        from rankwise.serve._api.openai import response
+        from rankwise.serve._api import response
+        from rankwise.serve._api.openai import choices
 
-        response.MAX_UNREAD = response.MAX_LOGPROB_BYTES = 100_000
+        response.MAX_UNREAD = choices.MAX_LOGPROB_BYTES = 100_000
         del sys.argv[0]
         runpy.run_path(sys.argv[0], run_name="__main__")
     """)

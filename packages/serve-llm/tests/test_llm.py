@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rankwise.comm import PeerLostError, RankwiseError
-from rankwise.serve import LLM, SamplingParams, StructuredOutputsParams
+from rankwise.serve import LLM, RequestError, SamplingParams, StructuredOutputsParams, TokensPrompt
 from testkit.models import (
     END,
     random_tokens,
@@ -110,6 +110,77 @@ def test_ways_to_end(llm, expected):
     assert ending(logit_bias={7: 100}, max_tokens=None) == ([7] * (512 - 70), "length")
 
 
+def test_max_tokens_past_the_context_runs_to_the_limit(llm):
+    output = run(llm, [1] * 500, max_tokens=10_000, ignore_eos=True).outputs[0]
+    assert (len(output.token_ids), output.finish_reason) == (12, "length")
+
+
+def test_a_result_says_which_request_it_is_and_what_stopped_it(llm):
+    say_a = {"logit_bias": {97: 100}}
+    asked = [{"stop": ["b", "aa"]}, {"stop_token_ids": [97]}, {"max_tokens": 1}]
+    asked += [{**each, "include_stop_str_in_output": True} for each in asked[:2]]
+    params = [SamplingParams(**say_a, **each) for each in asked]
+    params += [SamplingParams(logit_bias={END: 100})]
+    results = llm.generate([TokensPrompt(prompt_token_ids=[1])] * 6, params)
+    assert [(r.outputs[0].text, r.outputs[0].stop_reason) for r in results] == [
+        *(("", "aa"), ("", 97), ("a", None), ("aa", "aa"), ("a", 97), ("", None))
+    ]
+    assert all(result.finished and result.outputs[0].finished() for result in results)
+    first = int(run(llm).request_id) - 6
+    assert [result.request_id for result in results] == [str(first + i) for i in range(6)]
+
+
+def test_bad_words_and_allowed_tokens_match_transformers(llm, folder):
+    letters, options = list(b"abcdef"), {"max_tokens": 40, "ignore_eos": True}
+    others = {"suppress_tokens": [token for token in range(301) if token not in letters]}
+    free = run(llm, allowed_token_ids=letters, **options).outputs[0]
+    assert free.token_ids == reference_continuation(folder, PROMPT, 40, **others)
+    words = [free.text[2:4], free.text[20:23], "f"]
+    held = run(llm, allowed_token_ids=letters, bad_words=words, **options).outputs[0]
+    ids = [list(word.encode()) for word in words]
+    assert held.token_ids == reference_continuation(folder, PROMPT, 40, bad_words_ids=ids, **others)
+    assert not any(word in held.text for word in words)
+
+
+def test_a_salt_separates_the_prefix_cache_and_changes_no_token(llm):
+    prompt, params = random_tokens(70, seed=9), SamplingParams(top_k=1, logit_bias={POISON: -100})
+    results = [
+        llm.generate({"prompt_token_ids": prompt, "cache_salt": salt}, params)[0]
+        for salt in (None, "a", "b", "a", None)
+    ]
+    assert [result.num_cached_tokens for result in results] == [0, 0, 0, 64, 64]
+    assert len({tuple(result.outputs[0].token_ids) for result in results}) == 1
+
+
+def test_chat_gives_its_prompt_as_the_tokenizer_renders_it(llm):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]
+    template = (
+        "{% for m in messages %}{{ m.content }}.{% endfor %}{{ '>' * add_generation_prompt }}"
+    )
+    for options, prompt in [
+        ({}, "Hi.Well.>"),
+        ({"add_generation_prompt": False}, "Hi.Well."),
+        ({"add_generation_prompt": False, "continue_final_message": True}, "Hi.Well"),
+        ({"continue_final_message": True}, "Hi.Well"),
+    ]:
+        (result,) = llm.chat(messages, chat_template=template, **options)
+        assert (result.prompt, result.prompt_token_ids) == (
+            prompt,
+            llm.get_tokenizer().encode(prompt),
+        )
+
+
+def test_vllms_keywords_are_taken_unless_they_would_change_the_answer(llm):
+    params = SamplingParams(max_tokens=1, top_k=1, spaces_between_special_tokens=False, best_of=1)
+    assert llm.generate([[1, 2]], params, lora_request=None)[0].prompt_token_ids == [1, 2]
+    with pytest.raises(RequestError, match="lora_request asks for a LoRA adapter"):
+        llm.generate("a", params, lora_request=object())
+    with pytest.raises(RequestError, match=r"LLM\.chat has no keyword 'tool'; did you mean tools"):
+        llm.chat([], tool=[])
+    with pytest.raises(RequestError, match="multi_modal_data"):
+        llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}})
+
+
 def test_seeds(llm):
     def samples(seed):
         return [tuple(o.token_ids) for o in run(llm, temperature=1, n=3, seed=seed).outputs]
@@ -124,6 +195,12 @@ def test_seeds(llm):
         ({"regex": r"[a-f]{3}-\d\d"}, lambda text: re.fullmatch(r"[a-f]{3}-\d\d", text)),
         ({"choice": ['"yes"', "nö"]}, lambda text: text in ('"yes"', "nö")),
         ({"json": '{"enum": [[1], null]}'}, lambda text: json.loads(text) in ([1], None)),
+        ({"grammar": 'root ::= "a" ("b" | "c")'}, lambda text: text in ("ab", "ac")),
+        ({"grammar": '?start: "x" /[0-9]/'}, lambda text: re.fullmatch(r"x\d", text)),
+        (
+            {"json": {"const": [1]}, "whitespace_pattern": "_"},
+            lambda text: text.replace("_", "") == "[1]",
+        ),
     ],
 )
 def test_even_a_random_model_keeps_to_a_structured_output(llm, form, holds):
@@ -138,7 +215,11 @@ def test_even_a_random_model_keeps_to_a_structured_output(llm, form, holds):
         ([], {}, "prompt"),
         ([301], {}, "prompt"),
         ([1] * 512, {}, "prompt"),
-        ([1], {"max_tokens": 512}, "max_tokens"),
+        ([1], {"max_tokens": 600, "min_tokens": 512}, "min_tokens"),
+        ([1], {"bad_words": "one string"}, "bad_words"),
+        ([1], {"use_beam_search": True}, "use_beam_search"),
+        ([1], {"best_of": 2}, "best_of"),
+        ([1], {"temprature": 1}, "temprature"),
         ([1], {"max_tokens": 0}, "max_tokens"),
         ([1], {"temperature": float("nan")}, "temperature"),
         ([1], {"logit_bias": {301: 1}}, "logit_bias"),

@@ -5,7 +5,7 @@ from rankwise.serve import _version_check  # noqa: F401
 # isort: split
 from rankwise.comm import SetupError
 from rankwise.serve._errors import RequestError
-from rankwise.serve._llm import LLM, CompletionOutput, Logprob, RequestOutput
+from rankwise.serve._llm import LLM, CompletionOutput, Logprob, RequestOutput, TokensPrompt
 from rankwise.serve._params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
@@ -17,4 +17,5 @@ __all__ = [
     "SamplingParams",
     "SetupError",
     "StructuredOutputsParams",
+    "TokensPrompt",
 ]

@@ -1,12 +1,13 @@
 """Generating from Python."""
 
 import contextlib
+import itertools
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from os import PathLike, fspath
-from typing import Any, Self
+from typing import Any, NotRequired, Self, TypedDict
 
 from tqdm.auto import tqdm
 
@@ -18,15 +19,31 @@ from rankwise.serve._frontend.chat_messages import Conversation
 from rankwise.serve._frontend.input_processor import TokenizedRequest
 from rankwise.serve._frontend.output_processor import Delta, RequestEvents
 from rankwise.serve._frontend.service import Service
+from rankwise.serve._keywords import Lack, vllm_keywords
 from rankwise.serve._log import best_effort
 from rankwise.serve._params import SamplingParams
 from rankwise.serve._step import Logprobs
 
-Prompt = str | Mapping[str, Any]
+Prompt = str | Mapping[str, Any] | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 # How long an interrupt is delayed, so that the call's requests are aborted before it is raised.
 _ABORT_SECONDS = 1.0
+
+_takes_vllm_keywords = vllm_keywords(
+    {"priority", "chat_template_content_format", "mm_processor_kwargs"},
+    {
+        "lora_request": Lack("a LoRA adapter"),
+        "tokenization_kwargs": Lack("options of the tokenizer"),
+        "guided_options_request": Lack("vLLM's older form of structured_outputs"),
+    },
+)
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]  # only copied to the result
+    cache_salt: NotRequired[str]
 
 
 @dataclass
@@ -46,6 +63,10 @@ class CompletionOutput:
     cumulative_logprob: float | None = None
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: str | None = None
+    stop_reason: str | int | None = None  # the stop string or stop token id that ended it
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
 
 
 @dataclass
@@ -55,6 +76,13 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     # If asked for, one for each of the prompt's tokens. Nothing predicts the first: it has None.
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    request_id: str = ""
+    finished: bool = True  # `generate` and `chat` return no others
+    num_cached_tokens: int = 0
+
+
+# Given a prompt and its parameters, returns the prompt's text, if it has one, and its request.
+_Tokenize = Callable[[Any, SamplingParams], tuple[str | None, TokenizedRequest]]
 
 
 class LLM:
@@ -70,11 +98,17 @@ class LLM:
         # An import that is interrupted can leave its package broken for good.
         start_call("rankwise-llm-imports", _import_transformers).result()
         self._service = Service(name, engine_options)
+        self._request_ids = itertools.count()
+
+    def get_tokenizer(self) -> Any:
+        """The tokenizer from transformers that this model uses."""
+        return self._service.tokenizer.pretrained
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's own, which apply when none are given."""
         return SamplingParams(**self._service.sampling_defaults)
 
+    @_takes_vllm_keywords
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
@@ -82,17 +116,20 @@ class LLM:
         *,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """A prompt is a string or `{"prompt_token_ids": [...]}`. Results keep their order."""
-        batch = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        """A prompt is a string, token ids or a `TokensPrompt`. Results keep their order."""
+        batch: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        batch = [batch] if batch and isinstance(batch[0], int) else batch
 
-        def tokenize(given: Any) -> RequestOutput:
-            text = given if isinstance(given, str) else None
-            return RequestOutput(text, self._service.tokens_of(given), [])
+        def tokenize(given: Any, params: SamplingParams) -> tuple[str | None, TokenizedRequest]:
+            tokens = self._service.truncated(
+                given.get("prompt_token_ids", given.get("prompt")), params
+            )
+            salt = given.get("cache_salt")
+            return given.get("prompt"), TokenizedRequest(tokens, params, cache_salt=salt)
 
-        return self._run(
-            map(tokenize, [_content(each) for each in batch]), sampling_params, use_tqdm
-        )
+        return self._run(list(map(_as_mapping, batch)), tokenize, sampling_params, use_tqdm)
 
+    @_takes_vllm_keywords
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
@@ -101,26 +138,42 @@ class LLM:
         use_tqdm: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
+        chat_template: str | None = None,
     ) -> list[RequestOutput]:
         """Answers one list of `{"role": ..., "content": ...}`, or several."""
         batch: Sequence[Any] = (
             [messages] if not messages or isinstance(messages[0], Mapping) else messages
         )
-        options = {"tools": tools, **(chat_template_kwargs or {})}
+        given = {
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "chat_template": chat_template,
+        }
+        options: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
+        options = {"tools": None, **options, **(chat_template_kwargs or {})}
 
-        def tokenize(conversation: Conversation) -> RequestOutput:
-            return RequestOutput(None, self._service.chat_tokens(conversation, False, options), [])
+        def tokenize(given: Conversation, params: SamplingParams) -> tuple[str, TokenizedRequest]:
+            text, thinking = self._service.chat_text(given, options)
+            tokens = self._service.truncated(text, params, False, "messages")
+            return text, TokenizedRequest(tokens, params, thinking=thinking)
 
-        return self._run(map(tokenize, list(batch)), sampling_params, use_tqdm)
+        return self._run(list(batch), tokenize, sampling_params, use_tqdm)
 
     def _run(
-        self, lazy: Iterator[RequestOutput], params: Params, use_tqdm: bool
+        self, batch: list[Any], tokenize: _Tokenize, params: Params, use_tqdm: bool
     ) -> list[RequestOutput]:
         """Generates on another thread, where no interrupt can be swallowed or leave a lock held."""
-        events = RequestEvents()
+        if params is None or isinstance(params, SamplingParams):
+            params = [params or self.get_default_sampling_params()] * len(batch)
+        if len(params) != len(batch):
+            raise RequestError(f"got {len(params)} sampling_params for {len(batch)} prompts")
+        lazy, events = map(tokenize, batch, params), RequestEvents()
         abort, future = ClosedError("the call was interrupted"), None
         try:
-            future = start_call("rankwise-llm", self._generate, lazy, params, use_tqdm, events)
+            future = start_call("rankwise-llm", self._generate, lazy, use_tqdm, events)
             return future.result()
         except BaseException:
             events.put(abort)
@@ -129,21 +182,19 @@ class LLM:
             raise
 
     def _generate(
-        self, lazy: Iterator[RequestOutput], params: Params, use_tqdm: bool, events: RequestEvents
+        self,
+        lazy: Iterator[tuple[str | None, TokenizedRequest]],
+        use_tqdm: bool,
+        events: RequestEvents,
     ) -> list[RequestOutput]:
-        results = []
-        for result in lazy:  # which tokenizes each prompt
+        results, requests = [], []
+        for text, request in lazy:  # which tokenizes each prompt
             if not events.empty():  # aborted already
                 return []
-            results.append(result)
-        if params is None or isinstance(params, SamplingParams):
-            params = [params or self.get_default_sampling_params()] * len(results)
-        if len(params) != len(results):
-            raise RequestError(f"got {len(params)} sampling_params for {len(results)} prompts")
-        requests = []
-        for result, own in zip(results, params, strict=True):
-            result.outputs = [CompletionOutput(index) for index in range(own.n)]
-            requests.append(TokenizedRequest(result.prompt_token_ids, own))
+            outputs = [CompletionOutput(index) for index in range(request.params.n)]
+            name = str(next(self._request_ids))
+            results.append(RequestOutput(text, request.prompt, outputs, request_id=name))
+            requests.append(replace(request, runs_to_limit=True))
         choices = [(result, output) for result in results for output in result.outputs]
         generation = self._service.prepare(requests)
         bar = tqdm(
@@ -163,7 +214,9 @@ class LLM:
 
     def _extend(self, result: RequestOutput, output: CompletionOutput, delta: Delta) -> None:
         output.text += delta.text
-        output.finish_reason = delta.finish_reason
+        output.finish_reason, output.stop_reason = delta.finish_reason, delta.stop_reason
+        if delta.prefill and output.index == 0:  # later choices find the first one's blocks
+            result.num_cached_tokens = delta.prefill.cached_tokens
         if delta.token is not None:
             output.token_ids.append(delta.token)
         if delta.logprobs is not None:
@@ -195,11 +248,15 @@ def _import_transformers() -> None:
     from transformers import AutoConfig, AutoTokenizer  # noqa: F401
 
 
-def _content(prompt: Prompt) -> Any:
-    if isinstance(prompt, str):
-        return prompt
-    if isinstance(prompt, Mapping) and set(prompt) in ({"prompt"}, {"prompt_token_ids"}):
-        return next(iter(prompt.values()))
+def _as_mapping(prompt: Prompt) -> Mapping[str, Any]:
+    if isinstance(prompt, str | list):
+        return {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+    if isinstance(prompt, Mapping):
+        given = {name: value for name, value in prompt.items() if value is not None}
+        if others := sorted(map(str, given.keys() - TokensPrompt.__annotations__.keys())):
+            raise RequestError(f"a prompt can't have {others[0]!r:.80}; leave it out", "prompt")
+        if given.keys() - {"cache_salt"}:
+            return given
     raise RequestError(
         f'a prompt is a string or {{"prompt_token_ids": [...]}}, not {prompt!r:.80}', "prompt"
     )

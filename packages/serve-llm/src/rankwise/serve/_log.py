@@ -1,11 +1,16 @@
-"""Writing the log without depending on it: its pipe may break, and its disk may fill."""
+"""Writing the log without depending on it: its pipe may break or go unread, and its disk fill."""
 
 import contextlib
 import logging
+import os
+import select
 import sys
 from typing import Any, TextIO, cast
 
 logger = logging.getLogger("rankwise.serve")
+
+_PATIENCE_MILLISECONDS = 200  # with a reader that has fallen behind
+_handler: logging.Handler | None = None
 
 
 class _BestEffort:
@@ -15,8 +20,11 @@ class _BestEffort:
     def write(self, text: str) -> int:
         with contextlib.suppress(OSError, ValueError):
             if self._stream is not None:
-                self._stream.write(text)
+                self._write(self._stream, text)
         return len(text)
+
+    def _write(self, stream: TextIO, text: str) -> None:
+        stream.write(text)
 
     def flush(self) -> None:
         with contextlib.suppress(OSError, ValueError):
@@ -30,13 +38,38 @@ class _BestEffort:
         return getattr(self._stream, name)
 
 
+class _NeverBlocks(_BestEffort):
+    """Drops text while a pipe is full. O_NONBLOCK would also hit the pipe's other writers."""
+
+    _is_full = False
+
+    def _write(self, stream: TextIO, text: str) -> None:
+        data, poll = text.encode(stream.encoding, "backslashreplace"), select.poll()
+        poll.register(stream.fileno(), select.POLLOUT)
+        while data:
+            self._is_full = not poll.poll(0 if self._is_full else _PATIENCE_MILLISECONDS)
+            if self._is_full:
+                return
+            data = data[os.write(stream.fileno(), data[: select.PIPE_BUF]) :]
+
+
+class _EveryLineStamped(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        stamp = f"{self.formatTime(record)} {record.levelname} "
+        return "\n".join(stamp + line for line in super().format(record).splitlines())
+
+
 def best_effort(stream: TextIO | None) -> TextIO:
     """The same stream, except that what can't be written is lost without an error."""
     return cast(TextIO, _BestEffort(stream))
 
 
 def log(line: str) -> None:
-    print(line, file=best_effort(sys.stderr), flush=True)
+    """For the few lines about starting, which no log level hides."""
+    if _handler is None:
+        print(line, file=best_effort(sys.stderr), flush=True)
+    else:
+        _handler.handle(logger.makeRecord(logger.name, logging.INFO, "", 0, line, (), None))
 
 
 def make_streams_best_effort() -> None:
@@ -44,10 +77,15 @@ def make_streams_best_effort() -> None:
     sys.stdout, sys.stderr = best_effort(sys.stdout), best_effort(sys.stderr)
 
 
-def configure_logging(level: str) -> None:
+def configure_logging(level: str | int) -> None:
     """For the server's processes: each line gets its time and level. `level` is logging's."""
-    handler = logging.StreamHandler(best_effort(sys.stderr))
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    ours = logging.getLogger("rankwise")
-    ours.handlers, ours.propagate = [handler], False
-    ours.setLevel(level)
+    global _handler
+    sys.stderr = cast(TextIO, _NeverBlocks(sys.stderr))
+    _handler = logging.StreamHandler(sys.stderr)
+    _handler.setFormatter(_EveryLineStamped())
+    logging.getLogger().handlers = [_handler]
+    logging.getLogger("rankwise").setLevel(level)
+
+
+def configured_level() -> int | None:
+    return None if _handler is None else logger.getEffectiveLevel()

@@ -7,24 +7,43 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankwise.serve._errors import RequestError
+from rankwise.serve._keywords import Lack, vllm_keywords
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in `stop_token_ids` or `logit_bias`
+MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 128
 _STOP_RULE = f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters"
 _TOKENS_RULE = f"up to {MAX_LISTED_TOKENS} token ids"
+
+# What vLLM has beside the fields below, in Python and over HTTP.
+NO_EFFECT_ON_SAMPLING = {
+    *("spaces_between_special_tokens", "stream_interval", "skip_reading_prefix_cache"),
+    *("early_stopping", "length_penalty"),  # only beam search reads these
+}
+LACKING_IN_SAMPLING = {
+    "use_beam_search": Lack("beam search"),
+    "logits_processors": Lack("custom logits processors"),
+    "logprob_token_ids": Lack("the logprobs of chosen token ids"),
+    "repetition_detection": Lack("stopping at repetitions"),
+    "watermarking": Lack("a watermark"),
+}
+LACKING_IN_STRUCTURE = {"structural_tag": Lack("structural tags")}
 
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """The form that the text must take. Give exactly one."""
+    """The form that the text must take. Give exactly one of the first five."""
 
     json: str | Mapping[str, Any] | None = None  # a JSON schema
     json_object: bool | None = None
     regex: str | None = None
     choice: Sequence[str] | None = None
+    grammar: str | None = None  # in GBNF or Lark
+    whitespace_pattern: str | None = None  # a regex for the space between JSON's tokens
+    disable_additional_properties: bool = False
 
 
 @dataclass(kw_only=True)
@@ -48,6 +67,11 @@ class SamplingParams:
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
     prompt_logprobs: int | None = None  # the same, for the prompt's tokens
     structured_outputs: StructuredOutputsParams | None = None
+    include_stop_str_in_output: bool = False
+    bad_words: Sequence[str] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    truncate_prompt_tokens: int | None = None  # keeps the last ones; -1: as many as fit
+    thinking_token_budget: int | None = None  # -1: no limit
 
     def __post_init__(self) -> None:
         self._check()
@@ -72,6 +96,8 @@ class SamplingParams:
             "min_tokens": (0, 2**31 if self.max_tokens is None else self.max_tokens),
             "logprobs": (0, MAX_LOGPROBS),
             "prompt_logprobs": (0, MAX_LOGPROBS),
+            "truncate_prompt_tokens": (-1, 2**63),
+            "thinking_token_budget": (-1, 2**63),
         }
         for field, (low, high) in wholes.items():
             value = getattr(self, field)
@@ -91,9 +117,41 @@ class SamplingParams:
         yield "stop_token_ids", _are_tokens(list(self.stop_token_ids or ())), _TOKENS_RULE
         holds = _are_tokens(list(biases)) and all(-100 <= bias <= 100 for bias in biases.values())
         yield "logit_bias", holds, f"{_TOKENS_RULE}, each with a number from -100 to 100"
+        yield "truncate_prompt_tokens", self.truncate_prompt_tokens != 0, "at least 1, or -1"
+        yield (
+            "bad_words",
+            _are_words(self.bad_words or ()),
+            f"a list of up to {MAX_BAD_WORDS} words of 1 to {MAX_BAD_WORD_LENGTH} characters",
+        )
+        if (allowed := self.allowed_token_ids) is not None:
+            holds = len(allowed) > 0 and all(_is_whole(t, 0, math.inf) for t in allowed)
+            yield "allowed_token_ids", holds, "one or more token ids"
         if self.structured_outputs is not None:
             for field in ("min_tokens", "ignore_eos"):
                 yield field, not getattr(self, field), "left out with structured output"
+
+
+SamplingParams.__init__ = vllm_keywords(  # type: ignore[method-assign]
+    {*NO_EFFECT_ON_SAMPLING, "detokenize", "output_kind", "skip_clone"},
+    {
+        **LACKING_IN_SAMPLING,
+        "best_of": Lack("the best of several answers", (1,)),
+        "extra_args": Lack("a vLLM plugin's arguments"),
+        "flat_logprobs": Lack("logprobs as flat lists"),
+        "guided_decoding": Lack("vLLM's older form of structured_outputs"),
+    },
+)(SamplingParams.__init__)
+StructuredOutputsParams.__init__ = vllm_keywords(  # type: ignore[method-assign]
+    {"disable_any_whitespace", "disable_fallback"}, LACKING_IN_STRUCTURE
+)(StructuredOutputsParams.__init__)
+
+
+def _are_words(words: Sequence[str]) -> bool:
+    return (
+        not isinstance(words, str)
+        and len(words) <= MAX_BAD_WORDS
+        and all(isinstance(x, str) and 0 < len(x) <= MAX_BAD_WORD_LENGTH for x in words)
+    )
 
 
 def _is_whole(value: object, low: float, high: float) -> bool:

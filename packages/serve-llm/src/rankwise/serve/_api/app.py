@@ -10,32 +10,37 @@ from fastapi import FastAPI, Response
 from starlette.routing import Route
 
 from rankwise.comm.runtime.resharding import PATH as PUSH_PATH
-from rankwise.serve._api.errors import UnknownModel, error_response, handle_errors, json_response
+from rankwise.serve._api.anthropic.messages import MessagesFormatter
+from rankwise.serve._api.anthropic.schema import CountTokensRequest, MessagesRequest
+from rankwise.serve._api.errors import (
+    ANTHROPIC_PATH,
+    UnknownModel,
+    error_response,
+    handle_errors,
+    json_response,
+)
+from rankwise.serve._api.formatter import ResponseFormatter
 from rankwise.serve._api.grammar_checker import GrammarChecker
 from rankwise.serve._api.json_body import JsonRoute
 from rankwise.serve._api.metrics import Metrics
 from rankwise.serve._api.middleware import AuthAndLimits
 from rankwise.serve._api.openai import schema
 from rankwise.serve._api.openai.chat import ChatFormatter
+from rankwise.serve._api.openai.chat_input import chat_prompt
 from rankwise.serve._api.openai.completions import CompletionFormatter
-from rankwise.serve._api.openai.inputs import chat_prompt
-from rankwise.serve._api.openai.response import OpenAIResponse, ServerState
+from rankwise.serve._api.openai.inputs import chat_text
+from rankwise.serve._api.openai.responses import ResponsesFormatter
+from rankwise.serve._api.openai.responses_schema import ResponsesRequest
 from rankwise.serve._api.options import ApiOptions
+from rankwise.serve._api.request_log import RequestLog, UnknownFieldLog
+from rankwise.serve._api.response import GenerationResponse, ServerState
 from rankwise.serve._api.thread_pools import ThreadPools
-from rankwise.serve._api.tool_parsers import PARSERS
+from rankwise.serve._api.throughput_log import ThroughputLog
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._weight_update.endpoint import WeightUpdateEndpoint
 
 MAX_DETOKENIZED = 2**18  # or the context, if that is longer; decoding holds the GIL
-
-
-def _name_in(request: schema.ModelRequest, options: ApiOptions) -> str:
-    if request.model not in (None, *options.names):
-        raise UnknownModel(
-            f"the model {request.model!r:.200} is not served here; {options.names[0]!r} is", "model"
-        )
-    return request.model or options.names[0]
 
 
 def make_app(service: Service, options: ApiOptions, max_requests: int) -> FastAPI:
@@ -44,40 +49,30 @@ def make_app(service: Service, options: ApiOptions, max_requests: int) -> FastAP
         version=version("rankwise-serve"),
         docs_url=None,
         redoc_url=None,
-        responses={"4XX": {"description": "An error in OpenAI's format."}},
+        responses={"4XX": {"description": "An error in the format of the route's API."}},
     )
+    metrics = Metrics(service.engine_client, options.names[0])
     app.add_middleware(
         AuthAndLimits,
         api_keys=options.api_keys,
         weights_key=options.weights_key,
         max_requests=max_requests,
     )
+    app.add_middleware(
+        RequestLog, options.logs_requests, options.unlogged_paths, metrics.count_request
+    )
     app.state.pools = pools = ThreadPools()
+    app.state.is_strict, app.state.unknown_fields = options.strict_requests, UnknownFieldLog()
     handle_errors(app)
-    metrics = Metrics(service.engine_client, options.names[0])
-    _add_status_routes(app, service, options, metrics)
+    throughput = ThroughputLog(metrics, service.engine_client) if options.logs_stats else None
+    most, takes_pushes = options.max_queued_seqs, options.weights_key is not None
+    state = ServerState(service, metrics, throughput, pools, GrammarChecker(), most, takes_pushes)
+    _add_generation_routes(app, state, options)
     _add_token_routes(app, service, options)
-    if options.weights_key is not None:
+    _add_status_routes(app, service, options, metrics)
+    if takes_pushes:
         endpoint = WeightUpdateEndpoint(service.engine_client, service.weights)
         app.routes.append(Route(PUSH_PATH, endpoint, methods=["POST"]))
-    most, takes_pushes = options.max_queued_seqs, options.weights_key is not None
-    state = ServerState(service, metrics, pools, GrammarChecker(), most, takes_pushes)
-    parser = PARSERS.get(options.tool_call_parser or "")
-
-    @_post(app, "/v1/completions")
-    def completions(request: schema.CompletionRequest) -> Response:
-        name, prompts = _name_in(request, options), len(request.prompts())
-        return OpenAIResponse(
-            state, name, request, prompts, lambda: CompletionFormatter(service, request)
-        )
-
-    @_post(app, "/v1/chat/completions")
-    def chat(request: schema.ChatRequest) -> Response:
-        name = _name_in(request, options)
-        return OpenAIResponse(
-            state, name, request, 1, lambda: ChatFormatter(service, request, parser)
-        )
-
     return app
 
 
@@ -86,6 +81,42 @@ def _post(app: FastAPI, path: str) -> Callable[[Callable[..., Response]], None]:
     return functools.partial(
         app.router.add_api_route, path, methods=["POST"], route_class_override=JsonRoute
     )
+
+
+def _served(model: str | None, options: ApiOptions) -> str:
+    if model and model not in options.names:
+        raise UnknownModel(
+            f"the model {model!r:.200} is not served here; {options.names[0]!r} is", "model"
+        )
+    return model or options.names[0]
+
+
+def _add_generation_routes(app: FastAPI, state: ServerState, options: ApiOptions) -> None:
+    def respond(
+        formatter: Callable[..., ResponseFormatter],
+        request: schema.SamplingFields,
+        choices: int = 1,
+    ) -> Response:
+        model = _served(request.model, options)
+        make = functools.partial(formatter, state.service, options, model, request)
+        return GenerationResponse(state, make, choices, bool(request.stream), request.request_id)
+
+    @_post(app, "/v1/chat/completions")
+    def chat(request: schema.ChatRequest) -> Response:
+        return respond(ChatFormatter, request, max(request.n or 1, 1))
+
+    @_post(app, "/v1/completions")
+    def completions(request: schema.CompletionRequest) -> Response:
+        choices = len(request.prompts()) * max(request.n or 1, 1)
+        return respond(CompletionFormatter, request, choices)
+
+    @_post(app, "/v1/responses")
+    def responses(request: ResponsesRequest) -> Response:
+        return respond(ResponsesFormatter, request)
+
+    @_post(app, ANTHROPIC_PATH)
+    def messages(request: MessagesRequest) -> Response:
+        return respond(MessagesFormatter, request)
 
 
 def _add_status_routes(
@@ -98,6 +129,15 @@ def _add_status_routes(
         "root": options.root,
         "max_model_len": service.max_length,
     }
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        data = [{"id": name, **model} for name in options.names]
+        return json_response({"object": "list", "data": data})
+
+    @app.get("/v1/models/{id:path}")
+    async def one_model(id: str) -> Response:
+        return json_response({"id": _served(id, options), **model}) if id else await models()
 
     @app.get("/health")
     async def health() -> Response:
@@ -116,19 +156,22 @@ def _add_status_routes(
         text = prometheus_client.generate_latest(metrics.registry)
         return Response(text, media_type="text/plain; version=0.0.4")
 
-    @app.get("/v1/models")
-    async def models() -> Response:
-        data = [{"id": name, **model} for name in options.names]
-        return json_response({"object": "list", "data": data})
-
 
 def _add_token_routes(app: FastAPI, service: Service, options: ApiOptions) -> None:
+    @_post(app, f"{ANTHROPIC_PATH}/count_tokens")
+    def count_tokens(request: CountTokensRequest) -> Response:
+        _served(request.model, options)
+        text, _ = chat_prompt(service, options, request.as_chat(False))
+        tokens = service.tokens_of(text, bool(request.add_special_tokens), "messages", False)
+        return json_response({"input_tokens": len(tokens)})
+
     @_post(app, "/tokenize")
     def tokenize(request: schema.TokenizeRequest) -> Response:
-        _name_in(request, options)
+        _served(request.model, options)
         special = request.add_special_tokens
         if request.messages is not None and request.prompt is None:
-            tokens = chat_prompt(service, request.messages, request, bool(special), must_fit=False)
+            text, _ = chat_text(service, options, request.messages, request)
+            tokens = service.tokens_of(text, bool(special), "messages", must_fit=False)
         elif request.prompt is not None and request.messages is None:
             given = request.model_dump(include={*schema.ChatFields.model_fields}, exclude_none=True)
             if field := next(iter(given), None):
@@ -136,13 +179,14 @@ def _add_token_routes(app: FastAPI, service: Service, options: ApiOptions) -> No
             tokens = service.tokens_of(request.prompt, special is not False, must_fit=False)
         else:
             raise RequestError("give either prompt or messages", "prompt")
-        return json_response(
-            {"count": len(tokens), "max_model_len": service.max_length, "tokens": tokens}
-        )
+        answer = {"count": len(tokens), "max_model_len": service.max_length, "tokens": tokens}
+        if request.return_token_strs:
+            answer["token_strs"] = service.tokenizer.pieces(tokens)
+        return json_response(answer)
 
     @_post(app, "/detokenize")
     def detokenize(request: schema.DetokenizeRequest) -> Response:
-        _name_in(request, options)
+        _served(request.model, options)
         if len(request.tokens) > (most := max(MAX_DETOKENIZED, service.max_length)):
             raise RequestError(f"tokens must be at most {most}; decode them in parts", "tokens")
         service.inputs.check_tokens(request.tokens, "tokens")

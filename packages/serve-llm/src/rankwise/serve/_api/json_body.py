@@ -10,6 +10,8 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
 from rankwise.serve._api.errors import invalid_field, unreadable_body
+from rankwise.serve._api.fields import UnknownFields
+from rankwise.serve._api.request_log import HUNG_UP
 from rankwise.serve._errors import RequestError
 from rankwise.serve._event_loop import until_disconnect
 
@@ -30,9 +32,14 @@ class JsonRoute(APIRoute):
             body = b"".join([piece async for piece in http.stream()])
             if not _is_json(http.headers.get("content-type", "")):
                 raise unreadable_body("it is not marked as JSON")
-            pool = http.app.state.pools.for_size(len(body))
-            work = pool.run(lambda: self.endpoint(parse(body, kind)))
-            return await until_disconnect(work, http.receive) or Response()
+            state = http.app.state
+            unknown = UnknownFields(are_refused=state.is_strict)
+            pool = state.pools.for_size(len(body))
+            work = pool.run(lambda: self.endpoint(parse(body, kind, unknown)))
+            try:
+                return await until_disconnect(work, http.receive) or Response(status_code=HUNG_UP)
+            finally:
+                state.unknown_fields.report(unknown.names, self.path)
 
         return handle
 
@@ -45,12 +52,12 @@ def _is_json(content_type: str) -> bool:
     )
 
 
-def parse(body: bytes, kind: type[Schema]) -> Schema:
+def parse(body: bytes, kind: type[Schema], unknown: UnknownFields) -> Schema:
     try:
         text = body.decode(json.detect_encoding(body), "surrogatepass")
         if len(text) > MAX_OBJECTS:
             _check_counts(text)
-        return kind.model_validate(json.loads(text))
+        return kind.model_validate(json.loads(text), context=unknown)
     except RequestError:
         raise
     except ValidationError as error:

@@ -1,7 +1,6 @@
 """The loop that keeps the workers busy: schedule, submit, collect, report."""
 
 import contextlib
-import logging
 import queue
 import threading
 from collections import deque
@@ -22,11 +21,11 @@ from rankwise.serve._engine.scheduler import ScheduledBatch, Scheduler, Schedule
 from rankwise.serve._engine.sequence import Sequence, caused_by_request, failure_of
 from rankwise.serve._engine.sizing import EnginePlan
 from rankwise.serve._engine.structured_output import StructuredOutputManager
+from rankwise.serve._engine.summary import summary
 from rankwise.serve._errors import reason_of
+from rankwise.serve._log import log, logger
 from rankwise.serve._weight_update.protocol import AbortPush, PushEvent, StartPush, version_name
 from rankwise.serve._weight_update.update import WeightUpdate
-
-logger = logging.getLogger("rankwise.serve")
 
 # Called on a background thread, so it must only hand the report on.
 ReportCallback = Callable[[protocol.EngineReport], None]
@@ -51,7 +50,7 @@ class Engine:
         self._quarantine, self._failed_requests = Quarantine(), FailedRequests()
         self._counted_at: float | None = None  # when the suspects' restart was counted
         self._abandoned: set[Sequence] = set()  # suspects that were cancelled
-        self._is_closing = False
+        self._is_closing, self._restarts_begun = False, 0
         self._version = self._latest_version = 0
         self._weight_update: WeightUpdate | None = None
         # Sequences that arrived after the new weights. They start after the swap.
@@ -60,6 +59,7 @@ class Engine:
         try:  # nobody else can close the workers until this has returned
             self._blocks = self.executor.size_cache()
             self.executor.load(self._blocks, self._wake)
+            log(summary(plan, self._blocks, self.executor.kernels()))
             self._scheduler = Scheduler(
                 SchedulerLimits(
                     blocks=self._blocks,
@@ -155,7 +155,7 @@ class Engine:
 
     def _handle(self, command: protocol.EngineCommand | None) -> None:
         if isinstance(command, protocol.AddRequests):
-            if command.grammars:
+            if command.needs_vocabulary:
                 self._structured_output.compile(command)
             else:
                 self._add_requests(command)
@@ -243,6 +243,7 @@ class Engine:
     ) -> None:
         updates, self._updates, stats = self._updates, [], self._scheduler.stats()
         stats.waiting += len(self._deferred) + len(self._structured_output.waiting)
+        stats.restarts = self._restarts_begun
         self._on_report(protocol.EngineReport(updates, stats, is_restarting, failure, push))
 
     def _lose_version(self, cause: Exception) -> None:
@@ -312,6 +313,7 @@ class Engine:
         self._end_weight_update(Failure("broken", f"the server's workers failed: {cause}"))
         while not self._is_closing:
             logger.error("error: %s\nRestarting the workers", cause)
+            self._restarts_begun += 1
             self._report(is_restarting=True)
             self.executor.close()
             try:

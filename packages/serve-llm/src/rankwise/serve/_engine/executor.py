@@ -24,6 +24,7 @@ from rankwise.serve._engine.watchdog import Watchdog
 from rankwise.serve._log import best_effort, log
 from rankwise.serve._step import Chunk, Sample, SamplingMetadata, Step
 from rankwise.serve._worker.gpu_checks import gpu_memory
+from rankwise.serve._worker.model_runner import describe_kernels
 from rankwise.serve._worker.settings import WorkerContext
 from rankwise.serve._worker.worker import Worker
 
@@ -125,6 +126,9 @@ class Executor:
             on_failure()
 
         self.watchdog = Watchdog(self.group, self._plan.options.worker_timeout, end_all)
+
+    def kernels(self) -> list[str]:
+        return self._ask_all(describe_kernels, self._plan.settings)
 
     def _describe(self) -> Iterator[str]:
         device, workers = self._plan.settings.device, self.group.workers

@@ -1,6 +1,5 @@
 """Choosing between CPUs and GPUs, and starting the workers there."""
 
-import sys
 from dataclasses import replace
 from functools import partial
 
@@ -10,6 +9,7 @@ from rankwise.comm.runtime.workers import ray_runtime
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.placement import gpu_share, nodes_by_rank
 from rankwise.serve._engine.sizing import EnginePlan, make_plan
+from rankwise.serve._log import log
 from rankwise.serve._worker.gpu_checks import torch_has_cuda
 
 
@@ -19,7 +19,7 @@ def resolve_device(plan: EnginePlan) -> EnginePlan:
         return plan
     if torch_has_cuda():
         return make_plan(replace(plan.options, device="cuda"), plan.settings.model)
-    print("Serving on the CPU: there is a GPU, but torch is built without CUDA", file=sys.stderr)
+    log("Serving on the CPU: there is a GPU, but torch is built without CUDA")
     return plan
 
 

@@ -19,7 +19,7 @@ from rankwise.serve._engine.protocol import (
     Stats,
 )
 from rankwise.serve._engine.sizing import EnginePlan
-from rankwise.serve._log import make_streams_best_effort
+from rankwise.serve._log import configure_logging, configured_level, make_streams_best_effort
 
 _FRONTEND = channels.Peer(-1, "the frontend")
 _CLOSE_SECONDS = 5.0
@@ -57,7 +57,9 @@ class EngineProcess:
             worker.name = self._name = f"the engine process (pid {worker.metadata.pid})"
             self._reports = channels.NetworkReader(channels.Peer(-1, self._name), LOOPBACK)
             owned.callback(self._reports.close)
-            (self._host,) = self._group.create(_Host, plan, self._reports.address)
+            (self._host,) = self._group.create(
+                _Host, plan, self._reports.address, configured_level()
+            )
             self._commands = channels.NetworkWriter(
                 channels.Peer(-1, self._name), self._host.execute(_Host.address)
             )
@@ -111,8 +113,12 @@ class EngineProcess:
 class _Host:
     """Runs in the engine's process, and connects the `Engine` to the channels."""
 
-    def __init__(self, plan: EnginePlan, reports: channels.NetworkAddress) -> None:
+    def __init__(
+        self, plan: EnginePlan, reports: channels.NetworkAddress, log_level: int | None
+    ) -> None:
         make_streams_best_effort()
+        if log_level is not None:
+            configure_logging(log_level)
         self._reports = channels.NetworkWriter(_FRONTEND, reports)
         self._commands = channels.NetworkReader(_FRONTEND, LOOPBACK)
         self._engine = Engine(plan, self._report)

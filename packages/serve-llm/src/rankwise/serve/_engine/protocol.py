@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from rankwise.comm.runtime.failures import Failure
 from rankwise.comm.runtime.messages import Message
+from rankwise.serve._reasoning import Thinking
 from rankwise.serve._step import Logprobs, SamplingMetadata
 from rankwise.serve._weight_update.protocol import AbortPush, PushEvent, StartPush
 
@@ -25,6 +26,11 @@ class EngineRequest(msgspec.Struct, array_like=True):
     prompt_logprobs: int | None = None
     grammar: int | None = None  # an index into `AddRequests.grammars`
     has_own_seed: bool = False  # otherwise the seed in `sampling` is random
+    cache_salt: bytes = b""  # only requests with the same one share cached blocks
+    allowed: bytes | None = None  # a bit for each token
+    bad_words: list[list[int]] = []
+    thinking: Thinking = "over"  # the grammar applies after it
+    thinking_budget: int | None = None
 
     def for_choice(self, id: int, choice: int) -> "EngineRequest":
         """A copy for another choice, which shares this request's prompt and lists."""
@@ -36,6 +42,10 @@ class AddRequests(Message):
 
     requests: list[EngineRequest]
     grammars: list[str] = []  # noqa: RUF012 (msgspec copies it)
+
+    @property
+    def needs_vocabulary(self) -> bool:
+        return bool(self.grammars) or any(each.thinking != "over" for each in self.requests)
 
 
 class PackedRequests(Message):
@@ -69,7 +79,7 @@ class CancelRequests(Message):
 
 
 class Vocabulary(Message):
-    """Sent before the first request with a grammar."""
+    """Sent before the first request that needs it."""
 
     tokenizer_json: str
     size: int
@@ -77,6 +87,14 @@ class Vocabulary(Message):
 
 
 EngineCommand = AddRequests | CancelRequests | Vocabulary | StartPush | AbortPush
+
+
+class Prefill(msgspec.Struct, array_like=True):
+    """How a request got to its first token."""
+
+    cached_tokens: int
+    queue_seconds: float
+    seconds: float
 
 
 class TokenUpdate(msgspec.Struct, array_like=True):
@@ -89,16 +107,21 @@ class TokenUpdate(msgspec.Struct, array_like=True):
     finish_reason: FinishReason | None = None
     error: str | None = None
     version: int = 0  # of the weights
+    prefill: Prefill | None = None  # with the first token
+    error_field: str | None = None  # if the error is the request's own fault
 
 
 class Stats(msgspec.Struct, array_like=True):
     running: int = 0
     waiting: int = 0
     cache_usage: float = 0.0
-    # Totals since the start. The last two count prompt tokens.
+    # Totals since the start.
     preemptions: int = 0
-    prefix_queries: int = 0
+    prefix_queries: int = 0  # prompt tokens, as the hits are
     prefix_hits: int = 0
+    restarts: int = 0
+    step_tokens: int = 0
+    steps: list[int] = []  # those at index i had up to 2**i tokens
 
 
 class EngineReport(Message):

@@ -44,7 +44,8 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first, and all older than those waiting
         self.errors: dict[Sequence, BaseException] = {}  # from scheduling; the engine removes these
-        self._preemptions = self._prefix_queries = self._prefix_hits = 0
+        self._preemptions = self._prefix_queries = self._prefix_hits = self._step_tokens = 0
+        self._steps = [0] * ((limits.step_tokens - 1).bit_length() + 1)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -67,7 +68,9 @@ class Scheduler:
     def stats(self) -> Stats:
         usage = 1 - self.pool.num_free / self.pool.count
         totals = (self._preemptions, self._prefix_queries, self._prefix_hits)
-        return Stats(len(self.running), len(self.waiting), usage, *totals)
+        stats = Stats(len(self.running), len(self.waiting), usage, *totals)
+        stats.step_tokens, stats.steps = self._step_tokens, list(self._steps)
+        return stats
 
     def schedule(self) -> ScheduledBatch:
         """The next step. It is empty if every runnable sequence waits for a step under way."""
@@ -177,6 +180,9 @@ class Scheduler:
 
     def complete(self, batch: ScheduledBatch, samples: list[Sample]) -> list[TokenUpdate]:
         updates, unread = [], iter(samples)
+        tokens = sum(len(chunk.tokens) for chunk in batch.values())
+        self._step_tokens += tokens
+        self._steps[(tokens - 1).bit_length()] += 1
         for sequence, chunk in batch.items():
             if chunk.scoring:
                 sequence.record_scores(chunk.start, [next(unread) for _ in chunk.scoring.tokens])

@@ -7,9 +7,20 @@ from collections.abc import Callable
 from llguidance import LLMatcher
 
 from rankwise.comm.runtime.failures import describe, encodable
-from rankwise.serve._engine.protocol import AddRequests, EngineRequest, FinishReason, TokenUpdate
+from rankwise.comm.runtime.platform import now
+from rankwise.serve._engine.protocol import (
+    AddRequests,
+    EngineRequest,
+    FinishReason,
+    Prefill,
+    TokenUpdate,
+)
+from rankwise.serve._engine.thinking import ThinkingMatcher
+from rankwise.serve._engine.token_filter import BadWords, in_both, leaves_none
 from rankwise.serve._errors import reason_of
 from rankwise.serve._step import BLOCK_TOKENS, Chunk, LogitsConstraints, Sample, Scoring, blocks_for
+
+Matcher = LLMatcher | ThinkingMatcher
 
 _NOT_FINITE = (
     "the model's logits are not finite, or every token is ruled out; check its weights, or use "
@@ -30,7 +41,7 @@ class Sequence:
     def __init__(
         self,
         request: EngineRequest,
-        make_matcher: Callable[[], LLMatcher] | None = None,
+        make_matcher: Callable[[], Matcher] | None = None,
         prompt_digests: list[bytes] | None = None,
     ) -> None:
         """With n > 1, the choices share the prompt's list and `prompt_digests`, copy-on-write."""
@@ -42,7 +53,11 @@ class Sequence:
         self._digests = [] if prompt_digests is None else prompt_digests
         self._scores: list[Sample] = []  # of the prompt, from position 1 on
         self._make_matcher = make_matcher
-        self._matcher: LLMatcher | None = None  # made lazily: it takes time and memory
+        # These two are made lazily: they take time and memory.
+        self._matcher: Matcher | None = None
+        self._bad_words: BadWords | None = None
+        self._arrival = now()
+        self._start: tuple[float, int] | None = None  # when first scheduled, and at which token
 
     @property
     def unscheduled(self) -> int:
@@ -57,12 +72,13 @@ class Sequence:
         """One for each full block among the first `length` tokens."""
         for index in range(len(self._digests), length // BLOCK_TOKENS):
             tokens = array("i", self.tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
-            before = self._digests[-1] if index else b""
+            before = self._digests[-1] if index else self.request.cache_salt
             self._digests.append(hashlib.sha256(before + tokens.tobytes()).digest())
         return self._digests[: length // BLOCK_TOKENS]
 
     def next_chunk(self, count: int) -> Chunk:
         start, end = self.scheduled, self.scheduled + count
+        self._start = self._start or (now(), start)
         self.scheduled, self.awaits_sample = end, end == len(self.tokens)
         chunk = Chunk(self.tokens[start:end], start, self.blocks[: blocks_for(end)])
         if self.scores_prompt:
@@ -80,9 +96,14 @@ class Sequence:
             constraints.generated = self.tokens[len(request.prompt) :]
         if len(self.tokens) < request.min_length:
             constraints.banned = list(request.stop_tokens)
+        if request.bad_words:
+            self._bad_words = self._bad_words or BadWords(request.bad_words)
+            generated = len(self.tokens) - len(request.prompt)
+            constraints.banned += self._bad_words.banned(self.tokens, generated)
+        constraints.allowed = request.allowed
         if self._make_matcher is not None:
             self._matcher = self._matcher or self._make_matcher()
-            constraints.allowed = self._matcher.compute_bitmask()
+            constraints.allowed = in_both(request.allowed, self._matcher.compute_bitmask())
         return None if constraints == LogitsConstraints() else constraints
 
     def record_scores(self, start: int, scores: list[Sample]) -> None:
@@ -96,15 +117,32 @@ class Sequence:
             return self.failure(f"the output's grammar can't be followed ({reason}); simplify it")
         if sample.token is None or any(score.token is None for score in scores or ()):
             error = next((each.error for each in (sample, *(scores or ())) if each.error), None)
-            return self.failure(f"picking a token failed: {error}" if error else _NOT_FINITE)
+            return self.failure(f"picking a token failed: {error}") if error else self._no_token()
+        prefill = None
         if self.tokens is self.request.prompt:
+            assert self._start is not None
+            start, cached = self._start
+            prefill = Prefill(cached, start - self._arrival, now() - start)
             self.tokens, self._digests = list(self.tokens), list(self._digests)
         self.tokens.append(sample.token)
         if self._matcher is not None:
             self._matcher.consume_token(sample.token)
         prompt_logprobs = None if scores is None else [score.logprobs or [] for score in scores]
         finish = self._finish_reason()
-        return TokenUpdate(self.request.id, sample.token, sample.logprobs, prompt_logprobs, finish)
+        return TokenUpdate(
+            self.request.id, sample.token, sample.logprobs, prompt_logprobs, finish, prefill=prefill
+        )
+
+    def _no_token(self) -> TokenUpdate:
+        constraints = self._constraints()
+        if constraints is None or not leaves_none(constraints.allowed, constraints.banned):
+            return self.failure(_NOT_FINITE)
+        field = "allowed_token_ids" if self.request.allowed else "bad_words"
+        update = self.failure(
+            f"{field} and the request's other limits together rule out every token; loosen one"
+        )
+        update.error_field = field
+        return update
 
     def failure(self, message: str) -> TokenUpdate:
         return failure_of(self.request, message)

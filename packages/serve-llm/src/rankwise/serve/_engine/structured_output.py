@@ -7,8 +7,9 @@ from concurrent.futures import Future
 from llguidance import LLMatcher, LLTokenizer
 
 from rankwise.comm.runtime.threads import SerialExecutor
-from rankwise.serve._engine.protocol import AddRequests, Vocabulary
-from rankwise.serve._engine.sequence import Sequence
+from rankwise.serve._engine.protocol import AddRequests, EngineRequest, Vocabulary
+from rankwise.serve._engine.sequence import Matcher, Sequence
+from rankwise.serve._engine.thinking import TagTokens, ThinkingMatcher
 
 _CACHED_GRAMMARS = 64
 
@@ -31,7 +32,7 @@ class StructuredOutputManager:
         def compiled(grammar: str) -> LLMatcher:
             return LLMatcher(tokenizer(), grammar, log_level=0)
 
-        self._compiled = compiled
+        self._compiled, self._tags = compiled, functools.cache(lambda: TagTokens(tokenizer()))
 
     def compile(self, command: AddRequests) -> None:
         self.waiting.update(request.id for request in command.requests)
@@ -43,6 +44,8 @@ class StructuredOutputManager:
         if any(request.id in self.waiting for request in command.requests):
             for grammar in command.grammars[:_CACHED_GRAMMARS]:
                 self._compiled(grammar)
+            if any(request.thinking != "over" for request in command.requests):
+                self._tags()
 
     def take_compiled(self) -> Iterator[tuple[AddRequests, BaseException | None]]:
         while self._compiling and self._compiling[0][1].done():
@@ -52,17 +55,23 @@ class StructuredOutputManager:
             yield AddRequests(requests, command.grammars), done.exception()
 
     def sequences(self, command: AddRequests) -> Iterator[Sequence]:
-        digests: dict[int, list[bytes]] = {}  # by the prompt's identity
+        digests: dict[tuple[int, bytes], list[bytes]] = {}  # by the prompt's identity and salt
         for request in command.requests:
             make_matcher = None
-            if request.grammar is not None:
-                make_matcher = functools.partial(self._matcher, command.grammars[request.grammar])
-            sequence = Sequence(request, make_matcher, digests.setdefault(id(request.prompt), []))
+            if request.grammar is not None or request.thinking != "over":
+                make_matcher = functools.partial(self._matcher, request, command.grammars)
+            shared = digests.setdefault((id(request.prompt), request.cache_salt), [])
+            sequence = Sequence(request, make_matcher, shared)
             sequence.group = command
             yield sequence
 
-    def _matcher(self, grammar: str) -> LLMatcher:
-        return self._compiled(grammar).deep_copy()
+    def _matcher(self, request: EngineRequest, grammars: list[str]) -> Matcher:
+        answer = None
+        if request.grammar is not None:
+            answer = self._compiled(grammars[request.grammar]).deep_copy()
+            if request.thinking == "over":
+                return answer
+        return ThinkingMatcher(self._tags(), answer, request.thinking, request.thinking_budget)
 
     def close(self) -> None:
         self._compiler.stop()

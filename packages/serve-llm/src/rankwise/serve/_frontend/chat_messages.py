@@ -52,6 +52,8 @@ def _message(message: Mapping[str, Any]) -> dict[str, Any]:
     plain["content"] = _text(message.get("content"))
     if plain["role"] == "developer":  # OpenAI's newer name for it, which templates don't know
         plain["role"] = "system"
+    if thought := plain.get("reasoning_content") or plain.get("reasoning"):
+        plain |= {"reasoning_content": thought, "reasoning": thought}  # templates read either
     if "tool_calls" in plain:
         plain["tool_calls"] = [_call(call) for call in plain["tool_calls"]]
     return plain

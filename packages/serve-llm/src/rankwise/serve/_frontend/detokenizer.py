@@ -112,19 +112,23 @@ def _unfinished_bytes(data: bytes) -> int:
 class StopFilter:
     """Holds back text that may turn out to begin a stop string."""
 
-    def __init__(self, stops: list[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: list[str], keeps_stop: bool = False) -> None:
+        self._stops, self._keeps_stop = stops, keeps_stop
         self._held = ""
-        self.has_stopped = False
+        self.found: str | None = None
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.found is not None
 
     def would_stop(self, text: str) -> bool:
         return any(stop in self._held + text for stop in self._stops)
 
     def push(self, text: str, is_last: bool) -> str:
         text, self._held = self._held + text, ""
-        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self.has_stopped = True
-            return text[: min(found)]
+        if found := [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]:
+            index, self.found = min(found)
+            return text[:index] + (self.found if self._keeps_stop else "")
         if is_last or not self._stops:
             return text
         risky = (

@@ -1,8 +1,8 @@
 """From a request's structured output to a grammar that llguidance accepts."""
 
-import dataclasses
 import functools
 import json
+import re
 import subprocess
 import sys
 from subprocess import PIPE
@@ -10,11 +10,13 @@ from typing import Any
 
 import llguidance
 from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from rankwise.comm import RankwiseError
 from rankwise.comm.runtime.threads import start_call, wait_for_futures
 from rankwise.serve._errors import RequestError, reason_of
 from rankwise.serve._frontend import grammar_subprocess
+from rankwise.serve._frontend.closed_schema import closed
 from rankwise.serve._params import StructuredOutputsParams
 
 MAX_DEPTH = 64
@@ -24,6 +26,8 @@ _TOO_LARGE = f"it is over the limit of {MAX_GRAMMAR_BYTES} bytes"
 CPU_SECONDS = 2.0
 TOO_COSTLY = f"it is too deep, or takes over {CPU_SECONDS:g} s to compile; simplify it"
 _WALL_SECONDS = 60.0
+_LONGEST_GBNF = 32 * 1024  # it is translated in Python
+_FORMS = ("json", "json_object", "regex", "choice", "grammar")
 
 # With free whitespace a model can pad for ever.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -43,9 +47,8 @@ def check_depth(value: object, field: str) -> None:
 
 def grammar_of(structured: StructuredOutputsParams, field: str) -> str:
     """`field` names it in errors. The grammar must pass `problem_with` before an engine gets it."""
-    names = [each.name for each in dataclasses.fields(structured)]
-    if sum(getattr(structured, name) not in (None, False) for name in names) != 1:
-        raise RequestError(f"{field} needs exactly one of {', '.join(names)}", field)
+    if sum(getattr(structured, name) not in (None, False) for name in _FORMS) != 1:
+        raise RequestError(f"{field} needs exactly one of {', '.join(_FORMS)}", field)
     try:
         grammar = _translate(structured, field)
         if len(grammar) > MAX_GRAMMAR_BYTES:
@@ -96,10 +99,27 @@ def _translate(structured: StructuredOutputsParams, field: str) -> str:
         if isinstance(structured.choice, str) or not structured.choice:
             raise ValueError("choice must be a list of one or more strings")
         return llguidance.grammar_from("choice", json.dumps(list(structured.choice)))
+    if structured.grammar is not None:
+        return LLMatcher.grammar_from_lark(_lark(structured.grammar))
     schema = {"type": "object"} if structured.json_object else structured.json
     if isinstance(schema, str):
         if len(schema) - schema.count(" ") > _LONGEST_SCHEMA_TEXT:
             raise ValueError(_TOO_LARGE)
         schema = json.loads(schema)
     check_depth(schema, field)
-    return LLMatcher.grammar_from_json_schema(json.dumps(schema, allow_nan=False), _LAYOUT)
+    if structured.disable_additional_properties and isinstance(schema, dict):
+        schema = closed(schema)
+    pattern = structured.whitespace_pattern
+    layout: Any = {"whitespace_pattern": pattern} if pattern else _LAYOUT
+    return LLMatcher.grammar_from_json_schema(json.dumps(schema, allow_nan=False), layout)
+
+
+def _lark(grammar: str) -> str:
+    if not re.search(r"\broot\s*::=", grammar):
+        return grammar
+    if len(grammar) > _LONGEST_GBNF:
+        raise ValueError(f"it is over the limit of {_LONGEST_GBNF} characters of GBNF")
+    try:
+        return gbnf_to_lark(grammar)
+    except Exception as error:  # it raises plain ones
+        raise ValueError(reason_of(error)) from None

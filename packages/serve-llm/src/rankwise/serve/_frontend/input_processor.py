@@ -1,13 +1,16 @@
 """Validating a tokenized request, and making an `EngineRequest` for each of its choices."""
 
+import hashlib
 import itertools
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from rankwise.serve._engine.protocol import EngineRequest
 from rankwise.serve._errors import RequestError
 from rankwise.serve._params import SamplingParams
+from rankwise.serve._reasoning import Thinking
 from rankwise.serve._step import SamplingMetadata
 
 
@@ -18,6 +21,9 @@ class TokenizedRequest:
     # The field names to use in errors about the prompt and the structured output.
     prompt_field: str = "prompt"
     grammar_field: str = "structured_outputs"
+    cache_salt: str | None = None
+    thinking: Thinking | None = None  # None: as after a prompt that is no chat
+    runs_to_limit: bool = False  # a `max_tokens` past the context is no error
 
 
 class InputProcessor:
@@ -41,35 +47,55 @@ class InputProcessor:
         self.check_tokens(prompt, field)
         self.check_tokens(params.stop_token_ids or (), "stop_token_ids")
         self.check_tokens(params.logit_bias or (), "logit_bias")
-        wanted = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
+        self.check_tokens(params.allowed_token_ids or (), "allowed_token_ids")
+        if not (
+            request.cache_salt is None
+            or (isinstance(request.cache_salt, str) and request.cache_salt)
+        ):
+            raise RequestError("cache_salt must be a string that is not empty", "cache_salt")
+        limit, wanted = "max_tokens", params.max_tokens
+        if wanted is None or (wanted and request.runs_to_limit):
+            limit, wanted = "min_tokens", max(params.min_tokens, 1)
         if len(prompt) + wanted > self.max_length:
-            limit = "max_tokens" if params.max_tokens is not None else "min_tokens"
+            if len(prompt) >= self.max_length:
+                raise RequestError(
+                    f"{field} has {len(prompt)} tokens, but the context holds {self.max_length} "
+                    "with the answer; shorten it",
+                    field,
+                )
             raise RequestError(
                 f"{field} has {len(prompt)} tokens and {limit} asks for {wanted} more, but the "
                 f"context holds {self.max_length}; shorten one of them",
-                field if len(prompt) >= self.max_length else limit,
+                limit,
             )
 
-    def choices(self, request: TokenizedRequest, grammar: int | None) -> list[EngineRequest]:
+    def choices(self, request: TokenizedRequest, **limits: Any) -> list[EngineRequest]:
+        """`limits` are the fields that take a tokenizer to work out."""
         prompt, params = request.prompt, request.params
         stop_tokens = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_tokens |= self.end_tokens
         # Every request gets a seed, so that a recomputed sequence continues the same way.
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
-        most = self.max_length - len(prompt) if params.max_tokens is None else params.max_tokens
+        most = self.max_length if params.max_tokens is None else params.max_tokens
         first = EngineRequest(
             next(self._ids),
             prompt,
             _sampling_metadata(params, seed),
-            max_length=len(prompt) + most,
+            max_length=min(len(prompt) + most, self.max_length),
             min_length=len(prompt) + params.min_tokens,
             stop_tokens=stop_tokens,
             prompt_logprobs=params.prompt_logprobs,
-            grammar=grammar,
             has_own_seed=params.seed is not None,
+            cache_salt=_digest(request.cache_salt),
+            **limits,
         )
         return [first, *(first.for_choice(next(self._ids), each) for each in range(1, params.n))]
+
+
+def _digest(salt: str | None) -> bytes:
+    """Not the blocks' hash function, so that no salt can pose as a block."""
+    return hashlib.blake2s(salt.encode(errors="surrogatepass")).digest() if salt else b""
 
 
 def _sampling_metadata(params: SamplingParams, seed: int) -> SamplingMetadata:

@@ -4,7 +4,8 @@ import queue
 from dataclasses import dataclass
 
 from rankwise.comm import RankwiseError
-from rankwise.serve._engine.protocol import AddRequests, EngineRequest, TokenUpdate
+from rankwise.serve._engine.protocol import AddRequests, EngineRequest, Prefill, TokenUpdate
+from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.detokenizer import StopFilter
 from rankwise.serve._frontend.tokenizer import Tokenizer
 from rankwise.serve._params import SamplingParams
@@ -25,6 +26,8 @@ class Delta:
     prompt_logprobs: list[Logprobs] | None  # with the first token; from position 1 on
     finish_reason: str | None
     offset: int = 0  # of the token, in the choice's text before any stop string is cut from it
+    prefill: Prefill | None = None  # with the first token
+    stop_reason: str | int | None = None  # the stop string or stop token id that ended the choice
 
 
 class _Choice:
@@ -34,18 +37,27 @@ class _Choice:
         self._index, self._params, self._count = index, params, 0
         self._detokenizer = tokenizer.detokenizer(request.prompt, params.skip_special_tokens)
         self._exempt = 0  # held characters from before min_tokens, which no stop string may match
-        self._stops = StopFilter(params._stop_strings())
+        self._stops = StopFilter(params._stop_strings(), params.include_stop_str_in_output)
 
     def process(self, update: TokenUpdate) -> Delta:
         if self._params.max_tokens == 0:
-            return Delta(self._index, None, "", None, update.prompt_logprobs, "length")
+            return Delta(
+                self._index, None, "", None, update.prompt_logprobs, "length", 0, update.prefill
+            )
         self._count += 1
         reason: str | None = update.finish_reason
-        text = self._detokenizer.push(None if reason == "stop" else update.token)
+        is_hidden = reason == "stop" and not self._params.include_stop_str_in_output
+        text = self._detokenizer.push(None if is_hidden else update.token)
         text = self._until_stop(text, is_last=bool(reason))
-        reason = "stop" if self._stops.has_stopped else reason
+        cause: str | int | None = self._stops.found
+        if cause is not None:
+            reason = "stop"
+        elif reason == "stop" and update.token in (self._params.stop_token_ids or ()):
+            cause = update.token
         logprobs, offset = (update.logprobs, update.prompt_logprobs), self._detokenizer.offset
-        return Delta(self._index, update.token, text, *logprobs, reason, offset)
+        return Delta(
+            self._index, update.token, text, *logprobs, reason, offset, update.prefill, cause
+        )
 
     def _until_stop(self, text: str, is_last: bool) -> str:
         held, exempt = self._detokenizer.held, self._exempt
@@ -76,6 +88,8 @@ class Generation:
         if event.id not in self.open:
             return None
         if event.error is not None:
+            if event.error_field is not None:
+                raise RequestError(event.error, event.error_field)
             raise RankwiseError(event.error)
         self.version = event.version
         delta = self.open[event.id].process(event)

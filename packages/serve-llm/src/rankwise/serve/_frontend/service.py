@@ -17,19 +17,24 @@ from rankwise.serve._frontend.generation_config import end_tokens, sampling_defa
 from rankwise.serve._frontend.grammars import check_grammar, grammar_of
 from rankwise.serve._frontend.input_processor import InputProcessor, TokenizedRequest
 from rankwise.serve._frontend.output_processor import Delta, Generation, RequestEvent, RequestEvents
+from rankwise.serve._frontend.token_limits import token_limits
 from rankwise.serve._frontend.tokenizer import Tokenizer
 from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
 from rankwise.serve._models.loaders.weights import Weights
+from rankwise.serve._params import SamplingParams
+from rankwise.serve._reasoning import REASONING_PARSERS, Thinking, thinking_after, thinking_within
 
 # Real text averages far fewer, so a longer prompt is refused without tokenizing it.
 _MOST_CHARACTERS_PER_TOKEN = 32
 _USUAL_CHARACTERS_PER_TOKEN = 6  # or fewer
 _QUICK_CHARACTERS = 2**16  # few enough to tokenize whole
+_TAG_TOKENS = 16  # enough for a tag in bytes, and blank lines
 
 
 class Service:
     def __init__(self, name: str, options: EngineOptions, engine_process: bool = False) -> None:
+        self.reasoning_parser = options.reasoning_parser
         start = starting_process(options.worker_timeout)
         with start if engine_process else contextlib.nullcontext() as process:
             plan = self._read(name, options)
@@ -85,6 +90,29 @@ class Service:
         # The margin is for the word that is cut in two.
         return len(self.tokenizer.encode(text[:length], False, field)) > self.max_length + 256
 
+    def truncated(
+        self,
+        prompt: str | Iterable[int],
+        params: SamplingParams,
+        add_special_tokens: bool = True,
+        field: str = "prompt",
+        keeps_start: bool = False,
+    ) -> list[int]:
+        """The prompt's tokens, within `truncate_prompt_tokens` if that is given."""
+        if (count := params.truncate_prompt_tokens) is None:
+            return self.tokens_of(prompt, add_special_tokens, field)
+        room = self.max_length - (1 if params.max_tokens is None else params.max_tokens)
+        count, first = max(room, 1) if count == -1 else count, []
+        if isinstance(prompt, str):
+            most = self.max_length * _MOST_CHARACTERS_PER_TOKEN
+            prompt = prompt[:most] if keeps_start else prompt[-most:]
+            first = self.tokenizer.encode("", add_special_tokens, field)[:1]
+        tokens = self.tokens_of(prompt, add_special_tokens, field, must_fit=False)
+        if keeps_start or len(tokens) <= count:
+            return tokens[:count]
+        first = first if count > 1 and tokens[:1] == first else []  # models need their BOS
+        return first + tokens[len(first) - count :]
+
     def chat_tokens(
         self,
         messages: Conversation,
@@ -92,10 +120,18 @@ class Service:
         options: Mapping[str, Any],
         must_fit: bool = True,
     ) -> list[int]:
-        """`options` go to the template."""
-        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-        text = self._render(for_template(messages), options)
+        text, _ = self.chat_text(messages, options)
         return self.tokens_of(text, add_special_tokens, "messages", must_fit)
+
+    def chat_text(self, messages: Conversation, options: Mapping[str, Any]) -> tuple[str, Thinking]:
+        """The prompt, and where it leaves a reasoning model. `options` go to the template."""
+        continues, plain = options.get("continue_final_message"), for_template(messages)
+        text = self._render(plain, {"add_generation_prompt": not continues, **options})
+        if self.reasoning_parser is None:
+            return text, "over"
+        if continues:
+            return text, thinking_within(plain[-1]["content"])
+        return text, thinking_after(text, REASONING_PARSERS[self.reasoning_parser])
 
     def _render(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
         try:
@@ -116,7 +152,9 @@ class Service:
         `on_grammar` is called with each grammar and the field that asked for it.
         """
         generation = Generation(self.tokenizer)
-        grammars: dict[int, int] = {}  # by identity: prompts often share one
+        # By identity, since prompts often share them.
+        grammars: dict[int, int] = {}
+        limits: dict[int, dict[str, Any]] = {}
         for request in requests:
             self.inputs.check(request)
             structured = request.params.structured_outputs
@@ -124,25 +162,47 @@ class Service:
                 grammars[id(structured)] = len(grammars)
                 generation.command.grammars.append(self._grammar(request))
                 on_grammar(generation.command.grammars[-1], request.grammar_field)
-            for choice in self.inputs.choices(request, grammars.get(id(structured))):
-                generation.add_choice(choice, request.params)
+            params, grammar = request.params, grammars.get(id(structured))
+            if id(params) not in limits:
+                limits[id(params)] = token_limits(params, self.tokenizer, self.inputs.vocab_size)
+            own = limits[id(params)] | self._thinking(request)
+            for choice in self.inputs.choices(request, grammar=grammar, **own):
+                generation.add_choice(choice, params)
         return generation
+
+    def _thinking(self, request: TokenizedRequest) -> dict[str, Any]:
+        """The engine follows the thinking only if a grammar comes after it, or a budget ends it."""
+        budget, field = request.params.thinking_token_budget, "thinking_token_budget"
+        if budget in (None, -1):
+            if self.reasoning_parser is None or request.params.structured_outputs is None:
+                return {}
+            budget = None
+        elif self.reasoning_parser is None:
+            raise RequestError(f"{field} needs a server with --reasoning-parser", field)
+        else:
+            self._require_bytes(field)
+        ending = self.tokenizer.decode(request.prompt[-_TAG_TOKENS:])
+        thinking = request.thinking or thinking_after(ending, "possible")
+        return {"thinking": thinking, "thinking_budget": budget}
 
     def _grammar(self, request: TokenizedRequest) -> str:
         field, structured = request.grammar_field, request.params.structured_outputs
         assert structured is not None
         grammar = grammar_of(structured, field)
+        self._require_bytes(field)
+        return grammar
+
+    def _require_bytes(self, field: str) -> None:
         if self.tokenizer.as_json is None or not self.inputs.end_tokens:
             raise RequestError(
                 f"{field} needs a model with an end-of-sequence token, and a tokenizer.json whose "
                 "tokens stand for bytes",
                 field,
             )
-        return grammar
 
     def start(self, generation: Generation, listener: Listener) -> None:
         """Pass each event that `listener` gets to `process`, and finally call `cancel`."""
-        if generation.command.grammars and not self._has_sent_vocabulary:
+        if not self._has_sent_vocabulary and generation.command.needs_vocabulary:
             assert self.tokenizer.as_json is not None
             size = max(self.inputs.vocab_size, len(self.tokenizer))
             vocabulary = Vocabulary(self.tokenizer.as_json, size, sorted(self.inputs.end_tokens))

@@ -43,6 +43,11 @@ class Tokenizer:
     def __len__(self) -> int:
         return len(self._tokenizer)
 
+    @property
+    def pretrained(self) -> Any:
+        """The object from transformers."""
+        return self._tokenizer
+
     def encode(self, text: str, add_special_tokens: bool, field: str) -> list[int]:
         try:
             text.encode()
@@ -62,7 +67,8 @@ class Tokenizer:
         return str(self._tokenizer.get_chat_template(tools=tools)).removeprefix("\ufeff")
 
     def render(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
-        template = self.template(options.get("tools"))
+        options = dict(options)
+        template = options.pop("chat_template", None) or self.template(options.get("tools"))
         try:
             return str(
                 self._tokenizer.apply_chat_template(
@@ -80,6 +86,15 @@ class Tokenizer:
             tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
         )
         return text
+
+    def pieces(self, tokens: list[int]) -> list[str]:
+        """As the vocabulary spells them."""
+        pieces = self._tokenizer.convert_ids_to_tokens(tokens)
+        return [x.decode(errors="replace") if isinstance(x, bytes) else x for x in pieces]
+
+    def is_skipped(self, text: str) -> bool:
+        """Whether it is a special token, which decoding drops by default."""
+        return not self.decode(self.encode(text, False, "prompt"), skip_special_tokens=True).strip()
 
     def token_text(self, token: int) -> str:
         """A token's text in mid-sentence. Decoded alone, it might lose a leading space."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rankwise.comm import Communicator
-from rankwise.serve._kernels.cpu.ops import NativeOps
+from rankwise.serve._kernels.cpu.ops import NativeOps, instruction_sets
 from rankwise.serve._kernels.ops import Forward, Ops, Program, Storage
 from rankwise.serve._kernels.reference import ReferenceOps
 from rankwise.serve._step import Sample
@@ -17,6 +17,12 @@ from rankwise.serve._worker.settings import WorkerSettings
 
 # Returns the samples, once the step has ended.
 PendingSamples = Callable[[], list[Sample]]
+
+
+def describe_kernels(settings: WorkerSettings) -> str:
+    if settings.device != "cpu":
+        return "Triton" if settings.eager else "Triton in CUDA graphs"
+    return "PyTorch" if settings.eager else f"native {instruction_sets()[0]}"
 
 
 class ModelRunner(ABC):

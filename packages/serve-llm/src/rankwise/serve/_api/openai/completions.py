@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rankwise.serve._api.openai.formatter import LOWEST_LOGPROB, ResponseFormatter, join_logprobs
+from rankwise.serve._api.fields import Json
+from rankwise.serve._api.openai.choices import LOWEST_LOGPROB, ChoicesFormatter
 from rankwise.serve._api.openai.inputs import sampling_params, structured_output
-from rankwise.serve._api.openai.schema import CompletionRequest, Json
+from rankwise.serve._api.openai.schema import CompletionRequest
+from rankwise.serve._api.options import ApiOptions
 from rankwise.serve._frontend.input_processor import TokenizedRequest
 from rankwise.serve._frontend.output_processor import Delta
 from rankwise.serve._frontend.service import Service
@@ -31,10 +33,13 @@ class _Progress:
     unsent: deque[_Scored] = field(default_factory=deque)
 
 
-class CompletionFormatter(ResponseFormatter):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+class CompletionFormatter(ChoicesFormatter):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, service: Service, request: CompletionRequest) -> None:
+    def __init__(
+        self, service: Service, options: ApiOptions, model: str, request: CompletionRequest
+    ) -> None:
+        super().__init__(service.tokenizer, options, model, request)
         self._tokenizer, self._request, given = service.tokenizer, request, request.prompts()
         self._progress: dict[int, _Progress] = {}  # by choice, once it has begun
         structured, grammar_field = structured_output(request)
@@ -42,21 +47,24 @@ class CompletionFormatter(ResponseFormatter):
         if "max_tokens" in request.model_fields_set:
             settled["max_tokens"] = request.max_tokens
         if request.echo:
-            is_only_an_echo = request.max_tokens == 0 and request.logprobs is None
-            settled["prompt_logprobs"] = 0 if is_only_an_echo else request.logprobs
+            self.repeats_prompt, self.scoring_field = True, "echo"
+            counts = [x for x in (request.logprobs, request.prompt_logprobs) if x is not None]
+            if counts or request.max_tokens == 0:  # which needs the prompt to be scored
+                settled["prompt_logprobs"] = max(counts, default=0, key=abs)
         defaults = {**service.sampling_defaults, "max_tokens": _DEFAULT_MAX_TOKENS}
         params = sampling_params(request, defaults, **settled)
         adds_special = request.add_special_tokens is not False
+        keeps_start = request.truncation_side == "right"
         self.requests = [
-            TokenizedRequest(
-                service.tokens_of(prompt, adds_special), params, "prompt", grammar_field
-            )
+            TokenizedRequest(tokens, params, "prompt", grammar_field, request.cache_salt)
             for prompt in given
+            for tokens in [service.truncated(prompt, params, adds_special, "prompt", keeps_start)]
         ]
         self._echoes = []
         for prompt, each in zip(given, self.requests, strict=True) if request.echo else ():
             service.inputs.check(each)  # before its tokens are decoded
-            self._echoes.append(self._echo(prompt, each.prompt, adds_special))
+            is_whole = params.truncate_prompt_tokens is None
+            self._echoes.append(self._echo(prompt if is_whole else None, each.prompt, adds_special))
 
     def _echo(self, given: object, tokens: list[int], adds_special: bool) -> tuple[str, list[int]]:
         """A prompt's text and, if logprobs are wanted, its tokens' offsets in that."""
@@ -66,24 +74,28 @@ class CompletionFormatter(ResponseFormatter):
         return text, self._tokenizer.offsets(tokens, text, adds_special if text is given else None)
 
     def pieces(self, delta: Delta) -> Iterator[Json]:
-        text = delta.text if delta.index in self._progress else self._begin(delta) + delta.text
+        text, fields = delta.text, self.about_token(delta)
+        if delta.index not in self._progress:
+            index = delta.index // self.requests[0].params.n
+            text = self._begin(delta, index) + text
+            fields |= self.about_prompt(delta, self.requests[index].prompt)
         logprobs = None
         if self._request.logprobs is not None:
             logprobs = self._logprobs(self._due(delta, text))
-        if text or logprobs or delta.finish_reason:
+        if text or logprobs or fields:
             yield {
                 "index": delta.index,
                 "text": text,
                 "logprobs": logprobs,
                 "finish_reason": delta.finish_reason,
+                **fields,
             }
 
-    def _begin(self, delta: Delta) -> str:
-        """Starts a choice, and returns its echoed prompt, if any."""
+    def _begin(self, delta: Delta, index: int) -> str:
+        """Starts a choice of the prompt at `index`, and returns that if it is echoed."""
         progress = self._progress[delta.index] = _Progress()
         if not self._echoes:
             return ""
-        index = delta.index // self.requests[0].params.n
         (text, offsets), scores = self._echoes[index], [None, *(delta.prompt_logprobs or ())]
         progress.echoed = len(text)
         progress.unsent += map(_Scored, self.requests[index].prompt, scores, offsets)
@@ -104,7 +116,7 @@ class CompletionFormatter(ResponseFormatter):
 
     def _logprobs(self, scored: list[_Scored]) -> Json:
         return {
-            "tokens": [self._tokenizer.token_text(each.token) for each in scored],
+            "tokens": [self.token_name(each.token) for each in scored],
             "token_logprobs": [max(x[0][1], LOWEST_LOGPROB) if x else None for _, x, _ in scored],
             "top_logprobs": [self._by_text(x) if x else None for _, x, _ in scored],
             "text_offset": [each.offset for each in scored],
@@ -112,11 +124,13 @@ class CompletionFormatter(ResponseFormatter):
 
     def _by_text(self, logprobs: Logprobs) -> dict[str, float]:
         top: dict[str, float] = {}
-        for token, logprob, _ in sorted(logprobs, key=lambda entry: entry[2]):
+        for token, logprob, _ in sorted(
+            logprobs[: 1 + (self._request.logprobs or 0)], key=lambda entry: entry[2]
+        ):
             # Several tokens may have one text.
-            top.setdefault(self._tokenizer.token_text(token), max(logprob, LOWEST_LOGPROB))
+            top.setdefault(self.token_name(token), max(logprob, LOWEST_LOGPROB))
         return top
 
     def join(self, pieces: list[Json]) -> Json:
         text = "".join(piece["text"] for piece in pieces)
-        return {**pieces[-1], "text": text, "logprobs": join_logprobs(pieces)}
+        return {**pieces[0], **pieces[-1], "text": text}

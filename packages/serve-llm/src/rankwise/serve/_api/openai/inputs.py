@@ -1,12 +1,15 @@
-"""Converting an HTTP request's fields to sampling parameters and prompt tokens."""
+"""Converting an HTTP request's fields to sampling parameters and a chat prompt."""
 
 from typing import Any
 
-from rankwise.serve._api.openai.schema import ChatFields, ChatMessage, GenerationRequest, Json
+from rankwise.serve._api.fields import Json
+from rankwise.serve._api.openai.schema import ChatFields, ChatMessage, GenerationRequest
+from rankwise.serve._api.options import ApiOptions
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.grammars import check_depth
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._params import SamplingParams, StructuredOutputsParams
+from rankwise.serve._reasoning import Thinking
 
 _SAME_NAMES = set(SamplingParams.__dataclass_fields__) - {"logprobs", "structured_outputs"}
 # Keywords that would make transformers do something other than render text.
@@ -14,9 +17,13 @@ _RESERVED = {"chat_template", "conversation", "messages", "tokenize", "tools", "
 
 
 def sampling_params(request: GenerationRequest, defaults: Json, **settled: Any) -> SamplingParams:
-    if request.stream_options and not request.stream:
-        raise RequestError("stream_options needs stream to be true", "stream_options")
-    given = request.model_dump(include=_SAME_NAMES, exclude_none=True)
+    if request.best_of not in (None, 1, request.n):
+        raise RequestError(
+            "best_of asks for the best of several answers, which Rankwise lacks; ask for n with "
+            "logprobs, and choose",
+            "best_of",
+        )
+    given = {name: x for name in _SAME_NAMES if (x := getattr(request, name)) is not None}
     try:
         given["logit_bias"] = {int(key): bias for key, bias in (request.logit_bias or {}).items()}
     except ValueError:
@@ -26,33 +33,38 @@ def sampling_params(request: GenerationRequest, defaults: Json, **settled: Any) 
 
 def structured_output(request: GenerationRequest) -> tuple[StructuredOutputsParams | None, str]:
     """The structured output, if any, and the field that asked for it."""
-    asked, own, field = request.response_format, request.structured_outputs, "response_format"
-    if asked and (asked.type == "json_schema") != (asked.json_schema is not None):
-        raise RequestError(f"{field} has json_schema if, and only if, that is its type", field)
-    if asked is None or asked.type == "text":
-        structured = None
-        if own is not None:
-            structured = StructuredOutputsParams(
-                json=own.json_schema,
-                json_object=own.json_object,
-                regex=own.regex,
-                choice=own.choice,
-            )
-        return structured, "structured_outputs"
-    if own is not None:
-        raise RequestError(f"give {field} or structured_outputs, not both", field)
-    if asked.json_schema is None:
-        return StructuredOutputsParams(json_object=True), field
-    return StructuredOutputsParams(json=asked.json_schema.json_schema), field
+    asked: dict[str, Json] = {}
+    if (form := request.response_format) is not None:
+        if form.type == "json_schema" and form.json_schema is not None:
+            asked["response_format"] = {"json": form.json_schema.json_schema}
+        elif form.json_schema is not None:
+            field = "response_format"
+            raise RequestError(f"{field} has a json_schema, so that must be its type", field)
+        elif form.type == "json_object":
+            asked["response_format"] = {"json_object": True}
+    if (own := request.structured_outputs) is not None:
+        asked["structured_outputs"] = {
+            "json" if name == "json_schema" else name: x for name, x in own if x is not None
+        }
+    for name in ("json", "regex", "choice", "grammar"):
+        if (value := getattr(request, f"guided_{name}")) is not None:
+            asked[f"guided_{name}"] = {name: value}
+    if not asked:
+        return None, "structured_outputs"
+    field, *others = asked
+    if others:
+        raise RequestError(f"give {field} or {others[0]}, not both", field)
+    spacing: Json = {"whitespace_pattern": request.guided_whitespace_pattern}
+    return StructuredOutputsParams(**spacing | asked[field]), field
 
 
-def chat_prompt(
+def chat_text(
     service: Service,
+    options: ApiOptions,
     messages: list[ChatMessage],
     fields: ChatFields,
-    add_special_tokens: bool,
-    must_fit: bool = True,
-) -> list[int]:
+    shows_tools: bool = True,
+) -> tuple[str, Thinking]:
     extra = fields.chat_template_kwargs or {}
     check_depth(extra, "chat_template_kwargs")
     if reserved := [name for name in extra if name in _RESERVED or name.startswith("return_")]:
@@ -63,9 +75,15 @@ def chat_prompt(
         check_depth(tool.function.parameters, "tools")
     for message in messages:
         check_depth(message.content, "messages")
-    options = fields.model_dump(
-        include={"tools", "add_generation_prompt", "continue_final_message"}, exclude_none=True
+        for call in message.tool_calls or ():
+            check_depth(call.function.arguments, "messages")
+    keywords = dict(options.default_chat_template_kwargs)
+    if (effort := fields.reasoning_effort) is not None:  # a template reads one or the other
+        keywords |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    given = fields.model_dump(
+        include={"tools", "documents", "add_generation_prompt", "continue_final_message"},
+        exclude_none=True,
     )
-    options["tools"] = options.get("tools") or None
+    given["tools"] = (shows_tools and given.get("tools")) or None
     conversation = [message.model_dump(exclude_none=True) for message in messages]
-    return service.chat_tokens(conversation, add_special_tokens, extra | options, must_fit)
+    return service.chat_text(conversation, keywords | extra | given)

@@ -1,9 +1,7 @@
-"""The response to one generation request, whole or streamed."""
+"""The response to one generation request, of any route, whole or streamed."""
 
 import asyncio
-import json
 import time
-import uuid
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,13 +11,14 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from rankwise.serve._api.errors import Busy, describe, error_body, error_response
+from rankwise.serve._api.errors import Busy, describe, error_response
+from rankwise.serve._api.formatter import ResponseFormatter
 from rankwise.serve._api.grammar_checker import GrammarChecker
 from rankwise.serve._api.metrics import Metrics, RequestTimer
-from rankwise.serve._api.openai.formatter import EncodedLogprobs, ResponseFormatter, around_choices
-from rankwise.serve._api.openai.schema import CompletionRequest, GenerationRequest, Json
+from rankwise.serve._api.request_log import HUNG_UP, record_of
 from rankwise.serve._api.thread_pools import ThreadPools
-from rankwise.serve._engine.protocol import TokenUpdate
+from rankwise.serve._api.throughput_log import ThroughputLog
+from rankwise.serve._engine.protocol import EngineRequest, TokenUpdate
 from rankwise.serve._errors import RequestError
 from rankwise.serve._event_loop import threadsafe_callback, until_disconnect
 from rankwise.serve._frontend.output_processor import Delta, RequestEvent
@@ -29,9 +28,8 @@ from rankwise.serve._weight_update.protocol import version_name
 MAX_CHOICES_IN_ALL = 1024
 MAX_PROMPT_LOGPROBS = 2**22  # of all choices
 MAX_UNREAD = 2**21  # tokens and logprobs that a stream's client has yet to read
-MAX_LOGPROB_BYTES = 512 * 1024 * 1024  # in a response that is not streamed
 _TIME_SLICE_SECONDS = 0.002  # for how long one response may keep the event loop
-_SHORT_ECHO_TOKENS = 64
+_SHORT_PROMPT_TOKENS = 64
 _BYTES_A_LOGPROB = 32
 _WRITE_BYTES = 1024 * 1024
 
@@ -42,6 +40,7 @@ T = TypeVar("T")
 class ServerState:
     service: Service
     metrics: Metrics
+    throughput: ThroughputLog | None
     pools: ThreadPools
     grammar_checker: GrammarChecker
     max_open_choices: int
@@ -55,51 +54,66 @@ class ServerState:
             raise Busy(f"the queue is at its limit of {self.max_open_choices} sequences")
 
 
-class OpenAIResponse(Response):
+class GenerationResponse(Response):
     """Built on a thread. It generates while it is sent, so any ending frees its sequences."""
 
     def __init__(
         self,
         state: ServerState,
-        model: str,
-        request: GenerationRequest,
-        prompts: int,
         make_formatter: Callable[[], ResponseFormatter],
+        choices: int,
+        is_streamed: bool,
+        request_id: str | None,
     ) -> None:
         super().__init__()
-        self._state, self._model, self._request = state, model, request
-        self._choices = prompts * max(request.n or 1, 1)
-        state.check_capacity(self._choices)  # before spending time on tokenizing
+        self._state, self._choices = state, choices
+        self._is_streamed, self._request_id = is_streamed, request_id
+        state.check_capacity(choices)  # before spending time on tokenizing
         self._timer = RequestTimer(state.metrics)
         self._formatter = make_formatter()
-        self._prompt_tokens = sum(len(each.prompt) for each in self._formatter.requests)
-        self._echoes = isinstance(request, CompletionRequest) and bool(request.echo)
-        self._check_echo()
+        self._facts = self._formatter.facts
+        self._facts.prompt_tokens = sum(len(each.prompt) for each in self._formatter.requests)
+        self._check_prompt_logprobs()
         self._unchecked_grammars: list[tuple[str, str]] = []
         self._generation = state.service.prepare(
             self._formatter.requests, lambda *grammar: self._unchecked_grammars.append(grammar)
         )
         self._queued: set[int] = set()  # ids that count towards the queue's limit
         self._events: asyncio.Queue[RequestEvent] = asyncio.Queue()
-        self._generated = self._unread = 0
-        self._slice_end = 0.0
+        self._unread, self._slice_end = 0, 0.0
 
-    def _check_echo(self) -> None:
+    def _check_prompt_logprobs(self) -> None:
         params = self._formatter.requests[0].params
         if params.prompt_logprobs is None:
             return
-        if params.n * self._prompt_tokens * (1 + params.prompt_logprobs) > MAX_PROMPT_LOGPROBS:
+        if (
+            params.n * self._facts.prompt_tokens * (1 + params.prompt_logprobs)
+            > MAX_PROMPT_LOGPROBS
+        ):
+            field = self._formatter.scoring_field
             raise RequestError(
-                f"echo asks for over {MAX_PROMPT_LOGPROBS} logprobs of the prompts; lower n or "
-                "logprobs, or send fewer prompts",
-                "echo",
+                f"{field} asks for over {MAX_PROMPT_LOGPROBS} logprobs of the prompts; ask for "
+                "fewer choices or logprobs, or send fewer prompts",
+                field,
             )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record, facts = record_of(scope), self._facts
+        record.adopt_id(self._request_id)
+        facts.id = self._formatter.id_prefix + record.id
         try:
             await until_disconnect(self._answer(scope, receive, send), receive)
         finally:
             self._leave_queue()
+            if self._generation.open and record.status < 400:
+                record.status = HUNG_UP
+            record.details |= {
+                "response": facts.id,
+                "prompt_tokens": facts.prompt_tokens,
+                "cached_tokens": facts.cached_tokens,
+                "output_tokens": facts.output_tokens,
+                **self._timer.finish(),
+            }
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         for grammar, field in self._unchecked_grammars:
@@ -108,9 +122,10 @@ class OpenAIResponse(Response):
         self._queued.update(self._generation.open)
         self._state.open_choices += len(self._queued)
         self._state.service.start(self._generation, threadsafe_callback(self._on_event))
-        self._state.metrics.prompt_tokens.inc(self._prompt_tokens)
-        if self._request.stream:
-            stream = StreamingResponse(self._stream(), media_type="text/event-stream")
+        if self._state.throughput is not None:
+            self._state.throughput.wake()
+        if self._is_streamed:
+            stream = StreamingResponse(self._stream(scope), media_type="text/event-stream")
             await stream.stream_response(send)
             return
         try:
@@ -128,7 +143,7 @@ class OpenAIResponse(Response):
             self._unread += _unread_size(event)
             if event.finish_reason:
                 self._dequeue(event.id)
-            if self._unread > MAX_UNREAD and self._request.stream and self._queued:
+            if self._unread > MAX_UNREAD and self._is_streamed and self._queued:
                 self._leave_queue()
                 behind = f"the client fell {MAX_UNREAD} tokens and logprobs behind the stream"
                 self._events.put_nowait(RequestError(f"{behind}; read it faster", "stream"))
@@ -150,8 +165,8 @@ class OpenAIResponse(Response):
             self._slice_end = time.monotonic() + _TIME_SLICE_SECONDS
 
     async def _deltas(self, present: Callable[[Delta], T]) -> AsyncIterator[T]:
-        """Yields `present(delta)` for each delta. A long echo is presented on a thread."""
-        requests, begun = self._generation.command.requests, set[int]()
+        """Yields `present(delta)` for each delta. A long prompt is presented on a thread."""
+        requests = self._generation.command.requests
         while self._generation.open:
             if self._events.empty():
                 event = await self._events.get()
@@ -160,14 +175,14 @@ class OpenAIResponse(Response):
                 await self._yield_if_due()
                 event = self._events.get_nowait()
             if (delta := self._state.service.process(self._generation, event)) is not None:
-                self._generated += delta.token is not None
-                self._timer.record(delta)
                 request = requests[delta.index]
-                if delta.finish_reason:
-                    self._dequeue(request.id)
+                self._count(delta, request)
                 length = len(request.prompt)
-                if self._echoes and request.id not in begun and length > _SHORT_ECHO_TOKENS:
-                    begun.add(request.id)
+                if (
+                    delta.prefill
+                    and self._formatter.repeats_prompt
+                    and length > _SHORT_PROMPT_TOKENS
+                ):
                     size = length * (1 + (request.prompt_logprobs or 0)) * _BYTES_A_LOGPROB
                     yield await self._state.pools.for_size(size).run(partial(present, delta))
                 else:
@@ -175,81 +190,43 @@ class OpenAIResponse(Response):
             assert isinstance(event, TokenUpdate)  # or `process` has raised it
             self._unread -= _unread_size(event)
 
+    def _count(self, delta: Delta, request: EngineRequest) -> None:
+        self._facts.output_tokens += delta.token is not None
+        self._timer.record(delta, request)
+        if delta.prefill is not None:
+            if not request.sampling.choice:  # later choices find the first one's blocks
+                self._facts.cached_tokens += delta.prefill.cached_tokens
+            if self._state.reports_version:
+                self._facts.fingerprint = version_name(self._generation.version)
+        if delta.finish_reason:
+            self._dequeue(request.id)
+
     async def _full_body(self) -> list[bytes]:
-        pieces: list[list[Json]] = [[] for _ in range(self._choices)]
-        logprobs, size = [EncodedLogprobs() for _ in pieces], 0
-
-        def keep(delta: Delta) -> None:
-            nonlocal size
-            for piece in self._formatter.pieces(delta):
-                size += logprobs[delta.index].take_from(piece)
-                pieces[delta.index].append(piece)
-
-        async for _ in self._deltas(keep):
-            if size > MAX_LOGPROB_BYTES:
-                raise RequestError(
-                    f"the answer's logprobs are over the limit of {MAX_LOGPROB_BYTES} bytes; "
-                    "stream it, or ask for fewer",
-                    "logprobs",
-                )
-        envelope = self._envelope(self._formatter.whole_object)
-        before, after = around_choices({**envelope, **self._version(), "usage": self._usage()})
-        parts = [before]
-        while pieces:
+        async for _ in self._deltas(self._formatter.keep):
+            pass
+        parts = []
+        for part in self._formatter.body():
+            parts.append(part)
             await self._yield_if_due()
-            parts.append(logprobs.pop(0).choice(self._formatter.join(pieces.pop(0))))
-            parts.append(b", " if pieces else after)
         return parts
 
-    async def _stream(self) -> AsyncIterator[bytes]:
-        envelope = self._envelope(self._formatter.chunk_object)
-        options = self._request.stream_options
-
-        def events_of(delta: Delta) -> list[bytes]:
-            fields = {**envelope, **self._version()}
-            return [_chunk(fields, piece, delta) for piece in self._formatter.pieces(delta)]
-
+    async def _stream(self, scope: Scope) -> AsyncIterator[bytes]:
+        problem = None
         try:
-            async for events in self._deltas(events_of):
-                for event in events:
-                    yield event
-            if options and options.include_usage:
-                yield _event({**envelope, **self._version(), "choices": [], "usage": self._usage()})
+            if opening := self._formatter.opening():
+                yield opening
+            async for events in self._deltas(self._formatter.events):
+                if events:
+                    yield events
         except Exception as error:
             self._leave_queue()
-            yield _event(error_body(*describe(error)))
-        yield b"data: [DONE]\n\n"
-
-    def _envelope(self, kind: str) -> Json:
-        name = f"{self._formatter.id_prefix}-{uuid.uuid4().hex}"
-        return {"id": name, "object": kind, "created": int(time.time()), "model": self._model}
-
-    def _version(self) -> Json:
-        name = version_name(self._generation.version)
-        return {"system_fingerprint": name} if self._state.reports_version else {}
-
-    def _usage(self) -> Json:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._generated,
-            "total_tokens": self._prompt_tokens + self._generated,
-        }
+            problem = describe(error)
+            problem.note_in(scope)
+        yield self._formatter.closing(problem)
 
 
 def _unread_size(update: TokenUpdate) -> int:
     return 1 + len(update.logprobs or ())
-
-
-def _event(body: Json) -> bytes:
-    return f"data: {json.dumps(body)}\n\n".encode()
-
-
-def _chunk(fields: Json, piece: Json, delta: Delta) -> bytes:
-    if not delta.prompt_logprobs:
-        return _event({**fields, "choices": [piece]})
-    (before, after), logprobs = around_choices(fields), EncodedLogprobs()
-    logprobs.take_from(piece)
-    return b"data: %b%b%b\n\n" % (before, logprobs.choice(piece), after)
 
 
 async def _send_json(parts: list[bytes], send: Send) -> None:

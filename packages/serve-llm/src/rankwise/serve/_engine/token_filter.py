@@ -1,0 +1,30 @@
+"""Which tokens a request rules out for its next position."""
+
+from collections import defaultdict
+
+
+class BadWords:
+    def __init__(self, words: list[list[int]]) -> None:
+        self._endings: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for *start, last in words:
+            self._endings[tuple(start)].append(last)
+        self._lengths = sorted({len(start) for start in self._endings})
+
+    def banned(self, tokens: list[int], generated: int) -> list[int]:
+        """The tokens that would complete a word. Only the last `generated` can be part of one."""
+        starts = (tuple(tokens[len(tokens) - n :]) for n in self._lengths if n <= generated)
+        return [token for start in starts for token in self._endings.get(start, ())]
+
+
+def in_both(one: bytes | None, other: bytes | None) -> bytes | None:
+    """Masks have a bit for each token, and None allows all."""
+    if one is None or other is None:
+        return one or other
+    both = int.from_bytes(one, "little") & int.from_bytes(other, "little")
+    return both.to_bytes(len(one), "little")
+
+
+def leaves_none(allowed: bytes | None, banned: list[int]) -> bool:
+    if allowed is None:
+        return False
+    return not int.from_bytes(allowed, "little") & ~sum(1 << token for token in set(banned))

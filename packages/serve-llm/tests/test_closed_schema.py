@@ -1,0 +1,40 @@
+"""A closed schema takes what was declared and nothing else, as the jsonschema package judges."""
+
+import jsonschema
+import pytest
+
+from rankwise.serve._frontend.closed_schema import closed
+from rankwise.serve._frontend.grammars import CPU_SECONDS, grammar_of, problem_with
+from rankwise.serve._params import StructuredOutputsParams
+
+A, B = ({"properties": {name: {"type": "integer"}}, "required": [name]} for name in "ab")
+REF = {"$ref": "#/$defs/A"}
+TREE = {"properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}}
+CASES = [
+    (A, {"a": 1}, {"a": 1, "z": 1}),
+    ({**A, "required": ["a", "b"]}, {"a": 1, "b": 1}, {"a": 1, "b": 1, "z": 1}),
+    ({"properties": {"p": {"items": A}}}, {"p": [{"a": 1}]}, {"p": [{"a": 1, "z": 1}]}),
+    ({"properties": {"p": REF}, "$defs": {"A": A}}, {"p": {"a": 1}}, {"p": {"a": 1, "z": 1}}),
+    ({"anyOf": [A, B]}, {"b": 1}, {"b": 1, "z": 1}),
+    ({"allOf": [REF, B], "$defs": {"A": A}}, {"a": 1, "b": 1}, {"a": 1, "b": 1, "z": 1}),
+    ({**A, "anyOf": [B]}, {"a": 1, "b": 1}, {"a": 1, "b": 1, "z": 1}),
+    (TREE, {"kids": [{"kids": []}]}, {"kids": [{"z": 1}]}),
+    ({"properties": {"p": {"type": "object"}}}, {"p": {"any": 1}}, {"z": 1}),
+    ({**A, "additionalProperties": {"const": 1}}, {"a": 1, "z": 1}, {"a": 1, "z": 2}),
+    ({"properties": {"p": {"const": A}}}, {"p": A}, {"z": 1}),
+]
+
+
+@pytest.mark.parametrize(("schema", "declared", "invented"), CASES)
+def test_only_declared_properties_pass(schema, declared, invented):
+    validator = jsonschema.Draft202012Validator(closed(schema))
+    assert validator.is_valid(declared)
+    assert not validator.is_valid(invented)
+    form = StructuredOutputsParams(json=schema, disable_additional_properties=True)
+    assert problem_with(grammar_of(form, "tools"), CPU_SECONDS) is None
+
+
+def test_schemas_that_all_combine_one_long_chain_are_refused():
+    chain = {str(i): {**A, "$ref": f"#/$defs/{i + 1}"} for i in range(3000)}
+    with pytest.raises(ValueError, match="combines over"):
+        closed({"$defs": chain})
