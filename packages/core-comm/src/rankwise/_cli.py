@@ -1,8 +1,12 @@
-"""The `rankwise` command. Packages add subcommands under the `rankwise.commands` entry point."""
+"""The `rankwise` command. Packages add subcommands under the `rankwise.commands` entry point.
+
+Each is a `typer.Typer` or a function, whose `command_class`, if it has one, parses its flags.
+"""
 
 import signal
 import sys
-from importlib.metadata import entry_points
+from importlib.metadata import entry_points, version
+from typing import Annotated
 
 
 def main() -> None:
@@ -18,13 +22,34 @@ def _run() -> None:
 
     from rankwise.comm import RankwiseError
 
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-    app.callback(help="Run a PyTorch model across many processes and machines.")(lambda: None)
+    def show_version(is_asked: bool) -> None:
+        if is_asked:
+            print(version("rankwise-comm"))
+            raise typer.Exit
+
+    def root(
+        _: Annotated[
+            bool,
+            typer.Option(
+                "--version", "-v", callback=show_version, is_eager=True, help="Show the version."
+            ),
+        ] = False,
+    ) -> None:
+        """Run a PyTorch model across many processes and machines."""
+
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # rich's tables cut long flags short
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    app.callback()(root)
     for command in sorted(entry_points(group="rankwise.commands"), key=lambda point: point.name):
         if isinstance(loaded := command.load(), typer.Typer):
             app.add_typer(loaded, name=command.name)
         else:
-            app.command(command.name)(loaded)
+            app.command(command.name, cls=getattr(loaded, "command_class", None))(loaded)
     try:
         app()
     except RankwiseError as error:
