@@ -146,7 +146,7 @@ def test_missing_and_damaged_files_are_named(copy, name, content, message):
         ({"tensor_parallel_size": 10}, "the model has 9"),
         ({"pipeline_parallel_size": 0}, "--pipeline-parallel-size"),
         ({"max_model_len": 513}, "512 positions"),
-        ({"block_size": 16}, "--block-size. must be 32"),
+        ({"block_size": 0}, "--block-size. must be 32"),
         ({"dtype": "int8"}, "--dtype"),
         ({"load_format": "gguf"}, "--load-format"),
         ({"enable_chunked_prefill": False, "max_num_batched_tokens": 64}, "at least max_model_len"),

@@ -11,7 +11,7 @@ from rankwise.comm.runtime.platform.memory import MemoryInfo, free_memory
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine import sizing
 from rankwise.serve._engine.placement import gpu_share, nodes_by_rank
-from rankwise.serve._engine.sizing import cache_blocks, make_plan
+from rankwise.serve._engine.sizing import cache_blocks, context_length, make_plan
 from rankwise.serve._models.families.llama import LLAMA
 from rankwise.serve._models.loaders.model_info import ModelInfo
 from rankwise.serve._models.sharding import MLP_BLOCK, shards
@@ -160,3 +160,16 @@ def test_none_is_refused_for_a_count_that_must_have_a_value():
     assert EngineOptions(max_model_len=None).max_model_len is None
     with pytest.raises(SetupError, match=r"tensor_parallel_size .* not None"):
         EngineOptions(tensor_parallel_size=None)
+
+
+def test_auto_is_the_longest_context_that_the_cache_holds():
+    def length(size, **options):
+        options = EngineOptions(max_model_len=-1, kv_cache_memory_bytes=size, **options)
+        plan = make_plan(options, ModelInfo(None, LLAMA, EIGHT_B, "bfloat16"))
+        return context_length(plan, cache_blocks(plan, ["a"], []))
+
+    # A token takes 128 KiB.
+    assert (length(GIB // 4), length(9 * GIB)) == (2048, EIGHT_B.max_positions)
+    assert length(GIB, enable_chunked_prefill=False, max_num_batched_tokens=100) == 100
+    with pytest.raises(SetupError, match="room for 0 tokens"):
+        length(1000)

@@ -1,13 +1,23 @@
 """The engine's options, as users give them."""
 
 import math
-from dataclasses import dataclass
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from rankwise.comm import SetupError
+from rankwise.serve._log import logger
 from rankwise.serve._reasoning import REASONING_PARSERS
 from rankwise.serve._step import BLOCK_TOKENS
+from rankwise.serve._vllm_flags.outcomes import sort_out
+from rankwise.serve._vllm_flags.values import object_of, size_of
 
 DTYPES = ("float16", "bfloat16", "float32")
+AUTO_LENGTH = -1  # as `max_model_len`: the longest context that the KV cache holds
+SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
+OBJECTS = ("hf_overrides", "override_generation_config")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 _CHOICES: dict[str, tuple[object, ...]] = {
@@ -27,7 +37,7 @@ _COUNTS = {
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """`docs/serve.md` explains each."""
+    """`docs/serve-flags.md` explains each."""
 
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
@@ -47,10 +57,15 @@ class EngineOptions:
     worker_timeout: float = 60.0
     seed: int | None = None
     revision: str | None = None
+    download_dir: str | None = None
+    hf_token: str | None = field(default=None, repr=False)
+    hf_overrides: Mapping[str, Any] | None = None
     load_format: str = "auto"
     tokenizer: str | None = None
+    tokenizer_revision: str | None = None
     chat_template: str | None = None
     generation_config: str = "auto"
+    override_generation_config: Mapping[str, Any] | None = None
     trust_remote_code: bool = False
     reasoning_parser: str | None = None
 
@@ -64,13 +79,48 @@ class EngineOptions:
         for name, least in _COUNTS.items():
             value = getattr(self, name)
             is_left_out = value is None and getattr(EngineOptions, name) is None
-            holds = is_left_out or (isinstance(value, int) and value >= least)
+            is_auto = (name, value) == ("max_model_len", AUTO_LENGTH)
+            holds = is_left_out or is_auto or (isinstance(value, int) and value >= least)
             self._require(name, holds, f"a whole number of at least {least}")
         share = self.gpu_memory_utilization
         self._require("gpu_memory_utilization", share is None or 0 < share <= 1, "in (0, 1]")
         self._require("worker_timeout", 0 < self.worker_timeout < math.inf, "above 0 seconds")
+        # Checked here, as the HTTP client's error about a bad header would quote the token.
+        if self.hf_token is not None and not re.fullmatch("[!-~]+", str(self.hf_token)):
+            raise SetupError("hf_token (--hf-token) has a space, or a character that no token has")
 
     def _require(self, name: str, holds: bool, rule: str) -> None:
         if not holds:
             flag = "--" + name.replace("_", "-")
             raise SetupError(f"{name} ({flag}) must be {rule}, not {getattr(self, name)!r}")
+
+
+def engine_options(keywords: Mapping[str, Any]) -> EngineOptions:
+    """From keywords as vLLM takes them. Warns of those that have no meaning here."""
+    own = [each.name.replace("_", "-") for each in fields(EngineOptions)]
+    given = {name.replace("_", "-"): value for name, value in keywords.items()}
+    kept, warnings = sort_out(given, own, _keyword)
+    for warning in warnings:
+        logger.warning("%s", warning)
+    values = {_keyword(flag): _value(flag, value) for flag, value in kept.items()}
+    return EngineOptions(**{name: value for name, value in values.items() if value is not None})
+
+
+def _keyword(flag: str) -> str:
+    return flag.replace("-", "_")
+
+
+def _value(flag: str, value: Any) -> Any:
+    """None stands for the default."""
+    name = _keyword(flag)
+    if value in ("", "None") and getattr(EngineOptions, name) is None:
+        return None
+    if name == "hf_token" and (value is True or value == "true"):  # the saved one
+        return None
+    if name == "max_model_len" and str(value).lower() == "auto":
+        return AUTO_LENGTH
+    if name in SIZES and isinstance(value, str):
+        return size_of(flag, value)
+    if name in OBJECTS:
+        return object_of(flag, value) or None
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

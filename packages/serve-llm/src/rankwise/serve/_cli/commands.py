@@ -1,4 +1,4 @@
-"""The commands, and the flags that only one of them has."""
+"""`generate` and `serve`."""
 
 import contextlib
 import signal
@@ -8,9 +8,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from rankwise.comm import SetupError
-from rankwise.serve._api.options import ApiOptions, ListenerOptions
 from rankwise.serve._cli.flags import with_engine_flags
+from rankwise.serve._cli.server_flags import SERVER_FLAGS, api_options, listener_options
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._frontend.input_processor import TokenizedRequest
 from rankwise.serve._frontend.service import Service
@@ -62,59 +61,22 @@ def generate(
         print(flush=True)
 
 
-@with_engine_flags(max_restarts=3)
-def serve(
-    engine: EngineOptions,
-    model: ModelArgument,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
-    api_key: Annotated[
-        str | None,
-        Option(
-            envvar=["RANKWISE_API_KEY", "VLLM_API_KEY"], help="Needed for every route but /health."
-        ),
-    ] = None,
-    weights_key: Annotated[
-        str | None,
-        Option(envvar="RANKWISE_WEIGHTS_KEY", help="Turns on comm.push_weights, with this key."),
-    ] = None,
-    served_model_name: Annotated[
-        list[str] | None, Option(help="What clients call the model. Can be repeated.")
-    ] = None,
-    enable_auto_tool_choice: Annotated[
-        bool, Option("--enable-auto-tool-choice", help="Let the model decide to call tools.")
-    ] = False,
-    tool_call_parser: Annotated[
-        str | None, Option(help="How the model writes calls: hermes or llama3_json.")
-    ] = None,
-    max_queued_seqs: Annotated[
-        int, Option(min=1, help="Sequences, running or waiting, past which requests get 429.")
-    ] = 4096,
-    shutdown_timeout: Annotated[
-        int, Option(min=0, help="Seconds that open requests get after SIGTERM or Ctrl-C.")
-    ] = 7,
-    disable_frontend_multiprocessing: Annotated[
-        bool,
-        Option("--disable-frontend-multiprocessing", help="Run the engine in the HTTP process."),
-    ] = False,
-) -> None:
-    """Serve MODEL through an OpenAI-compatible API."""
+@with_engine_flags(SERVER_FLAGS, max_restarts=3)
+def serve(engine: EngineOptions, model: ModelArgument, **flags: Any) -> None:
+    """Serve MODEL through an OpenAI-compatible API.
+
+    The flags of `vllm serve` that are not listed here are accepted with a warning if they have no
+    meaning for Rankwise, and refused if they ask for something that it lacks.
+    """
     from rankwise.serve._api import server  # FastAPI is slow to import, and only this needs it
 
     make_streams_best_effort()
-    if enable_auto_tool_choice != (tool_call_parser is not None):
-        raise SetupError("--enable-auto-tool-choice and --tool-call-parser go together; give both")
-    options = ApiOptions(
-        root=model,
-        names=served_model_name or [model],
-        api_keys=[] if api_key is None else [api_key],
-        weights_key=weights_key,
-        tool_call_parser=tool_call_parser,
-        max_queued_seqs=max_queued_seqs,
-    )
+    options, listening = api_options(model, flags), listener_options(flags)
     # The port comes first, so that a busy one is reported before the model loads.
     with (
-        server.listen(host, port, ListenerOptions()) as listener,
-        _running(Service(model, engine, not disable_frontend_multiprocessing), 0) as service,
+        server.listen(flags["host"], flags["port"], listening) as listener,
+        _running(
+            Service(model, engine, not flags["disable_frontend_multiprocessing"]), 0
+        ) as service,
     ):
-        server.serve(service, listener, options, ListenerOptions(), shutdown_timeout)
+        server.serve(service, listener, options, listening, flags["shutdown_timeout"])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from rankwise.comm import SetupError
 from rankwise.comm.runtime.platform import MemoryInfo
-from rankwise.serve._config import DTYPES, EngineOptions
+from rankwise.serve._config import AUTO_LENGTH, DTYPES, EngineOptions
 from rankwise.serve._models.loaders.model_info import ModelInfo
 from rankwise.serve._models.loaders.safetensors import Checksums
 from rankwise.serve._models.sharding import ModelShard, shards
@@ -45,6 +45,9 @@ def make_plan(options: EngineOptions, model: ModelInfo) -> EnginePlan:
     spec = model.spec
     stages = shards(spec, options.tensor_parallel_size, options.pipeline_parallel_size)
     max_length = options.max_model_len or spec.max_positions
+    if max_length == AUTO_LENGTH:  # an upper bound, until `context_length` knows the cache's size
+        one_step = None if options.enable_chunked_prefill else options.max_num_batched_tokens
+        max_length = min(spec.max_positions, one_step or spec.max_positions)
     if max_length > spec.max_positions:
         raise SetupError(
             f"max_model_len is {max_length}, but the model has {spec.max_positions} positions"
@@ -122,12 +125,17 @@ def cache_blocks(plan: EnginePlan, places: Sequence[Hashable], memory: Sequence[
         )
         more = "GPUs" if plan.settings.device == "cuda" else "machines"
         remedy = f"raise gpu_memory_utilization, free some memory or add {more}"
-    if blocks < blocks_for(length):
+    if blocks < (1 if options.max_model_len == AUTO_LENGTH else blocks_for(length)):
         raise SetupError(
             f"after the weights, the KV cache has room for {max(blocks, 0) * BLOCK_TOKENS} tokens, "
             f"but one sequence may have {length}; lower max_model_len, or {remedy}"
         )
     return min(blocks, options.max_num_seqs * blocks_for(length))
+
+
+def context_length(plan: EnginePlan, blocks: int) -> int:
+    """The most tokens in a sequence. Only with `auto` can the cache be what limits it."""
+    return min(plan.settings.max_length, blocks * BLOCK_TOKENS)
 
 
 def _cache_bytes(plan: EnginePlan, info: MemoryInfo, taken: int) -> int:

@@ -13,11 +13,17 @@ from rankwise.serve._engine.sizing import EnginePlan, make_plan
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.chat_messages import Conversation, fallback_forms, for_template
 from rankwise.serve._frontend.engine_client import EngineClient, Listener
-from rankwise.serve._frontend.generation_config import end_tokens, sampling_defaults
+from rankwise.serve._frontend.generation_config import (
+    check_overrides,
+    end_tokens,
+    max_tokens_cap,
+    sampling_defaults,
+)
 from rankwise.serve._frontend.grammars import check_grammar, grammar_of
 from rankwise.serve._frontend.input_processor import InputProcessor, TokenizedRequest
 from rankwise.serve._frontend.output_processor import Delta, Generation, RequestEvent, RequestEvents
 from rankwise.serve._frontend.tokenizer import Tokenizer
+from rankwise.serve._frontend.tokenizer_files import tokenizer_folder
 from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
 from rankwise.serve._models.loaders.weights import Weights
@@ -38,23 +44,32 @@ class Service:
     def _read(self, name: str, options: EngineOptions) -> EnginePlan:
         """All that a user can get wrong is checked here, before any worker starts."""
         is_dummy = options.load_format == "dummy"
-        source = ModelSource(name, options.revision, has_weights=not is_dummy)
+        check_overrides(options.override_generation_config or {})
+        source = ModelSource(
+            name,
+            options.revision,
+            has_weights=not is_dummy,
+            download_dir=options.download_dir,
+            token=options.hf_token,
+            overrides=options.hf_overrides,
+        )
         model, config = read_model(source, options.trust_remote_code, partial(make_plan, options))
         plan = make_plan(options, model)
         self.weights = Weights(model, is_dummy)
         self.weights.check()
         folder = source.folder()
         self.tokenizer = Tokenizer(
-            ModelSource(options.tokenizer, has_weights=False).folder()
-            if options.tokenizer
-            else folder,
+            tokenizer_folder(source, options),
             None if options.tokenizer else config,
             options.chat_template,
             options.trust_remote_code,
         )
         self.max_length, vocab_size = plan.settings.max_length, model.spec.vocab_size
-        self.sampling_defaults = sampling_defaults(folder, options.generation_config)
-        ends = end_tokens(folder, self.tokenizer.end_token, vocab_size)
+        self.sampling_defaults = sampling_defaults(
+            folder, options.generation_config, options.override_generation_config
+        )
+        self.max_tokens_cap = max_tokens_cap(options, self.sampling_defaults)
+        ends = end_tokens(folder, self.tokenizer.end_token, vocab_size, options)
         self.inputs = InputProcessor(self.max_length, vocab_size, ends, options.seed)
         self._has_sent_vocabulary = False
         return plan

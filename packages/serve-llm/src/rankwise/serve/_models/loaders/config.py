@@ -1,5 +1,6 @@
 """From a config.json to a family and a shape, as transformers reads it, or to a refusal."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from rankwise.comm import SetupError
@@ -15,7 +16,7 @@ _OVERRIDES = ("per_layer_config", "configuration_files")
 def read_config(source: ModelSource, trust_remote_code: bool) -> tuple[Family, ModelSpec, Any]:
     """The family, spec and transformers' config. Downloads only config.json and its code."""
     path = source.config_path()
-    written = read_json(path)
+    written = with_overrides(read_json(path), source.overrides)
     family = _family_of(source.name, written)
     if written.get("quantization_config"):
         raise SetupError(
@@ -30,10 +31,30 @@ def read_config(source: ModelSource, trust_remote_code: bool) -> tuple[Family, M
         spec = family.spec_of(config)
         problem = _unsupported_setting(family, config) or spec.unsupported()
     except Exception as error:
-        raise SetupError(f"{path} is not a valid config: {reason_of(error)}") from error
+        what = f"{path}, with --hf-overrides," if source.overrides else path
+        raise SetupError(f"{what} is not a valid config: {reason_of(error)}") from error
     if problem:
         raise SetupError(f"{source.name} has {problem}, which is not supported")
     return family, spec, config
+
+
+def with_overrides(written: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """An override wins, whichever of transformers' old and new names it and the file use."""
+    config = {**written, **overrides}
+    if "torch_dtype" in overrides:
+        config["dtype"] = overrides.get("dtype", config.pop("torch_dtype"))
+    names = ("rope_scaling", "rope_parameters")
+    if not overrides.keys() & {*names, "rope_theta"}:
+        return config
+    old = written.get("rope_scaling") or written.get("rope_parameters") or {}
+    new = next((overrides[name] or {} for name in names if name in overrides), old)
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return config  # for transformers to refuse
+    # A new scaling keeps the model's base, which newer files have among the rope parameters.
+    bases = [each["rope_theta"] for each in (overrides, new, old, written) if "rope_theta" in each]
+    config.pop("rope_parameters", None)
+    config["rope_scaling"] = {key: new[key] for key in new if key != "rope_theta"} or None
+    return config | ({"rope_theta": bases[0]} if bases else {})
 
 
 def _family_of(name: str, written: dict[str, Any]) -> Family:
@@ -91,7 +112,9 @@ def _config_class(source: ModelSource, family: Family, written: dict[str, Any]) 
     if "AutoConfig" not in written.get("auto_map", {}):
         raise ValueError("its auto_map names no AutoConfig")
     reference = written["auto_map"]["AutoConfig"]
-    return get_class_from_dynamic_module(reference, source.name, revision=source.revision)
+    return get_class_from_dynamic_module(
+        reference, source.name, revision=source.revision, **source.hub_options
+    )
 
 
 def _unsupported_layers(written: dict[str, Any]) -> str | None:

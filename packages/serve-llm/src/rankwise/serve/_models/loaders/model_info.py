@@ -33,7 +33,9 @@ def read_model(
     if not source.has_weights:
         return model, config
     folder = source.folder()
-    files = {name: sample_checksum(folder / name) for name in weight_files(folder)}
+    files = {
+        name: sample_checksum(folder / name) for name in weight_files(folder, source.overrides)
+    }
     if spec.tied_embeddings and _has_own_head(family, SafetensorsReader(folder, files)):
         spec = replace(spec, tied_embeddings=False)
     return replace(model, spec=spec, files=files), config

@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,26 @@ _INDEX = ".index.json"
 
 
 class ModelSource:
-    """Workers on other machines find the same files from `name` and `revision`."""
+    """Workers on other machines find the same files from it."""
 
-    def __init__(self, name: str, revision: str | None = None, has_weights: bool = True) -> None:
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        has_weights: bool = True,
+        *,
+        download_dir: str | None = None,
+        token: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> None:
         folder = Path(name).expanduser()
         self.is_local = folder.is_dir()
         self.name = str(folder.absolute()) if self.is_local else name
         self.revision, self.has_weights = revision, has_weights
+        self.overrides = dict(overrides or {})  # of config.json
+        # Absolute, since a worker may have another working directory.
+        cache = str(Path(download_dir).expanduser().absolute()) if download_dir else None
+        self.hub_options: dict[str, Any] = {"cache_dir": cache, "token": token}
         self._downloads: dict[str, Path] = {}  # by host
         if self.is_local and revision:
             raise SetupError(f"{name} is a folder, so it has no revision {revision}")
@@ -36,10 +50,18 @@ class ModelSource:
         import huggingface_hub as hub
 
         try:
-            path = Path(hub.hf_hub_download(self.name, "config.json", revision=self.revision))
+            path = Path(
+                hub.hf_hub_download(
+                    self.name, "config.json", revision=self.revision, **self.hub_options
+                )
+            )
         except hub.errors.RemoteEntryNotFoundError as error:
             _refuse_adapter(self._download([_ADAPTER]))
             raise SetupError(f"{self.name} has no config.json; is it a model?") from error
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise SetupError(
+                f"cannot download {self.name}: {reason_of(error)}; give another --download-dir"
+            ) from error
         except Exception as error:
             raise SetupError(
                 f"{self.name} is not a folder, and can't be had from the Hugging Face hub "
@@ -60,8 +82,8 @@ class ModelSource:
             if self.has_weights:
                 _refuse_adapter(folder)
                 # The single file first, since an index beside it may be stale.
-                self._complete(folder, [_main_file(folder)])
-                self._complete(folder, weight_files(folder))
+                self._complete(folder, [_main_file(folder, self.overrides)])
+                self._complete(folder, weight_files(folder, self.overrides))
             self._downloads[host] = folder
         return self._downloads[host]
 
@@ -83,16 +105,17 @@ class ModelSource:
                 revision=self.revision,
                 allow_patterns=patterns,
                 tqdm_class=OnTerminalsOnly,
+                **self.hub_options,
             )
         except Exception as error:
             raise SetupError(f"cannot download {self.name}: {reason_of(error)}") from error
         return Path(folder)
 
 
-def weight_files(folder: Path) -> list[str]:
+def weight_files(folder: Path, overrides: Mapping[str, Any]) -> list[str]:
     """The weight files that transformers would read."""
     _refuse_adapter(folder)
-    main = _main_file(folder)
+    main = _main_file(folder, overrides)
     if (folder / main).exists() and not main.endswith(_INDEX):
         return [main]
     index = folder / (main.removesuffix(_INDEX) + _INDEX)
@@ -107,9 +130,9 @@ def weight_files(folder: Path) -> list[str]:
     return sorted({_inside_folder(name, index) for name in shards.values()})
 
 
-def _main_file(folder: Path) -> str:
+def _main_file(folder: Path, overrides: Mapping[str, Any]) -> str:
     config = folder / "config.json"
-    named = read_json(config).get("transformers_weights")
+    named = {**read_json(config), **overrides}.get("transformers_weights")
     return "model.safetensors" if named is None else _inside_folder(named, config)
 
 

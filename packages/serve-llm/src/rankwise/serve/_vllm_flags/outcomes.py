@@ -1,0 +1,133 @@
+"""Applying the table to the flags that a user gave. Names have dashes and no leading ones."""
+
+import difflib
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rankwise.serve._step import BLOCK_TOKENS
+from rankwise.serve._vllm_flags import table
+from rankwise.serve._vllm_flags.values import FlagError, json_or_text, object_of
+
+Arity = Literal["switch", "one", "many"]
+
+_RENAMED = {
+    "device-memory-utilization": "gpu-memory-utilization",
+    "disable-log-requests": "disable-uvicorn-access-log",
+    "max-num-queued-reqs": "max-queued-seqs",
+}
+# The keys of --structured-outputs-config, each of which is also a flag.
+_STRUCTURED_OUTPUT_FLAGS = {
+    "backend": "guided-decoding-backend",
+    "disable_fallback": "guided-decoding-disable-fallback",
+    "disable_any_whitespace": "guided-decoding-disable-any-whitespace",
+    "disable_additional_properties": "guided-decoding-disable-additional-properties",
+    "reasoning_parser": "reasoning-parser",
+    "reasoning_parser_plugin": "reasoning-parser-plugin",
+}
+_SAFETENSORS_LOADERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")
+_LEFT_OUT = ("", "none", "null", "{}", "[]", "['']")
+
+
+@dataclass(frozen=True)
+class VllmFlag:
+    outcome: Literal["done", "always on", "meaningless", "lacking"]
+    reason: str
+    arity: Arity
+    neutral: tuple[str, ...]  # the values that ask for nothing
+
+
+def _row(outcome: Any, reason: str, entries: str) -> Iterable[tuple[str, VllmFlag]]:
+    for entry in entries.split():
+        name, takes_value, values = entry.partition("=")
+        arity: Arity = "many" if values == "..." else "one" if takes_value else "switch"
+        yield name, VllmFlag(outcome, reason, arity, (*_LEFT_OUT, *values.split("|")))
+
+
+_ROWS = [
+    ("done", "", table.DONE),
+    ("done", "only `rankwise serve` uses it", table.DONE_IN_SERVER),
+    ("always on", "", table.ALWAYS_ON),
+    *(("meaningless", *row) for row in table.MEANINGLESS.items()),
+    *(("lacking", *row) for row in table.LACKING.items()),
+]
+VLLM_FLAGS = dict(flag for row in _ROWS for flag in _row(*row))
+
+
+def sort_out(
+    given: Mapping[str, Any], own: Collection[str], spell: Callable[[str], str]
+) -> tuple[dict[str, Any], list[str]]:
+    """The values of the flags in `own`, and a warning for each flag that has no meaning.
+
+    Refuses all the others at once. `spell` writes a name as the user does.
+    """
+    kept, warnings, refusals = {}, [], []
+    for name, value in _unfolded(given).items():
+        flag = VLLM_FLAGS.get(name)
+        if reason := _why_meaningless(name, value, own):
+            warnings.append(f"{spell(name)} is ignored: {reason}")
+        elif name in own or _RENAMED.get(name) in own:
+            kept[_RENAMED.get(name, name)] = value
+        elif flag is None:
+            refusals.append(unknown(name, own, spell))
+        elif flag.outcome == "done":
+            refusals.append(f"{spell(name)} is only for `rankwise serve`; leave it out")
+        elif flag.outcome == "lacking" and not _is_neutral(flag, value):
+            remedy = "leave it out"
+            if allowed := [each for each in flag.neutral if each not in (*_LEFT_OUT, "...")]:
+                remedy += f", or give {allowed[0]}"
+            refusals.append(
+                f"{spell(name)} is not supported: Rankwise lacks {flag.reason}; {remedy}"
+            )
+    if refusals:
+        raise FlagError("\n".join(refusals))
+    return kept, warnings
+
+
+def unknown(name: str, own: Iterable[str], spell: Callable[[str], str]) -> str:
+    meant = likely_meant(name, own)
+    return f"{spell(name)!r:.80} is unknown" + (f"; did you mean {spell(meant)}?" if meant else "")
+
+
+def likely_meant(name: str, own: Iterable[str]) -> str | None:
+    """Only for a slip of a few letters: a flag that merely looks alike does something else."""
+    for match in difflib.get_close_matches(name[:80], {*own, *VLLM_FLAGS}, cutoff=0.7):
+        if sum(step[0] != " " for step in difflib.ndiff(name[:80], match)) <= 3:
+            return match
+    return None
+
+
+def _why_meaningless(name: str, value: Any, own: Collection[str]) -> str | None:
+    if name == "block-size" and str(value).isdecimal() and int(value) not in (0, BLOCK_TOKENS):
+        return f"a block has {BLOCK_TOKENS} tokens, and its size changes no answer"
+    if name == "load-format" and value in _SAFETENSORS_LOADERS:
+        return "Rankwise's own loader reads the same safetensors"
+    if name in own or _RENAMED.get(name) in own or name not in VLLM_FLAGS or value is None:
+        return None
+    return None if VLLM_FLAGS[name].outcome == "lacking" else VLLM_FLAGS[name].reason
+
+
+def _is_neutral(flag: VllmFlag, value: Any) -> bool:
+    if flag.arity == "switch":
+        return not value
+    number = json_or_text(value) if isinstance(value, str) else value
+    return (f"{number:g}" if isinstance(number, float) else str(value).lower()) in flag.neutral
+
+
+def _unfolded(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns the flags that stand for others into those."""
+    flags = dict(given)
+    name = "structured-outputs-config"
+    for key, value in object_of(name, flags.pop(name, None)).items():
+        if key in _STRUCTURED_OUTPUT_FLAGS:
+            flags.setdefault(_STRUCTURED_OUTPUT_FLAGS[key], value)
+        elif value:
+            raise FlagError(f"{key!r:.80} in --{name} is not supported; leave it out")
+    for name in ("rope-scaling", "rope-theta"):
+        if (value := flags.pop(name, None)) is not None:
+            value = object_of(name, value) if name == "rope-scaling" else json_or_text(str(value))
+            overrides = object_of("hf-overrides", flags.get("hf-overrides"))
+            flags["hf-overrides"] = {name.replace("-", "_"): value} | overrides
+    if flags.get("distributed-executor-backend") == "uni":  # one worker, on this machine
+        flags["distributed-executor-backend"] = "mp"
+    return flags
