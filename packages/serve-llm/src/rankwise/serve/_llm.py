@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from rankwise.comm import ClosedError
 from rankwise.comm.runtime.threads import start_call, wait_for_futures
-from rankwise.serve._config import EngineOptions
+from rankwise.serve._config import engine_options
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.chat_messages import Conversation
 from rankwise.serve._frontend.input_processor import TokenizedRequest
@@ -94,10 +94,10 @@ class LLM:
     """
 
     def __init__(self, model: str | PathLike[str], **options: Any) -> None:
-        name, engine_options = fspath(model), EngineOptions(**options)
+        name, settings = fspath(model), engine_options(options)
         # An import that is interrupted can leave its package broken for good.
         start_call("rankwise-llm-imports", _import_transformers).result()
-        self._service = Service(name, engine_options)
+        self._service = Service(name, settings)
         self._request_ids = itertools.count()
 
     def get_tokenizer(self) -> Any:
