@@ -318,6 +318,7 @@ BAD_FILES = {
     "line 1 sets max-model-len too": "max-model-len: 1\nmax_model_len: 2",
     "not tabs": f"api-key:\n\t- {SECRET}",
     "is not valid YAML": f"port: 1\napi-key: '{SECRET}",
+    "no-break space": "host: a\nport:\xa01\nseed: 1",
     "lines such as": f"api-key {SECRET}",
     "has a tag": f"api-key: !{SECRET}",
     "api-key is empty": f"api-key: #{SECRET}",

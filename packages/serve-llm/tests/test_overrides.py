@@ -72,6 +72,8 @@ def test_an_override_wins_in_old_and_new_names_alike(folder, is_old, overrides, 
     ("options", "message"),
     [
         ({"hf_overrides": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}}, "yarn"),
+        ({"hf_overrides": {"rope_theta": "1000"}}, "must be a number"),
+        ({"hf_overrides": {"rope_scaling": LINEAR | {"factor": "2"}}}, "must be a number"),
         ({"hf_overrides": {"hidden_size": "wide"}}, "with --hf-overrides, is not a valid"),
         ({"hf_overrides": {"transformers_weights": "b.safetensors"}}, "no b.safetensors"),
         ({"override_generation_config": {"num_beams": 4}}, "'num_beams' in --override-gen"),

@@ -12,6 +12,11 @@ MAX_BYTES = 2**20
 MAX_VALUES = 10_000  # counted after aliases are expanded
 _TAG = "tag:yaml.org,2002:"
 _TRUE = ("true", "yes", "on")
+_HINTS = {
+    "\t": "indent with spaces, not tabs",
+    "\xa0": "replace the no-break space in or above it",
+    "```": "remove Markdown's fence",
+}
 
 
 def read_config_file(path: str) -> list[tuple[str, Any, int]]:
@@ -34,8 +39,8 @@ def read_config_file(path: str) -> list[tuple[str, Any, int]]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = f"line {line} is not valid YAML: {error.problem}"
-        if b"\t" in b"".join(data.splitlines()[line - 1 : line]):
-            problem += "; indent with spaces, not tabs"
+        near = b"".join(data.splitlines()[max(line - 2, 0) : line])
+        problem += "".join(f"; {hint}" for sign, hint in _HINTS.items() if sign.encode() in near)
     except yaml.YAMLError:
         problem = "it is not text in UTF-8; save it as that"
     except FlagError as error:

@@ -11,6 +11,14 @@ from rankwise.serve._models.spec import ModelSpec
 
 # Each makes transformers build other layers than the rest of the config describes.
 _OVERRIDES = ("per_layer_config", "configuration_files")
+# transformers only logs a bad one.
+_ROPE_NUMBERS = (
+    "rope_theta",
+    "factor",
+    "low_freq_factor",
+    "high_freq_factor",
+    "original_max_position_embeddings",
+)
 
 
 def read_config(source: ModelSource, trust_remote_code: bool) -> tuple[Family, ModelSpec, Any]:
@@ -52,9 +60,13 @@ def with_overrides(written: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
         return config  # for transformers to refuse
     # A new scaling keeps the model's base, which newer files have among the rope parameters.
     bases = [each["rope_theta"] for each in (overrides, new, old, written) if "rope_theta" in each]
+    base = {"rope_theta": bases[0]} if bases else {}
+    for key, value in (new | base).items():
+        if key in _ROPE_NUMBERS and not (isinstance(value, int | float) and value > 0):
+            raise SetupError(f"{key} in --hf-overrides must be a number above 0, not {value!r:.80}")
     config.pop("rope_parameters", None)
     config["rope_scaling"] = {key: new[key] for key in new if key != "rope_theta"} or None
-    return config | ({"rope_theta": bases[0]} if bases else {})
+    return config | base
 
 
 def _family_of(name: str, written: dict[str, Any]) -> Family:
