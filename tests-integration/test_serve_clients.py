@@ -47,7 +47,13 @@ def server():
     """Under --strict-requests, so every field that these clients send must be a known one."""
     flags = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--strict-requests"]
     flags += ["--reasoning-parser", "qwen3", "--chat-template", TEMPLATE]
-    flags += ["--override-generation-config", '{"temperature": 0}', "--served-model-name", "a/b"]
+    flags += [
+        "--override-generation-config",
+        '{"temperature": 0}',
+        "--served-model-name",
+        "a/b",
+        "c",
+    ]
     with serving(scripted_checkpoint(*SCRIPTS), *flags, api_key=KEY) as server:
         yield server
 
@@ -88,7 +94,7 @@ CHAT_TOOLS = [{"type": "function", "function": FUNCTION}]
 def test_a_model_is_retrieved_by_a_name_with_a_slash(server, claude):
     assert server.client.models.retrieve("a/b") == server.client.models.list().data[0]
     assert server.get("/v1/models/a/b").json()["id"] == "a/b"
-    assert [model.id for model in claude.models.list()] == ["a/b"]
+    assert [model.id for model in claude.models.list()] == ["a/b", "c"]
     with pytest.raises(openai.NotFoundError, match="not served here"):
         server.client.models.retrieve("a")
 
@@ -119,7 +125,7 @@ def test_a_schema_applies_only_after_the_thinking(server):
     parse = server.client.chat.completions.parse
     for cue, thought in [("@think", "Let me { see"), ("<think>", "Let me { see"), ("@plain", None)]:
         (choice,) = parse(model="a/b", messages=user(cue), response_format=Forecast).choices
-        assert (choice.message.to_dict().get("reasoning"), choice.message.parsed) == (
+        assert (choice.message.model_extra.get("reasoning"), choice.message.parsed) == (
             thought,
             FORECAST,
         )
@@ -308,7 +314,7 @@ def test_anthropic_errors_have_its_format(server, claude):
     for client, changes, kind, words in [
         (claude, {"messages": user([image])}, "invalid_request_error", "0.type is 'image'"),
         (claude, {"stop_sequences": [""]}, "invalid_request_error", "stop_sequences must be"),
-        (claude, {"model": "c"}, "not_found_error", "'c' is not served"),
+        (claude, {"model": "d"}, "not_found_error", "'d' is not served"),
         (claude.with_options(api_key="wrong"), {}, "authentication_error", "API key"),
     ]:
         with pytest.raises(anthropic.APIStatusError) as caught:
@@ -348,7 +354,7 @@ def test_the_openai_agents_sdk(server, monkeypatch):
         return "@sunny"
 
     async def run():
-        agent = agents.Agent(name="a", instructions="Be brief.", model="a/b", tools=[weather])
+        agent = agents.Agent(name="a", instructions="Be brief.", model="c", tools=[weather])
         whole, streamed = (
             await agents.Runner.run(agent, "@call"),
             agents.Runner.run_streamed(agent, "@call"),

@@ -52,7 +52,7 @@ WORK = {
     "decode-2048": ("Decode at 2,048 of context", "decode", [2048], 1.0),
     "batch": ("16 requests, 128 in and 64 out", "batch", [], 1.2),
 }
-PARTS = [*WORK, "tp", "pp", "start", "idle"]
+PARTS = [*WORK, "tp", "pp", "start", "idle", "checkout"]
 
 Rates = dict[str, float]
 
@@ -172,6 +172,25 @@ def split_ratio(model: Path, whole: Rankwise, part: str, rounds: int) -> list[st
     ]
 
 
+def checkout_ratio(model: Path, checkout: Path, rounds: int) -> list[str]:
+    """The other checkout's interpreter runs this one's launcher script, and so its own packages."""
+    with (
+        serving(model, *SERVER_FLAGS) as ours,
+        serving(model, *SERVER_FLAGS, prefix=[checkout / ".venv/bin/python"]) as theirs,
+    ):
+        runs = [functools.partial(batch_through_http, server.url) for server in (ours, theirs)]
+        for run in runs:
+            run()
+        # The machine drifts by more than the margin, so each ratio is of four runs, in ABBA order.
+        quads = [[runs[side]() for side in (0, 1, 1, 0)] for _ in range(rounds)]
+    rates = [(a + d) / 2 for a, _, _, d in quads], [(b + c) / 2 for _, b, c, _ in quads]
+    return [
+        "16 requests through HTTP, against another checkout: tokens a second",
+        *(against(statistics.median(each)) for each in rates),
+        against(statistics.median(a / b for a, b in zip(*rates, strict=True)), least=0.97),
+    ]
+
+
 def start_ratios(model: Path, rounds: int) -> list[list[str]]:
     def generate() -> float:
         start = time.perf_counter()
@@ -209,6 +228,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL, help="a folder, a hub name, or random-1b")
     parser.add_argument("--llama-cpp", type=Path, help="its sources, built natively in build/")
+    parser.add_argument("--checkout", type=Path, help="another one of Rankwise, with its .venv")
     parser.add_argument("--no-transformers", action="store_true")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=3)
@@ -246,6 +266,8 @@ def main() -> None:
             rows.append(
                 ["An idle server's busiest process: % of a core", against(busiest, most=2), "", ""]
             )
+    if options.checkout and "checkout" in options.only:
+        rows.append(checkout_ratio(model, options.checkout, options.rounds))
     if "start" in options.only:
         rows += start_ratios(model, options.rounds)
     if rows:

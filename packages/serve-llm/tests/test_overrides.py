@@ -11,7 +11,7 @@ import transformers
 from rankwise.comm import SetupError
 from rankwise.serve import LLM, SamplingParams
 from rankwise.serve._config import EngineOptions
-from rankwise.serve._frontend.generation_config import end_tokens, max_tokens_cap, sampling_defaults
+from rankwise.serve._frontend.generation_config import end_tokens, sampling_defaults
 from rankwise.serve._frontend.tokenizer_files import tokenizer_folder
 from rankwise.serve._models.loaders.config import read_config
 from rankwise.serve._models.loaders.model_info import read_model
@@ -95,7 +95,6 @@ def test_generation_overrides_are_merged_over_the_defaults(folder):
     assert defaults == {**ours, "top_p": 0.9, "max_tokens": 9}
     assert sampling_defaults(folder, "vllm", overrides) == ours
     given = EngineOptions(override_generation_config={"max_new_tokens": 9, "eos_token_id": [8]})
-    assert [max_tokens_cap(each, defaults) for each in (EngineOptions(), given)] == [None, 9]
     assert end_tokens(folder, None, 301, given) == {END, 8}
 
 

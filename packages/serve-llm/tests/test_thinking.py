@@ -12,6 +12,7 @@ from rankwise.serve._engine.thinking import TagTokens, ThinkingMatcher
 from rankwise.serve._reasoning import thinking_after, thinking_within
 
 PIECES = [*"<>/thinkab\n", "<th", "ink>", "</", "think", ">\n\n", ">a", "</think>b", "<a>", "END"]
+ENDING = ["END", "END", "END", "</", "think", ">"]  # first tries to end within the thinking
 
 
 class Vocabulary:
@@ -30,7 +31,7 @@ class Vocabulary:
 def make(pieces, regex, thinking, budget=None):
     tokenizer = LLTokenizer(TokenizerWrapper(Vocabulary(pieces)))
     answer = regex and LLMatcher(tokenizer, LLMatcher.grammar_from_regex(regex), log_level=0)
-    return ThinkingMatcher(TagTokens(tokenizer), answer, thinking, budget)
+    return ThinkingMatcher(TagTokens(tokenizer, [pieces.index("END")]), answer, thinking, budget)
 
 
 def allowed(matcher, pieces):
@@ -38,10 +39,10 @@ def allowed(matcher, pieces):
     return [x for i, x in enumerate(pieces) if mask is None or mask[i // 8] >> i % 8 & 1]
 
 
-def say(matcher, pieces, wishes):
+def say(matcher, pieces, wishes, ending=()):
     """Takes each wish that is allowed, and then the last allowed piece until the end."""
     said = []
-    for wish in [*wishes, *[None] * 30]:
+    for wish in [*wishes, *ending, *[None] * 30]:
         options = allowed(matcher, pieces)
         if (piece := wish if wish in options else options[-1]) == "END":
             return said
@@ -60,18 +61,18 @@ def say(matcher, pieces, wishes):
     )
 )
 def test_the_answer_keeps_to_the_grammar_whatever_the_model_wishes(thinking, regex, wishes):
-    said = say(make(PIECES, regex, thinking), PIECES, [x for group in wishes for x in group])
-    splitter = ThinkingSplitter(thinking)
-    _, answer = splitter.push("".join(said), True)
-    assert splitter.thinking == "open" or re.fullmatch(regex, answer), said
+    said = say(
+        make(PIECES, regex, thinking), PIECES, [x for group in wishes for x in group], ENDING
+    )
+    assert re.fullmatch(regex, ThinkingSplitter(thinking).push("".join(said), True)[1]), said
 
 
-def test_nothing_is_ruled_out_in_the_thinking_but_a_token_that_runs_into_the_answer():
+def test_nothing_is_ruled_out_in_the_thinking_but_what_would_dodge_the_grammar():
     matcher = make(PIECES, "a", "open")
-    assert set(PIECES) - set(allowed(matcher, PIECES)) == {"</think>b"}
+    assert set(PIECES) - set(allowed(matcher, PIECES)) == {"</think>b", "END"}
     for piece in ("</", "think"):
         matcher.consume_token(PIECES.index(piece))
-    assert set(PIECES) - set(allowed(matcher, PIECES)) == {"</think>b", ">a"}
+    assert set(PIECES) - set(allowed(matcher, PIECES)) == {"</think>b", ">a", "END"}
 
 
 @pytest.mark.parametrize("pieces", [PIECES, ["</think>", *PIECES]])

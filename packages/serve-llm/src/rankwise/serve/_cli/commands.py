@@ -54,7 +54,8 @@ def generate(
     with _running(Service(model, engine), 128 + signal.SIGTERM) as service:
         messages = [{"role": "user", "content": prompt}]
         tokens = service.chat_tokens(messages, False, {}) if chat else service.tokens_of(prompt)
-        request = TokenizedRequest(tokens, SamplingParams(**service.sampling_defaults | given))
+        params = SamplingParams(**service.sampling_defaults | given)
+        request = TokenizedRequest(tokens, params, runs_to_limit=True)
         with contextlib.closing(service.stream(service.prepare([request]))) as deltas:
             for delta in deltas:
                 print(delta.text, end="", flush=True)

@@ -19,7 +19,7 @@ from rankwise.serve._engine.quarantine import FailedRequests, Quarantine
 from rankwise.serve._engine.restarts import RestartBudget
 from rankwise.serve._engine.scheduler import ScheduledBatch, Scheduler, SchedulerLimits
 from rankwise.serve._engine.sequence import Sequence, caused_by_request, failure_of
-from rankwise.serve._engine.sizing import EnginePlan
+from rankwise.serve._engine.sizing import EnginePlan, context_length
 from rankwise.serve._engine.structured_output import StructuredOutputManager
 from rankwise.serve._engine.summary import summary
 from rankwise.serve._errors import reason_of
@@ -58,6 +58,7 @@ class Engine:
         self.executor = Executor(plan)
         try:  # nobody else can close the workers until this has returned
             self._blocks = self.executor.size_cache()
+            self.max_length = context_length(plan, self._blocks)
             self.executor.load(self._blocks, self._wake)
             log(summary(plan, self._blocks, self.executor.kernels()))
             self._scheduler = Scheduler(

@@ -64,6 +64,7 @@ class EngineProcess:
                 channels.Peer(-1, self._name), self._host.execute(_Host.address)
             )
             owned.callback(self._commands.close)
+            self.max_length: int = self._host.execute(_Host.max_length)
             self._sender = SerialExecutor("rankwise-commands")
             owned.callback(self._sender.stop)
             self._owned = owned.pop_all()
@@ -126,6 +127,9 @@ class _Host:
 
     def address(self) -> channels.NetworkAddress:
         return self._commands.address
+
+    def max_length(self) -> int:
+        return self._engine.max_length
 
     def _report(self, report: EngineReport) -> None:
         with contextlib.suppress(RankwiseError):  # the frontend is gone, and this process goes next

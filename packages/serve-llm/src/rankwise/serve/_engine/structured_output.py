@@ -32,7 +32,8 @@ class StructuredOutputManager:
         def compiled(grammar: str) -> LLMatcher:
             return LLMatcher(tokenizer(), grammar, log_level=0)
 
-        self._compiled, self._tags = compiled, functools.cache(lambda: TagTokens(tokenizer()))
+        self._compiled = compiled
+        self._tags = functools.cache(lambda: TagTokens(tokenizer(), vocabulary.end_tokens))
 
     def compile(self, command: AddRequests) -> None:
         self.waiting.update(request.id for request in command.requests)

@@ -14,7 +14,7 @@ from rankwise.serve._reasoning import CLOSE, OPEN, Thinking, tag_start_at_end
 class TagTokens:
     """What each token would do to a tag. The tables are keyed by the part that is written."""
 
-    def __init__(self, tokenizer: LLTokenizer) -> None:
+    def __init__(self, tokenizer: LLTokenizer, end_tokens: list[int]) -> None:
         size = tokenizer.vocab_size
         self.mask_bytes = -(-size // 32) * 4  # as llguidance pads them
         self.texts = [tokenizer.decode_bytes([token]).decode("latin-1") for token in range(size)]
@@ -31,7 +31,15 @@ class TagTokens:
             }
 
         self.opening = masks(OPEN, lambda text: _opens(text.lstrip()) and not _overruns(text))
-        self.overrunning = masks(CLOSE, _overruns)
+        # Of tokens that begin the tag, only the longest: a model that picks "<" beside "<think>"
+        # doesn't mean to think.
+        starts = {t: x for t, x in related.items() if self.opening[""] >> t & 1}
+        for token, text in starts.items():
+            if OPEN not in text and any(x != text and x.startswith(text) for x in starts.values()):
+                self.opening[""] -= 1 << token
+        # A request with a grammar must get to its answer, so the thinking can't end the sequence.
+        ends = sum(1 << token for token in set(end_tokens))
+        self.ruled_out = {written: x | ends for written, x in masks(CLOSE, _overruns).items()}
         closing = masks(CLOSE, lambda text: CLOSE.startswith(text.rstrip("\n")))
         # The longest, so that a model with a token for the tag sees that token.
         self.closing = {
@@ -71,10 +79,8 @@ class ThinkingMatcher:
         elif self._thinking == "possible":
             own = answer.compute_bitmask() if self._fits_grammar else b""
             mask = int.from_bytes(own, "little") | tags.opening[self._written]
-        elif ruled_out := tags.overrunning[self._written]:
-            mask = (1 << 8 * tags.mask_bytes) - 1 - ruled_out
         else:
-            return None
+            mask = (1 << 8 * tags.mask_bytes) - 1 - tags.ruled_out[self._written]
         return mask.to_bytes(tags.mask_bytes, "little")
 
     def consume_token(self, token: int) -> None:

@@ -60,13 +60,6 @@ def _checked(config: Mapping[str, Any], source: str, remedy: str) -> dict[str, A
     return defaults
 
 
-def max_tokens_cap(options: EngineOptions, defaults: Mapping[str, Any]) -> int | None:
-    """As in vLLM, a `max_new_tokens` that the user gave is a limit, and the model's is not."""
-    is_given = "max_new_tokens" in (options.override_generation_config or {})
-    is_folder = options.generation_config not in ("auto", "vllm")
-    return defaults.get("max_tokens") if is_given or is_folder else None
-
-
 def end_tokens(
     folder: Path, tokenizers_own: int | None, vocab_size: int, options: EngineOptions | None = None
 ) -> frozenset[int]:

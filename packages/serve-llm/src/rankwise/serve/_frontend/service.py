@@ -16,7 +16,6 @@ from rankwise.serve._frontend.engine_client import EngineClient, Listener
 from rankwise.serve._frontend.generation_config import (
     check_overrides,
     end_tokens,
-    max_tokens_cap,
     sampling_defaults,
 )
 from rankwise.serve._frontend.grammars import check_grammar, grammar_of
@@ -45,11 +44,13 @@ class Service:
         with start if engine_process else contextlib.nullcontext() as process:
             plan = self._read(name, options)
             self.engine_client = EngineClient(plan, process.result() if process else None)
+        # With `auto`, the context is known only once the engine has sized its cache.
+        self.max_length = self.inputs.max_length = self.engine_client.engine.max_length
 
     def _read(self, name: str, options: EngineOptions) -> EnginePlan:
         """All that a user can get wrong is checked here, before any worker starts."""
         is_dummy = options.load_format == "dummy"
-        check_overrides(options.override_generation_config or {})
+        check_overrides(overrides := options.override_generation_config or {})
         source = ModelSource(
             name,
             options.revision,
@@ -70,10 +71,9 @@ class Service:
             options.trust_remote_code,
         )
         self.max_length, vocab_size = plan.settings.max_length, model.spec.vocab_size
-        self.sampling_defaults = sampling_defaults(
-            folder, options.generation_config, options.override_generation_config
-        )
-        self.max_tokens_cap = max_tokens_cap(options, self.sampling_defaults)
+        self.sampling_defaults = sampling_defaults(folder, options.generation_config, overrides)
+        # As in vLLM, the server's operator can set a limit, while the model's value is a default.
+        self.max_tokens_cap: int | None = overrides.get("max_new_tokens")
         ends = end_tokens(folder, self.tokenizer.end_token, vocab_size, options)
         self.inputs = InputProcessor(self.max_length, vocab_size, ends, options.seed)
         self._has_sent_vocabulary = False

@@ -32,13 +32,15 @@ def chat_input(
             raise RequestError(f"{grammar_field} can't go with a forced tool_choice", grammar_field)
         structured, grammar_field = forced, "tools"
     settled: Json = {"logprobs": _top_logprobs(request), "structured_outputs": structured}
-    defaults = {"max_tokens": None, **service.sampling_defaults}
+    defaults = {"max_tokens": service.sampling_defaults.get("max_tokens")}
     if (form.tool_parser and form.tool_parser.needs_special_tokens) or (
         thinking != "over" and service.tokenizer.is_skipped(CLOSE)
     ):
         defaults["skip_special_tokens"] = False
     with _renaming({} if request.max_completion_tokens is None else _NEWER_NAME):
-        params = sampling_params(request, defaults, **settled, **_completion_tokens(request))
+        params = sampling_params(
+            service, request, defaults, **settled, **_completion_tokens(request)
+        )
         prompt = service.truncated(
             text,
             params,

@@ -51,8 +51,7 @@ class CompletionFormatter(ChoicesFormatter):
             counts = [x for x in (request.logprobs, request.prompt_logprobs) if x is not None]
             if counts or request.max_tokens == 0:  # which needs the prompt to be scored
                 settled["prompt_logprobs"] = max(counts, default=0, key=abs)
-        defaults = {**service.sampling_defaults, "max_tokens": _DEFAULT_MAX_TOKENS}
-        params = sampling_params(request, defaults, **settled)
+        params = sampling_params(service, request, {"max_tokens": _DEFAULT_MAX_TOKENS}, **settled)
         adds_special = request.add_special_tokens is not False
         keeps_start = request.truncation_side == "right"
         self.requests = [

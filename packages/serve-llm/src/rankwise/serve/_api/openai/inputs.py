@@ -16,7 +16,9 @@ _SAME_NAMES = set(SamplingParams.__dataclass_fields__) - {"logprobs", "structure
 _RESERVED = {"chat_template", "conversation", "messages", "tokenize", "tools", "self"}
 
 
-def sampling_params(request: GenerationRequest, defaults: Json, **settled: Any) -> SamplingParams:
+def sampling_params(
+    service: Service, request: GenerationRequest, defaults: Json, **settled: Any
+) -> SamplingParams:
     if request.best_of not in (None, 1, request.n):
         raise RequestError(
             "best_of asks for the best of several answers, which Rankwise lacks; ask for n with "
@@ -28,7 +30,12 @@ def sampling_params(request: GenerationRequest, defaults: Json, **settled: Any) 
         given["logit_bias"] = {int(key): bias for key, bias in (request.logit_bias or {}).items()}
     except ValueError:
         raise RequestError("logit_bias must have token ids as its keys", "logit_bias") from None
-    return SamplingParams(**defaults | given | settled)
+    fields = service.sampling_defaults | defaults | given | settled
+    if (cap := service.max_tokens_cap) is not None:
+        fields["max_tokens"] = (
+            cap if fields["max_tokens"] is None else min(fields["max_tokens"], cap)
+        )
+    return SamplingParams(**fields)
 
 
 def structured_output(request: GenerationRequest) -> tuple[StructuredOutputsParams | None, str]:
