@@ -1,0 +1,1 @@
+"""`rankwise run-batch`."""

@@ -1,0 +1,1 @@
+"""`rankwise bench serve`."""

@@ -1,0 +1,1 @@
+"""Talking to a running OpenAI-compatible server: `rankwise chat` and `complete`."""
