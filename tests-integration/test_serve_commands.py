@@ -1,6 +1,7 @@
 """`rankwise chat`, `complete`, `bench serve` and `run-batch`, with a real engine."""
 
 import json
+import os
 import signal
 
 import pytest
@@ -37,7 +38,7 @@ def test_a_batch_has_transformers_answers_in_order_and_bad_lines_fail_alone(tmp_
         request("choice", prompt="a", structured_outputs={"choice": ["yes"]}),
     ]
     flags = ["-i", "/dev/stdin", "-o", out, "--model", model, "--served-model-name", "tiny"]
-    ran = run([RANKWISE, "run-batch", *flags], input="\n".join(lines))
+    ran = run([RANKWISE, "run-batch", *flags, "--port", "0"], input="\n".join(lines))
     assert ran.returncode == 0, ran.stderr
     results = records(out)
     assert [each["custom_id"] for each in results[5:]] == [
@@ -59,6 +60,7 @@ def test_a_batch_has_transformers_answers_in_order_and_bad_lines_fail_alone(tmp_
     errors = [each["error"] for each in results if each["error"]]
     assert [error["line"] for error in errors] == [7, 8, 9]
     assert all(error["message"] in ran.stderr for error in errors)
+    assert ran.stderr.count("--port has no effect") == 1
     assert "8 succeeded, 3 failed" in ran.stderr
 
 
@@ -75,7 +77,7 @@ def test_a_stopped_batch_keeps_what_is_finished(blow, status, tmp_path):
         if blow == "worker":
             batch.workers()[0].kill()
         else:
-            batch.program.send_signal(getattr(signal, blow))
+            os.killpg(batch.program.pid, getattr(signal, blow))  # as a terminal or Slurm does
         assert batch.program.wait(60) == status, batch.log
         await_end(processes)
         numbers = [int(each["custom_id"]) for each in records(out)]

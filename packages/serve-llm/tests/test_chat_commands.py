@@ -43,7 +43,7 @@ def server():
 
 def invoke(command, url, *flags, **options):
     app = typer.Typer()
-    app.command()(command)
+    app.command(cls=command.command_class)(command)
     return CliRunner().invoke(
         app, ["--url", f"{url}/v1", *flags], catch_exceptions=False, **options
     )
@@ -67,7 +67,7 @@ def test_piped_lines_are_one_conversation_without_its_failed_turns(server):
 
 
 def test_complete_sends_its_flags_and_counts_from_usage(server):
-    flags = ["-q", "abc", "--max-tokens", "7", "--model-name", "mine", "--stats"]
+    flags = ["-q", "abc", "--max_tokens", "7", "--model-name", "mine", "--stats"]
     keys = {"OPENAI_API_KEY": "secret", "RANKWISE_API_KEY": None}
     result = invoke(complete, server.url, *flags, env=keys)
     assert (result.exit_code, result.stdout) == (0, "ABC\n")

@@ -18,98 +18,104 @@ _ENDPOINTS = {
 _SAMPLING = "temperature top_p top_k min_p frequency_penalty presence_penalty repetition_penalty"
 
 
-def _flag(panel: str, text: str, *names: str, **limits: Any) -> Any:
-    return Option(*names, help=text, rich_help_panel=panel, **limits)
-
-
-_Sampling = Annotated[float | None, _flag("Requests", "Sent in each request.")]
+_Sampling = Annotated[float | None, Option(help="Sent in each request.")]
 
 
 @dataclass(frozen=True, kw_only=True)
 class BenchOptions:
-    backend: Annotated[str, _flag("Server", "openai, vllm (the same) or openai-chat.")] = "openai"
-    base_url: Annotated[str | None, _flag("Server", "In place of --host and --port.")] = None
-    host: Annotated[str, _flag("Server", "Its name or address.")] = "127.0.0.1"
-    port: Annotated[int, _flag("Server", "Its port.", min=1, max=65535)] = 8000
-    endpoint: Annotated[str | None, _flag("Server", "The default is the backend's path.")] = None
+    backend: Annotated[str, Option(help="openai, vllm (the same) or openai-chat.")] = "openai"
+    base_url: Annotated[str | None, Option(help="In place of --host and --port.")] = None
+    host: Annotated[str, Option(help="The server's name or address.")] = "127.0.0.1"
+    port: Annotated[int, Option(help="The server's port.", min=1, max=65535)] = 8000
+    endpoint: Annotated[str | None, Option(help="The default is the backend's path.")] = None
     api_key: ApiKeyFlag = None
-    header: Annotated[list[str] | None, _flag("Server", "KEY=VALUE ... for each request.")] = None
-    insecure: Annotated[bool, _flag("Server", "Trust any certificate.", "--insecure")] = False
-    model: Annotated[str | None, _flag("Server", "The default is the first listed.")] = None
-    served_model_name: Annotated[str | None, _flag("Server", "Its name in requests.")] = None
-    ready_check_timeout_sec: Annotated[int, _flag("Server", "Wait for its start.", min=0)] = 0
-    timeout: Annotated[int, _flag("Server", "Seconds that a request may take.", min=1)] = 21600
+    header: Annotated[list[str] | None, Option(help="KEY=VALUE ... for each request.")] = None
+    insecure: Annotated[bool, Option("--insecure", help="Trust any certificate.")] = False
+    model: Annotated[str | None, Option(help="The default is the first listed.")] = None
+    served_model_name: Annotated[str | None, Option(help="The model's name in requests.")] = None
+    ready_check_timeout_sec: Annotated[
+        int, Option(help="Seconds to wait for the server.", min=0)
+    ] = 0
+    timeout: Annotated[int, Option(help="Seconds that a request may take.", min=1)] = 21600
 
-    num_prompts: Annotated[int, _flag("Load", "Requests to measure.", min=1)] = 1000
-    num_warmups: Annotated[int, _flag("Load", "Requests to send before those.", min=0)] = 0
-    request_rate: Annotated[float, _flag("Load", "A second. inf sends all at once.")] = math.inf
-    burstiness: Annotated[float, _flag("Load", "1 is Poisson, less is burstier.")] = 1.0
-    max_concurrency: Annotated[int | None, _flag("Load", "Open requests.", min=1)] = None
-    seed: Annotated[int, _flag("Load", "Fixes the prompts and their times.", min=0)] = 0
+    num_prompts: Annotated[int, Option(help="Requests to measure.", min=1)] = 1000
+    num_warmups: Annotated[int, Option(help="Requests to send before those.", min=0)] = 0
+    request_rate: Annotated[float, Option(help="Requests a second; inf sends all at once.")] = (
+        math.inf
+    )
+    burstiness: Annotated[float, Option(help="1 is Poisson, less is burstier.")] = 1.0
+    max_concurrency: Annotated[int | None, Option(help="The most open requests.", min=1)] = None
+    seed: Annotated[int, Option(help="Fixes the prompts and their times.", min=0)] = 0
 
-    dataset_name: Annotated[str, _flag("Prompts", "random, sharegpt or custom.")] = "random"
-    dataset_path: Annotated[str | None, _flag("Prompts", "The file, unless random.")] = None
-    tokenizer: Annotated[str | None, _flag("Prompts", "The default is --model.")] = None
+    dataset_name: Annotated[str, Option(help="random, sharegpt or custom.")] = "random"
+    dataset_path: Annotated[str | None, Option(help="The file, for sharegpt or custom.")] = None
+    tokenizer: Annotated[str | None, Option(help="The default is --model.")] = None
     trust_remote_code: Annotated[
-        bool, _flag("Prompts", "Run the tokenizer's own code.", "--trust-remote-code")
+        bool, Option("--trust-remote-code", help="Run the tokenizer's own code.")
     ] = False
-    input_len: Annotated[int | None, _flag("Prompts", "As --random-input-len.", min=1)] = None
-    output_len: Annotated[int | None, _flag("Prompts", "For any dataset.", min=1)] = None
-    random_input_len: Annotated[int, _flag("Prompts", "Tokens in a prompt.", min=1)] = 1024
-    random_output_len: Annotated[int, _flag("Prompts", "Tokens in an answer.", min=1)] = 128
-    random_range_ratio: Annotated[str, _flag("Prompts", "Lengths vary by this share.")] = "0"
-    random_prefix_len: Annotated[int, _flag("Prompts", "More tokens, shared by all.", min=0)] = 0
+    input_len: Annotated[int | None, Option(help="As --random-input-len.", min=1)] = None
+    output_len: Annotated[
+        int | None, Option(help="Tokens in an answer, for any dataset.", min=1)
+    ] = None
+    random_input_len: Annotated[int, Option(help="Tokens in a prompt.", min=1)] = 1024
+    random_output_len: Annotated[int, Option(help="Tokens in an answer.", min=1)] = 128
+    random_range_ratio: Annotated[str, Option(help="Lengths vary by this share.")] = "0"
+    random_prefix_len: Annotated[int, Option(help="More tokens, shared by all.", min=0)] = 0
     sharegpt_output_len: Annotated[
-        int | None, _flag("Prompts", "The default is the recorded answer's.", min=1)
+        int | None, Option(help="The default is the recorded answer's.", min=1)
     ] = None
     custom_output_len: Annotated[
-        int, _flag("Prompts", "-1 takes each line's output_tokens.", min=-1)
+        int, Option(help="-1 takes each line's output_tokens.", min=-1)
     ] = 256
     skip_chat_template: Annotated[
-        bool, _flag("Prompts", "Send custom prompts as they are.", "--skip-chat-template")
+        bool, Option("--skip-chat-template", help="Send custom prompts as they are.")
     ] = False
     chat_template_kwargs: Annotated[
-        str | None, _flag("Prompts", "JSON, for the template around custom prompts.")
+        str | None, Option(help="JSON, for the template around custom prompts.")
     ] = None
     disable_shuffle: Annotated[
-        bool, _flag("Prompts", "Keep the file's order.", "--disable-shuffle")
+        bool, Option("--disable-shuffle", help="Keep the dataset's order.")
     ] = False
     no_oversample: Annotated[
-        bool, _flag("Prompts", "Never repeat a file's prompts.", "--no-oversample")
+        bool, Option("--no-oversample", help="Never repeat a file's prompts.")
     ] = False
 
     ignore_eos: Annotated[
-        bool | None, _flag("Requests", "Run to the full length. The default for random prompts.")
+        bool | None, Option(help="Run to the full length. The default for random prompts.")
     ] = None
     temperature: _Sampling = None
     top_p: _Sampling = None
-    top_k: Annotated[int | None, _flag("Requests", "Sent in each request.")] = None
+    top_k: Annotated[int | None, Option(help="Sent in each request.")] = None
     min_p: _Sampling = None
     frequency_penalty: _Sampling = None
     presence_penalty: _Sampling = None
     repetition_penalty: _Sampling = None
-    logprobs: Annotated[int | None, _flag("Requests", "For each token.", min=0)] = None
-    extra_body: Annotated[str | None, _flag("Requests", "More fields, as JSON.")] = None
+    logprobs: Annotated[int | None, Option(help="Logprobs to ask for with each token.", min=0)] = (
+        None
+    )
+    extra_body: Annotated[str | None, Option(help="More fields, as JSON.")] = None
 
     percentile_metrics: Annotated[
-        str, _flag("Results", "Any of ttft, tpot, itl and e2el, with commas.")
+        str, Option(help="Any of ttft, tpot, itl and e2el, with commas.")
     ] = "ttft,tpot,itl,e2el"
-    metric_percentiles: Annotated[str, _flag("Results", "Such as 50,90,99.")] = "99"
+    metric_percentiles: Annotated[str, Option(help="Such as 50,90,99.")] = "99"
     goodput: Annotated[
-        list[str] | None, _flag("Results", "Limits in ms, such as ttft:500 tpot:50 e2el:9000.")
+        list[str] | None, Option(help="Limits in ms, such as ttft:500 tpot:50 e2el:9000.")
     ] = None
-    save_result: Annotated[bool, _flag("Results", "Write them as JSON.", "--save-result")] = False
+    save_result: Annotated[bool, Option("--save-result", help="Write the result as JSON.")] = False
     save_detailed: Annotated[
-        bool, _flag("Results", "With each request's figures.", "--save-detailed")
+        bool, Option("--save-detailed", help="Save each request's figures too.")
     ] = False
     append_result: Annotated[
-        bool, _flag("Results", "Add a line to the file.", "--append-result")
+        bool, Option("--append-result", help="Add the result to its file, as a line.")
     ] = False
-    result_dir: Annotated[str, _flag("Results", "The file's folder.")] = "."
-    result_filename: Annotated[str | None, _flag("Results", "The file's name.")] = None
-    label: Annotated[str | None, _flag("Results", "Starts the file's default name.")] = None
-    metadata: Annotated[list[str] | None, _flag("Results", "KEY=VALUE ... for the file.")] = None
-    disable_tqdm: Annotated[bool, _flag("Results", "No progress bar.", "--disable-tqdm")] = False
+    result_dir: Annotated[str, Option(help="The result's folder.")] = "."
+    result_filename: Annotated[str | None, Option(help="The result's file.")] = None
+    label: Annotated[str | None, Option(help="Starts that file's default name.")] = None
+    metadata: Annotated[list[str] | None, Option(help="KEY=VALUE ... to save with the result.")] = (
+        None
+    )
+    disable_tqdm: Annotated[bool, Option("--disable-tqdm", help="No progress bar.")] = False
 
     def __post_init__(self) -> None:
         one_of(self.backend, _ENDPOINTS, "--backend")

@@ -35,6 +35,8 @@ from rankwise.serve._models.loaders.source import ModelSource
 def run_benchmark(options: BenchOptions) -> int:
     """Returns the exit status."""
     settings = report.ReportSettings.of(options)
+    if options.chat_template_kwargs and (options.chats or options.dataset_name != "custom"):
+        tell("warning: --chat-template-kwargs has no effect; give the server's in --extra-body")
     metadata = pairs(options.metadata, "=", "--metadata")
     headers = request_headers(options.api_key, pairs(options.header, "=", "--header"))
     api, url = (checked_url(each, "the server's address") for each in options.urls())

@@ -1,15 +1,19 @@
 """The flags of `rankwise chat` and `rankwise complete`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
+from typer.core import TyperCommand
 
 ApiKeyFlag = Annotated[
     str | None,
     Option(envvar=["RANKWISE_API_KEY", "OPENAI_API_KEY", "VLLM_API_KEY"], help="The server's key."),
 ]
 _Url = Annotated[str, Option(help="The server's API, with its /v1.")]
-_ModelName = Annotated[str | None, Option(help="The default is the first that the server lists.")]
+_ModelName = Annotated[
+    str | None,
+    Option("--model-name", "--model", help="The default is the first that the server lists."),
+]
 _Quick = Annotated[str | None, Option("--quick", "-q", help="Send this alone, and exit.")]
 _MaxTokens = Annotated[int | None, Option(min=1, help="The most tokens in an answer.")]
 _Temperature = Annotated[float | None, Option(min=0, help="0 picks the likeliest token.")]
@@ -17,6 +21,12 @@ _Stats = Annotated[bool, Option("--stats", help="Show each answer's latency and 
 _Timeout = Annotated[int, Option(min=1, help="Seconds for which the server may be silent.")]
 
 _DEFAULT_URL = "http://localhost:8000/v1"
+
+
+class _WithUnderscores(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.token_normalize_func = lambda name: name.replace("_", "-")
+        return super().parse_args(ctx, args)
 
 
 def chat(
@@ -52,3 +62,6 @@ def complete(
 
     server, fields = session.connect(url, api_key, timeout, model_name, max_tokens, temperature)
     raise Exit(session.run(session.CompletionSession(server, fields, stats), quick))
+
+
+chat.command_class = complete.command_class = _WithUnderscores  # type: ignore[attr-defined]

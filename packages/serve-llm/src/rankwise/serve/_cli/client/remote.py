@@ -77,7 +77,10 @@ def explaining_failures(url: str) -> Iterator[None]:
 def refusal(response: httpx2.Response) -> CallError:
     """The response must have been read."""
     status = response.status_code
-    hint = {401: " (set --api-key)", 404: f" (at {response.url})"}.get(status, "")
+    hint = {
+        401: " (set --api-key)",
+        404: f" (at {response.url}; check the model, and the /v1)",
+    }.get(status, "")
     return CallError(f"the server answered {status}: {error_message(response.text)}{hint}")
 
 
