@@ -89,11 +89,17 @@ def exports(path):
 
 def flags():
     for entry in importlib.metadata.entry_points(group="rankwise.commands"):
-        app = typer.Typer(add_completion=False)
-        app.command()(entry.load())
-        yield f"rankwise {entry.name}"
-        for each in typer.main.get_command(app).params:
-            yield f"rankwise {entry.name} {', '.join([*each.opts, *each.secondary_opts])}"
+        if isinstance(loaded := entry.load(), typer.Typer):
+            group = typer.main.get_group(loaded).commands
+            commands = {f"{entry.name} {name}": each for name, each in group.items()}
+        else:
+            app = typer.Typer(add_completion=False)
+            app.command()(loaded)
+            commands = {entry.name: typer.main.get_command(app)}
+        for name, command in commands.items():
+            yield f"rankwise {name}"
+            for each in command.params:
+                yield f"rankwise {name} {', '.join([*each.opts, *each.secondary_opts])}"
 
 
 def surface():
