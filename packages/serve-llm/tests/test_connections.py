@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import socket
+import ssl
 import threading
 import time
 
@@ -16,9 +17,15 @@ from hypothesis import strategies as st
 from rankwise.serve._api import connections, middleware
 from rankwise.serve._api.errors import handle_errors
 from rankwise.serve._api.json_body import count_parts
+from rankwise.serve._api.options import ListenerOptions
+from rankwise.serve._api.tls import tls_context
+from testkit.certificates import self_signed
 from testkit.processes import eventually
 
 MOST = 8
+CUT = (ConnectionError, ssl.SSLEOFError)
+HALF_A_HELLO = b"\x16\x03\x01\x20\x00"  # the header of a TLS record of 8 KiB
+only_tls = pytest.mark.parametrize("connect", ["https"], indirect=True)
 GET = b"GET /health HTTP/1.1\r\nHost: h\r\n\r\n"
 CHUNKED = b"POST /echo HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
 
@@ -55,9 +62,13 @@ def waiting():
     return []
 
 
-@pytest.fixture
-def connect(waiting):
-    all_open = connections.Connections(MOST)
+@pytest.fixture(params=["http", "https"])
+def connect(request, waiting, caplog):
+    certificate, key = self_signed("server")
+    options = ListenerOptions(ssl_certfile=certificate, ssl_keyfile=key)
+    tls = tls_context(options) if request.param == "https" else None
+    trust = ssl.create_default_context(cafile=certificate)
+    all_open = connections.Connections(MOST, tls)
 
     class Server(uvicorn.Server):
         async def on_tick(self, counter):
@@ -71,8 +82,12 @@ def connect(waiting):
     with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as clients:
         address = listener.getsockname()
 
-        def connect(data=b""):
+        def connect(data=b"", shakes_hands=True):
             client = clients.enter_context(socket.create_connection(address, timeout=30))
+            if tls and shakes_hands:
+                client = clients.enter_context(
+                    trust.wrap_socket(client, server_hostname=address[0])
+                )
             client.sendall(data)
             return client
 
@@ -82,6 +97,7 @@ def connect(waiting):
         clients.close()
         server.should_exit = True
         thread.join()
+    assert not [record for record in caplog.get_records("call") if record.exc_info]
 
 
 def answer(client):
@@ -106,7 +122,7 @@ def trickle(client):
             try:
                 client.sendall(b"a")
                 return client.recv(100)
-            except ConnectionError:
+            except CUT:
                 return b""
     raise AssertionError("the server still listens")
 
@@ -142,7 +158,7 @@ def test_an_answer_that_is_not_read_is_dropped(connect, monkeypatch):
     monkeypatch.setattr(connections, "HEADER_SECONDS", 999)
     client = connect(b"GET /large HTTP/1.1\r\nHost: h\r\n\r\n")
     client.recv(1)
-    with pytest.raises(ConnectionError):  # a closed socket answers with a reset
+    with pytest.raises(CUT):  # a closed socket answers with a reset
         eventually(lambda: not client.send(b"\r\n"))
 
 
@@ -204,6 +220,44 @@ def test_large_bodies_share_a_limit_that_small_ones_are_free_of(connect, waiting
     assert answer(connect(post(1000) + bytes(1000)))[0] == 200
     holder.close()
     eventually(lambda: answer(connect(post(size) + bytes(size)))[0] == 200)
+
+
+def test_a_slow_reader_gets_all_of_a_large_answer(connect, monkeypatch):
+    client = connect(b"GET /large HTTP/1.1\r\nHost: h\r\n\r\n")
+    response = http.client.HTTPResponse(client)
+    response.begin()
+    monkeypatch.setattr(connections, "HEADER_SECONDS", 0)
+    assert bytes_until_closed(connect(shakes_hands=False)) == 0  # so that deadline has passed
+    assert response.read() == bytes(16 * 2**20)
+
+
+@only_tls
+def test_a_handshake_has_the_deadline_of_the_headers(connect, monkeypatch):
+    monkeypatch.setattr(connections, "HEADER_SECONDS", 0.3)
+    assert trickle(connect(HALF_A_HELLO, shakes_hands=False)) == b""
+
+
+@only_tls
+def test_unfinished_handshakes_count_as_idle_connections(connect, monkeypatch):
+    monkeypatch.setattr(connections, "HEADER_SECONDS", 999)
+    first, *_ = [connect(HALF_A_HELLO, shakes_hands=False) for _ in range(MOST)]
+    assert answer(connect(GET))[0] == 200
+    assert bytes_until_closed(first) == 0
+
+
+@only_tls
+def test_plain_http_is_told_to_use_https(connect):
+    status, body = answer(connect(GET, shakes_hands=False))
+    assert (status, "use https://" in json.loads(body)["error"]["message"]) == (400, True)
+
+
+@only_tls
+def test_a_client_that_ends_or_breaks_tls_has_hung_up(connect, waiting):
+    polite, broken = connect(post(0, b"/wait")), connect(post(0, b"/wait"))
+    eventually(lambda: len(waiting) == 2)
+    polite.unwrap()
+    socket.socket.sendall(broken, b"not a record")
+    eventually(lambda: not waiting)
 
 
 texts = st.text('\\"{[,:aé', max_size=5)

@@ -2,9 +2,10 @@
 
 import contextlib
 import json
+import ssl
 from asyncio import Transport
 from collections import OrderedDict
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
@@ -14,6 +15,7 @@ from uvicorn.protocols.http.httptools_impl import (
 
 from rankwise.comm.runtime.platform import descriptor_limit, now, open_descriptors, unsent_bytes
 from rankwise.serve._api.errors import error_body
+from rankwise.serve._api.tls import TlsTransport
 
 HEADER_SECONDS = 20.0  # from connecting, or from the last answer, to the end of the next headers
 UNREAD_SECONDS = 60.0
@@ -37,15 +39,17 @@ def connection_limit(wanted: int) -> int:
 class Connections:
     """The open connections. At the limit, a new one replaces the one idle longest."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, most: int, tls: ssl.SSLContext | None = None) -> None:
+        self._most, self._tls = most, tls
         self._open: set[Connection] = set()
         # Connections that wait for the client to send or to read, longest idle first.
         self._idle: OrderedDict[Connection, None] = OrderedDict()
 
     def protocol(self, **arguments: Any) -> "Connection":
         """What uvicorn calls for each new connection."""
-        return Connection(self, **arguments)
+        if self._tls is None:
+            return Connection(self, **arguments)
+        return TlsConnection(self, self._tls, **arguments)
 
     def add(self, connection: "Connection") -> None:
         self._open.add(connection)
@@ -175,9 +179,35 @@ class Connection(HttpToolsProtocol):
     def _close_with_error(self, status: int, message: str) -> None:
         # Otherwise the client would take this for the response to an earlier request.
         if all(cycle.more_body and not cycle.response_started for cycle in self._unanswered):
-            body = json.dumps(error_body(status, message)).encode()
-            head = b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
-            self.transport.write(STATUS_LINE[status] + head + b"connection: close\r\n\r\n" + body)
+            self.transport.write(_last_response(status, message))
         for cycle in self._unanswered:
             cycle.disconnected = True
         self.transport.close()
+
+
+class TlsConnection(Connection):
+    """Its handshake counts as part of the first request's headers."""
+
+    def __init__(self, connections: Connections, context: ssl.SSLContext, **arguments: Any) -> None:
+        super().__init__(connections, **arguments)
+        self._context = context
+
+    def connection_made(self, transport: Transport) -> None:  # type: ignore[override]
+        self._tls = TlsTransport(transport, self._context)
+        super().connection_made(cast(Transport, self._tls))
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            plain = self._tls.decrypt(data)
+        except ssl.SSLError as error:
+            if getattr(error, "reason", None) == "HTTP_REQUEST":
+                self._tls.tcp.write(_last_response(400, "this port takes TLS; use https://"))
+            self._tls.close()
+        else:
+            super().data_received(plain)
+
+
+def _last_response(status: int, message: str) -> bytes:
+    body = json.dumps(error_body(status, message)).encode()
+    head = b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
+    return STATUS_LINE[status] + head + b"connection: close\r\n\r\n" + body

@@ -98,8 +98,11 @@ class AuthAndLimits:
 
 
 def _is_authorised(headers: Headers, keys: Sequence[str]) -> bool:
-    scheme, _, given = headers.get("authorization", "").partition(" ")
-    return not keys or (
-        scheme.lower() == "bearer"
-        and any(secrets.compare_digest(given.encode("latin-1"), key.encode()) for key in keys)
+    """Either header will do, since Anthropic's SDK may send both, with different keys."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    return not keys or any(
+        secrets.compare_digest(each.encode("latin-1"), key.encode())
+        for each in given
+        for key in keys
     )

@@ -1,15 +1,22 @@
 """Listening, and running the app until a signal or the engine's failure."""
 
+import contextlib
 import errno
 import gc
 import socket
+import ssl
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import uvicorn
 
 from rankwise.comm import ClosedError, SetupError
 from rankwise.serve._api.app import make_app
 from rankwise.serve._api.connections import Connections, connection_limit
+from rankwise.serve._api.cors import allowed_origins, with_cors
 from rankwise.serve._api.options import ApiOptions, ListenerOptions
+from rankwise.serve._api.root_path import path_prefix, with_root_path
+from rankwise.serve._api.tls import tls_context
 from rankwise.serve._event_loop import Timer
 from rankwise.serve._frontend.engine_client import EngineClient
 from rankwise.serve._frontend.service import Service
@@ -19,7 +26,29 @@ _TICKS_A_SECOND = 10  # uvicorn's
 _CONNECTIONS_BEYOND_THE_QUEUE = 4096
 
 
-def listen(host: str, port: int, options: ListenerOptions) -> socket.socket:
+@dataclass(frozen=True)
+class Listener:
+    socket: socket.socket
+    tls: ssl.SSLContext | None
+
+    @property
+    def url(self) -> str:
+        host, port = self.socket.getsockname()[:2]
+        address = f"[{host}]" if ":" in host else host
+        return f"{'https' if self.tls else 'http'}://{address}:{port}"
+
+
+@contextlib.contextmanager
+def listen(host: str, port: int, options: ListenerOptions) -> Iterator[Listener]:
+    """Checks all the options, so that a mistake is reported before the model loads."""
+    allowed_origins(options)
+    path_prefix(options.root_path)
+    tls = tls_context(options)
+    with _bind(host, port) as bound:
+        yield Listener(bound, tls)
+
+
+def _bind(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=2048)
@@ -55,17 +84,18 @@ class _Server(uvicorn.Server):
 
 def serve(
     service: Service,
-    listener: socket.socket,
+    listener: Listener,
     options: ApiOptions,
     reach: ListenerOptions,
     drain: int,
 ) -> None:
     """After SIGTERM or Ctrl-C, open requests may go on for `drain` seconds."""
     most = connection_limit(options.max_queued_seqs + _CONNECTIONS_BEYOND_THE_QUEUE)
-    connections = Connections(most)
+    connections = Connections(most, listener.tls)
+    # The other connections are for /health, and for answering new requests with 429.
+    app = make_app(service, options, max_requests=most - most // 8)
     config = uvicorn.Config(
-        # The other connections are for /health, and for answering new requests with 429.
-        make_app(service, options, max_requests=most - most // 8),
+        with_cors(with_root_path(app, reach.root_path), reach),
         http=connections.protocol,  # type: ignore[arg-type]
         lifespan="off",
         log_level="error",  # any client could fill the log with warnings
@@ -73,9 +103,7 @@ def serve(
         ws="none",
     )
     gc.freeze()  # or each full collection would stall the streams to walk torch and transformers
-    host, port = listener.getsockname()[:2]
-    address = f"[{host}]" if ":" in host else host
-    log(f"Serving {options.names[0]} at http://{address}:{port}/v1")
-    _Server(config, service.engine_client, connections, drain).run([listener])
+    log(f"Serving {options.names[0]} at {listener.url}/v1")
+    _Server(config, service.engine_client, connections, drain).run([listener.socket])
     if service.engine_client.failure is not None:
         raise service.engine_client.failure.error()
