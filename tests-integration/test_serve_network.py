@@ -44,7 +44,8 @@ async function chat() {
 const code = async response => (await response.json()).error.code;
 const calls = {
   chat: chat(),
-  health: fetch(server + "/health").then(response => response.status),
+  id: fetch(server + "/health", {headers: {"X-Request-Id": "from-page"}})
+    .then(response => response.headers.get("X-Request-Id")),
   unkeyed: post("/v1/chat/completions", "wrong", {messages}).then(code),
   large: post("/v1/completions", "first", {prompt: "a".repeat(9 << 20)}).then(code),
 };
@@ -119,7 +120,7 @@ def test_a_page_on_an_allowed_origin_streams_a_chat_and_another_is_blocked(tmp_p
             seen = seen_in_chromium(allowed, f"{server.url}/llm", tmp_path / "allowed")
             blocked = seen_in_chromium(other, f"{server.url}/llm", tmp_path / "other")
     assert text
-    assert seen == {"chat": text, "health": 200, "unkeyed": 401, "large": 413}
+    assert seen == {"chat": text, "id": "from-page", "unkeyed": 401, "large": 413}
     assert blocked == dict.fromkeys(seen, "TypeError")
 
 

@@ -27,7 +27,7 @@ _CONNECTIONS_BEYOND_THE_QUEUE = 4096
 
 
 @dataclass(frozen=True)
-class Listener:
+class ListeningPort:
     socket: socket.socket
     tls: ssl.SSLContext | None
 
@@ -39,13 +39,13 @@ class Listener:
 
 
 @contextlib.contextmanager
-def listen(host: str, port: int, options: ListenerOptions) -> Iterator[Listener]:
+def listen(host: str, port: int, options: ListenerOptions) -> Iterator[ListeningPort]:
     """Checks all the options, so that a mistake is reported before the model loads."""
     allowed_origins(options)
     path_prefix(options.root_path)
     tls = tls_context(options)
     with _bind(host, port) as bound:
-        yield Listener(bound, tls)
+        yield ListeningPort(bound, tls)
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -84,7 +84,7 @@ class _Server(uvicorn.Server):
 
 def serve(
     service: Service,
-    listener: Listener,
+    listener: ListeningPort,
     options: ApiOptions,
     reach: ListenerOptions,
     drain: int,
