@@ -14,7 +14,7 @@ from uvicorn.protocols.http.httptools_impl import (
 )
 
 from rankwise.comm.runtime.platform import descriptor_limit, now, open_descriptors, unsent_bytes
-from rankwise.serve._api.errors import error_body
+from rankwise.serve._api.errors import ApiError
 from rankwise.serve._api.tls import TlsTransport
 
 HEADER_SECONDS = 20.0  # from connecting, or from the last answer, to the end of the next headers
@@ -208,6 +208,6 @@ class TlsConnection(Connection):
 
 
 def _last_response(status: int, message: str) -> bytes:
-    body = json.dumps(error_body(status, message)).encode()
+    body = json.dumps(ApiError(status, message).for_openai()).encode()
     head = b"content-type: application/json\r\ncontent-length: %d\r\n" % len(body)
     return STATUS_LINE[status] + head + b"connection: close\r\n\r\n" + body

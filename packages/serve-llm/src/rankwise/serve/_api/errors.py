@@ -85,10 +85,6 @@ class _ErrorResponse(Response):
         await response(scope, receive, send)
 
 
-def error_body(status: int, message: str) -> dict[str, Any]:
-    return ApiError(status, message).for_openai()
-
-
 def json_response(body: object, status: int = 200) -> Response:
     return Response(json.dumps(body), status, media_type="application/json")
 

@@ -86,7 +86,7 @@ def serve(
     service: Service,
     listener: ListeningPort,
     options: ApiOptions,
-    reach: ListenerOptions,
+    listening: ListenerOptions,
     drain: int,
 ) -> None:
     """After SIGTERM or Ctrl-C, open requests may go on for `drain` seconds."""
@@ -95,11 +95,11 @@ def serve(
     # The other connections are for /health, and for answering new requests with 429.
     app = make_app(service, options, max_requests=most - most // 8)
     config = uvicorn.Config(
-        with_cors(with_root_path(app, reach.root_path), reach),
+        with_cors(with_root_path(app, listening.root_path), listening),
         http=connections.protocol,  # type: ignore[arg-type]
         lifespan="off",
         log_level="error",  # any client could fill the log with warnings
-        use_colors=False,
+        log_config=None,  # its lines go to our log
         ws="none",
     )
     gc.freeze()  # or each full collection would stall the streams to walk torch and transformers
