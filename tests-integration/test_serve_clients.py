@@ -20,6 +20,7 @@ SCRIPTS = [
     ["@think", "<think>", "Let me ", "{ see", "</th", "ink>\n\n", "It is ", "four."],
     ["@call", "<think>A tool ", "knows.</think>\n", "I will ", "look.", WEATHER_CALL],
     ["@sunny", "The sun ", "shines."],
+    ["@huge", WEATHER_CALL.strip().replace('"Oslo"', "1e999")],
 ]
 # It ends with the last message, whose last piece is the model's cue.
 TEMPLATE = """
@@ -208,6 +209,20 @@ def test_responses_text(server):
     assert (cut.output_text, respond(server, input="x").output_text) == ("Good day", "")
 
 
+def test_a_limit_past_the_context_does_not_truncate_the_prompt_away(server):
+    options = {"input": "@plain", "max_output_tokens": 10**6, "metadata": {"a": {"b": [1]}}}
+    answer = server.post("/v1/responses", options | {"truncate_prompt_tokens": -1}).json()
+    assert answer["usage"]["input_tokens"] == prompt_tokens(server, user("@plain"))
+    assert answer["metadata"] == options["metadata"]
+
+
+def test_chats_name_for_the_limit_is_obeyed_or_refused_on_other_routes(server):
+    limit = {"max_completion_tokens": 1}
+    assert server.complete("@plain", extra_body=limit).choices[0].text == "Good "
+    error = server.post("/v1/responses", {"input": "x", **limit}).json()["error"]
+    assert error["message"] == "max_completion_tokens is not taken here; use max_output_tokens"
+
+
 def test_responses_parse_and_stream_helpers(server):
     options = {"model": "a/b", "input": "@think", "text_format": Forecast}
     parsed = server.client.responses.parse(**options)
@@ -277,6 +292,7 @@ class Sky(pydantic.BaseModel):
 
 def test_an_anthropic_tool_loop_is_the_same_conversation_as_chats(server, claude):
     system = [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]
+    system.insert(0, {"type": "text", "text": "x-anthropic-billing-header: cch=1f2e;"})
     options = {"system": system, "tools": [{"name": "weather", "input_schema": CITY}]}
     first = message(claude, user("@call"), **options)
     call = first.content[-1]
@@ -306,6 +322,12 @@ def test_an_anthropic_tool_loop_is_the_same_conversation_as_chats(server, claude
         claude, user("x"), tool_choice={"type": "tool", "name": "weather"}, max_tokens=4, **options
     )
     assert (cut.content[0].input, cut.stop_reason) == ({}, "max_tokens")
+
+
+def test_a_number_that_no_float_holds_leaves_the_answer_json(server):
+    tools = [{"name": "weather", "input_schema": CITY}]
+    body = {"messages": user("@huge"), "max_tokens": 99, "tools": tools}
+    assert server.post("/v1/messages", body).json()["content"][0]["input"] == {"city": "Infinity"}
 
 
 def test_anthropic_errors_have_its_format(server, claude):

@@ -60,7 +60,7 @@ def test_a_batch_has_transformers_answers_in_order_and_bad_lines_fail_alone(tmp_
     errors = [each["error"] for each in results if each["error"]]
     assert [error["line"] for error in errors] == [7, 8, 9]
     assert all(error["message"] in ran.stderr for error in errors)
-    assert ran.stderr.count("--port has no effect") == 1
+    assert ran.stderr.count("--port is ignored") == 1
     assert "8 succeeded, 3 failed" in ran.stderr
 
 

@@ -34,6 +34,8 @@ def test_a_line_and_a_file_written_for_vllm(tmp_path):
         assert text() == text(temperature=0, presence_penalty=2) != text(presence_penalty=0)
         capped = server.complete("Hi", max_tokens=5000, extra_body={"ignore_eos": True})
         assert capped.usage.completion_tokens == 70
+        unlimited = server.complete([1] * 150, max_tokens=None, extra_body={"ignore_eos": True})
+        assert unlimited.usage.completion_tokens == 50
         assert re.findall(r"WARNING (\S+) is ignored", server.log) == [
             "--swap-space",
             "--block-size",

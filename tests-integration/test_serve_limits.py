@@ -89,6 +89,7 @@ BAD = [
     (COMPLETIONS, {"suffix": "z"}, "suffix"),
     (COMPLETIONS, {"cache_salt": ""}, "cache_salt"),
     (COMPLETIONS, {"allowed_token_ids": []}, "allowed_token_ids"),
+    (COMPLETIONS, {"allowed_token_ids": [1] * (2**18 + 1)}, "allowed_token_ids"),
     (COMPLETIONS, {"allowed_token_ids": [301]}, "allowed_token_ids"),
     (COMPLETIONS, {"allowed_token_ids": [97], "bad_words": ["a"]}, "allowed_token_ids"),
     (COMPLETIONS, {"allowed_token_ids": [97], "guided_regex": "b"}, "allowed_token_ids"),

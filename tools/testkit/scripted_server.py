@@ -30,8 +30,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def do_GET(self):
-        self._begin(200, "application/json")
-        self.wfile.write(json.dumps({"data": [{"id": "scripted"}]}).encode())
+        listings = self.server.listings
+        status, body = listings.pop(0) if listings else (200, {"data": [{"id": "scripted"}]})
+        self._begin(status, "application/json")
+        self.wfile.write(json.dumps(body).encode())
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -62,6 +64,7 @@ def scripted_server(script):
     """`script(body)` gives the events. Among them, `server.stall` waits until the server ends."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.script, server.bodies, server.headers = script, [], []
+        server.listings = []  # the status and body of each of the first answers to GET
         server.url, server.stall = f"http://127.0.0.1:{server.server_port}", threading.Event()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:

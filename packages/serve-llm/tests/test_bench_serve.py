@@ -11,6 +11,7 @@ import threading
 
 import pytest
 import transformers
+import typer
 from typer.testing import CliRunner
 
 from rankwise.comm import SetupError
@@ -20,6 +21,7 @@ from rankwise.serve._cli.benchmark.datasets import make_prompts
 from rankwise.serve._cli.benchmark.load import arrival_times
 from rankwise.serve._cli.benchmark.options import BenchOptions
 from rankwise.serve._cli.benchmark.report import Measurement, ReportSettings, summarize
+from rankwise.serve._cli.client.chunks import ChunkReader
 from testkit import models
 from testkit.scripted_server import DONE, Refused, delta, scripted_server, usage
 
@@ -70,11 +72,16 @@ def test_arrivals_have_the_rate_and_the_burstiness(burstiness):
 
 def test_vllms_other_flags_warn_or_are_refused_by_name():
     line = "--metadata a=1 b_c=2 --tokenizer_mode auto --no-stream --top_k -1 --header=x=y"
-    words, warnings = rewrite(line.split())
-    assert words == ["--metadata=a=1", "--metadata=b_c=2", "--top-k", "-1", "--header=x=y"]
-    assert [warning.split()[1] for warning in warnings] == ["--tokenizer-mode", "--no-stream"]
+    line += " --num-prompt 3 --extra-body.n 2 --no-ignore-eos"
+    parameters = typer.main.get_group(bench).commands["serve"].params
+    rewritten = rewrite(line.split(), parameters)
+    assert rewritten.words == [
+        *["--metadata=a=1", "--metadata=b_c=2", "--top-k=-1", "--header=x=y", "--num-prompts=3"],
+        *["--no-ignore-eos", '--extra-body={"n": 2}', "--"],
+    ]
+    assert [each.split()[0] for each in rewritten.warnings] == ["--tokenizer-mode", "--no-stream"]
     with pytest.raises(SetupError, match=r"no LoRA .* --lora-modules"):
-        rewrite(["--lora-modules", "a"])
+        rewrite(["--lora-modules", "a"], parameters)
     with pytest.raises(SetupError, match="no --dataset-name 'hf'"):
         BenchOptions(dataset_name="hf")
     with pytest.raises(SetupError, match="no `bench latency`"):
@@ -193,6 +200,25 @@ def test_failures_are_counted_by_reason_and_waiting_for_a_slot_is_no_latency(tmp
     assert "1 answers had no usage" in ran.stderr
     starts = result["start_times"]
     assert starts[5] >= starts[4] + result["latencies"][4]
+
+
+def test_an_answer_without_text_has_a_time_to_first_token():
+    silent = Measurement(0, 10, 0, 12, [], output_tokens=4)
+    result = summarize([silent], ReportSettings(["ttft"], [], {"ttft": 1000}))
+    assert (result["mean_ttft_ms"], result["request_goodput"]) == (2000, 0)
+    chunks = [{"choices": [{"text": "", "finish_reason": reason}]} for reason in (None, "length")]
+    assert [ChunkReader().read(json.dumps(each)).has_token for each in chunks] == [True, False]
+
+
+def test_a_server_that_is_starting_elsewhere_is_awaited_and_the_tokenizer_found_here(tmp_path):
+    name = str(models.tiny_checkpoint("llama"))
+    listed = {"data": [{"id": name, "root": str(tmp_path / "absent")}]}
+    with scripted_server(lambda _: ANSWER + ENDING) as server:
+        server.listings = [(503, {}), (502, {}), (200, listed)]
+        words = ["--base-url", server.url, "--model", name, "--num-prompts", "1"]
+        words += ["--backend", "openai-chat", "--input-len", "8", "--ready-check-timeout-sec", "60"]
+        ran = CliRunner().invoke(bench_group(), ["bench", "serve", *words], catch_exceptions=False)
+    assert (ran.exit_code, server.listings, len(server.bodies)) == (0, [], 1)
 
 
 def test_ctrl_c_reports_what_is_done(tmp_path):

@@ -102,6 +102,10 @@ def test_mistakes_and_absent_servers_are_named(server):
     with pytest.raises(RankwiseError, match="--api-key") as error:
         invoke(chat, server.url, "--api-key", "secret\r")
     assert "secret" not in str(error.value)
+    for start in ("http://me:secret@", "me:secret@"):
+        with pytest.raises(RankwiseError, match=r"127\.0\.0\.1") as error:
+            invoke(chat, server.url.replace("http://", start), "--time", "1", input="stall\n")
+        assert "secret" not in str(error.value)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from rankwise.serve._params import StructuredOutputsParams
 A, B = ({"properties": {name: {"type": "integer"}}, "required": [name]} for name in "ab")
 REF = {"$ref": "#/$defs/A"}
 TREE = {"properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}}
+BOTH_WAYS = {"properties": {"p": REF, "q": {"allOf": [REF, B]}}, "$defs": {"A": A}}
 CASES = [
     (A, {"a": 1}, {"a": 1, "z": 1}),
     ({**A, "required": ["a", "b"]}, {"a": 1, "b": 1}, {"a": 1, "b": 1, "z": 1}),
@@ -18,6 +19,7 @@ CASES = [
     ({"anyOf": [A, B]}, {"b": 1}, {"b": 1, "z": 1}),
     ({"allOf": [REF, B], "$defs": {"A": A}}, {"a": 1, "b": 1}, {"a": 1, "b": 1, "z": 1}),
     ({**A, "anyOf": [B]}, {"a": 1, "b": 1}, {"a": 1, "b": 1, "z": 1}),
+    (BOTH_WAYS, {"p": {"a": 1}, "q": {"a": 1, "b": 1}}, {"p": {"a": 1, "b": 1}}),
     (TREE, {"kids": [{"kids": []}]}, {"kids": [{"z": 1}]}),
     ({"properties": {"p": {"type": "object"}}}, {"p": {"any": 1}}, {"z": 1}),
     ({**A, "additionalProperties": {"const": 1}}, {"a": 1, "z": 1}, {"a": 1, "z": 2}),
@@ -34,7 +36,19 @@ def test_only_declared_properties_pass(schema, declared, invented):
     assert problem_with(grammar_of(form, "tools"), CPU_SECONDS) is None
 
 
-def test_schemas_that_all_combine_one_long_chain_are_refused():
-    chain = {str(i): {**A, "$ref": f"#/$defs/{i + 1}"} for i in range(3000)}
-    with pytest.raises(ValueError, match="combines over"):
-        closed({"$defs": chain})
+MANY = [str(i) for i in range(3000)]
+EACH_REFERS = {name: {**B, **REF} for name in MANY}
+
+
+@pytest.mark.parametrize(
+    "definitions",
+    [
+        {name: {**A, "$ref": f"#/$defs/{int(name) + 1}"} for name in MANY},
+        {"A": {"properties": dict.fromkeys(MANY, True)}, **EACH_REFERS},
+        {"A": {"required": MANY}, **EACH_REFERS},
+        {"A": {"anyOf": [True] * 3000}, **EACH_REFERS},
+    ],
+)
+def test_many_schemas_that_combine_one_large_one_are_refused(definitions):
+    with pytest.raises(ValueError, match="combines too many"):
+        closed({"$defs": definitions})

@@ -11,6 +11,7 @@ import typer
 from typer.testing import CliRunner
 
 from rankwise.comm import SetupError
+from rankwise.serve import _log
 from rankwise.serve._api.options import ListenerOptions
 from rankwise.serve._cli import generate
 from rankwise.serve._cli.commands import ModelArgument
@@ -54,11 +55,12 @@ PARAMETERS = typer.main.get_command(APP).params
 def _clean(monkeypatch):
     for name in ("RANKWISE_API_KEY", "VLLM_API_KEY", "VLLM_LOGGING_LEVEL"):
         monkeypatch.delenv(name, raising=False)
-    ours = logging.getLogger("rankwise")
-    before = ours.handlers, ours.propagate, ours.level
+    # The command sets up the log of its process, which other tests share.
+    monkeypatch.setattr(_log, "_handler", None)
+    monkeypatch.setattr(logging.root, "handlers", logging.root.handlers)
+    level = logging.getLogger("rankwise").level
     yield
-    ours.handlers, ours.propagate = before[:2]
-    ours.setLevel(before[2])
+    logging.getLogger("rankwise").setLevel(level)
 
 
 def options(line):
@@ -119,7 +121,7 @@ def test_each_flag_has_the_outcome_that_the_table_gives():
         "m --served_model_name=a --served-model-name b --api-key k1 --api_key=k2",
         "--served-model-name a b --api-key k1 k2 --model m",
         "--served-model-name a --served-model-name b m --api-key k1 --api-key k2",
-        "--served-model-name a b --api-key k1 k2 m",
+        "--served-model-name a --served-model-name b --api-key k1 --api-key k2 m",
         "--api-key k1 k2 --served-model a b -- m",
     ],
 )
@@ -151,6 +153,7 @@ def test_lists_and_the_model_can_be_anywhere(line):
         ),
         ("--hf-token --reasoning-parser '' --no-enable-lora -dp 1 -n1 -q None", {}),
         ("--kv-cache-dtype auto --cpu-offload-gb 0.0 --task generate --block-size 32", {}),
+        ("--kv-cache-dtype bfloat16 --dtype bfloat16", {"dtype": "bfloat16"}),
         ("--enable-prompt-tokens-details --enable-request-id-headers", {}),
     ],
 )
@@ -162,10 +165,10 @@ def test_engine_flags(flags, engine):
 def test_each_flag_without_meaning_gets_one_warning():
     made = options(
         "m --swap-space 4 --swap_space 8 --block-size 16 --load-format runai_streamer -O3 "
-        "-cc.mode 3 -cc.x=y --tool-call-parser hermes --no-enable-log-requests"
+        "-cc.mode 3 -cc.x=y --tool-call-parser hermes --no-enable-log-requests --max-logprobs 99"
     )
     names = "swap-space block-size load-format optimization-level compilation-config"
-    names += " tool-call-parser enable-log-requests"
+    names += " tool-call-parser enable-log-requests max-logprobs"
     assert len(made.log.splitlines()) == len(names.split())
     assert all(f"WARNING --{name} is ignored" in made.log for name in names.split())
     assert made.engine == EngineOptions()
@@ -233,6 +236,10 @@ def test_the_environment_gives_the_key_and_level_that_no_flag_does(monkeypatch):
         (f"m --api-key k -{SECRET}", "write --api-key=KEY"),
         (f"m --hf-token '{SECRET} '", "has a space"),
         (f"--api-key k {SECRET}", "MODEL is the last word after --api-key"),
+        (f"--api-key {SECRET} m --served-model-name a b", "can't be told from the values of"),
+        (f"--api-key k1 k2 {SECRET}", "put it first, or give --model"),
+        (f"m '--api-key {SECRET}'", "'--api-key' and its value are one word"),
+        ("m --rope-theta 1 --hf-overrides.rope_theta 2", "differ about it"),
         ("--port 1", "Missing argument"),
     ],
 )
@@ -322,6 +329,7 @@ BAD_FILES = {
     "lines such as": f"api-key {SECRET}",
     "has a tag": f"api-key: !{SECRET}",
     "api-key is empty": f"api-key: #{SECRET}",
+    "or remove the line": "api-key: null",
     "ssl-certfile is empty": "ssl-certfile:",
     "must be text": f"api-key: {{{SECRET}: 1}}",
     "line 2 of --config: 'prot' is unknown; did you mean port?": "host: a\nprot: 1",

@@ -43,9 +43,9 @@ def test_characters_come_out_whole(text, points, limit):
 def test_nothing_of_a_stop_string_leaks(text, stop, points):
     pieces, stops, streamed = cut(text, points), StopFilter([stop]), ""
     for count, piece in enumerate(pieces, start=1):
-        if not stops.has_stopped:
+        if stops.found is None:
             streamed += stops.push(piece, is_last=count == len(pieces))
-    assert (streamed, stops.has_stopped) == (text.partition(stop)[0], stop in text)
+    assert (streamed, stops.found or "") == text.partition(stop)[:2]
 
 
 def parse(parser, pieces):

@@ -15,9 +15,10 @@ T = TypeVar("T")
 class Lack(NamedTuple):
     """A missing feature. Asking for it is refused, as ignoring that could change the answer."""
 
-    feature: str
+    feature: str = ""
     neutral: tuple[object, ...] = ()  # the values that don't ask for it, beside the empty ones
     is_asked_by_empty: bool = False
+    instead: str | None = None  # the name that does the same here
 
     def refuses(self, value: object) -> bool:
         empty: tuple[object, ...] = () if self.is_asked_by_empty else (False, "", [], {})
@@ -25,6 +26,8 @@ class Lack(NamedTuple):
         return not any(isinstance(value, type(each)) and value == each for each in harmless)
 
     def message(self, name: str) -> str:
+        if self.instead is not None:
+            return f"{name} is not taken here; use {self.instead}"
         return f"{name} asks for {self.feature}, which Rankwise lacks; leave it out"
 
 

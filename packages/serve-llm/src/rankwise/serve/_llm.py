@@ -35,7 +35,7 @@ _takes_vllm_keywords = vllm_keywords(
     {
         "lora_request": Lack("a LoRA adapter"),
         "tokenization_kwargs": Lack("options of the tokenizer"),
-        "guided_options_request": Lack("vLLM's older form of structured_outputs"),
+        "guided_options_request": Lack(instead="structured_outputs in SamplingParams"),
     },
 )
 

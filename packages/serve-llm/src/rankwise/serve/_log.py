@@ -53,10 +53,14 @@ class _NeverBlocks(_BestEffort):
             data = data[os.write(stream.fileno(), data[: select.PIPE_BUF]) :]
 
 
-class _EveryLineStamped(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        stamp = f"{self.formatTime(record)} {record.levelname} "
-        return "\n".join(stamp + line for line in super().format(record).splitlines())
+class _EveryLineStamped(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            stamp = f"{logging.Formatter().formatTime(record)} {record.levelname} "
+            text = "".join(f"{stamp}{line}\n" for line in self.format(record).splitlines())
+            print(text, end="", file=best_effort(sys.stderr), flush=True)
+        except Exception:
+            self.handleError(record)
 
 
 def best_effort(stream: TextIO | None) -> TextIO:
@@ -77,12 +81,15 @@ def make_streams_best_effort() -> None:
     sys.stdout, sys.stderr = best_effort(sys.stdout), best_effort(sys.stderr)
 
 
+def make_stderr_never_block() -> None:
+    """For the server's processes, which must go on when nobody reads their log."""
+    sys.stderr = cast(TextIO, _NeverBlocks(sys.stderr))
+
+
 def configure_logging(level: str | int) -> None:
     """For the server's processes: each line gets its time and level. `level` is logging's."""
     global _handler
-    sys.stderr = cast(TextIO, _NeverBlocks(sys.stderr))
-    _handler = logging.StreamHandler(sys.stderr)
-    _handler.setFormatter(_EveryLineStamped())
+    _handler = _EveryLineStamped()
     logging.getLogger().handlers = [_handler]
     logging.getLogger("rankwise").setLevel(level)
 

@@ -14,6 +14,7 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in `stop_token_ids` or `logit_bias`
+MAX_ALLOWED_TOKENS = 2**18
 MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 128
 _STOP_RULE = f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters"
 _TOKENS_RULE = f"up to {MAX_LISTED_TOKENS} token ids"
@@ -124,8 +125,8 @@ class SamplingParams:
             f"a list of up to {MAX_BAD_WORDS} words of 1 to {MAX_BAD_WORD_LENGTH} characters",
         )
         if (allowed := self.allowed_token_ids) is not None:
-            holds = len(allowed) > 0 and all(_is_whole(t, 0, math.inf) for t in allowed)
-            yield "allowed_token_ids", holds, "one or more token ids"
+            holds = len(allowed) > 0 and _are_tokens(list(allowed), MAX_ALLOWED_TOKENS)
+            yield "allowed_token_ids", holds, f"1 to {MAX_ALLOWED_TOKENS} token ids"
         if self.structured_outputs is not None:
             for field in ("min_tokens", "ignore_eos"):
                 yield field, not getattr(self, field), "left out with structured output"
@@ -138,7 +139,7 @@ SamplingParams.__init__ = vllm_keywords(  # type: ignore[method-assign]
         "best_of": Lack("the best of several answers", (1,)),
         "extra_args": Lack("a vLLM plugin's arguments"),
         "flat_logprobs": Lack("logprobs as flat lists"),
-        "guided_decoding": Lack("vLLM's older form of structured_outputs"),
+        "guided_decoding": Lack(instead="structured_outputs"),
     },
 )(SamplingParams.__init__)
 StructuredOutputsParams.__init__ = vllm_keywords(  # type: ignore[method-assign]
@@ -158,5 +159,5 @@ def _is_whole(value: object, low: float, high: float) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and low <= value <= high
 
 
-def _are_tokens(tokens: list[int]) -> bool:
-    return len(tokens) <= MAX_LISTED_TOKENS and all(_is_whole(t, 0, math.inf) for t in tokens)
+def _are_tokens(tokens: list[int], most: int = MAX_LISTED_TOKENS) -> bool:
+    return len(tokens) <= most and all(_is_whole(t, 0, math.inf) for t in tokens)

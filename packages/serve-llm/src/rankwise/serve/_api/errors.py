@@ -108,9 +108,14 @@ def describe(error: Exception) -> ApiError:
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(ClientDisconnect)
     @app.exception_handler(RankwiseError)
-    @app.exception_handler(Exception)
     async def failed(_: Request, error: Exception) -> Response:
         return error_response(*describe(error))
+
+    @app.exception_handler(Exception)
+    async def crashed(request: Request, error: Exception) -> Response:
+        """Starlette sends this from outside the middleware that adds the id."""
+        headers = {"x-request-id": record_of(request.scope).id}
+        return error_response(*describe(error), headers=headers)
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:

@@ -13,14 +13,14 @@ from rankwise.serve._cli.server_flags import SERVER_FLAGS, api_options, listener
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._frontend.input_processor import TokenizedRequest
 from rankwise.serve._frontend.service import Service
-from rankwise.serve._log import best_effort, make_streams_best_effort
+from rankwise.serve._log import best_effort, make_stderr_never_block, make_streams_best_effort
 from rankwise.serve._params import SamplingParams
 
 ModelArgument = Annotated[str, Argument(help="A folder, or a name on the Hugging Face hub.")]
 
 
 @contextlib.contextmanager
-def _running(service: Service, status_on_sigterm: int) -> Iterator[Service]:
+def running(service: Service, status_on_sigterm: int) -> Iterator[Service]:
     with contextlib.closing(service):
         # After the start, because Ray sets a handler of its own.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(status_on_sigterm))
@@ -51,7 +51,7 @@ def generate(
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     sys.stderr = best_effort(sys.stderr)
     SamplingParams(**given)  # a bad value is reported before the model loads
-    with _running(Service(model, engine), 128 + signal.SIGTERM) as service:
+    with running(Service(model, engine), 128 + signal.SIGTERM) as service:
         messages = [{"role": "user", "content": prompt}]
         tokens = service.chat_tokens(messages, False, {}) if chat else service.tokens_of(prompt)
         params = SamplingParams(**service.sampling_defaults | given)
@@ -72,11 +72,12 @@ def serve(engine: EngineOptions, model: ModelArgument, **flags: Any) -> None:
     from rankwise.serve._api import server  # FastAPI is slow to import, and only this needs it
 
     make_streams_best_effort()
+    make_stderr_never_block()
     options, listening = api_options(model, flags), listener_options(flags)
     # The port comes first, so that a busy one is reported before the model loads.
     with (
         server.listen(flags["host"], flags["port"], listening) as listener,
-        _running(
+        running(
             Service(model, engine, not flags["disable_frontend_multiprocessing"]), 0
         ) as service,
     ):

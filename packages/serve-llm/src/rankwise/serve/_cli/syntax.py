@@ -44,8 +44,8 @@ class CommandLine:
     flags: dict[str, Any] = field(default_factory=dict)
     dotted: list[tuple[str, list[str], str]] = field(default_factory=list)  # flag, keys, value
     arguments: list[str] = field(default_factory=list)
-    # The last flag that got several words in a row, and where the last of them is in its list.
-    last_run: tuple[str, int] | None = None
+    # The flag and the index in its list, for each value that followed another with no flag between.
+    further_values: list[tuple[str, int]] = field(default_factory=list)
 
 
 def read_words(words: Sequence[str], known: FlagSet) -> CommandLine:
@@ -85,7 +85,7 @@ def read_words(words: Sequence[str], known: FlagSet) -> CommandLine:
             values = line.flags.setdefault(name, [])
             values.append(value)
             while not has_value and rest and not _is_flag(rest[0]):
-                line.last_run = name, len(values)
+                line.further_values.append((name, len(values)))
                 values.append(rest.popleft())
     return line
 
@@ -100,6 +100,8 @@ def _unknown_word(written: str, previous: str, known: FlagSet) -> FlagError:
         return FlagError(
             f"the flag after --{previous} is unknown; if it is a key, write --{previous}=KEY"
         )
+    if len(parts := written.split()) > 1:
+        return FlagError(f"{parts[0]!r:.80} and its value are one word; join them with =")
     if not written.startswith("--") and name not in known.arities:
         return FlagError(f"{written!r:.80} is unknown")
     if name.startswith("no-") and name not in known.arities:
@@ -131,7 +133,8 @@ def read_entries(entries: Iterable[tuple[str, Any, int]], known: FlagSet) -> Com
             if name == "config":
                 raise FlagError("it can't name another file")
             # A template that was not filled in must not leave the server open.
-            if value in ("", []) and name.startswith(("api-key", "ssl-")):
+            is_empty = value in ("", []) or (value is None and name == "api-key")
+            if is_empty and name.startswith(("api-key", "ssl-")):
                 raise FlagError(f"{name} is empty; give a value, or remove the line")
             if value == [] and name.startswith("allowed-"):  # none, where the default may be all
                 value = "[]"

@@ -19,7 +19,12 @@ from rankwise.serve._engine.protocol import (
     Stats,
 )
 from rankwise.serve._engine.sizing import EnginePlan
-from rankwise.serve._log import configure_logging, configured_level, make_streams_best_effort
+from rankwise.serve._log import (
+    configure_logging,
+    configured_level,
+    make_stderr_never_block,
+    make_streams_best_effort,
+)
 
 _FRONTEND = channels.Peer(-1, "the frontend")
 _CLOSE_SECONDS = 5.0
@@ -119,6 +124,7 @@ class _Host:
     ) -> None:
         make_streams_best_effort()
         if log_level is not None:
+            make_stderr_never_block()
             configure_logging(log_level)
         self._reports = channels.NetworkWriter(_FRONTEND, reports)
         self._commands = channels.NetworkReader(_FRONTEND, LOOPBACK)

@@ -117,10 +117,6 @@ class StopFilter:
         self._held = ""
         self.found: str | None = None
 
-    @property
-    def has_stopped(self) -> bool:
-        return self.found is not None
-
     def would_stop(self, text: str) -> bool:
         return any(stop in self._held + text for stop in self._stops)
 

@@ -45,6 +45,12 @@ def check_depth(value: object, field: str) -> None:
     raise RequestError(f"{field} is nested more than {MAX_DEPTH} deep; flatten it", field)
 
 
+def check_size(schemas: object, field: str) -> None:
+    """Before work that takes longer than writing them out."""
+    if len(json.dumps(schemas, ensure_ascii=False, separators=(",", ":"))) > MAX_GRAMMAR_BYTES:
+        raise unenforceable(_TOO_LARGE, field)
+
+
 def grammar_of(structured: StructuredOutputsParams, field: str) -> str:
     """`field` names it in errors. The grammar must pass `problem_with` before an engine gets it."""
     if sum(getattr(structured, name) not in (None, False) for name in _FORMS) != 1:
@@ -108,6 +114,7 @@ def _translate(structured: StructuredOutputsParams, field: str) -> str:
         schema = json.loads(schema)
     check_depth(schema, field)
     if structured.disable_additional_properties and isinstance(schema, dict):
+        check_size(schema, field)
         schema = closed(schema)
     pattern = structured.whitespace_pattern
     layout: Any = {"whitespace_pattern": pattern} if pattern else _LAYOUT

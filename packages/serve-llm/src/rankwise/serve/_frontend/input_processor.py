@@ -39,15 +39,16 @@ class InputProcessor:
                 f"{field} has token ids outside the vocabulary, 0 to {self.vocab_size - 1}", field
             )
 
-    def check(self, request: TokenizedRequest) -> None:
-        prompt, params, field = request.prompt, request.params, request.prompt_field
+    def check_params(self, params: SamplingParams) -> None:
         params._check()
+        for field in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
+            self.check_tokens(getattr(params, field) or (), field)
+
+    def check_prompt(self, request: TokenizedRequest) -> None:
+        prompt, params, field = request.prompt, request.params, request.prompt_field
         if not prompt:
             raise RequestError(f"{field} is empty; give it at least one token", field)
         self.check_tokens(prompt, field)
-        self.check_tokens(params.stop_token_ids or (), "stop_token_ids")
-        self.check_tokens(params.logit_bias or (), "logit_bias")
-        self.check_tokens(params.allowed_token_ids or (), "allowed_token_ids")
         if not (
             request.cache_salt is None
             or (isinstance(request.cache_salt, str) and request.cache_salt)

@@ -38,6 +38,8 @@ _TAG_TOKENS = 16  # enough for a tag in bytes, and blank lines
 
 
 class Service:
+    inputs: InputProcessor
+
     def __init__(self, name: str, options: EngineOptions, engine_process: bool = False) -> None:
         self.reasoning_parser = options.reasoning_parser
         start = starting_process(options.worker_timeout)
@@ -116,8 +118,10 @@ class Service:
         """The prompt's tokens, within `truncate_prompt_tokens` if that is given."""
         if (count := params.truncate_prompt_tokens) is None:
             return self.tokens_of(prompt, add_special_tokens, field)
-        room = self.max_length - (1 if params.max_tokens is None else params.max_tokens)
-        count, first = max(room, 1) if count == -1 else count, []
+        if count == -1:
+            wanted = params.max_tokens
+            count = self.max_length - (1 if wanted is None or wanted >= self.max_length else wanted)
+        first = []
         if isinstance(prompt, str):
             most = self.max_length * _MOST_CHARACTERS_PER_TOKEN
             prompt = prompt[:most] if keeps_start else prompt[-most:]
@@ -171,16 +175,19 @@ class Service:
         grammars: dict[int, int] = {}
         limits: dict[int, dict[str, Any]] = {}
         for request in requests:
-            self.inputs.check(request)
-            structured = request.params.structured_outputs
+            params, structured = request.params, request.params.structured_outputs
+            if id(params) not in limits:
+                self.inputs.check_params(params)
+                limits[id(params)] = token_limits(params, self.tokenizer, self.inputs.vocab_size)
+            self.inputs.check_prompt(request)
             if structured is not None and id(structured) not in grammars:
                 grammars[id(structured)] = len(grammars)
                 generation.command.grammars.append(self._grammar(request))
                 on_grammar(generation.command.grammars[-1], request.grammar_field)
-            params, grammar = request.params, grammars.get(id(structured))
-            if id(params) not in limits:
-                limits[id(params)] = token_limits(params, self.tokenizer, self.inputs.vocab_size)
-            own = limits[id(params)] | self._thinking(request)
+            grammar, own = (
+                grammars.get(id(structured)),
+                limits[id(params)] | self._thinking(request),
+            )
             for choice in self.inputs.choices(request, grammar=grammar, **own):
                 generation.add_choice(choice, params)
         return generation

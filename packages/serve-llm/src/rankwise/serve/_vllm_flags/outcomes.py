@@ -127,7 +127,11 @@ def _unfolded(given: Mapping[str, Any]) -> dict[str, Any]:
         if (value := flags.pop(name, None)) is not None:
             value = object_of(name, value) if name == "rope-scaling" else json_or_text(str(value))
             overrides = object_of("hf-overrides", flags.get("hf-overrides"))
-            flags["hf-overrides"] = {name.replace("-", "_"): value} | overrides
+            if overrides.setdefault(name.replace("-", "_"), value) != value:
+                raise FlagError(f"--{name} and --hf-overrides differ about it; keep one")
+            flags["hf-overrides"] = overrides
+    if "kv-cache-dtype" in flags and flags["kv-cache-dtype"] == flags.get("dtype"):
+        del flags["kv-cache-dtype"]
     if flags.get("distributed-executor-backend") == "uni":  # one worker, on this machine
         flags["distributed-executor-backend"] = "mp"
     return flags

@@ -15,13 +15,13 @@ DONE = """
     host= port= api-key=... allowed-origins=... allowed-methods=... allowed-headers=...
     allow-credentials ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-cert-reqs= ssl-ciphers=
     root-path= enable-auto-tool-choice tool-call-parser= default-chat-template-kwargs=
-    exclude-tools-when-tool-choice-none return-tokens-as-token-ids enable-force-include-usage
+    exclude-tools-when-tool-choice-none return-tokens-as-token-ids
     uvicorn-log-level= disable-access-log-for-endpoints=... disable-frontend-multiprocessing
 """
 # Done by the server, and of no meaning to `LLM` and the other commands.
 DONE_IN_SERVER = """
     served-model-name=... shutdown-timeout= max-num-queued-reqs= log-level= disable-log-stats
-    disable-log-requests disable-uvicorn-access-log
+    disable-log-requests disable-uvicorn-access-log enable-force-include-usage
 """
 ALWAYS_ON = "enable-prompt-tokens-details enable-request-id-headers"
 
@@ -105,6 +105,9 @@ MEANINGLESS = {
     "llguidance makes all structured output": """
         guided-decoding-backend= guided-decoding-disable-fallback
     """,
+    "Rankwise has its own limits, and refuses a request that is past them": """
+        max-logprobs= max-num-queued-tokens= max-tokenize-tokens=
+    """,
     "--reasoning-parser is enough": "enable-reasoning",
     "prompts and outputs are never logged": """
         enable-log-requests enable-log-outputs enable-log-deltas max-log-len=
@@ -167,9 +170,6 @@ LACKING = {
         worker-cls=auto worker-extension-cls= scheduler-cls=
     """,
     "priority scheduling": "scheduling-policy=fcfs",
-    "adjustable limits on logprobs, queued tokens and tokenized text": """
-        max-logprobs=20 max-num-queued-tokens= max-tokenize-tokens=
-    """,
     "other outputs than tokens and their raw logprobs": """
         logprobs-mode=raw_logprobs enable-return-routed-experts return-sampling-mask
         aux-output-config= enable-per-request-metrics

@@ -96,9 +96,10 @@ def _content(block: AnswerBlock) -> Json:
 def _input(arguments: str) -> object:
     """Always an object: of a call that `max_tokens` cut off, the arguments that are whole."""
     try:
-        return json.loads(arguments or "{}", parse_constant=str)  # JSON has no NaN
+        value = json.loads(arguments or "{}")
     except (ValueError, RecursionError):
         try:
-            return pydantic_core.from_json(arguments, allow_partial=True)
+            value = pydantic_core.from_json(arguments, allow_partial=True)
         except ValueError:
             return {}
+    return json.loads(json.dumps(value), parse_constant=str)  # JSON has no NaN or infinity

@@ -11,6 +11,9 @@ from rankwise.serve._api.openai import schema
 from rankwise.serve._errors import RequestError
 from rankwise.serve._keywords import Lack
 
+# Claude Code's note to Anthropic's servers. It differs each time, and so defeats the prefix cache.
+_BILLING = "x-anthropic-billing-header"
+
 
 class TextBlock(RequestModel):
     no_effect: ClassVar = {"cache_control", "citations", "parsed_output"}
@@ -98,7 +101,8 @@ class CountTokensRequest(schema.SamplingFields, schema.TemplateFields):
         "container": Lack("a code container"),
         "mcp_servers": Lack("tools on MCP servers"),
         "n": Lack("several answers on this route", (1,)),
-        "response_format": Lack("chat's name for output_config.format"),
+        "response_format": Lack(instead="output_config.format"),
+        "max_completion_tokens": Lack(instead="max_tokens"),
     }
 
     messages: Many[InputMessage]
@@ -115,10 +119,7 @@ class CountTokensRequest(schema.SamplingFields, schema.TemplateFields):
         if not self.messages:
             raise RequestError("messages must have at least one message", "messages")
         output, choice = self.output_config or OutputOptions(), self.tool_choice
-        system = (
-            [schema.ChatMessage(role="system", content=_text(self.system))] if self.system else []
-        )
-        messages = [*system, *_messages(self.messages)]
+        messages = [*_system(self.system), *_messages(self.messages)]
         # A last message from the assistant is the start of the answer.
         is_prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
         if is_prefilled and not messages[-1].content and len(messages) > 1:
@@ -169,6 +170,12 @@ def _response_format(form: OutputFormat | None) -> schema.ResponseFormat | None:
         return None
     inner = schema.JsonSchemaFormat(schema=form.json_schema)
     return schema.ResponseFormat(type="json_schema", json_schema=inner)
+
+
+def _system(content: str | list[TextBlock] | None) -> list[schema.ChatMessage]:
+    if isinstance(content, list):
+        content = [block for block in content if not block.text.startswith(_BILLING)]
+    return [schema.ChatMessage(role="system", content=_text(content))] if content else []
 
 
 def _messages(messages: list[InputMessage]) -> Iterator[schema.ChatMessage]:

@@ -1,12 +1,17 @@
 """From a chat request, of any route, to what the engine runs and how its text is to be read."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from rankwise.serve._api.answer_parser import AnswerForm
 from rankwise.serve._api.fields import Json
-from rankwise.serve._api.openai.inputs import chat_text, sampling_params, structured_output
+from rankwise.serve._api.openai.inputs import (
+    chat_text,
+    newer_names,
+    renaming,
+    sampling_params,
+    structured_output,
+)
 from rankwise.serve._api.openai.schema import ChatRequest
 from rankwise.serve._api.openai.tools import tool_use
 from rankwise.serve._api.options import ApiOptions
@@ -16,8 +21,6 @@ from rankwise.serve._frontend.input_processor import TokenizedRequest
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._params import MAX_LOGPROBS
 from rankwise.serve._reasoning import CLOSE, Thinking
-
-_NEWER_NAME = {"max_tokens": "max_completion_tokens"}
 
 
 def chat_input(
@@ -37,10 +40,8 @@ def chat_input(
         thinking != "over" and service.tokenizer.is_skipped(CLOSE)
     ):
         defaults["skip_special_tokens"] = False
-    with _renaming({} if request.max_completion_tokens is None else _NEWER_NAME):
-        params = sampling_params(
-            service, request, defaults, **settled, **_completion_tokens(request)
-        )
+    with renaming(newer_names(request)):
+        params = sampling_params(service, request, defaults, **settled)
         prompt = service.truncated(
             text,
             params,
@@ -53,7 +54,7 @@ def chat_input(
             prompt, params, "messages", grammar_field, request.cache_salt, thinking, is_default
         )
         if request.max_completion_tokens is not None:
-            service.inputs.check(tokenized)
+            service.inputs.check_prompt(tokenized)
     shows_thinking = request.include_reasoning is not False
     return tokenized, replace(form, thinking=thinking, shows_thinking=shows_thinking)
 
@@ -62,7 +63,7 @@ def translated_input(
     service: Service, options: ApiOptions, request: ChatRequest, names: Mapping[str, str]
 ) -> tuple[TokenizedRequest, AnswerForm]:
     """For a route that has other `names` for some fields. Its clients set `max_tokens` high."""
-    with _renaming(names):
+    with renaming(names):
         tokenized, form = chat_input(service, options, request)
     return replace(
         tokenized,
@@ -77,27 +78,6 @@ def chat_prompt(
 ) -> tuple[str, Thinking]:
     hides_tools = options.exclude_tools_when_tool_choice_none and request.tool_choice == "none"
     return chat_text(service, options, request.messages, request, not hides_tools)
-
-
-@contextlib.contextmanager
-def _renaming(names: Mapping[str, str]) -> Iterator[None]:
-    """Makes errors speak of the fields that the client sent."""
-    try:
-        yield
-    except RequestError as error:
-        if error.field is None or error.field not in names:
-            raise
-        name = names[error.field]
-        raise RequestError(str(error).replace(error.field, name, 1), name) from None
-
-
-def _completion_tokens(request: ChatRequest) -> Json:
-    if (count := request.max_completion_tokens) is None:
-        return {}
-    if request.max_tokens not in (None, count):
-        field = "max_completion_tokens"
-        raise RequestError(f"{field} and max_tokens differ; give only one", field)
-    return {"max_tokens": count}
 
 
 def _top_logprobs(request: ChatRequest) -> int | None:

@@ -7,7 +7,12 @@ from typing import NamedTuple
 
 from rankwise.serve._api.fields import Json
 from rankwise.serve._api.openai.choices import LOWEST_LOGPROB, ChoicesFormatter
-from rankwise.serve._api.openai.inputs import sampling_params, structured_output
+from rankwise.serve._api.openai.inputs import (
+    newer_names,
+    renaming,
+    sampling_params,
+    structured_output,
+)
 from rankwise.serve._api.openai.schema import CompletionRequest
 from rankwise.serve._api.options import ApiOptions
 from rankwise.serve._frontend.input_processor import TokenizedRequest
@@ -15,7 +20,7 @@ from rankwise.serve._frontend.output_processor import Delta
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._step import Logprobs
 
-_DEFAULT_MAX_TOKENS = 16  # OpenAI's; null means until the context is full
+_DEFAULTS = {"max_tokens": 16}  # OpenAI's; null means until the context is full
 
 
 class _Scored(NamedTuple):
@@ -46,24 +51,27 @@ class CompletionFormatter(ChoicesFormatter):
         settled: Json = {"logprobs": request.logprobs, "structured_outputs": structured}
         if "max_tokens" in request.model_fields_set:
             settled["max_tokens"] = request.max_tokens
+        is_unlimited = settled.get("max_tokens", 0) is None and not request.max_completion_tokens
         if request.echo:
             self.repeats_prompt, self.scoring_field = True, "echo"
             counts = [x for x in (request.logprobs, request.prompt_logprobs) if x is not None]
             if counts or request.max_tokens == 0:  # which needs the prompt to be scored
                 settled["prompt_logprobs"] = max(counts, default=0, key=abs)
-        params = sampling_params(service, request, {"max_tokens": _DEFAULT_MAX_TOKENS}, **settled)
         adds_special = request.add_special_tokens is not False
-        keeps_start = request.truncation_side == "right"
-        self.requests = [
-            TokenizedRequest(tokens, params, "prompt", grammar_field, request.cache_salt)
-            for prompt in given
-            for tokens in [service.truncated(prompt, params, adds_special, "prompt", keeps_start)]
-        ]
-        self._echoes = []
-        for prompt, each in zip(given, self.requests, strict=True) if request.echo else ():
-            service.inputs.check(each)  # before its tokens are decoded
-            is_whole = params.truncate_prompt_tokens is None
-            self._echoes.append(self._echo(prompt if is_whole else None, each.prompt, adds_special))
+        keeps_start, salt = request.truncation_side == "right", request.cache_salt
+        self.requests, self._echoes = [], []
+        with renaming(newer_names(request)):
+            params = sampling_params(service, request, _DEFAULTS, **settled)
+            for prompt in given:
+                tokens = service.truncated(prompt, params, adds_special, "prompt", keeps_start)
+                each = TokenizedRequest(
+                    tokens, params, "prompt", grammar_field, salt, None, is_unlimited
+                )
+                service.inputs.check_prompt(each)  # before its tokens are decoded
+                self.requests.append(each)
+                if request.echo:
+                    whole = prompt if params.truncate_prompt_tokens is None else None
+                    self._echoes.append(self._echo(whole, tokens, adds_special))
 
     def _echo(self, given: object, tokens: list[int], adds_special: bool) -> tuple[str, list[int]]:
         """A prompt's text and, if logprobs are wanted, its tokens' offsets in that."""

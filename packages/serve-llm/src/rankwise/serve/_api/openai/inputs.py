@@ -1,5 +1,7 @@
 """Converting an HTTP request's fields to sampling parameters and a chat prompt."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rankwise.serve._api.fields import Json
@@ -30,12 +32,37 @@ def sampling_params(
         given["logit_bias"] = {int(key): bias for key, bias in (request.logit_bias or {}).items()}
     except ValueError:
         raise RequestError("logit_bias must have token ids as its keys", "logit_bias") from None
-    fields = service.sampling_defaults | defaults | given | settled
+    fields = service.sampling_defaults | defaults | given | settled | _completion_tokens(request)
     if (cap := service.max_tokens_cap) is not None:
         fields["max_tokens"] = (
             cap if fields["max_tokens"] is None else min(fields["max_tokens"], cap)
         )
     return SamplingParams(**fields)
+
+
+@contextlib.contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Makes errors speak of the fields that the client sent."""
+    try:
+        yield
+    except RequestError as error:
+        if error.field is None or error.field not in names:
+            raise
+        name = names[error.field]
+        raise RequestError(str(error).replace(error.field, name, 1), name) from None
+
+
+def newer_names(request: GenerationRequest) -> dict[str, str]:
+    return {} if request.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
+
+
+def _completion_tokens(request: GenerationRequest) -> Json:
+    if (count := request.max_completion_tokens) is None:
+        return {}
+    if request.max_tokens not in (None, count):
+        field = "max_completion_tokens"
+        raise RequestError(f"{field} and max_tokens differ; give only one", field)
+    return {"max_tokens": count}
 
 
 def structured_output(request: GenerationRequest) -> tuple[StructuredOutputsParams | None, str]:

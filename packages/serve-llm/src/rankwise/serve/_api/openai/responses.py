@@ -42,6 +42,7 @@ class ResponsesFormatter(BlocksFormatter):
         super().__init__(model, *translated_input(service, options, request.as_chat(), _NAMES))
         if request.text and request.text.format:
             check_depth(request.text.format.json_schema, "text")
+        check_depth(request.metadata, "metadata")
         params = self.requests[0].params
         self._echo = {
             "tools": [],

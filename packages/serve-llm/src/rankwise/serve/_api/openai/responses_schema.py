@@ -11,7 +11,7 @@ from rankwise.serve._keywords import Lack
 _STORED = Lack("a stored response or conversation (send the whole history as input)")
 
 
-class InputPart(RequestModel):
+class ItemPart(RequestModel):
     no_effect: ClassVar = {"annotations", "logprobs", "parsed", "prompt_cache_breakpoint"}
     types: ClassVar = {
         **dict.fromkeys(["input_text", "output_text", "text"], ("text",)),
@@ -35,12 +35,12 @@ class InputItem(RequestModel):
 
     type: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | Many[InputPart] | None = None
-    summary: Many[InputPart] | None = None
+    content: str | Many[ItemPart] | None = None
+    summary: Many[ItemPart] | None = None
     call_id: str | None = None
     name: str | None = None
     arguments: str | None = None
-    output: str | Many[InputPart] | None = None
+    output: str | Many[ItemPart] | None = None
 
 
 class FlatTool(schema.Function):
@@ -82,14 +82,16 @@ class ResponsesRequest(schema.SamplingFields, schema.TemplateFields):
     # A prompt that doesn't fit is refused, whatever `truncation` says.
     no_effect: ClassVar = schema.NO_EFFECT | {"max_tool_calls", "truncation", "stream_options"}
     lacking: ClassVar = schema.LACKING | {
-        **dict.fromkeys(["previous_response_id", "conversation"], _STORED),
+        **dict.fromkeys(
+            ["previous_response_id", "previous_input_messages", "conversation"], _STORED
+        ),
         "background": Lack("a response in the background"),
         "prompt": Lack("a stored prompt"),
         "context_management": Lack("compaction"),
         "top_logprobs": Lack("logprobs on this route", (0,)),
         "n": Lack("several answers on this route", (1,)),
-        "max_tokens": Lack("chat's name for max_output_tokens"),
-        "response_format": Lack("chat's name for text.format"),
+        **dict.fromkeys(["max_tokens", "max_completion_tokens"], Lack(instead="max_output_tokens")),
+        "response_format": Lack(instead="text.format"),
     }
 
     input: str | Many[InputItem]
@@ -102,7 +104,7 @@ class ResponsesRequest(schema.SamplingFields, schema.TemplateFields):
     reasoning: ReasoningOptions | None = None
     include_reasoning: bool | None = None
     include: Many[str] | None = None
-    metadata: dict[str, str | int | float | bool | None] | None = None
+    metadata: Json | None = None
 
     @field_validator("include")
     @classmethod
@@ -174,7 +176,7 @@ def _add(message: schema.ChatMessage, item: InputItem) -> None:
         parts.append({"type": "text", "text": _text(item.content)})
 
 
-def _text(content: str | list[InputPart] | None) -> str:
+def _text(content: str | list[ItemPart] | None) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(part.refusal or part.text for part in content or ())

@@ -24,7 +24,7 @@ LACKING = {
     **LACKING_IN_SAMPLING,
     **LACKING_IN_STRUCTURE,
     "chat_template": Lack("a template for one request"),
-    "kv_transfer_params": Lack("disaggregated prefill"),
+    **dict.fromkeys(["kv_transfer_params", "ec_transfer_params"], Lack("disaggregated serving")),
     "moderation": Lack("moderation"),
     "prompt_embeds": Lack("embeddings as the prompt"),
     "return_prompt_text": Lack("the prompt's text in the response"),
@@ -125,6 +125,7 @@ class GenerationRequest(SamplingFields):
     n: int | None = None
     best_of: int | None = Field(None, description="Only as many as n.")
     max_tokens: int | None = None
+    max_completion_tokens: int | None = None
     response_format: ResponseFormat | None = None
     prompt_logprobs: int | None = None
     return_token_ids: bool | None = None
@@ -225,7 +226,6 @@ class ChatRequest(GenerationRequest, ChatFields):
     }
 
     messages: Many[ChatMessage]
-    max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None

@@ -8,7 +8,7 @@ from rankwise.serve._api.openai.schema import ChatRequest, Function, NamedTool
 from rankwise.serve._api.tool_parsers import JsonParser, ToolParser
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.closed_schema import closed
-from rankwise.serve._frontend.grammars import unenforceable
+from rankwise.serve._frontend.grammars import check_size, unenforceable
 from rankwise.serve._params import StructuredOutputsParams
 
 # With none of these, a tool's schema declares no argument.
@@ -31,9 +31,11 @@ def tool_use(
     if isinstance(choice, NamedTool):
         if (function := functions.get(choice.function.name)) is None:
             raise RequestError("tool_choice names a function that is not in tools", "tool_choice")
+        check_size(function.parameters, "tools")
         forced = StructuredOutputsParams(json=_parameters(function))
         return forced, replace(form, forced_tool=function.name)
     if choice == "required":
+        check_size([function.parameters for function in functions.values()], "tools")
         forced = StructuredOutputsParams(json=_calls(list(functions.values()), not is_single))
         return forced, replace(form, tool_parser=JsonParser)
     if auto_parser is None:

@@ -1,19 +1,21 @@
-"""Reading a `vllm bench serve` line: its lists of values, and its flags that we don't have."""
+"""Reading a `vllm bench serve` line: its values, and its flags that we don't have."""
 
-import json
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rankwise.comm import SetupError
+from rankwise.serve._cli.rewriting import CommandSignature, RewrittenLine
+from rankwise.serve._cli.syntax import read_words, with_dotted
+from rankwise.serve._vllm_flags.outcomes import Arity
+from rankwise.serve._vllm_flags.values import FlagError, object_of
 
-_LISTS = ("--header", "--metadata", "--goodput")
 # These change no request and no figure.
 _IGNORED = {
-    "--tokenizer-mode": "transformers loads the tokenizer",
-    "--no-stream": "datasets are local files",
-    "--no-self-timed": "no dataset here has times",
-    "--request-id-prefix": "requests are sent with no id",
+    "tokenizer-mode": "transformers loads the tokenizer",
+    "no-stream": "datasets are local files",
+    "no-self-timed": "no dataset here has times",
+    "request-id-prefix": "requests are sent with no id",
 }
 # By the start of their names.
 _LACKING = {
@@ -32,27 +34,22 @@ _LACKING = {
 }
 
 
-def rewrite(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Returns the words for the parser, and the warnings. `--header a b` becomes two flags."""
-    kept, warnings, flag = list[str](), dict[str, str](), ""
+def rewrite(words: Sequence[str], parameters: Sequence[Any]) -> RewrittenLine:
     for word in words:
-        if word.startswith("--") or word == "-h":
-            flag, equals, value = word.partition("=")
-            flag = flag.replace("_", "-")
-            _refuse_if_lacking(flag)
-            if flag in _IGNORED:
-                warnings[flag] = f"warning: {flag} has no effect: {_IGNORED[flag]}"
-            elif equals or flag not in _LISTS:
-                kept.append(flag + equals + value)
-        elif flag not in _IGNORED:
-            kept.append(f"{flag}={word}" if flag in _LISTS else word)
-    return kept, list(warnings.values())
+        _refuse_if_lacking(word.partition("=")[0].replace("_", "-"))
+    signature = CommandSignature(parameters)
+    ignored: dict[str, Arity] = {x: "switch" if x.startswith("no-") else "one" for x in _IGNORED}
+    line = read_words(words, signature.flag_set(ignored, {}))
+    flags = with_dotted({}, line)
+    warnings = [f"--{name} is ignored: {_IGNORED[name]}" for name in flags if name in _IGNORED]
+    kept = {name: value for name, value in flags.items() if name not in _IGNORED}
+    return RewrittenLine(signature.words(kept, line.arguments), warnings)
 
 
 def _refuse_if_lacking(flag: str) -> None:
     for feature, starts in _LACKING.items():
         if flag.startswith(tuple(starts.split())):
-            raise SetupError(f"Rankwise has no {feature}, which {flag} asks for; leave it out")
+            raise FlagError(f"Rankwise has no {feature}, which {flag} asks for; leave it out")
 
 
 def one_of(value: str, choices: Iterable[str], flag: str) -> str:
@@ -78,21 +75,11 @@ def number_within(text: object, least: float, most: float, flag: str) -> float:
     return number
 
 
-def json_flag(text: str | None, flag: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text or "{}")
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{flag} is not JSON ({error}); check the shell's quotes") from None
-    if not isinstance(value, dict):
-        raise SetupError(f"{flag} must be a JSON object")
-    return value
-
-
 def range_ratios(text: str) -> tuple[float, float]:
     """For the input and the output: one number for both, or an object with each."""
     flag = "--random-range-ratio"
     is_object = text.lstrip().startswith("{")
-    given = json_flag(text, flag) if is_object else {"input": text, "output": text}
+    given = object_of(flag[2:], text) if is_object else {"input": text, "output": text}
     ratios = [number_within(given.get(side), 0, 1, flag) for side in ("input", "output")]
     if 1 in ratios:
         raise SetupError(f"{flag} must be below 1; 0 gives every request the same lengths")

@@ -1,15 +1,16 @@
 """`rankwise bench`, whose one subcommand is `serve`."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 from typer import Exit, Typer
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperGroup
 
 from rankwise.comm import SetupError
 from rankwise.serve._cli.benchmark.arguments import rewrite
 from rankwise.serve._cli.benchmark.options import BenchOptions
-from rankwise.serve._cli.terminal import tell
+from rankwise.serve._cli.rewriting import RewritingCommand, RewrittenLine
 
 _VLLMS_OTHERS = ("latency", "throughput", "startup", "sweep", "mm-processor")
 
@@ -21,12 +22,9 @@ class _Benchmarks(TyperGroup):
         return super().resolve_command(ctx, args)
 
 
-class _ServeCommand(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        words, warnings = rewrite(args)
-        for warning in warnings:
-            tell(warning)
-        return super().parse_args(ctx, words)
+class _ServeCommand(RewritingCommand):
+    def rewrite(self, words: Sequence[str]) -> RewrittenLine:
+        return rewrite(words, self.params)
 
 
 def _serve(**flags: Any) -> None:

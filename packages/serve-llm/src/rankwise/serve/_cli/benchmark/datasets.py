@@ -11,9 +11,10 @@ from typing import Annotated, Any
 import msgspec
 
 from rankwise.comm import SetupError
-from rankwise.serve._cli.benchmark.arguments import json_flag, range_ratios
+from rankwise.serve._cli.benchmark.arguments import range_ratios
 from rankwise.serve._cli.benchmark.options import BenchOptions
 from rankwise.serve._errors import reason_of
+from rankwise.serve._vllm_flags.values import object_of
 
 _FITTING_ROUNDS = 10
 # The ShareGPT turns that published figures use, in tokens.
@@ -139,7 +140,7 @@ def _custom_prompts(
     lines: Iterable[_CustomLine], options: BenchOptions, tokenizer: Any
 ) -> Iterator[BenchPrompt]:
     fixed = options.output_len or options.custom_output_len
-    settings = json_flag(options.chat_template_kwargs, "--chat-template-kwargs")
+    settings = object_of("chat-template-kwargs", options.chat_template_kwargs)
     is_bare = options.chats or options.skip_chat_template
     for line in lines:
         if (length := line.output_tokens if fixed == -1 else fixed) is None:

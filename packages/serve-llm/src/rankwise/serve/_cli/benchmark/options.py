@@ -7,8 +7,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from rankwise.comm import SetupError
-from rankwise.serve._cli.benchmark.arguments import json_flag, one_of
+from rankwise.serve._cli.benchmark.arguments import one_of
 from rankwise.serve._cli.client.commands import ApiKeyFlag
+from rankwise.serve._vllm_flags.values import object_of
 
 _ENDPOINTS = {
     "openai": "/v1/completions",
@@ -130,7 +131,7 @@ class BenchOptions:
             raise SetupError("--request-rate and --burstiness must be above 0")
         if self.custom_output_len == 0:
             raise SetupError("--custom-output-len must be at least 1, or -1")
-        json_flag(self.extra_body, "--extra-body")
+        object_of("extra-body", self.extra_body)
 
     @property
     def chats(self) -> bool:
@@ -157,4 +158,4 @@ class BenchOptions:
         else:
             fields |= {"prompt": prompt, "max_tokens": max_tokens, "logprobs": self.logprobs}
         given = {name: value for name, value in fields.items() if value is not None}
-        return given | json_flag(self.extra_body, "--extra-body")
+        return given | object_of("extra-body", self.extra_body)

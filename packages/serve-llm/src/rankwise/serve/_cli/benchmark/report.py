@@ -54,7 +54,7 @@ class Measurement:
         times, gaps = self.token_times, (self.output_tokens or 0) - 1
         match metric:
             case "ttft":
-                return [time - self.start for time in times[:1]]
+                return [(times[0] if times else self.end) - self.start]
             case "tpot":
                 return [(self.end - times[0]) / gaps] if times and gaps > 0 else []
             case "itl":

@@ -5,6 +5,7 @@ import json
 import time
 import uuid
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -22,6 +23,7 @@ from rankwise.serve._cli.client.chunks import STREAM_FIELDS, CallError
 from rankwise.serve._cli.client.remote import (
     ListedModel,
     RemoteServer,
+    ServerFault,
     Unreachable,
     checked_url,
     request_headers,
@@ -36,7 +38,7 @@ def run_benchmark(options: BenchOptions) -> int:
     """Returns the exit status."""
     settings = report.ReportSettings.of(options)
     if options.chat_template_kwargs and (options.chats or options.dataset_name != "custom"):
-        tell("warning: --chat-template-kwargs has no effect; give the server's in --extra-body")
+        tell("--chat-template-kwargs is ignored; give the server's in --extra-body")
     metadata = pairs(options.metadata, "=", "--metadata")
     headers = request_headers(options.api_key, pairs(options.header, "=", "--header"))
     api, url = (checked_url(each, "the server's address") for each in options.urls())
@@ -44,7 +46,10 @@ def run_benchmark(options: BenchOptions) -> int:
     model = _find_model(server, options)
     date, source = time.strftime("%Y%m%d-%H%M%S"), model.root or model.id
     path = results_file.result_path(options, source, date)
-    tokenizer = _tokenizer(options.tokenizer or source, options.trust_remote_code)
+    # The server's own folder may be on another machine, while its model has the hub's name.
+    sources = [options.tokenizer] if options.tokenizer else [source, options.model or model.id]
+    tokenizer_id, folder = _tokenizer_folder(sources)
+    tokenizer = load_tokenizer(folder, None, options.trust_remote_code)
     prompts = make_prompts(options, tokenizer)
 
     measured: list[Measurement] = []
@@ -64,7 +69,7 @@ def run_benchmark(options: BenchOptions) -> int:
         "backend": options.backend,
         "label": options.label,
         "model_id": options.model or source,
-        "tokenizer_id": options.tokenizer or source,
+        "tokenizer_id": tokenizer_id,
         "num_prompts": options.num_prompts,
         **metadata,
         "request_rate": options.request_rate,
@@ -91,12 +96,12 @@ def _find_model(server: RemoteServer, options: BenchOptions) -> ListedModel:
         try:
             listed = server.models() if name else [server.first_model("--model")]
             break
-        except Unreachable:
-            if deadline.passed():
-                raise
-            time.sleep(0.5)
-        except CallError:
-            if not name:
+        except CallError as error:
+            is_down = isinstance(error, Unreachable | ServerFault)
+            if is_down and not deadline.passed():
+                time.sleep(0.5)
+                continue
+            if isinstance(error, Unreachable) or not name:
                 raise
             listed = []  # a server needn't list its models
             break
@@ -106,14 +111,14 @@ def _find_model(server: RemoteServer, options: BenchOptions) -> ListedModel:
     return next((each for each in listed if each.id == name), ListedModel(name))
 
 
-def _tokenizer(name: str, trust_remote_code: bool) -> Any:
-    try:
-        folder = ModelSource(name, has_weights=False).folder()
-    except SetupError as error:
-        raise SetupError(
-            printable(f"there is no tokenizer at {name}, so name one with --tokenizer: {error}")
-        ) from None
-    return load_tokenizer(folder, None, trust_remote_code)
+def _tokenizer_folder(names: Sequence[str]) -> tuple[str, Path]:
+    """The first of the names that is a folder or is on the hub, and its files."""
+    for name in dict.fromkeys(names):
+        try:
+            return name, ModelSource(name, has_weights=False).folder()
+        except SetupError as error:
+            problem = f"there is no tokenizer at {name}, so name one with --tokenizer: {error}"
+    raise SetupError(printable(problem))
 
 
 async def _send_all(

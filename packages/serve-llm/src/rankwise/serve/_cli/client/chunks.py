@@ -1,6 +1,7 @@
 """Reading the events of a streamed completion or chat."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,11 @@ class CallError(RankwiseError):
     """A request to a server failed. The message is one line, and safe to print."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(printable(reason_of(message)))
+        super().__init__(printable(reason_of(without_password(message))))
+
+
+def without_password(text: str) -> str:
+    return re.sub(r"(?<![^\s/])[^\s/:]*:[^\s/]*@", "", text)
 
 
 class TokenCounts(msgspec.Struct):
@@ -79,7 +84,11 @@ class ChunkReader:
         delta = choice.delta or _Delta()
         text = choice.text or delta.content or ""
         thinking = delta.reasoning or delta.reasoning_content or ""
-        return StreamPiece(text, thinking, bool(text or thinking or delta.tool_calls))
+        # A special token, or part of a character, has no text.
+        is_textless = choice.text == "" and not choice.finish_reason
+        return StreamPiece(
+            text, thinking, bool(text or thinking or delta.tool_calls or is_textless)
+        )
 
     def check_whole(self) -> None:
         if not (self._is_done or self.finish_reason):

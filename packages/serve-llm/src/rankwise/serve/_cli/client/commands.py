@@ -1,9 +1,10 @@
 """The flags of `rankwise chat` and `rankwise complete`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Exit, Option
-from typer.core import TyperCommand
+
+from rankwise.serve._cli.rewriting import RewritingCommand
 
 ApiKeyFlag = Annotated[
     str | None,
@@ -21,12 +22,6 @@ _Stats = Annotated[bool, Option("--stats", help="Show each answer's latency and 
 _Timeout = Annotated[int, Option(min=1, help="Seconds for which the server may be silent.")]
 
 _DEFAULT_URL = "http://localhost:8000/v1"
-
-
-class _WithUnderscores(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ctx.token_normalize_func = lambda name: name.replace("_", "-")
-        return super().parse_args(ctx, args)
 
 
 def chat(
@@ -64,4 +59,4 @@ def complete(
     raise Exit(session.run(session.CompletionSession(server, fields, stats), quick))
 
 
-chat.command_class = complete.command_class = _WithUnderscores  # type: ignore[attr-defined]
+chat.command_class = complete.command_class = RewritingCommand  # type: ignore[attr-defined]

@@ -10,7 +10,7 @@ import httpx2
 import msgspec
 
 from rankwise.comm import SetupError
-from rankwise.serve._cli.client.chunks import CallError, error_message
+from rankwise.serve._cli.client.chunks import CallError, error_message, without_password
 from rankwise.serve._errors import reason_of
 
 CONNECT_SECONDS = 30.0
@@ -18,6 +18,10 @@ CONNECT_SECONDS = 30.0
 
 class Unreachable(CallError):
     """The server is down, rather than unwilling."""
+
+
+class ServerFault(CallError):
+    """A status from 500, which a proxy also gives while its server starts."""
 
 
 class ListedModel(msgspec.Struct):
@@ -36,7 +40,7 @@ def checked_url(url: str, flag: str) -> str:
     except httpx2.InvalidURL:
         is_sound = False
     if not is_sound:
-        raise SetupError(f"{flag} must be like http://HOST:PORT, not {url!r}")
+        raise SetupError(f"{flag} must be like http://HOST:PORT, not {without_password(url)!r}")
     return url.rstrip("/")
 
 
@@ -81,7 +85,8 @@ def refusal(response: httpx2.Response) -> CallError:
         401: " (set --api-key)",
         404: f" (at {response.url}; check the model, and the /v1)",
     }.get(status, "")
-    return CallError(f"the server answered {status}: {error_message(response.text)}{hint}")
+    kind = ServerFault if response.is_server_error else CallError
+    return kind(f"the server answered {status}: {error_message(response.text)}{hint}")
 
 
 @dataclass(frozen=True)
