@@ -66,7 +66,7 @@ def rankwise(*arguments, kind=Command, prefix=(), **options):
 
 class Server(Command):
     def connect(self, api_key):
-        self.name, self.url = self.await_log(r"Serving (.+) at (\S+)/v1\n").groups()
+        self.name, self.url = self.await_log(r"(?m)^Serving (.+) at (\S+)/v1\n").groups()
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
         self._headers = {"Authorization": f"Bearer {api_key}"}
 

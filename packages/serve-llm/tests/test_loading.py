@@ -130,6 +130,7 @@ def test_configs_that_cannot_be_served_are_refused(copy, settings, message):
         ("model.safetensors", "version https://git-lfs", "cannot read .*model.safetensors"),
         ("tokenizer.json", None, "tokenizer"),
         ("generation_config.json", '{"top_p": 7}', "bad default .*top_p"),
+        ("generation_config.json", '{"top_p": "0.5"}', "top_p must be a number, not '0.5'"),
     ],
 )
 def test_missing_and_damaged_files_are_named(copy, name, content, message):

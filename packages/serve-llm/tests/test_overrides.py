@@ -78,6 +78,8 @@ def test_an_override_wins_in_old_and_new_names_alike(folder, is_old, overrides, 
         ({"hf_overrides": {"transformers_weights": "b.safetensors"}}, "no b.safetensors"),
         ({"override_generation_config": {"num_beams": 4}}, "'num_beams' in --override-gen"),
         ({"override_generation_config": {"top_p": 4}}, "--override-generation-config has a bad"),
+        ({"override_generation_config": {"temperature": "0.2"}}, "temperature must be a number"),
+        ({"override_generation_config": {"skip_special_tokens": "false"}}, "without quotes"),
         ({"override_generation_config": {"eos_token_id": "a"}}, "eos_token_id in --override-gen"),
     ],
 )

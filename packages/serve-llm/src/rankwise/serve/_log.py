@@ -68,9 +68,9 @@ def best_effort(stream: TextIO | None) -> TextIO:
     return cast(TextIO, _BestEffort(stream))
 
 
-def log(line: str) -> None:
+def log(line: str, *, stamped: bool = True) -> None:
     """For the few lines about starting, which no log level hides."""
-    if _handler is None:
+    if _handler is None or not stamped:
         print(line, file=best_effort(sys.stderr), flush=True)
     else:
         _handler.handle(logger.makeRecord(logger.name, logging.INFO, "", 0, line, (), None))

@@ -16,6 +16,10 @@ MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in `stop_token_ids` or `logit_bias`
 MAX_ALLOWED_TOKENS = 2**18
 MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 128
+_REAL_FIELDS = (
+    *("temperature", "top_p", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
 _STOP_RULE = f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters"
 _TOKENS_RULE = f"up to {MAX_LISTED_TOKENS} token ids"
 
@@ -105,6 +109,8 @@ class SamplingParams:
             is_left_out = value is None and field not in ("n", "top_k", "min_tokens")
             holds = is_left_out or _is_whole(value, low, high)
             yield field, holds, f"a whole number from {low} to {high}"
+        for field in _REAL_FIELDS:
+            yield field, hasattr(getattr(self, field), "__float__"), "a number"
         yield "temperature", 0 <= self.temperature <= sys.float_info.max, "finite and at least 0"
         yield "top_p", 0 < self.top_p <= 1, "above 0 and at most 1"
         yield "min_p", 0 <= self.min_p <= 1, "from 0 to 1"

@@ -103,7 +103,8 @@ def serve(
         ws="none",
     )
     gc.freeze()  # or each full collection would stall the streams to walk torch and transformers
-    log(f"Serving {options.names[0]} at {listener.url}/v1")
+    # With no time in front: scripts wait for a line that starts so, and read the port from it.
+    log(f"Serving {options.names[0]} at {listener.url}/v1", stamped=False)
     _Server(config, service.engine_client, connections, drain).run([listener.socket])
     if service.engine_client.failure is not None:
         raise service.engine_client.failure.error()

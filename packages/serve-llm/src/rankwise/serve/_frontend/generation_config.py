@@ -46,6 +46,8 @@ def check_overrides(overrides: Mapping[str, Any]) -> None:
                 f"{key!r:.80} in {_FLAG} is not supported; the keys are "
                 f"{', '.join(_OVERRIDABLE)} and eos_token_id"
             )
+    if isinstance(overrides.get("skip_special_tokens"), str):  # "false" would count as true
+        raise SetupError(f"skip_special_tokens in {_FLAG} must be true or false, without quotes")
     _checked(overrides, _FLAG, "fix it")
 
 
@@ -55,7 +57,7 @@ def _checked(config: Mapping[str, Any], source: str, remedy: str) -> dict[str, A
     }
     try:
         SamplingParams(**defaults)
-    except (RequestError, TypeError) as error:
+    except RequestError as error:
         raise SetupError(f"{source} has a bad default ({error}); {remedy}") from error
     return defaults
 
