@@ -158,3 +158,22 @@ def test_the_drivers_end_leaves_no_process(launcher, ending, tmp_path):
         else:
             driver.kill()
         processes.await_end(family, 20)
+
+
+@pytest.mark.parametrize("is_in_a_call", [False, True])
+def test_a_group_that_was_shut_down_holds_nothing_of_rays(cluster, tmp_path, is_in_a_call):
+    """Ray ends the process if another thread collects a reference during `ray.shutdown()`."""
+    import ray
+
+    references = ray._private.worker.global_worker.core_worker.get_all_reference_counts
+    before = set(references())
+    with comm.WorkerGroup(1, launcher="ray") as group:
+        call = group.execute_async(
+            lambda: (tmp_path / "begun").touch() or time.sleep(60 * is_in_a_call)
+        )
+        processes.eventually(
+            lambda: (tmp_path / "begun").exists() and (is_in_a_call or call[0].done())
+        )
+    assert isinstance(call[0].exception(), comm.ClosedError) == is_in_a_call
+    held = {each for each, counts in references().items() if counts["local"]}
+    assert held <= before

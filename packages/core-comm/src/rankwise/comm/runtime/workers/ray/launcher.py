@@ -5,6 +5,7 @@ A bundle outlives its actor, and Ray moves it if its node dies, so a replacement
 
 import importlib
 import os
+import traceback
 from typing import Any
 
 from rankwise.comm._errors import SetupError
@@ -144,22 +145,40 @@ class RayLauncher:
 
 
 class _RayConnection:
+    """Keeps none of Ray's references once it has ended, not even in an error's traceback.
+
+    The garbage collector would drop them on any thread, and if that happens during
+    `ray.shutdown()`, Ray ends the process.
+    """
+
     def __init__(self, launcher: RayLauncher, actor: Any, timeout: float) -> None:
-        self._launcher, self._ray, self._actor = launcher, launcher.ray, actor
-        self._version: Any = actor.__ray_call__.remote(version_probe())
-        self._location, self._timeout = actor.prepare.remote(), timeout
+        self._launcher, self._ray, self._timeout = launcher, launcher.ray, timeout
+        version = actor.__ray_call__.remote(version_probe())
+        self._references: tuple[Any, Any, Any] | None = actor, version, actor.prepare.remote()
+        self._is_checked = False
 
     def exchange(self, request: list[bytearray]) -> list[bytearray]:
-        self._check_connected()
-        if self._version is not None:
-            check_version("a Ray worker", *self._await(self._version))
-            self._version = None
-            self._await(self._location)  # raises if `prepare` failed
-            self._check_connected()
-        return snapshot(self._await(self._actor.answer.remote(request)))
+        try:
+            return self._exchange(request)
+        except Exception as error:
+            for each in filter(None, (error, error.__context__)):
+                traceback.clear_frames(each.__traceback__)
+            raise
 
-    def _await(self, reply: Any) -> Any:
-        detector = FreezeDetector(self._ray, self._location, self._timeout)
+    def _exchange(self, request: list[bytearray]) -> list[bytearray]:
+        self._check_connected()
+        if (references := self._references) is None:
+            raise WorkerGone("was killed")
+        actor, version, location = references
+        if not self._is_checked:
+            check_version("a Ray worker", *self._await(version, location))
+            self._is_checked = True
+            self._await(location, location)  # raises if `prepare` failed
+            self._check_connected()
+        return snapshot(self._await(actor.answer.remote(request), location))
+
+    def _await(self, reply: Any, location: Any) -> Any:
+        detector = FreezeDetector(self._ray, location, self._timeout)
         while True:
             try:
                 return self._ray.get(reply, timeout=detector.interval)
@@ -176,5 +195,6 @@ class _RayConnection:
             raise WorkerGone("ended when Ray was shut down")
 
     def end(self, at_once: bool) -> None:
-        if self._launcher.is_connected():
-            self._ray.kill(self._actor)
+        if (references := self._references) is not None and self._launcher.is_connected():
+            self._ray.kill(references[0])
+        self._references = None
