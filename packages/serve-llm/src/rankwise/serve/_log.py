@@ -1,6 +1,7 @@
 """Writing the log without depending on it: its pipe may break or go unread, and its disk fill."""
 
 import contextlib
+import io
 import logging
 import os
 import select
@@ -15,12 +16,12 @@ _handler: logging.Handler | None = None
 
 class _BestEffort:
     def __init__(self, stream: TextIO | None) -> None:
-        self._stream = stream  # None if the process was started with it closed
+        # It is None if the process was started with it closed. Then every write fails.
+        self._stream = stream or cast(TextIO, io.TextIOBase())
 
     def write(self, text: str) -> int:
         with contextlib.suppress(OSError, ValueError):
-            if self._stream is not None:
-                self._write(self._stream, text)
+            self._write(self._stream, text)
         return len(text)
 
     def _write(self, stream: TextIO, text: str) -> None:
@@ -28,11 +29,10 @@ class _BestEffort:
 
     def flush(self) -> None:
         with contextlib.suppress(OSError, ValueError):
-            if self._stream is not None:
-                self._stream.flush()
+            self._stream.flush()
 
     def isatty(self) -> bool:
-        return self._stream is not None and not self._stream.closed and self._stream.isatty()
+        return not self._stream.closed and self._stream.isatty()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -44,8 +44,9 @@ class _NeverBlocks(_BestEffort):
     _is_full = False
 
     def _write(self, stream: TextIO, text: str) -> None:
-        data, poll = text.encode(stream.encoding, "backslashreplace"), select.poll()
+        poll = select.poll()
         poll.register(stream.fileno(), select.POLLOUT)
+        data = text.encode(stream.encoding, "backslashreplace")
         while data:
             self._is_full = not poll.poll(0 if self._is_full else _PATIENCE_MILLISECONDS)
             if self._is_full:
