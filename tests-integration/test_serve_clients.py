@@ -362,6 +362,18 @@ def test_strict_requests_refuses_an_unknown_field_at_any_depth(server):
         assert (error["code"], error["message"].partition(",")[0]) == (400, f"{path} is unknown")
 
 
+def test_fields_that_cant_change_the_answer_are_known_and_change_nothing(server):
+    fields = {
+        "store": True,
+        "metadata": {"a": "b"},
+        "service_tier": "auto",
+        "prompt_cache_key": "k",
+    }
+    assert server.chat("@plain", **fields).choices[0].message.content == "Good day to you."
+    answer = server.client.responses.create(model="c", input="@plain", **fields)
+    assert answer.output_text == "Good day to you."
+
+
 def test_the_openai_agents_sdk(server, monkeypatch):
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
     monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
