@@ -1,5 +1,6 @@
 """Clients that stall, hoard or pad, against the server's own connections, with short deadlines."""
 
+import asyncio
 import contextlib
 import http.client
 import json
@@ -46,6 +47,12 @@ def make_app(waiting):
     @app.post("/echo")
     async def echo(request: Request):
         return Response(await request.body())
+
+    @app.api_route("/slow", methods=["GET", "POST"])
+    async def answer_once_released(request: Request):
+        waiting.append(request)
+        while waiting:
+            await asyncio.sleep(0.01)
 
     @app.post("/wait")
     async def wait_for_hang_up(request: Request):
@@ -200,6 +207,19 @@ def test_newcomers_replace_the_longest_idle_and_never_a_busy_one(
     assert answer(connect(post(1) + b"a")) == (200, b"a")
     bytes_until_closed(first)
     assert len(waiting) == 1
+
+
+def test_a_newcomer_gets_in_while_every_other_connection_is_being_answered(connect, waiting):
+    posts = [connect(post(0, b"/slow")) for _ in range(MOST - 1)]
+    eventually(lambda: len(waiting) == len(posts))
+    other = connect(b"GET /slow HTTP/1.1\r\n\r\n")
+    try:
+        eventually(lambda: len(waiting) == MOST)
+        assert answer(connect(post(1) + b"a")) == (200, b"a")
+    finally:
+        waiting.clear()
+    assert bytes_until_closed(other) == 0
+    assert {answer(each)[0] for each in posts} == {200}
 
 
 def test_open_requests_leave_room_for_health(connect, waiting):

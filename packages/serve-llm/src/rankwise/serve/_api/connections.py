@@ -55,7 +55,14 @@ class Connections:
         self._open.add(connection)
         self.note_activity(connection)
         if len(self._open) > self._most:
-            self._drop(next(iter(self._idle)))
+            self._drop(self._replaced_by(connection))
+
+    def _replaced_by(self, newcomer: "Connection") -> "Connection":
+        if (longest_idle := next(iter(self._idle))) is not newcomer:
+            return longest_idle
+        # Only POSTs have a limit of their own, so a burst of others can keep every connection busy.
+        others = (each for each in self._open if each is not newcomer and not each.answers_post())
+        return next(others, newcomer)
 
     def note_activity(self, connection: "Connection") -> None:
         self._idle.pop(connection, None)
@@ -94,6 +101,9 @@ class Connection(HttpToolsProtocol):
 
     def waits_for_client(self) -> bool:
         return not self._unanswered or self._unanswered[0].more_body or self.flow.write_paused
+
+    def answers_post(self) -> bool:
+        return any(cycle.scope["method"] == "POST" for cycle in self._unanswered[:1])
 
     def is_overdue(self, time: float) -> bool:
         if (unread := self._count_unread()) != self._unread_bytes:
