@@ -15,12 +15,14 @@ from pathlib import Path
 import torch
 import transformers
 from serve_contenders import (
+    CACHE,
     ENGINE_OPTIONS,
     LlamaCpp,
     Rankwise,
     Transformers,
     batch_through_http,
     bytes_per_token,
+    gguf_of,
 )
 
 from benchkit import against, describe_machine, print_table
@@ -33,7 +35,6 @@ from testkit.models import SMOL
 from testkit.processes import cpu_share
 from testkit.servers import rankwise, serving
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "rankwise-bench").expanduser()
 ON_CPU = ["--device", "cpu"]
 SERVER_FLAGS = [
     *ON_CPU,
@@ -240,8 +241,8 @@ def main() -> None:
 
     peers: dict[str, object] = {}
     if options.llama_cpp:
-        gguf = CACHE / f"{model.name}-f16.gguf"
-        peers["llama.cpp"] = LlamaCpp(options.llama_cpp, model, gguf, usable_cores())
+        gguf = gguf_of(options.llama_cpp, model, "f16")
+        peers["llama.cpp"] = LlamaCpp(options.llama_cpp, gguf, usable_cores())
     if not options.no_transformers and WORK.keys() & options.only:
         peers["transformers"] = Transformers(model)
     with contextlib.ExitStack() as running:

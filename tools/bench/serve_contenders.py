@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import time
@@ -17,9 +18,10 @@ from rankwise.serve._frontend.input_processor import TokenizedRequest
 from rankwise.serve._models.spec import ModelSpec
 from testkit.models import random_tokens
 
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "rankwise-bench").expanduser()
 DECODED = 64
 BATCH, BATCH_PROMPT = 16, 128
-CACHE = "cache" if hasattr(CausalLMOutputWithPast, "cache") else "past_key_values"  # as in 5.17
+KV_CACHE = "cache" if hasattr(CausalLMOutputWithPast, "cache") else "past_key_values"  # as in 5.17
 # Float16, as llama.cpp has it. With no prefix cache, every round computes its whole prompt.
 ENGINE_OPTIONS = {
     "device": "cpu",
@@ -33,11 +35,11 @@ def batch_prompts() -> list[list[int]]:
     return [random_tokens(BATCH_PROMPT, seed) for seed in range(BATCH)]
 
 
-def bytes_per_token(spec: ModelSpec, context: int) -> float:
-    """Decoding must read each 16-bit weight and cached number once."""
+def bytes_per_token(spec: ModelSpec, context: int, weight_bytes: int | None = None) -> float:
+    """Decoding must read each weight and cached number once. They have 16 bits, by default."""
     weights = spec.layers * spec.layer_weights + spec.vocab_size * spec.hidden_size
     cached = 2 * spec.layers * spec.kv_heads * spec.head_size * (context + DECODED / 2)
-    return 2 * (weights + cached)
+    return (weight_bytes or 2 * weights) + 2 * cached
 
 
 class Rankwise:
@@ -91,24 +93,39 @@ def batch_through_http(url: str) -> float:
     return asyncio.run(ask_all())
 
 
+def gguf_of(checkout: Path, model: Path, kind: str) -> Path:
+    """The model as llama.cpp's own converter and quantiser write it."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    if not (path := CACHE / f"{model.name}-{kind}.gguf").exists():
+        unfinished = path.with_suffix(".part")
+        if kind == "f16":
+            command = [sys.executable, checkout / "convert_hf_to_gguf.py", model]
+            command += ["--outtype", kind, "--outfile", unfinished]
+        else:
+            whole = gguf_of(checkout, model, "f16")
+            command = [checkout / "build/bin/llama-quantize", whole, unfinished, kind]
+        subprocess.run(command, check=True, capture_output=True)
+        unfinished.rename(path)
+    return path
+
+
 class LlamaCpp:
     """Its own benchmark programs, which neither sample nor serve."""
 
-    def __init__(self, checkout: Path, model: Path, gguf: Path, threads: int) -> None:
+    def __init__(self, checkout: Path, gguf: Path, threads: int) -> None:
         self._programs, self._common = checkout / "build/bin", ["-m", gguf, "-t", threads]
-        if not gguf.exists():
-            convert = [
-                sys.executable,
-                checkout / "convert_hf_to_gguf.py",
-                model,
-                "--outtype",
-                "f16",
-            ]
-            subprocess.run([*convert, "--outfile", gguf], check=True, capture_output=True)
+
+    def _output(self, program: str, *flags: object) -> subprocess.CompletedProcess[str]:
+        command = [self._programs / program, *self._common, *flags]
+        return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
+
+    def perplexity(self, text: Path, context: int, chunks: int) -> float:
+        flags = ["-f", text, "-c", context, "--chunks", chunks, "--no-escape"]
+        output = self._output("llama-perplexity", *flags)
+        return float((output.stdout + output.stderr).partition("PPL = ")[2].split()[0])
 
     def _run(self, program: str, flash_attention: str, *flags: object) -> Any:
-        command = [self._programs / program, *self._common, "-fa", flash_attention, *flags]
-        output = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
+        output = self._output(program, "-fa", flash_attention, *flags)
         return json.loads(next(line for line in output.stdout.splitlines() if line.startswith("{")))
 
     def _bench(self, flash_attention: str, *flags: object) -> float:
@@ -149,8 +166,8 @@ class Transformers:
     @staticmethod
     @torch.inference_mode()
     def _step(model: Any, tokens: torch.Tensor, cache: Any = None) -> tuple[torch.Tensor, Any]:
-        output = model(tokens, logits_to_keep=1, **{CACHE: cache})
-        return output.logits.argmax(-1), output[CACHE]
+        output = model(tokens, logits_to_keep=1, **{KV_CACHE: cache})
+        return output.logits.argmax(-1), output[KV_CACHE]
 
     def _token_times(self, model: Any, prompts: list[list[int]], count: int) -> list[float]:
         state = (torch.tensor(prompts, device=model.device), None)

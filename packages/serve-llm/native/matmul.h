@@ -1,5 +1,6 @@
-/* Linear layers. A task is one panel against a band of rows that fits the second-level cache. */
+/* Linear layers of floats. A task is one panel against a band of rows that fits the second-level cache. */
 #pragma once
+#include "finish.h"
 #include "tile.h"
 
 enum { BAND_BYTES = 256 * 1024, LEAST_BAND_ROWS = 8 * TILE_ROWS, LOOKAHEAD_BYTES = 2048 };
@@ -9,47 +10,38 @@ typedef struct {
     int64_t kind, rows, panels, band_rows;
 } matmul_job_t;
 
-INLINE void finish_linear(const matmul_t *op, int64_t panel, int64_t row, const float *sums) {
-    float *output = (float *)op->output + row * op->columns + panel * PANEL;
-    int64_t count = least(PANEL, op->columns - panel * PANEL);
-    if (count == PANEL) memcpy(output, sums, PANEL * sizeof(float));
-    else memcpy(output, sums, (size_t)count * sizeof(float));
+INLINE void multiply_part(const matmul_t *op, tile_t tile, int64_t rows, int64_t from, int64_t to) {
+    tile.depth = to - from;
+    tile.rows += from;
+    tile.panel += from * PANEL * element_bytes(op->type);
+    tile.ahead += from * tile.ahead_step;
+    multiply(&tile, rows, op->type);
 }
 
-/* The tanh form, rewritten as x * sigmoid(2u). */
-INLINE void apply_gelu(float *sums) {
-#pragma GCC unroll 1
-    for (int i = 0; i < PANEL; i++) {
-        float x = sums[i], u = x * __builtin_fmaf(x * x, 0.044715f, 1.0f) * 0.7978845608f;
-        sums[i] = x / (1.0f + exponential(-2.0f * u));
+/* The sums over the inputs `from` to `to`. In F8 each span is a chain of its own, which is then scaled. */
+INLINE void multiply_inputs(const matmul_t *op, tile_t tile, int64_t panel, int64_t rows, int64_t from, int64_t to) {
+    if (op->type != F8) return multiply_part(op, tile, rows, from, to);
+    _Alignas(64) float unscaled[TILE_ROWS * PANEL];
+    float *restrict sums = tile.sums;
+    for (int64_t i = 0; i < rows * PANEL; i++) sums[i] = 0;
+    tile.sums = unscaled;
+    for (int64_t end; from < to; from = end) {
+        end = least(to, from + op->span - (op->first + from) % op->span);
+        multiply_part(op, tile, rows, from, end);
+        const float *scales = op->scales + span_index(op, op->span, panel, op->first + from) * PANEL;
+        for (int64_t row = 0; row < rows * PANEL; row += PANEL)
+            for (int i = 0; i < PANEL; i++) sums[row + i] = __builtin_fmaf(unscaled[row + i], scales[i], sums[row + i]);
     }
 }
 
-INLINE void finish_gated(const matmul_t *op, int64_t panel, int64_t row, const float *sums) {
-    enum { HALF = PANEL / 2 };
-    float gated[HALF], *output = (float *)op->output + row * op->columns + panel * HALF;
-#pragma GCC unroll 1
-    for (int i = 0; i < HALF; i++) gated[i] = sums[i] / (1.0f + exponential(-sums[i])) * sums[HALF + i];
-    int64_t count = least(HALF, op->columns - panel * HALF);
-    if (count == HALF) memcpy(output, gated, sizeof gated);
-    else memcpy(output, gated, (size_t)count * sizeof(float));
-}
-
-/* Each block's chain starts at zero, so it comes out the same on whichever rank holds the block. */
 INLINE void multiply_exactly(const matmul_t *op, tile_t tile, int64_t panel, int64_t row, int64_t rows) {
     double totals[TILE_ROWS * PANEL];
     for (int64_t i = 0; i < rows * PANEL; i++) totals[i] = 0;
     for (int64_t start = 0; start < op->depth; start += op->block) {
-        tile.depth = least(op->block, op->depth - start);
-        multiply(&tile, rows, op->type);
-        for (int64_t i = 0; i < rows * PANEL; i++) totals[i] += (double)__builtin_rintf(tile.sums[i] * GRID);
-        tile.rows += tile.depth;
-        tile.panel += tile.depth * PANEL * element_bytes(op->type);
-        tile.ahead += tile.depth * tile.ahead_step;
+        multiply_inputs(op, tile, panel, rows, start, least(start + op->block, op->depth));
+        add_block(totals, tile.sums, rows);
     }
-    size_t size = (size_t)least(PANEL, op->columns - panel * PANEL) * sizeof(double);
-    for (int64_t r = 0; r < rows; r++)
-        memcpy((double *)op->output + (row + r) * op->columns + panel * PANEL, totals + r * PANEL, size);
+    finish_exact(op, panel, row, rows, totals);
 }
 
 TARGET static void matmul_task(const void *argument, int64_t task, int thread) {
@@ -63,7 +55,7 @@ TARGET static void matmul_task(const void *argument, int64_t task, int thread) {
 
     _Alignas(64) float sums[TILE_ROWS * PANEL];
     /* One tile streams the weights. Several take turns to fetch the next panel. */
-    tile_t tile = {.stride = op->depth, .panel = weights, .depth = op->depth, .sums = sums,
+    tile_t tile = {.stride = op->depth, .panel = weights, .sums = sums,
                    .sums_stride = PANEL, .ahead_step = divide_up(line / 2, tiles) * 2,
                    .ahead = weights + (band <= TILE_ROWS / 2 ? LOOKAHEAD_BYTES : op->depth * line)};
     for (int64_t index = 0, row = first; index < tiles; index++) {
@@ -72,15 +64,8 @@ TARGET static void matmul_task(const void *argument, int64_t task, int thread) {
         if (job->kind == EXACT_LINEAR) {
             multiply_exactly(op, tile, panel, row, rows);
         } else {
-            multiply(&tile, rows, op->type);
-            for (int64_t r = 0; r < rows; r++) {
-                float *own = sums + r * PANEL;
-                if (op->bias)
-                    for (int i = 0; i < PANEL; i++) own[i] += op->bias[panel * PANEL + i];
-                if (job->kind == GELU) apply_gelu(own);
-                if (job->kind == GATED) finish_gated(op, panel, row + r, own);
-                else finish_linear(op, panel, row + r, own);
-            }
+            multiply_inputs(op, tile, panel, rows, 0, op->depth);
+            for (int64_t r = 0; r < rows; r++) finish(op, job->kind, panel, row + r, sums + r * PANEL);
         }
         row += rows, tile.ahead += op->depth * tile.ahead_step;
     }

@@ -2,28 +2,19 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdbool.h>
-#include <string.h>
 
+#include "codes.h"
 #include "ops.h"
 
 typedef struct {
     pool_t *pool;
-    runner_t run_op;
+    const kernels_t *kernels;
 } machine_t;
-
-static runner_t runner_named(const char *name) {
-#if defined(__x86_64__)
-    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    if (!strcmp(name, "avx512")) return avx2 && __builtin_cpu_supports("avx512f") ? run_op_avx512 : NULL;
-    if (!strcmp(name, "avx2")) return avx2 ? run_op_avx2 : NULL;
-#endif
-    return strcmp(name, "portable") ? NULL : run_op_portable;
-}
 
 static PyObject *can_run(PyObject *module, PyObject *args) {
     (void)module;
     const char *name;
-    return PyArg_ParseTuple(args, "s", &name) ? PyBool_FromLong(runner_named(name) != NULL) : NULL;
+    return PyArg_ParseTuple(args, "s", &name) ? PyBool_FromLong(kernels_named(name) != NULL) : NULL;
 }
 
 static void close_machine(PyObject *capsule) {
@@ -37,7 +28,7 @@ static PyObject *open_machine(PyObject *module, PyObject *args) {
     const char *name;
     int threads;
     if (!PyArg_ParseTuple(args, "si", &name, &threads)) return NULL;
-    if (threads < 1 || !runner_named(name))
+    if (threads < 1 || !kernels_named(name))
         return PyErr_Format(PyExc_ValueError, "can't run %s on %d threads here", name, threads);
     machine_t *machine = PyMem_Calloc(1, sizeof *machine);
     if (!machine) return PyErr_NoMemory();
@@ -46,7 +37,7 @@ static PyObject *open_machine(PyObject *module, PyObject *args) {
         PyMem_Free(machine);
         return NULL;
     }
-    machine->run_op = runner_named(name);
+    machine->kernels = kernels_named(name);
     if (!(machine->pool = pool_create(threads))) {
         PyErr_SetFromErrno(PyExc_OSError);
         Py_CLEAR(capsule);
@@ -68,15 +59,50 @@ static PyObject *run(PyObject *module, PyObject *args) {
                      (const int32_t *)blocks, (const chunk_t *)chunks};
     Py_BEGIN_ALLOW_THREADS
     for (size_t index = 0; rows > 0 && index < (size_t)ops_size / sizeof(op_t); index++)
-        machine->run_op(machine->pool, (const op_t *)ops + index, &batch);
+        machine->kernels->run_op(machine->pool, (const op_t *)ops + index, &batch);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
+
+static PyObject *exponentiate(PyObject *module, PyObject *args) {
+    (void)module;
+    const char *name;
+    Py_buffer floats;
+    if (!PyArg_ParseTuple(args, "sw*", &name, &floats)) return NULL;
+    const kernels_t *kernels = kernels_named(name);
+    if (kernels) kernels->exponentials(floats.buf, floats.len / (Py_ssize_t)sizeof(float));
+    PyBuffer_Release(&floats);
+    return kernels ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "can't run %s here", name);
+}
+
+/* Parses a number, a buffer to read and a buffer to write, and calls `convert` without the GIL. */
+static PyObject *convert_buffer(PyObject *args, converter_t convert) {
+    long long number, groups = 1;
+    Py_buffer source, target;
+    if (!PyArg_ParseTuple(args, "Ly*w*|L", &number, &source, &target, &groups)) return NULL;
+    bool fits;
+    Py_BEGIN_ALLOW_THREADS
+    fits = convert(&(conversion_t){number, groups, source.buf, target.buf, source.len, target.len});
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&source);
+    PyBuffer_Release(&target);
+    return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the buffers don't fit their format");
+}
+
+#define CONVERTER(name) \
+    static PyObject *call_##name(PyObject *module, PyObject *args) { (void)module; return convert_buffer(args, name); }
+CONVERTER(pack_codes)
+CONVERTER(unpack_gguf)
+CONVERTER(quantize_gguf)
 
 static PyMethodDef methods[] = {
     {"can_run", can_run, METH_VARARGS, NULL},
     {"open_machine", open_machine, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
+    {"exponentiate", exponentiate, METH_VARARGS, NULL},
+    {"pack_codes", call_pack_codes, METH_VARARGS, NULL},
+    {"unpack_gguf", call_unpack_gguf, METH_VARARGS, NULL},
+    {"quantize_gguf", call_quantize_gguf, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -86,6 +112,8 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_nativ
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddIntMacro(module, PANEL) || PyModule_AddIntMacro(module, ATTENTION_ROWS) ||
+                   PyModule_AddIntMacro(module, GROUP) ||
+                   PyModule_AddIntConstant(module, "ACTIVATIONS_BYTES", sizeof(activations_t)) ||
                    PyModule_AddIntConstant(module, "OP_BYTES", sizeof(op_t))))
         Py_CLEAR(module);
     return module;

@@ -9,12 +9,15 @@
 
 #include "pool.h"
 
-enum { F32, F16, BF16 };
+/* F8 is E4M3, read as a 256th of its value. An INTEGER matrix is described by `integers_t`. */
+enum { F32, F16, BF16, F8, INTEGER };
+enum { INT4, INT5, INT6, INT8, NONLINEAR4 };
 enum { EMBED, ADD_POSITIONS, NORM, LAYER_NORM, LINEAR, GATED, GELU, EXACT_LINEAR, ADD_EXACT, ROTARY, ATTENTION };
 
 enum {
     PANEL = 32,          /* a matrix is [columns / PANEL][depth][PANEL]; a KV block has PANEL tokens */
     TILE_ROWS = 6,       /* rows that share one pass over a panel */
+    GROUP = 32,          /* inputs that share one integer dot product */
     ATTENTION_ROWS = 24, /* (token, head) pairs that share one pass over the cache */
 };
 
@@ -22,13 +25,41 @@ enum {
  * their magnitudes total under 2^53 / GRID. Past that they round; they never wrap. */
 #define GRID 0x1p26f
 
+/* A weight is scale * subscale * (code - zero) - min * submin. What is NULL counts as 1, but NULL mins as 0.
+ *
+ * A group's codes are as many lines of [PANEL][4] bytes as a code has bits. Input i is in byte i % 4,
+ * and its step is i / 4. With 8 bits each step has a line. With fewer, line s holds step s in its low
+ * nibbles and step s + 4 in its high ones, and further lines hold the higher bits, by step from bit 0. */
+typedef struct {
+    const char *codes;         /* [panel][group][bits][PANEL][4] */
+    const char *scales, *mins; /* [panel][span][PANEL] */
+    const int8_t *subscales;   /* [panel][group][PANEL]; for INT6, [panel][half of a group][PANEL] */
+    const int8_t *submins;     /* [panel][group][PANEL] */
+    int64_t coding, zero, scale_type;
+    int64_t span; /* inputs that share a scale: a multiple of GROUP */
+} integers_t;
+
+/* One row's inputs for one group, rounded to int8. */
+typedef struct {
+    int8_t codes[GROUP];
+    float scale, sum;     /* `sum` is of the codes */
+    int32_t starts[2][2]; /* by matrix and half of the group: what takes its `zero` out of a dot product */
+} activations_t;
+
 typedef struct {
     const float *input; /* [rows][depth] */
-    void *output;       /* [rows][columns]: float, or double in grid steps from EXACT_LINEAR */
+    void *output;       /* [rows][stride]: float, or double in grid steps from EXACT_LINEAR */
     const char *panels; /* for GATED, each holds 16 gate columns and then the 16 up columns */
     const float *bias;  /* in the panels' order; may be NULL */
-    int64_t type, depth, columns;
-    int64_t block;      /* EXACT_LINEAR: the depth of one partial sum. EMBED: the first token's id */
+    int64_t type, depth, columns, stride;
+    int64_t block; /* EXACT_LINEAR: the depth of one partial sum. EMBED: the first token's id */
+    /* Where this rank's inputs start in the whole matrix. Groups and spans count from that one's start,
+     * and the rank holds those that its inputs touch. */
+    int64_t first;
+    const float *scales; /* F8: [panel][span][PANEL] */
+    int64_t span;
+    activations_t *activations; /* INTEGER: scratch, for each row and each group of each block */
+    integers_t integers[2];     /* INTEGER: the matrix, or for GATED the gate and the up matrix */
 } matmul_t;
 
 typedef struct {
@@ -74,8 +105,12 @@ typedef struct {
     const chunk_t *chunks;
 } batch_t;
 
-typedef void (*runner_t)(pool_t *, const op_t *, const batch_t *);
+typedef struct {
+    void (*run_op)(pool_t *, const op_t *, const batch_t *);
+    void (*exponentials)(float *values, int64_t count);
+} kernels_t;
 
-void run_op_portable(pool_t *, const op_t *, const batch_t *);
-void run_op_avx2(pool_t *, const op_t *, const batch_t *);
-void run_op_avx512(pool_t *, const op_t *, const batch_t *);
+extern const kernels_t portable_kernels, avx2_kernels, avx512_kernels, avx512_vnni_kernels, neon_kernels;
+
+/* NULL if this CPU can't run that instruction set. */
+const kernels_t *kernels_named(const char *name);

@@ -2,6 +2,7 @@
 #pragma once
 #include <stdbool.h>
 
+#include "embedding.h"
 #include "scalars.h"
 
 /* Fewer rows than this aren't worth another thread's attention. */
@@ -11,20 +12,6 @@ typedef struct {
     const op_t *op;
     const batch_t *batch;
 } job_t;
-
-/* A token of another rank's gives zeros, so that summing over the ranks gives its row. */
-INLINE void embed_row(const matmul_t *op, int64_t row, int64_t token) {
-    float *output = (float *)op->output + row * op->depth;
-    int64_t column = token - op->block;
-    if (column < 0 || column >= op->columns) {
-        memset(output, 0, (size_t)op->depth * sizeof(float));
-        return;
-    }
-    int64_t start = column / PANEL * op->depth * PANEL + column % PANEL;
-    /* Adding zero turns -0 into 0, as that sum would. */
-    for (int64_t i = 0; i < op->depth; i++)
-        output[i] = load_element(op->panels, start + i * PANEL, op->type) + 0.0f;
-}
 
 INLINE const chunk_t *chunk_of(const batch_t *batch, int64_t row) {
     const chunk_t *chunk = batch->chunks;

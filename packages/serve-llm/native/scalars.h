@@ -10,10 +10,20 @@ enum { STRANDS = 32 };
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-INLINE int64_t element_bytes(int64_t type) { return type == F32 ? 4 : 2; }
+INLINE int64_t element_bytes(int64_t type) { return type == F32 ? 4 : type == F8 ? 1 : 2; }
+
+/* Counts the spans (or groups) of `size` inputs that a rank holds, up to the one with `input` in `panel`. */
+INLINE int64_t span_index(const matmul_t *op, int64_t size, int64_t panel, int64_t input) {
+    int64_t skipped = op->first / size, per_panel = divide_up(op->first + op->depth, size) - skipped;
+    return panel * per_panel + input / size - skipped;
+}
+
+/* Takes a sign-extended E4M3 number. Its exponent's bias is 8 below that of a float16. */
+#define F8_AS_F16(byte) (((byte) << 7) & 0xbfff)
 
 INLINE float load_element(const char *base, int64_t index, int64_t type) {
     if (type == F32) return ((const float *)base)[index];
+    if (type == F8) return from_f16(F8_AS_F16((uint16_t)((const int8_t *)base)[index]));
     uint16_t half = ((const uint16_t *)base)[index];
     return type == F16 ? from_f16(half) : from_bf16(half);
 }

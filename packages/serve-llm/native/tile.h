@@ -1,4 +1,4 @@
-/* The one inner loop: a few rows times one panel. Linear layers and attention both run on it. */
+/* The inner loop of floats: a few rows times one panel. Linear layers and attention both run on it. */
 #pragma once
 #include <stdbool.h>
 
@@ -19,6 +19,7 @@ typedef struct {
 
 INLINE vector_t load_weights(const char *address, int type) {
     if (type == F32) return vector_load((const float *)address);
+    if (type == F8) return vector_from_f8(address);
     return type == F16 ? vector_from_f16(address) : vector_from_bf16(address);
 }
 
@@ -59,9 +60,10 @@ INLINE void multiply_fixed(const tile_t *tile, const int rows, const int type) {
 TILES(F32)
 TILES(F16)
 TILES(BF16)
+TILES(F8)
 
 INLINE void multiply(const tile_t *tile, int64_t rows, int64_t type) {
     static void (*const variants[][TILE_ROWS])(const tile_t *) = {
-        [F32] = TILE_NAMES(F32), [F16] = TILE_NAMES(F16), [BF16] = TILE_NAMES(BF16)};
+        [F32] = TILE_NAMES(F32), [F16] = TILE_NAMES(F16), [BF16] = TILE_NAMES(BF16), [F8] = TILE_NAMES(F8)};
     variants[type][rows - 1](tile);
 }

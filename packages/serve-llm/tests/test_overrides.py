@@ -12,7 +12,7 @@ from rankwise.comm import SetupError
 from rankwise.serve import LLM, SamplingParams
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._frontend.generation_config import end_tokens, sampling_defaults
-from rankwise.serve._frontend.tokenizer_files import tokenizer_folder
+from rankwise.serve._frontend.tokenizer_files import tokenizer_source
 from rankwise.serve._models.loaders.config import read_config
 from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
@@ -109,7 +109,7 @@ def test_every_download_goes_to_the_download_dir(folder, tmp_path, monkeypatch):
         hub.commit(folder)
         model, _ = read_model(ModelSource("some/model", download_dir="downloads"), False)
         options = EngineOptions(download_dir="downloads", tokenizer_revision=first)
-        tokenizer = tokenizer_folder(model.source, options)
+        tokenizer = tokenizer_source(model.source.name, model.source, options).folder()
         assert (tokenizer.is_relative_to(downloads), tokenizer.name) == (True, first)
         assert not (tokenizer / "model.safetensors").exists()
         # As on another node, which has another working directory and has yet to fetch it.

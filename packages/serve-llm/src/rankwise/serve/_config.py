@@ -18,13 +18,20 @@ DTYPES = ("float16", "bfloat16", "float32")
 AUTO_LENGTH = -1  # as `max_model_len`: the longest context that the KV cache holds
 SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
 OBJECTS = ("hf_overrides", "override_generation_config")
+# Each value of --quantization, and what it stands for. vLLM also has names for its GPU kernels.
+QUANTIZATIONS = {
+    **{name: name for name in ("q8_0", "q4_0", "gguf", "awq", "gptq", "compressed-tensors", "fp8")},
+    **dict.fromkeys(["awq_marlin", "auto_awq"], "awq"),
+    **dict.fromkeys(["gptq_marlin", "auto_gptq"], "gptq"),
+}
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "device": ("auto", "cpu", "cuda"),
     "dtype": ("auto", *DTYPES),
     "distributed_executor_backend": (None, "mp", "ray"),
-    "load_format": ("auto", "safetensors", "dummy"),
+    "quantization": (None, *QUANTIZATIONS),
+    "load_format": ("auto", "safetensors", "gguf", "dummy"),
     "reasoning_parser": (None, *REASONING_PARSERS),
     "block_size": (BLOCK_TOKENS,),
 }
@@ -44,6 +51,7 @@ class EngineOptions:
     distributed_executor_backend: str | None = None
     device: str = "auto"
     dtype: str = "auto"
+    quantization: str | None = None
     enforce_eager: bool = False
     enable_chunked_prefill: bool = True
     enable_prefix_caching: bool = True
@@ -73,6 +81,8 @@ class EngineOptions:
         dtype = str(self.dtype).removeprefix("torch.")
         object.__setattr__(self, "dtype", _DTYPE_ALIASES.get(dtype, dtype))
         object.__setattr__(self, "device", str(self.device))
+        if isinstance(self.quantization, str):  # llama.cpp writes Q8_0
+            object.__setattr__(self, "quantization", self.quantization.lower())
         for name, choices in _CHOICES.items():
             named = " or ".join(str(choice) for choice in choices if choice is not None)
             self._require(name, getattr(self, name) in choices, named)

@@ -19,6 +19,8 @@ _ENGINE_HELP = {
     "distributed_executor_backend": "mp or ray. The default is ray if RAY_ADDRESS is set.",
     "device": "auto, cpu or cuda. auto takes GPUs if there are any.",
     "dtype": "How weights and KV cache are stored: auto, float16, bfloat16 or float32.",
+    "quantization": "q8_0 or q4_0 quantises the weights as they load, which makes a CPU two or "
+    "three times as fast. A GGUF, AWQ, GPTQ, compressed-tensors or FP8 model needs no flag.",
     "enforce_eager": "On a GPU, no CUDA graphs. On the CPU, plain PyTorch ops.",
     "enable_chunked_prefill": "Spread long prompts over several steps.",
     "enable_prefix_caching": "Reuse the keys and values of a prompt's start.",
@@ -37,7 +39,7 @@ _ENGINE_HELP = {
     "download_dir": "Where files from the hub are kept, in place of its own cache.",
     "hf_token": "For gated models. The default is HF_TOKEN, or the saved login.",
     "hf_overrides": "Settings in place of those in the model's config.json.",
-    "load_format": "auto or safetensors; dummy makes up weights, for benchmarks.",
+    "load_format": "auto, safetensors or gguf; dummy makes up weights, for benchmarks.",
     "tokenizer": "A folder or hub name, in place of the model's own tokenizer.",
     "tokenizer_revision": "A branch, tag or commit for the tokenizer.",
     "chat_template": "A Jinja file or text, in place of the model's own template.",
@@ -49,6 +51,7 @@ _ENGINE_HELP = {
 _FLAG_NAMES = {
     "tensor_parallel_size": ("--tensor-parallel-size", "-tp"),
     "pipeline_parallel_size": ("--pipeline-parallel-size", "-pp"),
+    "quantization": ("--quantization", "-q"),
 }
 _METAVARS = {**dict.fromkeys(SIZES, "SIZE"), **dict.fromkeys(OBJECTS, "JSON")}
 # Only for the help: `VllmCommand` has read the file before typer sees the line.

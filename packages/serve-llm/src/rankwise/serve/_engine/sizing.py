@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 from rankwise.comm import SetupError
 from rankwise.comm.runtime.platform import MemoryInfo
-from rankwise.serve._config import AUTO_LENGTH, DTYPES, EngineOptions
+from rankwise.serve._config import AUTO_LENGTH, DTYPES, QUANTIZATIONS, EngineOptions
 from rankwise.serve._models.loaders.model_info import ModelInfo
-from rankwise.serve._models.loaders.safetensors import Checksums
+from rankwise.serve._models.loaders.checkpoint import Checksums
+from rankwise.serve._models.loaders.quantizer import BITS_PER_WEIGHT, TABLE_TYPE
 from rankwise.serve._models.sharding import ModelShard, shards
 from rankwise.serve._step import BLOCK_TOKENS, blocks_for
 from rankwise.serve._worker.settings import Device, WorkerSettings
@@ -77,8 +78,25 @@ def make_plan(options: EngineOptions, model: ModelInfo) -> EnginePlan:
         eager=options.enforce_eager,
         dummy_weights=options.load_format == "dummy",
         threads=_threads_asked_for(),
+        quantize_to=_quantize_to(options.quantization, model),
+        # GGUF has its norms in float32, whatever its matrices are.
+        keeps_floats=model.is_gguf and options.dtype == "auto",
     )
     return EnginePlan(options, settings, stages)
+
+
+def _quantize_to(asked: str | None, model: ModelInfo) -> str | None:
+    """vLLM's methods only name what a checkpoint already is."""
+    own = (model.quantization or "").lower()
+    if asked is None or QUANTIZATIONS[asked] == own or (asked == "gguf" and model.is_gguf):
+        return None
+    if asked in BITS_PER_WEIGHT and not own:
+        return asked
+    if own:
+        problem = f"is already quantised, as {model.quantization}; leave the flag out"
+    else:
+        problem = f"is not quantised; to quantise it at load, give {' or '.join(BITS_PER_WEIGHT)}"
+    raise SetupError(f"--quantization is {asked}, but {model.source.name} {problem}")
 
 
 def _device(options: EngineOptions) -> Device:
@@ -161,10 +179,17 @@ def _weight_bytes(plan: EnginePlan, shard: ModelShard) -> int:
     settings, spec = plan.settings, plan.settings.model.spec
     tables = shard.is_first + shard.is_last
     tables = min(tables, 1) if spec.tied_embeddings else tables
-    numbers = len(shard.layers) * spec.layer_weights * len(shard.heads) // spec.heads
-    numbers += tables * len(shard.vocab) * spec.hidden_size
-    is_widened = settings.eager and settings.device == "cpu"
-    return numbers * _element_bytes("float32" if is_widened else settings.weight_dtype)
+    in_layers = len(shard.layers) * spec.layer_weights * len(shard.heads) // spec.heads
+    in_tables = tables * len(shard.vocab) * spec.hidden_size
+    numbers = in_layers + in_tables
+    if settings.widened_dtype or not settings.quantization:
+        return numbers * _element_bytes(settings.widened_dtype or settings.weight_dtype)
+    if settings.quantize_to:
+        bits = in_layers * BITS_PER_WEIGHT[settings.quantize_to]
+        return int(bits + in_tables * BITS_PER_WEIGHT[TABLE_TYPE]) // 8
+    whole = spec.layers * spec.layer_weights
+    whole += (2 - spec.tied_embeddings) * spec.vocab_size * spec.hidden_size
+    return settings.model.file_bytes * numbers // whole
 
 
 def _working_bytes(plan: EnginePlan, shard: ModelShard) -> int:

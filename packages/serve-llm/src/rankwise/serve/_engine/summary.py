@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from rankwise.serve._engine.sizing import EnginePlan, block_bytes, context_length
 from rankwise.serve._step import BLOCK_TOKENS
+from rankwise.serve._worker.settings import WorkerSettings
 
 
 def summary(plan: EnginePlan, blocks: int, kernels: Iterable[str]) -> str:
@@ -11,9 +12,17 @@ def summary(plan: EnginePlan, blocks: int, kernels: Iterable[str]) -> str:
     size = blocks * sum(block_bytes(plan, shard) for shard in plan.shards)
     return (
         f"Engine ready: device {settings.device}, dtype {settings.weight_dtype}, "
+        f"{_quantization(settings)}"
         f"kernels {' and '.join(sorted(set(kernels)))}, "
         f"layout tp {options.tensor_parallel_size} x pp {options.pipeline_parallel_size}, "
         f"context {context_length(plan, blocks)} tokens, "
         f"KV cache {blocks * BLOCK_TOKENS} tokens "
         f"({size / 2**20:.0f} MiB of {settings.cache_dtype})"
     )
+
+
+def _quantization(settings: WorkerSettings) -> str:
+    if settings.quantization is None:
+        return ""
+    widened = f" dequantised to {settings.widened_dtype}" if settings.widened_dtype else ""
+    return f"weights {settings.quantization}{widened}, "

@@ -18,14 +18,16 @@ from rankwise.serve._frontend.generation_config import (
     end_tokens,
     sampling_defaults,
 )
+from rankwise.serve._frontend.gguf_files import generation_folder, tokenizer_folder
 from rankwise.serve._frontend.grammars import check_grammar, grammar_of
 from rankwise.serve._frontend.input_processor import InputProcessor, TokenizedRequest
 from rankwise.serve._frontend.output_processor import Delta, Generation, RequestEvent, RequestEvents
 from rankwise.serve._frontend.token_limits import token_limits
 from rankwise.serve._frontend.tokenizer import Tokenizer
-from rankwise.serve._frontend.tokenizer_files import tokenizer_folder
+from rankwise.serve._frontend.tokenizer_files import tokenizer_source
+from rankwise.serve._log import logger
+from rankwise.serve._models.loaders.gguf import source_of
 from rankwise.serve._models.loaders.model_info import read_model
-from rankwise.serve._models.loaders.source import ModelSource
 from rankwise.serve._models.loaders.weights import Weights
 from rankwise.serve._params import SamplingParams
 from rankwise.serve._reasoning import REASONING_PARSERS, Thinking, thinking_after, thinking_within
@@ -53,7 +55,7 @@ class Service:
         """All that a user can get wrong is checked here, before any worker starts."""
         is_dummy = options.load_format == "dummy"
         check_overrides(overrides := options.override_generation_config or {})
-        source = ModelSource(
+        source = source_of(
             name,
             options.revision,
             has_weights=not is_dummy,
@@ -65,18 +67,23 @@ class Service:
         plan = make_plan(options, model)
         self.weights = Weights(model, is_dummy)
         self.weights.check()
-        folder = source.folder()
-        self.tokenizer = Tokenizer(
-            tokenizer_folder(source, options),
-            None if options.tokenizer else config,
-            options.chat_template,
-            options.trust_remote_code,
-        )
+        if model.scheme and model.scheme.ignored:
+            logger.warning(
+                "%s also quantises its %s. Rankwise reads only the quantised weights, and computes "
+                "the rest at least as precisely, so answers may differ slightly from vLLM's",
+                *(name, " and ".join(model.scheme.ignored)),
+            )
         self.max_length, vocab_size = plan.settings.max_length, model.spec.vocab_size
-        self.sampling_defaults = sampling_defaults(folder, options.generation_config, overrides)
+        with tokenizer_folder(tokenizer_source(name, source, options)) as folder:
+            own_config = None if options.tokenizer or model.is_gguf else config
+            self.tokenizer = Tokenizer(
+                folder, own_config, options.chat_template, options.trust_remote_code
+            )
+        with generation_folder(source) as folder:
+            self.sampling_defaults = sampling_defaults(folder, options.generation_config, overrides)
+            ends = end_tokens(folder, self.tokenizer.end_token, vocab_size, options)
         # As in vLLM, the server's operator can set a limit, while the model's value is a default.
         self.max_tokens_cap: int | None = overrides.get("max_new_tokens")
-        ends = end_tokens(folder, self.tokenizer.end_token, vocab_size, options)
         self.inputs = InputProcessor(self.max_length, vocab_size, ends, options.seed)
         self._has_sent_vocabulary = False
         return plan

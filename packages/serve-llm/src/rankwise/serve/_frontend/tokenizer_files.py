@@ -8,6 +8,7 @@ import msgspec
 from rankwise.comm import SetupError
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._errors import reason_of
+from rankwise.serve._models.loaders.gguf import source_of
 from rankwise.serve._models.loaders.source import ModelSource, read_json
 
 _PROBE = "The answer is 42.\nIs it not?"
@@ -17,16 +18,16 @@ class _TokenizerFile(msgspec.Struct):
     decoder: msgspec.Raw = msgspec.Raw()
 
 
-def tokenizer_folder(model: ModelSource, options: EngineOptions) -> Path:
+def tokenizer_source(name: str, model: ModelSource, options: EngineOptions) -> ModelSource:
     if not (options.tokenizer or options.tokenizer_revision):
-        return model.folder()
-    return ModelSource(
-        options.tokenizer or model.name,
+        return model
+    return source_of(
+        options.tokenizer or name,
         options.tokenizer_revision,
         has_weights=False,
         download_dir=options.download_dir,
         token=options.hf_token,
-    ).folder()
+    )
 
 
 def load_tokenizer(folder: Path, config: Any, trust_remote_code: bool) -> Any:

@@ -1,6 +1,10 @@
 from typing import NewType
 
+from numpy import ndarray
+
 PANEL: int
+GROUP: int
+ACTIVATIONS_BYTES: int
 ATTENTION_ROWS: int
 OP_BYTES: int
 
@@ -12,3 +16,16 @@ def open_machine(instruction_set: str, threads: int, /) -> Machine:
 
 def run(machine: Machine, ops: bytes, batch: tuple[int, bytes, bytes, bytes], /) -> None:
     """`batch` is a row count, then int32 tokens, chunks and blocks. Nothing is checked."""
+
+def exponentiate(instruction_set: str, floats: ndarray, /) -> None:
+    """In place, on float32. Unlike NumPy's, it gives the same bits on every CPU."""
+
+# These raise ValueError unless the arrays are contiguous and of exactly the right sizes.
+def pack_codes(bits: int, codes: ndarray, panels: ndarray, groups: int, /) -> None:
+    """From [row, groups * GROUP] bytes to the codes of an `integers_t`."""
+
+def unpack_gguf(gguf_type: int, blocks: ndarray, codes: ndarray, /) -> None:
+    """One unsigned byte for each weight, in order."""
+
+def quantize_gguf(gguf_type: int, floats: ndarray, blocks: ndarray, /) -> None:
+    """From float32 to Q8_0 or Q4_0."""

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rankwise.comm import Communicator
+from rankwise.serve._kernels.quantized import Weight
 from rankwise.serve._step import Chunk
 
 # Each backend lays out a matrix in its own way, as a tensor, or a dataclass that has some.
@@ -76,6 +77,7 @@ class Storage:
     weights: torch.dtype
     cache: torch.dtype
     blocks: int
+    keeps_floats: bool = False  # as each is in the checkpoint, and not rounded to `weights`
 
 
 class Ops(ABC):
@@ -85,15 +87,19 @@ class Ops(ABC):
 
     def vector(self, values: Tensor) -> Tensor:
         """A norm's weights or a bias, as the ops take them."""
-        return values.to(self.storage.weights).to(torch.float32, copy=True)
+        rounded = values if self.storage.keeps_floats else values.to(self.storage.weights)
+        return rounded.to(torch.float32, copy=True)
+
+    def matrix(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        return self.stacked_matrix([weight], bias)
 
     @abstractmethod
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """`weight` is [outputs, inputs], as in a checkpoint."""
+    def stacked_matrix(self, weights: Sequence[Weight], bias: Tensor | None) -> Matrix:
+        """Its outputs are those of each weight in turn."""
 
     @abstractmethod
     def gated_matrix(
-        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None
+        self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None
     ) -> Matrix: ...
 
     def rewrite(self, held: Matrix, load: Callable[[], Matrix]) -> None:

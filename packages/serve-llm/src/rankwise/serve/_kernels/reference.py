@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from rankwise.serve._kernels.memory import reserve
 from rankwise.serve._kernels.ops import Attention, DenseMatrix, Forward, KvCache, Norm, Ops, Program
+from rankwise.serve._kernels.quantized import Weight, dequantize
 from rankwise.serve._step import BLOCK_TOKENS, Chunk
 
 
@@ -16,13 +17,15 @@ class ReferenceOps(Ops):
 
     _chunks: Sequence[Chunk] = ()
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> DenseMatrix:
-        return DenseMatrix(self.vector(weight), None if bias is None else self.vector(bias))
+    def stacked_matrix(self, weights: Sequence[Weight], bias: Tensor | None) -> DenseMatrix:
+        parts = [self.vector(x) if isinstance(x, Tensor) else dequantize(x) for x in weights]
+        whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return DenseMatrix(whole, None if bias is None else self.vector(bias))
 
     def gated_matrix(
-        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None
+        self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None
     ) -> DenseMatrix:
-        return self.matrix(torch.cat([gate, up]), torch.cat(biases) if biases else None)
+        return self.stacked_matrix([gate, up], torch.cat(biases) if biases else None)
 
     def cache(self, attention: Attention) -> KvCache:
         heads = attention.heads

@@ -11,7 +11,7 @@ DONE = """
     structured-outputs-config= tensor-parallel-size= pipeline-parallel-size= block-size=
     distributed-executor-backend= gpu-memory-utilization= device-memory-utilization=
     kv-cache-memory-bytes= enable-prefix-caching enable-chunked-prefill max-num-seqs=
-    max-num-batched-tokens=
+    max-num-batched-tokens= quantization=
     host= port= api-key=... allowed-origins=... allowed-methods=... allowed-headers=...
     allow-credentials ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-cert-reqs= ssl-ciphers=
     root-path= enable-auto-tool-choice tool-call-parser= default-chat-template-kwargs=
@@ -126,7 +126,7 @@ MEANINGLESS = {
 
 # By what the refusal says that Rankwise lacks.
 LACKING = {
-    "quantisation": "quantization= quantization-config=",
+    "quantisation at load other than --quantization q8_0 and q4_0": "quantization-config=",
     "a KV cache of another type than --dtype gives": "kv-cache-dtype=auto",
     "LoRA adapters": """
         enable-lora lora-modules=... default-mm-loras= enable-prompt-adapter prompt-adapters=...

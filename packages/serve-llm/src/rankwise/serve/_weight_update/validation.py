@@ -11,6 +11,14 @@ from rankwise.serve._weight_update.protocol import StartPush
 
 def validate_update(requests: Sequence[UpdateRequest], weights: Weights) -> StartPush | Failure:
     """`requests` are by training rank."""
+    model = weights.model
+    if model.is_gguf or model.quantization:
+        return Failure(
+            "refused",
+            f"the server's checkpoint is {'GGUF' if model.is_gguf else model.quantization}, and "
+            "takes no pushed weights; serve the unquantised safetensors, with --quantization q8_0 "
+            "or q4_0 to have each push quantised",
+        )
     if problem := _problem(requests, weights):
         return Failure(
             "refused",

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rankwise.comm.runtime.failures import describe
+from rankwise.serve._kernels import _native
+from rankwise.serve._kernels.cpu.ops import instruction_sets
 from rankwise.serve._step import LogitsConstraints, Logprobs, Sample, SamplingMetadata
 
 Floats = NDArray[np.float32]
@@ -58,9 +60,16 @@ def sample(
             return Sample(None)
         if params.temperature > 0:
             temperature = np.float32(usable_temperature(params))
-            weights = np.exp((scores - scores[token]) / temperature)
+            weights = _exponentiate((scores - scores[token]) / temperature)
             token = _gumbel_max(weights, token, params, position)
     return Sample(token) if params.logprobs is None else score(logits, token, params.logprobs)
+
+
+def _exponentiate(values: Floats) -> Floats:
+    """In place. NumPy's `exp` has other last bits on other CPUs."""
+    assert values.dtype == np.float32
+    _native.exponentiate(instruction_sets()[0], values)
+    return values
 
 
 def usable_temperature(params: SamplingMetadata) -> float:
@@ -131,7 +140,7 @@ def score(logits: Floats, token: int, count: int) -> Sample:
     if not np.isfinite(peak := logits.max()):
         return Sample(None)
     shifted = logits - peak
-    log_total = np.float32(np.log(np.exp(shifted).sum(dtype=np.float64)))
+    log_total = np.float32(np.log(_exponentiate(shifted.copy()).sum(dtype=np.float64)))
     top: list[int] = []
     if count := min(count, len(shifted)):
         likely = np.flatnonzero(shifted >= np.partition(shifted, -count)[-count])

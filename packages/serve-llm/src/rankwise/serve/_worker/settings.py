@@ -25,6 +25,19 @@ class WorkerSettings:
     eager: bool
     dummy_weights: bool
     threads: int | None  # None: a share of the machine's cores
+    quantize_to: str | None = None  # as the weights load
+    keeps_floats: bool = False  # as each is in the checkpoint, and not as `weight_dtype`
+
+    @property
+    def quantization(self) -> str | None:
+        return self.quantize_to or (None if self.dummy_weights else self.model.quantization)
+
+    @property
+    def widened_dtype(self) -> str | None:
+        """What all weights are kept as, where the native kernels don't run."""
+        if self.device != "cpu":
+            return self.weight_dtype
+        return "float32" if self.eager else None
 
     @property
     def logit_rows(self) -> int:

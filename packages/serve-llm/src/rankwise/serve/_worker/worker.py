@@ -11,7 +11,8 @@ from rankwise.comm.runtime.collectives import join
 from rankwise.comm.runtime.platform import share_of_cores, usable_cores
 from rankwise.serve._kernels.ops import Storage
 from rankwise.serve._models.layers.decoder import Decoder
-from rankwise.serve._models.loaders.safetensors import Checksums
+from rankwise.serve._models.loaders.checkpoint import Checksums
+from rankwise.serve._models.loaders.quantizer import Quantizer
 from rankwise.serve._models.loaders.weights import Weights
 from rankwise.serve._step import Chunk, SamplingMetadata, Step, StepResult
 from rankwise.serve._weight_update.receiver import WeightReceiver
@@ -28,11 +29,14 @@ class Worker:
         self._settings, self._context = settings, context
         self._shard = context.stage[context.tensor_rank]
         self._group: Communicator | None = join(context.rendezvous) if context.rendezvous else None
-        storage = Storage(
-            getattr(torch, settings.weight_dtype), getattr(torch, settings.cache_dtype), blocks
-        )
+        dtypes = getattr(torch, settings.weight_dtype), getattr(torch, settings.cache_dtype)
+        storage = Storage(*dtypes, blocks, settings.keeps_floats)
         self._runner = self._make_runner(storage)
-        self._weights = weights = Weights(settings.model, settings.dummy_weights)
+        quantizer = None
+        if settings.quantize_to:
+            dtype = torch.float32 if storage.keeps_floats else storage.weights
+            quantizer = Quantizer(settings.quantize_to, dtype)
+        self._weights = weights = Weights(settings.model, settings.dummy_weights, quantizer)
         self._decoder = Decoder(
             self._runner.ops, settings.model.spec, self._shard, weights, settings.max_length
         )

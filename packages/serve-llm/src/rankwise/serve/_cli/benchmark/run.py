@@ -5,7 +5,7 @@ import json
 import time
 import uuid
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 from typing import Any
 
 from tqdm import tqdm
@@ -30,8 +30,9 @@ from rankwise.serve._cli.client.remote import (
 )
 from rankwise.serve._cli.signals import run_until_signal
 from rankwise.serve._cli.terminal import printable, tell
+from rankwise.serve._frontend.gguf_files import tokenizer_folder
 from rankwise.serve._frontend.tokenizer_files import load_tokenizer
-from rankwise.serve._models.loaders.source import ModelSource
+from rankwise.serve._models.loaders.gguf import source_of
 
 
 def run_benchmark(options: BenchOptions) -> int:
@@ -48,8 +49,7 @@ def run_benchmark(options: BenchOptions) -> int:
     path = results_file.result_path(options, source, date)
     # The server's own folder may be on another machine, while its model has the hub's name.
     sources = [options.tokenizer] if options.tokenizer else [source, options.model or model.id]
-    tokenizer_id, folder = _tokenizer_folder(sources)
-    tokenizer = load_tokenizer(folder, None, options.trust_remote_code)
+    tokenizer_id, tokenizer = _find_tokenizer(sources, options.trust_remote_code)
     prompts = make_prompts(options, tokenizer)
 
     measured: list[Measurement] = []
@@ -111,13 +111,16 @@ def _find_model(server: RemoteServer, options: BenchOptions) -> ListedModel:
     return next((each for each in listed if each.id == name), ListedModel(name))
 
 
-def _tokenizer_folder(names: Sequence[str]) -> tuple[str, Path]:
-    """The first of the names that is a folder or is on the hub, and its files."""
+def _find_tokenizer(names: Sequence[str], trust_remote_code: bool) -> tuple[str, Any]:
+    """The first of the names that is on this machine or on the hub, and its tokenizer."""
     for name in dict.fromkeys(names):
         try:
-            return name, ModelSource(name, has_weights=False).folder()
+            (source := source_of(name, has_weights=False)).folder()
         except SetupError as error:
             problem = f"there is no tokenizer at {name}, so name one with --tokenizer: {error}"
+        else:
+            with tokenizer_folder(source) as folder:
+                return name, load_tokenizer(folder, None, trust_remote_code)
     raise SetupError(printable(problem))
 
 

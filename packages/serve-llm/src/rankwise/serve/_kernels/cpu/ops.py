@@ -1,51 +1,29 @@
 """The ops as native kernels. Calling one records it on a tape; `native/ops.h` has the layouts."""
 
+import functools
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from rankwise.comm import Communicator
 from rankwise.serve._kernels import _native
-from rankwise.serve._kernels._native import PANEL
+from rankwise.serve._kernels._native import GROUP, PANEL
+from rankwise.serve._kernels.cpu.matrices import INTEGER, TYPES, PackedMatrix, Packer, padded
 from rankwise.serve._kernels.cpu.tape import Kind, Tape
 from rankwise.serve._kernels.memory import Arena, reserve
 from rankwise.serve._kernels.ops import Attention, Forward, KvCache, Norm, Ops, Program, Storage
+from rankwise.serve._kernels.quantized import Weight, touched
 from rankwise.serve._step import BLOCK_TOKENS, Chunk
 
 assert BLOCK_TOKENS == PANEL
 
-_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
-
-def instruction_sets() -> list[str]:
+@functools.cache
+def instruction_sets() -> tuple[str, ...]:
     """The instruction sets that this machine can run, best first."""
-    return [name for name in ("avx512", "avx2", "portable") if _native.can_run(name)]
-
-
-@dataclass(frozen=True)
-class _Matrix:
-    panels: Tensor  # [outputs / PANEL, inputs, PANEL]
-    bias: Tensor | None
-    outputs: int
-
-    @property
-    def inputs(self) -> int:
-        return self.panels.shape[1]
-
-
-def _padded(size: int, step: int = PANEL) -> int:
-    return size + -size % step
-
-
-def _pack(panels: Tensor, weight: Tensor) -> None:
-    """Writes the weight's rows along the last dimension of [panel, inputs, width], in place."""
-    width = panels.shape[2]
-    whole, rest = divmod(len(weight), width)
-    panels[:whole] = weight[: whole * width].unflatten(0, (whole, width)).transpose(1, 2)
-    if rest:
-        panels[whole, :, :rest] = weight[-rest:].T
+    return tuple(filter(_native.can_run, ("avx512-vnni", "avx512", "avx2", "neon", "portable")))
 
 
 class NativeOps(Ops):
@@ -60,43 +38,36 @@ class NativeOps(Ops):
         self._threads = threads
         self._machine = _native.open_machine(instruction_set or instruction_sets()[0], threads)
         self._arena = Arena()
-        self._rewritten: Tensor | None = None  # panels for the next matrix, in place of new ones
+        self._rewritten: deque[Tensor] = deque()  # for the next matrix, in place of new memory
         self._tape = Tape(0)
         self._buffers: dict[tuple[object, ...], Tensor] = {}
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> _Matrix:
-        return self._side_by_side([weight], None if bias is None else [bias])
+    def stacked_matrix(self, weights: Sequence[Weight], bias: Tensor | None) -> PackedMatrix:
+        return self._packer().stacked(weights, None if bias is None else self.vector(bias))
 
     def gated_matrix(
-        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None
-    ) -> _Matrix:
-        return self._side_by_side([gate, up], biases)
+        self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None
+    ) -> PackedMatrix:
+        return self._packer().gated(gate, up, biases and [self.vector(each) for each in biases])
 
     def rewrite(self, held: object, load: Callable[[], object]) -> None:
-        self._rewritten = held.panels if isinstance(held, _Matrix) else None
-        super().rewrite(held, load)  # which then has no panels to copy
+        if isinstance(held, PackedMatrix):
+            self._rewritten = deque(held.memory)
+            load()
+        else:
+            super().rewrite(held, load)
 
-    def _side_by_side(self, weights: Sequence[Tensor], biases: Sequence[Tensor] | None) -> _Matrix:
-        """Gives each weight an equal part of every panel, so that one tile computes them all."""
-        (outputs, inputs), width = weights[0].shape, PANEL // len(weights)
-        count = _padded(outputs, width) // width
-        panels, self._rewritten = self._rewritten, None
-        if panels is None:
-            panels = self._arena.take((count, inputs, PANEL), self.storage.weights)
-        for part, weight in zip(panels.split(width, dim=2), weights, strict=True):
-            _pack(part, weight)
-        if biases is None:
-            return _Matrix(panels, None, outputs)
-        packed = torch.zeros(count, 1, PANEL)
-        for part, bias in zip(packed.split(width, dim=2), biases, strict=True):
-            _pack(part, self.vector(bias)[:, None])
-        return _Matrix(panels, packed, outputs)
+    def _packer(self) -> Packer:
+        def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+            return self._rewritten.popleft() if self._rewritten else self._arena.take(shape, dtype)
+
+        return Packer(allocate, None if self.storage.keeps_floats else self.storage.weights)
 
     def cache(self, attention: Attention) -> KvCache:
         heads, rotations = attention.heads, attention.rotations
         keys, values = (
             reserve((self.storage.blocks, heads.kv, size, PANEL), self.storage.cache)
-            for size in (heads.size, _padded(heads.size))
+            for size in (heads.size, padded(heads.size))
         )
         assert rotations is None or rotations.shape == (attention.positions, heads.size)
         return KvCache(attention, keys, values)
@@ -115,7 +86,7 @@ class NativeOps(Ops):
 
         return run
 
-    def embed(self, table: _Matrix, first_token: int) -> Tensor:
+    def embed(self, table: PackedMatrix, first_token: int) -> Tensor:
         output = self._buffer("residual", table.inputs)
         self._record_matmul(Kind.EMBED, None, output, table, first_token)
         return self._sum_over_ranks(output)
@@ -133,14 +104,14 @@ class NativeOps(Ops):
         self._tape.record(kind, x, output, norm.weight, norm.bias, x.shape[1], float(norm.epsilon))
         return output
 
-    def linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         output = self._buffer(Kind.LINEAR, matrix.outputs)
         return self._record_matmul(Kind.LINEAR, x, output, matrix)
 
-    def gated_linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
+    def gated_linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         return self._record_matmul(Kind.GATED, x, self._buffer(Kind.GATED, matrix.outputs), matrix)
 
-    def gelu_linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
+    def gelu_linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         return self._record_matmul(Kind.GELU, x, self._buffer(Kind.GELU, matrix.outputs), matrix)
 
     def attention(self, qkv: Tensor, cache: KvCache) -> Tensor:
@@ -150,36 +121,49 @@ class NativeOps(Ops):
         self._tape.limit_to(positions, self.storage.blocks)
         output = self._buffer(Kind.ATTENTION, heads.queries * heads.size)
         # Each row of a task has a query, a mix of values, and scores with a panel to spare.
-        floats = _native.ATTENTION_ROWS * (2 * _padded(heads.size) + _padded(positions) + PANEL)
+        floats = _native.ATTENTION_ROWS * (2 * padded(heads.size) + padded(positions) + PANEL)
         scratch = self._buffer("scratch", floats, rows=self._threads)
         for kind in (Kind.ROTARY, Kind.ATTENTION):
             self._tape.record(
                 kind,
                 *(qkv, output, cache.keys, cache.values, attention.rotations, scratch, floats),
-                *(_TYPES[self.storage.cache], heads.queries, heads.kv, heads.size),
+                *(TYPES[self.storage.cache], heads.queries, heads.kv, heads.size),
                 *(heads.group, heads.skipped, attention.window),
                 *((norms[0].weight, norms[1].weight, float(norms[0].epsilon)) if norms else ()),
             )
         return output
 
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: _Matrix, block: int) -> Tensor:
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: PackedMatrix, block: int) -> Tensor:
         assert residual.shape[1] == matrix.outputs
         exact = self._buffer(Kind.EXACT_LINEAR, matrix.outputs, torch.float64)
         self._record_matmul(Kind.EXACT_LINEAR, x, exact, matrix, block)
         self._sum_over_ranks(exact)
-        self._tape.record(Kind.ADD_EXACT, exact, residual, None, matrix.bias, matrix.outputs)
+        (segment,) = matrix.segments
+        self._tape.record(Kind.ADD_EXACT, exact, residual, None, segment.bias, matrix.outputs)
         return residual
 
     def _record_matmul(
-        self, kind: Kind, x: Tensor | None, output: Tensor, matrix: _Matrix, block: int = 0
+        self, kind: Kind, x: Tensor | None, output: Tensor, matrix: PackedMatrix, block: int = 0
     ) -> Tensor:
         assert x is None or (x.shape[1] == matrix.inputs and x is not output)
-        self._tape.record(
-            kind,
-            *(x, output, matrix.panels, matrix.bias, _TYPES[self.storage.weights]),
-            *(matrix.inputs, matrix.outputs, block),
-        )
+        done = 0
+        for each in matrix.segments:
+            activations = None
+            if each.type == INTEGER and x is not None:
+                activations = self._activations(each.first, matrix.inputs, block or matrix.inputs)
+            self._tape.record(
+                kind,
+                *(x, output.view(-1)[done:], each.panels, each.bias, each.type),
+                *(matrix.inputs, each.outputs, output.shape[1], block, each.first),
+                *(each.scales, each.span, activations, *each.integers),
+            )
+            done += each.outputs
         return output
+
+    def _activations(self, first: int, depth: int, block: int) -> Tensor:
+        inputs = range(first, first + depth)
+        groups = sum(len(touched(inputs[at : at + block], GROUP)) for at in range(0, depth, block))
+        return self._buffer("activations", groups * _native.ACTIVATIONS_BYTES, torch.uint8)
 
     def _sum_over_ranks(self, x: Tensor) -> Tensor:
         if self.tensor_group is not None:

@@ -11,6 +11,8 @@ from rankwise.comm import Communicator
 from rankwise.serve._kernels import _native
 from rankwise.serve._step import Chunk, blocks_for
 
+Field = Tensor | int | float | None
+
 
 class Kind(enum.IntEnum):
     """As in `native/ops.h`."""
@@ -32,7 +34,7 @@ class Tape:
         self.max_positions = min(positions, self.max_positions or positions)
         self.cache_blocks = cache_blocks
 
-    def record(self, kind: Kind, *fields: Tensor | int | float | None) -> None:
+    def record(self, kind: Kind, *fields: Field) -> None:
         op = struct.pack("q", kind)
         for field in fields:
             if isinstance(field, Tensor):

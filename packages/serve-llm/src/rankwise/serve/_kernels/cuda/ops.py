@@ -1,9 +1,10 @@
 """The ops as cuBLAS products and Triton kernels.
 
 The residual stream and the logits are float32. All else is in the weights' dtype, which is what
-tensor cores multiply.
+tensor cores multiply. Quantised weights are dequantised to it as they load.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from rankwise.serve._kernels.cuda.batch import DeviceBatch, KernelLimits
 from rankwise.serve._kernels.cuda.cache import rotate_and_cache
 from rankwise.serve._kernels.cuda.program import EagerProgram
 from rankwise.serve._kernels.ops import Attention, DenseMatrix, Forward, KvCache, Norm, Ops, Storage
+from rankwise.serve._kernels.quantized import Weight, dequantize
 from rankwise.serve._step import BLOCK_TOKENS
 
 
@@ -48,20 +50,20 @@ class CudaOps(Ops):
     def vector(self, values: Tensor) -> Tensor:
         return super().vector(values).to(self._device)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> DenseMatrix:
-        return DenseMatrix(self._stacked(weight), None if bias is None else self._stacked(bias))
+    def stacked_matrix(self, weights: Sequence[Weight], bias: Tensor | None) -> DenseMatrix:
+        return DenseMatrix(self._stacked(*weights), None if bias is None else self._stacked(bias))
 
     def gated_matrix(
-        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None
+        self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None
     ) -> DenseMatrix:
         return DenseMatrix(self._stacked(gate, up), self._stacked(*biases) if biases else None)
 
-    def _stacked(self, *parts: Tensor) -> Tensor:
-        heights = [len(part) for part in parts]
+    def _stacked(self, *parts: Weight) -> Tensor:
+        heights = [part.shape[0] for part in parts]
         shape = (sum(heights), *parts[0].shape[1:])
         whole = torch.empty(shape, dtype=self.storage.weights, device=self._device)
         for place, part in zip(whole.split(heights), parts, strict=True):
-            place.copy_(part)
+            dequantize(part, into=place)
         return whole
 
     def cache(self, attention: Attention) -> KvCache:

@@ -7,6 +7,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from rankwise.serve._kernels.ops import Attention, Matrix, Norm, Ops
+from rankwise.serve._kernels.quantized import Weight
 from rankwise.serve._models.layers.rotary import rotation_table
 from rankwise.serve._models.loaders.weights import ALL, Weights
 from rankwise.serve._models.sharding import MLP_BLOCK, ModelShard
@@ -39,26 +40,28 @@ class _Loader:
 
     def _read(
         self, role: str, outputs: slice = ALL, inputs: slice = ALL
-    ) -> tuple[Tensor, Tensor | None]:
-        weight = self._weights.weight(role, self._layer, outputs, inputs)
+    ) -> tuple[Weight, Tensor | None]:
+        weight = self._weights.matrix(role, self._layer, outputs, inputs)
         return weight, self._weights.bias(role, self._layer, outputs)
 
     def norm(self, role: str) -> Norm:
         def load() -> Norm:
-            weight, bias = (None if x is None else self._ops.vector(x) for x in self._read(role))
-            assert weight is not None
+            weight = self._ops.vector(self._weights.weight(role, self._layer))
+            bias = self._weights.bias(role, self._layer)
+            bias = None if bias is None else self._ops.vector(bias)
             return Norm(weight, bias, self._spec.norm_epsilon)
 
         return self._keep(load)
 
     def positions(self, count: int) -> Tensor:
-        return self._keep(lambda: self._ops.vector(self._read("positions", slice(count))[0]))
+        return self._keep(lambda: self._ops.vector(self._weights.weight("positions", 0, slice(count))))
 
     def matrix(self, role: str, outputs: slice = ALL, inputs: slice = ALL) -> Matrix:
         return self._keep(lambda: self._ops.matrix(*self._read(role, outputs, inputs)))
 
     def qkv(self, queries: slice, kv: slice) -> Matrix:
-        return self._keep(lambda: self._ops.matrix(*self._weights.qkv(self._layer, queries, kv)))
+        read = partial(self._weights.qkv, self._layer, queries, kv)
+        return self._keep(lambda: self._ops.stacked_matrix(*read()))
 
     def gated(self, outputs: slice) -> Matrix:
         def load() -> Matrix:

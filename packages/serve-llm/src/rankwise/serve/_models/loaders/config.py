@@ -6,7 +6,7 @@ from typing import Any
 from rankwise.comm import SetupError
 from rankwise.serve._errors import reason_of
 from rankwise.serve._models.families import FAMILIES, Family
-from rankwise.serve._models.loaders.source import ModelSource, read_json
+from rankwise.serve._models.loaders.source import ModelSource
 from rankwise.serve._models.spec import ModelSpec
 
 # Each makes transformers build other layers than the rest of the config describes.
@@ -23,13 +23,9 @@ _ROPE_NUMBERS = (
 
 def read_config(source: ModelSource, trust_remote_code: bool) -> tuple[Family, ModelSpec, Any]:
     """The family, spec and transformers' config. Downloads only config.json and its code."""
-    path = source.config_path()
-    written = with_overrides(read_json(path), source.overrides)
+    path, written = source.read_config()
+    written = with_overrides(written, source.overrides)
     family = _family_of(source.name, written)
-    if written.get("quantization_config"):
-        raise SetupError(
-            f"{source.name} is quantised, which is not supported; use unquantised weights"
-        )
     _check_remote_code(source.name, family, written, trust_remote_code)
     if problem := _unsupported_layers(written):
         raise SetupError(f"{source.name} has {problem}, which is not supported")

@@ -1,45 +1,20 @@
-"""Reading slices of a folder's safetensors files, and noticing when those files change."""
+"""Reading slices of a folder's safetensors files."""
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import safetensors
-import torch
-import xxhash
 from torch import Tensor
 
-from rankwise.comm import SetupError
-from rankwise.serve._errors import reason_of
-
-Header = tuple[tuple[int, ...], str]  # a weight's shape and dtype
-Checksums = Mapping[str, int]  # by file name
-
-_SAMPLES, _SAMPLE_BYTES = 32, 4096
+from rankwise.serve._models.loaders.checkpoint import Checkpoint, Checksums, as_setup_error
 
 
-def sample_checksum(path: Path) -> int:
-    """Tells one checkpoint from another at once, but may miss a change to a few weights."""
-    with _as_setup_error(path), path.open("rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        offsets = (size * index // _SAMPLES for index in range(_SAMPLES))
-        samples = b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, at) for at in offsets)
-    return xxhash.xxh3_64_intdigest(samples, seed=size)
-
-
-class SafetensorsReader:
+class SafetensorsReader(Checkpoint):
     def __init__(self, folder: Path, files: Checksums) -> None:
-        """`files` has each one's `sample_checksum`, from when the model was first read."""
-        self.folder = folder
-        self.headers: dict[str, Header] = {}
-        self._stamps = {name: _stamp(folder / name) for name in files}
-        self._hashes = {name: xxhash.xxh3_64() for name in files}
-        self._file_of: dict[str, str] = {}
+        super().__init__(folder, files)
         for name in sorted(files):  # as in transformers, the last file that has a weight counts
-            if sample_checksum(folder / name) != files[name]:
-                raise self._changed(name)
             with _opened(folder / name) as file:
                 for key in file.keys():  # noqa: SIM118 (not a dict)
                     part = file.get_slice(key)
@@ -54,47 +29,13 @@ class SafetensorsReader:
         return whole
 
     def read(self, key: str, cuts: tuple[slice, ...]) -> Tensor:
-        """Reads a slice of a weight, and adds it to its file's checksum."""
-        part = self.view(key)[cuts].contiguous()
-        self._hashes[self._file_of[key]].update(part.view(-1).view(torch.uint8).numpy().data)
-        return part
-
-    def verify(self, expected: Checksums | None) -> Checksums:
-        """The checksums of every byte read. `expected` are those of the same reads, earlier."""
-        found = {name: running.intdigest() for name, running in self._hashes.items()}
-        for name in found:
-            self._check_stamp(name)
-            if expected is not None and found[name] != expected[name]:
-                raise self._changed(name)
-        return found
-
-    def _check_stamp(self, name: str) -> None:
-        """A write between two reads would mix two versions."""
-        if _stamp(self.folder / name) != self._stamps[name]:
-            raise self._changed(name)
-
-    def _changed(self, name: str) -> SetupError:
-        return SetupError(
-            f"{self.folder / name} has changed since the model was first read, or differs between "
-            "nodes; start again to serve the new weights, and save later ones to another folder"
-        )
-
-
-def _stamp(path: Path) -> tuple[int, int, int]:
-    with _as_setup_error(path):
-        status = path.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return self._checked(key, self.view(key)[cuts].contiguous())
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    with _as_setup_error(path), safetensors.safe_open(path, framework="pt") as file:
+    with (
+        as_setup_error(path, safetensors.SafetensorError),
+        safetensors.safe_open(path, framework="pt") as file,
+    ):
         yield file
-
-
-@contextmanager
-def _as_setup_error(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, safetensors.SafetensorError) as error:
-        raise SetupError(f"cannot read {path} ({reason_of(error)}); fetch it again") from error

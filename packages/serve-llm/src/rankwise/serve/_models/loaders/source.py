@@ -1,9 +1,10 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
 import glob
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +42,20 @@ class ModelSource:
         if self.is_local and revision:
             raise SetupError(f"{name} is a folder, so it has no revision {revision}")
 
+    def read_config(self) -> tuple[Path, dict[str, Any]]:
+        """Where the config is, and what it says."""
+        path = self.config_path()
+        return path, read_json(path)
+
+    def describe_mismatch(self, problem: str) -> str:
+        return f"{self.folder()} {problem}; check that config.json belongs to these weights"
+
     def config_path(self) -> Path:
         """Fetches the config alone."""
         if self.is_local:
             if not (path := Path(self.name, "config.json")).exists():
                 _refuse_adapter(path.parent)
+                self._refuse_gguf(each.name for each in path.parent.iterdir())
             return path
         import huggingface_hub as hub
 
@@ -57,6 +67,7 @@ class ModelSource:
             )
         except hub.errors.RemoteEntryNotFoundError as error:
             _refuse_adapter(self._download([_ADAPTER]))
+            self._refuse_gguf(self._hub_files())
             raise SetupError(f"{self.name} has no config.json; is it a model?") from error
         except (PermissionError, NotADirectoryError, FileExistsError) as error:
             raise SetupError(
@@ -87,11 +98,27 @@ class ModelSource:
             self._downloads[host] = folder
         return self._downloads[host]
 
+    def _refuse_gguf(self, names: Iterable[str]) -> None:
+        if found := sorted(name for name in names if name.endswith(".gguf")):
+            raise SetupError(
+                f"{self.name} has GGUF files and no config.json; name one, as in "
+                f"{self.name}/{found[0]}, or its type after a colon, as in {self.name}:Q4_K_M"
+            )
+
+    def _hub_files(self) -> list[str]:
+        """Only for error messages, so it is empty if the hub can't be asked."""
+        from huggingface_hub import list_repo_files
+
+        with contextlib.suppress(Exception):
+            token = self.hub_options["token"]
+            return list(list_repo_files(self.name, revision=self.revision, token=token))
+        return []
+
     def _complete(self, folder: Path, names: list[str]) -> None:
         if missing := [name for name in names if not (folder / name).exists()]:
             self._download([glob.escape(name) for name in missing])
 
-    def _download(self, patterns: list[str]) -> Path:
+    def _download(self, patterns: list[str], ignored: list[str] | None = None) -> Path:
         from huggingface_hub import snapshot_download
         from tqdm.auto import tqdm
 
@@ -104,6 +131,7 @@ class ModelSource:
                 self.name,
                 revision=self.revision,
                 allow_patterns=patterns,
+                ignore_patterns=ignored,
                 tqdm_class=OnTerminalsOnly,
                 **self.hub_options,
             )
@@ -122,7 +150,7 @@ def weight_files(folder: Path, overrides: Mapping[str, Any]) -> list[str]:
     if not index.exists():
         raise SetupError(
             f"{folder} has no {main}, and weights are read only from safetensors, not from .bin "
-            "or .gguf files; save the model with save_pretrained"
+            "files; save the model with save_pretrained, or name a .gguf file itself"
         )
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:

@@ -2,23 +2,28 @@
 
 import itertools
 import math
+import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from rankwise.comm import SetupError
 from rankwise.comm.runtime.resharding import Part
+from rankwise.serve._kernels.quantized import Weight, dequantize
+from rankwise.serve._models.loaders.checkpoint import QUANTIZED, Checksums, Header
 from rankwise.serve._models.loaders.model_info import ModelInfo
-from rankwise.serve._models.loaders.safetensors import Checksums, Header, SafetensorsReader
+from rankwise.serve._models.loaders.quantizer import Quantizer
 from rankwise.serve._models.spec import ModelSpec
 
 Shape = tuple[int, ...]
 
 ALL = slice(None)
+_LAYER = re.compile(r"\.\d+\.")
 # As safetensors names them, and as torch does.
-_FLOATS = ("F16", "BF16", "F32", "F64", "float", "bfloat")
+_FLOATS = ("F16", "BF16", "F32", "F64", "float", "bfloat", QUANTIZED)
 # Random numbers in one dummy weight: billions would take minutes. Prime, so that rows differ.
 _MOST_DRAWN = 1_000_003
 
@@ -44,7 +49,10 @@ def _roles(spec: ModelSpec) -> Mapping[str, tuple[Shape, bool]]:
 class Weights:
     """Returned tensors may be views of mapped files, so a caller that keeps one must copy it."""
 
-    def __init__(self, model: ModelInfo, is_dummy: bool = False) -> None:
+    def __init__(
+        self, model: ModelInfo, is_dummy: bool = False, quantizer: Quantizer | None = None
+    ) -> None:
+        self.model, self._quantizer = model, quantizer
         self._family, self._spec = model.family, model.spec
         self._roles = _roles(model.spec)
         self._shapes = dict(self._stored_shapes())
@@ -52,7 +60,7 @@ class Weights:
         self.pushed: Mapping[Part, Tensor] | None = None  # read in place of the checkpoint
         self._checkpoint = None
         if not is_dummy:
-            self._checkpoint = SafetensorsReader(model.source.folder(), model.files)
+            self._checkpoint = model.open()
             self._keys = {self.short_name(key): key for key in self._checkpoint.headers}
             # As in transformers, a tied matrix may be stored under either of its names.
             if self._spec.tied_embeddings and (head := self._keys.get(self._short_name_of("head"))):
@@ -82,11 +90,23 @@ class Weights:
         headers, embedding = dict(self._checkpoint.headers), self._short_name_of("embedding")
         if (key := self._keys.get(embedding)) and self.short_name(key) != embedding:
             headers[embedding] = headers[key]
+        for key, (shape, dtype) in self._checkpoint.headers.items():
+            if dtype == QUANTIZED and self._family.is_transposed and _LAYER.search(key):
+                headers[key] = (shape[::-1], dtype)
+        for key in self._zero_biases():
+            del headers[key]
         if problem := self.mismatch(headers):
-            raise SetupError(
-                f"{self._checkpoint.folder} {problem}; check that config.json belongs to these "
-                "weights"
-            )
+            raise SetupError(self.model.source.describe_mismatch(problem))
+
+    def _zero_biases(self) -> Iterator[str]:
+        """AutoGPTQ gives one to every quantised layer, even where the model has none."""
+        assert self._checkpoint is not None
+        headers, wanted = self._checkpoint.headers, set(map(self.short_name, self._shapes))
+        for key in (key for key, (_, dtype) in headers.items() if dtype == QUANTIZED):
+            bias = key.removesuffix("weight") + "bias"
+            is_spare = bias in headers and self.short_name(bias) not in wanted
+            if is_spare and not self._checkpoint.read(bias, ()).any():
+                yield bias
 
     def verify(self, expected: Checksums | None) -> Checksums:
         """After loading: raises if the files changed meanwhile, or since `expected` was made."""
@@ -129,17 +149,39 @@ class Weights:
     def weight(
         self, role: str, layer: int = 0, outputs: slice = ALL, inputs: slice = ALL
     ) -> Tensor:
-        """A matrix is [outputs, inputs]."""
+        """As floats. A matrix is [outputs, inputs]."""
         name = f"{self._family.modules[role].format(layer)}.weight"
+        if self._is_quantized(name):
+            return dequantize(self.matrix(role, layer, outputs, inputs))
         if self._is_transposed(role):
             return self._read(name, inputs, outputs).T
         return self._read(name, outputs, inputs)
+
+    def matrix(
+        self, role: str, layer: int = 0, outputs: slice = ALL, inputs: slice = ALL
+    ) -> Weight:
+        """Quantised, if the checkpoint has it so or there is a quantiser."""
+        name = f"{self._family.modules[role].format(layer)}.weight"
+        height, width = self._roles[role][0]
+        rows, columns = range(height)[outputs], range(width)[inputs]
+        if self._checkpoint is not None and self._is_quantized(name):
+            if not (rows and columns):  # more ranks than blocks
+                return torch.empty(len(rows), len(columns))
+            return self._checkpoint.quantized(self._keys[self.short_name(name)], rows, columns)
+        if self._quantizer is None or not (rows and columns):
+            return self.weight(role, layer, outputs, inputs)
+        return self._quantizer.matrix(role, partial(self.weight, role, layer), rows, columns)
+
+    def _is_quantized(self, name: str) -> bool:
+        if self._checkpoint is None:
+            return False
+        return self._checkpoint.headers[self._keys[self.short_name(name)]][1] == QUANTIZED
 
     def bias(self, role: str, layer: int = 0, outputs: slice = ALL) -> Tensor | None:
         name = f"{self._family.modules[role].format(layer)}.bias"
         return self._read(name, outputs) if name in self._shapes else None
 
-    def qkv(self, layer: int, queries: slice, kv: slice) -> tuple[Tensor, Tensor | None]:
+    def qkv(self, layer: int, queries: slice, kv: slice) -> tuple[list[Weight], Tensor | None]:
         """Those rows of the queries, then of the keys and of the values; and their bias."""
         if self._family.qkv_rows is None:
             picks = [("query", queries), ("key", kv), ("value", kv)]
@@ -148,8 +190,8 @@ class Weights:
             fused = [*query_rows[queries], *key_rows[kv], *value_rows[kv]]
             picks = [("qkv", run) for run in _runs(fused)]
         biases = [b for role, rows in picks if (b := self.bias(role, layer, rows)) is not None]
-        weight = torch.cat([self.weight(role, layer, rows) for role, rows in picks])
-        return weight, torch.cat(biases) if biases else None
+        weights = [self.matrix(role, layer, rows) for role, rows in picks]
+        return weights, torch.cat(biases) if biases else None
 
     def _read(self, name: str, *cuts: slice) -> Tensor:
         shape = self._shapes[name]

@@ -1,0 +1,159 @@
+/* The inner loop of integers: one group of a panel is unpacked into registers, and meets every row.
+ *
+ * Dot products are exact, and each sum takes them in the order of the groups, with the same roundings.
+ * So the result depends on neither the number of rows nor the instruction set. */
+#pragma once
+#include "tile.h"
+
+enum { STEPS = GROUP / 4, LINE_BYTES = PANEL * 4, GROUPS_AHEAD = 6 };
+
+typedef int32_t dots_t __attribute__((vector_size(sizeof(vector_t))));
+
+/* A place in a matrix of `integers_t`, which moves on group by group. */
+typedef struct {
+    const integers_t *matrix;
+    int64_t group, span;  /* counted over all panels */
+    int64_t groups_left;  /* in the span, this one among them */
+    int which;            /* of the activations' `starts` */
+} cursor_t;
+
+INLINE int bits_of(int64_t coding) { return coding == INT8 ? 8 : coding == INT6 ? 6 : coding == INT5 ? 5 : 4; }
+
+/* How wide the unpacked codes are. */
+INLINE int range_bits(int64_t coding) { return coding == NONLINEAR4 ? 8 : bits_of(coding); }
+
+/* What `unpack` adds to every weight. */
+INLINE int32_t unpacked_zero(const integers_t *matrix) {
+    return (int32_t)matrix->zero - (SIGNED_BYTES && range_bits(matrix->coding) == 8 ? 128 : 0);
+}
+
+INLINE cursor_t cursor_at(const matmul_t *op, int which, int64_t panel, int64_t input) {
+    const integers_t *matrix = &op->integers[which];
+    return (cursor_t){matrix, span_index(op, GROUP, panel, input), span_index(op, matrix->span, panel, input),
+                      divide_up(matrix->span - input % matrix->span, GROUP), which};
+}
+
+INLINE void advance(cursor_t *at) {
+    at->group++;
+    if (!--at->groups_left) at->span++, at->groups_left = at->matrix->span / GROUP;
+}
+
+INLINE words_t load_words(const char *address) {
+    words_t words;
+    memcpy(&words, address, sizeof words);
+    return words;
+}
+
+INLINE void unpack(words_t steps[STEPS], const cursor_t *at, int column, const int coding) {
+    /* The values of IQ4_NL and IQ4_XS. */
+#define CODE(value) (uint8_t)((value) + (SIGNED_BYTES ? 0 : 128))
+    static const uint8_t nonlinear[16] = {CODE(-127), CODE(-104), CODE(-83), CODE(-65), CODE(-49), CODE(-35),
+                                          CODE(-22),  CODE(-10),  CODE(1),   CODE(13),  CODE(25),  CODE(38),
+                                          CODE(53),   CODE(69),   CODE(89),  CODE(113)};
+#undef CODE
+    const char *lines = at->matrix->codes + at->group * bits_of(coding) * LINE_BYTES + column * 4;
+#pragma GCC unroll 8
+    for (int step = 0; step < STEPS; step++) {
+        if (coding == INT8) {
+            steps[step] = load_words(lines + step * LINE_BYTES) ^ (SIGNED_BYTES ? 0x80808080u : 0);
+            continue;
+        }
+        words_t codes = load_words(lines + step % 4 * LINE_BYTES) >> (step / 4 * 4) & 0x0f0f0f0f;
+        if (coding == INT5 || coding == INT6) {
+            int shift = coding == INT5 ? step : step % 4 * 2;
+            words_t high = load_words(lines + (coding == INT5 ? 4 : 4 + step / 4) * LINE_BYTES);
+            high = shift < 4 ? high << (4 - shift) : high >> (shift - 4);
+            codes |= high & (coding == INT5 ? 0x10101010u : 0x30303030u);
+        }
+        steps[step] = coding == NONLINEAR4 ? look_up(nonlinear, codes) : codes;
+    }
+}
+
+/* What multiplies the dot product (for INT6, its first half), and then the second half or the inputs' sum. */
+INLINE void load_factors(vector_t factors[2], const cursor_t *at, int column, const int coding, const bool has_mins) {
+    const integers_t *matrix = at->matrix;
+    int64_t offset = (at->span * PANEL + column) * element_bytes(matrix->scale_type);
+    factors[0] = factors[1] = load_weights(matrix->scales + offset, (int)matrix->scale_type);
+    if (coding == INT6) {
+        for (int half = 0; half < 2; half++)
+            factors[half] *= vector_from_i8(matrix->subscales + (2 * at->group + half) * PANEL + column);
+        return;
+    }
+    if (matrix->subscales) factors[0] *= vector_from_i8(matrix->subscales + at->group * PANEL + column);
+    if (!has_mins) return;
+    factors[1] = -load_weights(matrix->mins + offset, (int)matrix->scale_type);
+    if (matrix->submins) factors[1] *= vector_from_i8(matrix->submins + at->group * PANEL + column);
+}
+
+INLINE void prefetch_ahead(const cursor_t *at, const int coding, const bool has_mins) {
+    const integers_t *matrix = at->matrix;
+    const int64_t size = bits_of(coding) * LINE_BYTES, group = at->group + GROUPS_AHEAD;
+#pragma GCC unroll 16
+    for (int offset = 0; offset < size; offset += 64) __builtin_prefetch(matrix->codes + group * size + offset, 0, 2);
+    int64_t spans = (at->span + GROUPS_AHEAD) * PANEL * element_bytes(matrix->scale_type);
+    __builtin_prefetch(matrix->scales + spans, 0, 2);
+    if (has_mins) __builtin_prefetch(matrix->mins + spans, 0, 2);
+    if (matrix->subscales) __builtin_prefetch(matrix->subscales + group * (coding == INT6 ? 2 : 1) * PANEL, 0, 2);
+    if (has_mins && matrix->submins) __builtin_prefetch(matrix->submins + group * PANEL, 0, 2);
+}
+
+INLINE vector_t scaled_dot(const words_t steps[STEPS], const vector_t factors[2], const activations_t *x,
+                           int which, const int coding, const bool has_mins) {
+    const int count = coding == INT6 ? STEPS / 2 : STEPS, bits = range_bits(coding);
+#define DOT(half) __builtin_convertvector( \
+    (dots_t)dot(steps + (half) * count, x->codes + (half) * count * 4, x->starts[which][half], count, bits), vector_t)
+    vector_t product = DOT(0) * factors[0];
+    if (coding == INT6) return vector_fma(DOT(1), factors[1], product);
+#undef DOT
+    return has_mins ? vector_fma(vector_repeat(x->sum), factors[1], product) : product;
+}
+
+/* Adds `groups` groups to `sums`, which is [rows][PANEL]. `x` is [groups][rows].
+ * `coding` and `has_mins` are constants here. */
+INLINE void add_groups_fixed(cursor_t at, int64_t groups, const activations_t *x, int64_t rows,
+                             float *restrict sums, const int coding, const bool has_mins) {
+    for (; groups--; advance(&at), x += rows) {
+        prefetch_ahead(&at, coding, has_mins);
+#pragma GCC unroll 1
+        for (int column = 0; column < PANEL; column += COLUMN_VECTORS * LANES) {
+#define EACH_VECTOR _Pragma("GCC unroll 2") for (int v = 0; v < COLUMN_VECTORS; v++)
+            words_t steps[COLUMN_VECTORS][STEPS];
+            vector_t factors[COLUMN_VECTORS][2];
+            EACH_VECTOR {
+                unpack(steps[v], &at, column + v * LANES, coding);
+                load_factors(factors[v], &at, column + v * LANES, coding, has_mins);
+            }
+            for (int64_t row = 0; row < rows; row++) {
+                vector_t products[COLUMN_VECTORS], scale = vector_repeat(x[row].scale);
+                float *own = sums + row * PANEL + column;
+                EACH_VECTOR products[v] = scaled_dot(steps[v], factors[v], x + row, at.which, coding, has_mins);
+                EACH_VECTOR vector_store(own + v * LANES, vector_fma(products[v], scale, vector_load(own + v * LANES)));
+            }
+#undef EACH_VECTOR
+        }
+    }
+}
+
+typedef void (*add_groups_t)(const cursor_t *, int64_t groups, const activations_t *, int64_t rows, float *sums);
+
+#define ADD_GROUPS(coding, has_mins)                                                                            \
+    TARGET static void add_groups_##coding##_##has_mins(const cursor_t *at, int64_t groups,                     \
+                                                        const activations_t *x, int64_t rows, float *sums) {    \
+        add_groups_fixed(*at, groups, x, rows, sums, coding, has_mins);                                         \
+    }
+ADD_GROUPS(INT4, 0)
+ADD_GROUPS(INT4, 1)
+ADD_GROUPS(INT5, 0)
+ADD_GROUPS(INT5, 1)
+ADD_GROUPS(INT6, 0)
+ADD_GROUPS(INT8, 0)
+ADD_GROUPS(INT8, 1)
+ADD_GROUPS(NONLINEAR4, 0)
+
+INLINE add_groups_t kernel_for(const integers_t *matrix) {
+    static const add_groups_t variants[][2] = {
+        [INT4] = {add_groups_INT4_0, add_groups_INT4_1}, [INT5] = {add_groups_INT5_0, add_groups_INT5_1},
+        [INT8] = {add_groups_INT8_0, add_groups_INT8_1}, [INT6] = {add_groups_INT6_0},
+        [NONLINEAR4] = {add_groups_NONLINEAR4_0}};
+    return variants[matrix->coding][matrix->mins != NULL];
+}
