@@ -6,13 +6,13 @@ INLINE void read_floats(const matmul_t *op, int64_t panel, int column, float *ou
     for (int64_t i = 0; i < op->depth; i++)
         output[i] = load_element(op->panels, (panel * op->depth + i) * PANEL + column, op->type);
     for (int64_t i = 0; op->type == F8 && i < op->depth; i++)
-        output[i] *= op->scales[span_index(op, op->span, panel, i) * PANEL + column];
+        output[i] *= scales_at(op, panel, i)[column];
 }
 
 INLINE void read_integers(const matmul_t *op, int64_t panel, int column, float *output) {
-    cursor_t at = cursor_at(op, 0, panel, 0);
+    cursor_t at = start_of_panel(op, 0, panel);
     const int coding = (int)at.matrix->coding, lane = column % LANES;
-    const bool has_mins = at.matrix->mins, is_signed = SIGNED_BYTES && range_bits(coding) == 8;
+    const bool has_mins = subtracts_mins(at.matrix), is_signed = SIGNED_BYTES && range_bits(coding) == 8;
     for (int64_t start = 0; start < op->depth; start += GROUP, advance(&at)) {
         words_t steps[STEPS];
         vector_t factors[2];

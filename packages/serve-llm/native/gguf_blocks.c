@@ -70,14 +70,11 @@ static const struct {
 } SIZES[TYPES] = {[Q4_0] = {32, 18},   [Q4_1] = {32, 20},   [Q5_0] = {32, 22},   [Q5_1] = {32, 24},   [Q8_0] = {32, 34},
                   [Q4_K] = {256, 144}, [Q5_K] = {256, 176}, [Q6_K] = {256, 210}, [IQ4_NL] = {32, 18}, [IQ4_XS] = {256, 136}};
 
-bool unpack_gguf(const conversion_t *job) {
-    const int64_t type = job->format;
+bool unpack_gguf(int64_t type, buffer_t blocks, buffer_t codes) {
     if (type < 0 || type >= TYPES || !SIZES[type].bytes) return false;
-    int64_t bytes = SIZES[type].bytes, weights = SIZES[type].weights, blocks = job->source_bytes / bytes;
-    if (job->source_bytes != blocks * bytes || job->target_bytes != blocks * weights) return false;
-    const uint8_t *source = job->source;
-    uint8_t *target = job->target;
-    for (int64_t block = 0; block < blocks; block++) unpack_block(type, source + block * bytes, target + block * weights);
+    int64_t bytes = SIZES[type].bytes, weights = SIZES[type].weights, count = blocks.size / bytes;
+    if (blocks.size != count * bytes || codes.size != count * weights) return false;
+    for (int64_t i = 0; i < count; i++) unpack_block(type, blocks.bytes + i * bytes, codes.bytes + i * weights);
     return true;
 }
 
@@ -117,15 +114,15 @@ static inline void quantize_block(const int type, const float x[32], uint8_t *bl
         block[2 + i] = (uint8_t)(type == Q4_0 ? codes[i] | codes[16 + i] << 4 : codes[i]);
 }
 
-bool quantize_gguf(const conversion_t *job) {
+bool quantize_gguf(int64_t type, buffer_t floats, buffer_t blocks) {
     float x[32];
-    int64_t blocks = job->source_bytes / (int64_t)sizeof x;
-    if (job->format != Q4_0 && job->format != Q8_0) return false;
-    if (job->source_bytes % (int64_t)sizeof x || job->target_bytes != blocks * SIZES[job->format].bytes) return false;
-    for (int64_t block = 0; block < blocks; block++) {
-        memcpy(x, job->source + block * (int64_t)sizeof x, sizeof x);
-        if (job->format == Q4_0) quantize_block(Q4_0, x, job->target + block * SIZES[Q4_0].bytes);
-        else quantize_block(Q8_0, x, job->target + block * SIZES[Q8_0].bytes);
+    int64_t count = floats.size / (int64_t)sizeof x;
+    if (type != Q4_0 && type != Q8_0) return false;
+    if (floats.size % (int64_t)sizeof x || blocks.size != count * SIZES[type].bytes) return false;
+    for (int64_t i = 0; i < count; i++) {
+        memcpy(x, floats.bytes + i * (int64_t)sizeof x, sizeof x);
+        if (type == Q4_0) quantize_block(Q4_0, x, blocks.bytes + i * SIZES[Q4_0].bytes);
+        else quantize_block(Q8_0, x, blocks.bytes + i * SIZES[Q8_0].bytes);
     }
     return true;
 }

@@ -87,7 +87,7 @@ TARGET static void integer_task(const void *argument, int64_t task, int thread) 
     int64_t band = least(job->band_rows, job->rows - first);
     const activations_t *x = op->activations + first * job->pieces;
     _Alignas(64) float sums[2][MOST_BAND_ROWS * PANEL];
-    cursor_t at = cursor_at(op, 0, panel, op->first);
+    cursor_t at = start_of_panel(op, 0, panel);
 
     if (job->kind == EXACT_LINEAR) {
         _Alignas(64) double totals[MOST_BAND_ROWS * PANEL];
@@ -104,7 +104,7 @@ TARGET static void integer_task(const void *argument, int64_t task, int thread) 
         for (int64_t row = 0; row < band; row++) finish(op, job->kind, panel, first + row, sums[0] + row * PANEL);
         return;
     }
-    at = cursor_at(op, 1, panel, op->first);
+    at = start_of_panel(op, 1, panel);
     multiply_block(job, &at, 0, x, band, sums[1]);
     /* `finish` takes half a panel of gates and half a panel of ups, as a matrix of floats has them. */
     enum { HALF = PANEL / 2 };

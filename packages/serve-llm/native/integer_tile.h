@@ -5,16 +5,16 @@
 #pragma once
 #include "tile.h"
 
-enum { STEPS = GROUP / 4, LINE_BYTES = PANEL * 4, GROUPS_AHEAD = 6 };
+enum { STEPS = GROUP / 4, LINE_BYTES = PANEL * 4, FAR_BYTES = 16384, NEAR_BYTES = 2048 };
 
 typedef int32_t dots_t __attribute__((vector_size(sizeof(vector_t))));
 
 /* A place in a matrix of `integers_t`, which moves on group by group. */
 typedef struct {
     const integers_t *matrix;
-    int64_t group, span;  /* counted over all panels */
-    int64_t groups_left;  /* in the span, this one among them */
-    int which;            /* of the activations' `starts` */
+    const char *scales, *mins, *codes;
+    int64_t groups_left; /* in the span, this one among them */
+    int which;           /* of the activations' `starts` */
 } cursor_t;
 
 INLINE int bits_of(int64_t coding) { return coding == INT8 ? 8 : coding == INT6 ? 6 : coding == INT5 ? 5 : 4; }
@@ -27,15 +27,25 @@ INLINE int32_t unpacked_zero(const integers_t *matrix) {
     return (int32_t)matrix->zero - (SIGNED_BYTES && range_bits(matrix->coding) == 8 ? 128 : 0);
 }
 
-INLINE cursor_t cursor_at(const matmul_t *op, int which, int64_t panel, int64_t input) {
+INLINE bool subtracts_mins(const integers_t *matrix) { return matrix->has_mins || matrix->has_submins; }
+
+INLINE void enter_span(cursor_t *at, const char *start, int64_t groups) {
+    int64_t size = PANEL * element_bytes(at->matrix->scale_type);
+    at->scales = start, at->mins = start + at->matrix->has_mins * size, at->codes = at->mins + size;
+    at->groups_left = groups;
+}
+
+INLINE cursor_t start_of_panel(const matmul_t *op, int which, int64_t panel) {
     const integers_t *matrix = &op->integers[which];
-    return (cursor_t){matrix, span_index(op, GROUP, panel, input), span_index(op, matrix->span, panel, input),
-                      divide_up(matrix->span - input % matrix->span, GROUP), which};
+    cursor_t at = {matrix, .which = which};
+    enter_span(&at, matrix->panels + panel * matrix->stride, divide_up(matrix->span - op->first % matrix->span, GROUP));
+    return at;
 }
 
 INLINE void advance(cursor_t *at) {
-    at->group++;
-    if (!--at->groups_left) at->span++, at->groups_left = at->matrix->span / GROUP;
+    const integers_t *matrix = at->matrix;
+    at->codes += bits_of(matrix->coding) * LINE_BYTES + (matrix->subscales + matrix->has_submins) * PANEL;
+    if (!--at->groups_left) enter_span(at, at->codes, matrix->span / GROUP);
 }
 
 INLINE words_t load_words(const char *address) {
@@ -51,7 +61,7 @@ INLINE void unpack(words_t steps[STEPS], const cursor_t *at, int column, const i
                                           CODE(-22),  CODE(-10),  CODE(1),   CODE(13),  CODE(25),  CODE(38),
                                           CODE(53),   CODE(69),   CODE(89),  CODE(113)};
 #undef CODE
-    const char *lines = at->matrix->codes + at->group * bits_of(coding) * LINE_BYTES + column * 4;
+    const char *lines = at->codes + column * 4;
 #pragma GCC unroll 8
     for (int step = 0; step < STEPS; step++) {
         if (coding == INT8) {
@@ -72,29 +82,24 @@ INLINE void unpack(words_t steps[STEPS], const cursor_t *at, int column, const i
 /* What multiplies the dot product (for INT6, its first half), and then the second half or the inputs' sum. */
 INLINE void load_factors(vector_t factors[2], const cursor_t *at, int column, const int coding, const bool has_mins) {
     const integers_t *matrix = at->matrix;
-    int64_t offset = (at->span * PANEL + column) * element_bytes(matrix->scale_type);
-    factors[0] = factors[1] = load_weights(matrix->scales + offset, (int)matrix->scale_type);
-    if (coding == INT6) {
-        for (int half = 0; half < 2; half++)
-            factors[half] *= vector_from_i8(matrix->subscales + (2 * at->group + half) * PANEL + column);
-        return;
-    }
-    if (matrix->subscales) factors[0] *= vector_from_i8(matrix->subscales + at->group * PANEL + column);
+    const int type = matrix->scale_type == F16 ? F16 : matrix->scale_type == BF16 ? BF16 : F32;
+    const int8_t *subscales = (const int8_t *)at->codes + bits_of(coding) * LINE_BYTES + column;
+    factors[0] = factors[1] = load_weights(at->scales + column * element_bytes(type), type);
+    if (matrix->subscales) factors[0] *= vector_from_i8(subscales);
+    if (coding == INT6) factors[1] *= vector_from_i8(subscales + PANEL);
     if (!has_mins) return;
-    factors[1] = -load_weights(matrix->mins + offset, (int)matrix->scale_type);
-    if (matrix->submins) factors[1] *= vector_from_i8(matrix->submins + at->group * PANEL + column);
+    factors[1] = -load_weights(at->mins + column * element_bytes(type), type);
+    if (matrix->has_submins) factors[1] *= vector_from_i8(subscales + matrix->subscales * PANEL);
 }
 
+/* As many bytes as a group has, with its scales: from memory to the second-level cache, and on to the first. */
 INLINE void prefetch_ahead(const cursor_t *at, const int coding, const bool has_mins) {
-    const integers_t *matrix = at->matrix;
-    const int64_t size = bits_of(coding) * LINE_BYTES, group = at->group + GROUPS_AHEAD;
-#pragma GCC unroll 16
-    for (int offset = 0; offset < size; offset += 64) __builtin_prefetch(matrix->codes + group * size + offset, 0, 2);
-    int64_t spans = (at->span + GROUPS_AHEAD) * PANEL * element_bytes(matrix->scale_type);
-    __builtin_prefetch(matrix->scales + spans, 0, 2);
-    if (has_mins) __builtin_prefetch(matrix->mins + spans, 0, 2);
-    if (matrix->subscales) __builtin_prefetch(matrix->subscales + group * (coding == INT6 ? 2 : 1) * PANEL, 0, 2);
-    if (has_mins && matrix->submins) __builtin_prefetch(matrix->submins + group * PANEL, 0, 2);
+    const int size = bits_of(coding) * LINE_BYTES + (has_mins || coding == INT6 ? 128 : 64);
+#pragma GCC unroll 18
+    for (int offset = 0; offset < size; offset += 64) {
+        __builtin_prefetch(at->codes + FAR_BYTES + offset, 0, 2);
+        __builtin_prefetch(at->codes + NEAR_BYTES + offset, 0, 3);
+    }
 }
 
 INLINE vector_t scaled_dot(const words_t steps[STEPS], const vector_t factors[2], const activations_t *x,
@@ -155,5 +160,5 @@ INLINE add_groups_t kernel_for(const integers_t *matrix) {
         [INT4] = {add_groups_INT4_0, add_groups_INT4_1}, [INT5] = {add_groups_INT5_0, add_groups_INT5_1},
         [INT8] = {add_groups_INT8_0, add_groups_INT8_1}, [INT6] = {add_groups_INT6_0},
         [NONLINEAR4] = {add_groups_NONLINEAR4_0}};
-    return variants[matrix->coding][matrix->mins != NULL];
+    return variants[matrix->coding][subtracts_mins(matrix)];
 }

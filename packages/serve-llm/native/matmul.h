@@ -3,7 +3,7 @@
 #include "finish.h"
 #include "tile.h"
 
-enum { BAND_BYTES = 256 * 1024, LEAST_BAND_ROWS = 8 * TILE_ROWS, LOOKAHEAD_BYTES = 2048 };
+enum { BAND_BYTES = 256 * 1024, LEAST_BAND_ROWS = 8 * TILE_ROWS, LOOKAHEAD_BYTES = 16384 };
 
 typedef struct {
     const matmul_t *op;
@@ -28,7 +28,7 @@ INLINE void multiply_inputs(const matmul_t *op, tile_t tile, int64_t panel, int6
     for (int64_t end; from < to; from = end) {
         end = least(to, from + op->span - (op->first + from) % op->span);
         multiply_part(op, tile, rows, from, end);
-        const float *scales = op->scales + span_index(op, op->span, panel, op->first + from) * PANEL;
+        const float *scales = scales_at(op, panel, op->first + from);
         for (int64_t row = 0; row < rows * PANEL; row += PANEL)
             for (int i = 0; i < PANEL; i++) sums[row + i] = __builtin_fmaf(unscaled[row + i], scales[i], sums[row + i]);
     }

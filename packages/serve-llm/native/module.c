@@ -75,34 +75,58 @@ static PyObject *exponentiate(PyObject *module, PyObject *args) {
     return kernels ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "can't run %s here", name);
 }
 
-/* Parses a number, a buffer to read and a buffer to write, and calls `convert` without the GIL. */
-static PyObject *convert_buffer(PyObject *args, converter_t convert) {
-    long long number, groups = 1;
-    Py_buffer source, target;
-    if (!PyArg_ParseTuple(args, "Ly*w*|L", &number, &source, &target, &groups)) return NULL;
-    bool fits;
-    Py_BEGIN_ALLOW_THREADS
-    fits = convert(&(conversion_t){number, groups, source.buf, target.buf, source.len, target.len});
-    Py_END_ALLOW_THREADS
-    PyBuffer_Release(&source);
-    PyBuffer_Release(&target);
+static buffer_t buffer_of(const Py_buffer *view) { return (buffer_t){view->buf, view->len}; }
+
+static PyObject *release(Py_buffer *views, int count, bool fits) {
+    while (count--) PyBuffer_Release(views + count);
     return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the buffers don't fit their format");
 }
 
-#define CONVERTER(name) \
-    static PyObject *call_##name(PyObject *module, PyObject *args) { (void)module; return convert_buffer(args, name); }
-CONVERTER(pack_codes)
-CONVERTER(unpack_gguf)
-CONVERTER(quantize_gguf)
+static PyObject *convert_blocks(PyObject *args, bool (*convert)(int64_t, buffer_t, buffer_t)) {
+    long long type;
+    Py_buffer views[2];
+    if (!PyArg_ParseTuple(args, "Ly*w*", &type, views, views + 1)) return NULL;
+    bool fits;
+    Py_BEGIN_ALLOW_THREADS
+    fits = convert(type, buffer_of(views), buffer_of(views + 1));
+    Py_END_ALLOW_THREADS
+    return release(views, 2, fits);
+}
+
+static PyObject *unpack(PyObject *module, PyObject *args) {
+    (void)module;
+    return convert_blocks(args, unpack_gguf);
+}
+
+static PyObject *quantize(PyObject *module, PyObject *args) {
+    (void)module;
+    return convert_blocks(args, quantize_gguf);
+}
+
+static PyObject *pack(PyObject *module, PyObject *args) {
+    (void)module;
+    packing_t job;
+    Py_buffer views[6];
+    if (!PyArg_ParseTuple(args, "w*L(LLLLL)z*z*z*z*z*", views, &job.offset, &job.rows, &job.groups, &job.bits,
+                          &job.span_groups, &job.skipped, views + 1, views + 2, views + 3, views + 4, views + 5))
+        return NULL;
+    buffer_t *buffers[] = {&job.panels, &job.codes, &job.scales, &job.mins, &job.subscales, &job.submins};
+    for (int index = 0; index < 6; index++) *buffers[index] = buffer_of(views + index);
+    bool fits;
+    Py_BEGIN_ALLOW_THREADS
+    fits = pack_panels(&job);
+    Py_END_ALLOW_THREADS
+    return release(views, 6, fits);
+}
 
 static PyMethodDef methods[] = {
     {"can_run", can_run, METH_VARARGS, NULL},
     {"open_machine", open_machine, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
     {"exponentiate", exponentiate, METH_VARARGS, NULL},
-    {"pack_codes", call_pack_codes, METH_VARARGS, NULL},
-    {"unpack_gguf", call_unpack_gguf, METH_VARARGS, NULL},
-    {"quantize_gguf", call_quantize_gguf, METH_VARARGS, NULL},
+    {"pack_panels", pack, METH_VARARGS, NULL},
+    {"unpack_gguf", unpack, METH_VARARGS, NULL},
+    {"quantize_gguf", quantize, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

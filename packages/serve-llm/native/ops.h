@@ -25,18 +25,23 @@ enum {
  * their magnitudes total under 2^53 / GRID. Past that they round; they never wrap. */
 #define GRID 0x1p26f
 
-/* A weight is scale * subscale * (code - zero) - min * submin. What is NULL counts as 1, but NULL mins as 0.
+/* A weight is scale * subscale * (code - zero) - min * submin. A subscale or submin that the matrix
+ * lacks is 1. Without mins the scales stand in for them, and with no submins either that term is 0.
  *
- * A group's codes are as many lines of [PANEL][4] bytes as a code has bits. Input i is in byte i % 4,
- * and its step is i / 4. With 8 bits each step has a line. With fewer, line s holds step s in its low
- * nibbles and step s + 4 in its high ones, and further lines hold the higher bits, by step from bit 0. */
+ * A panel has all of this in the order of its use, since memory is read fastest in one stream. Each span
+ * has its scales and mins, and then its groups. Each group has its codes, subscales and submins. Each of
+ * those has an item for every column.
+ *
+ * The codes are as many lines of [PANEL][4] bytes as a code has bits. Input i is in byte i % 4, and its
+ * step is i / 4. With 8 bits each step has a line. With fewer, line s holds step s in its low nibbles
+ * and step s + 4 in its high ones, and further lines hold the higher bits, by step from bit 0. */
 typedef struct {
-    const char *codes;         /* [panel][group][bits][PANEL][4] */
-    const char *scales, *mins; /* [panel][span][PANEL] */
-    const int8_t *subscales;   /* [panel][group][PANEL]; for INT6, [panel][half of a group][PANEL] */
-    const int8_t *submins;     /* [panel][group][PANEL] */
+    const char *panels;
+    int64_t stride; /* in bytes, from one panel to the next */
     int64_t coding, zero, scale_type;
-    int64_t span; /* inputs that share a scale: a multiple of GROUP */
+    int64_t span;      /* inputs that share a scale: a multiple of GROUP */
+    int64_t subscales; /* in a group: two for INT6, and otherwise at most one. They and submins are int8 */
+    int64_t has_mins, has_submins;
 } integers_t;
 
 /* One row's inputs for one group, rounded to int8. */

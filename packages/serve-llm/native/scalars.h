@@ -12,10 +12,10 @@ INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t element_bytes(int64_t type) { return type == F32 ? 4 : type == F8 ? 1 : 2; }
 
-/* Counts the spans (or groups) of `size` inputs that a rank holds, up to the one with `input` in `panel`. */
-INLINE int64_t span_index(const matmul_t *op, int64_t size, int64_t panel, int64_t input) {
-    int64_t skipped = op->first / size, per_panel = divide_up(op->first + op->depth, size) - skipped;
-    return panel * per_panel + input / size - skipped;
+/* The scales of an F8 panel for one input, which counts from the start of the whole matrix. */
+INLINE const float *scales_at(const matmul_t *op, int64_t panel, int64_t input) {
+    int64_t skipped = op->first / op->span, spans = divide_up(op->first + op->depth, op->span) - skipped;
+    return op->scales + (panel * spans + input / op->span - skipped) * PANEL;
 }
 
 /* Takes a sign-extended E4M3 number. Its exponent's bias is 8 below that of a float16. */

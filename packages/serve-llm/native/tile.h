@@ -43,6 +43,7 @@ INLINE void multiply_fixed(const tile_t *tile, const int rows, const int type) {
         for (const float *x = tile->rows, *end = x + tile->depth; x < end; x++) {
             __builtin_prefetch(ahead, 0, 2);
             if (type == F32) __builtin_prefetch(ahead + 64, 0, 2);
+            if (rows == 1) __builtin_prefetch(weights + 1024, 0, 3); /* on into the first-level cache */
             EACH_SUM sums[row][v] = vector_fma(vector_repeat(x[row * stride]),
                                                load_weights(weights + v * LANES * bytes, type), sums[row][v]);
             weights += PANEL * bytes, ahead += ahead_step;

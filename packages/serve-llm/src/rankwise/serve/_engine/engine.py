@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from rankwise import dag
-from rankwise.comm import ClosedError, CollectiveTimeoutError, PeerLostError
+from rankwise.comm import ClosedError, CollectiveTimeoutError, PeerLostError, WorkerGroup
 from rankwise.comm.runtime.failures import Failure
 from rankwise.comm.runtime.platform import now
 from rankwise.comm.runtime.resharding import Done
@@ -37,7 +37,10 @@ _LOSSES = (PeerLostError, ClosedError, CollectiveTimeoutError, StepOverdue)
 class Engine:
     """Runs on its own thread. Other threads only put commands in its inbox."""
 
-    def __init__(self, plan: EnginePlan, on_report: ReportCallback) -> None:
+    def __init__(
+        self, plan: EnginePlan, on_report: ReportCallback, workers: WorkerGroup | None = None
+    ) -> None:
+        """`workers` are those of `start_early`."""
         plan = resolve_device(plan)
         self._plan, self._on_report = plan, on_report
         # None wakes the loop without a command.
@@ -55,7 +58,7 @@ class Engine:
         self._weight_update: WeightUpdate | None = None
         # Sequences that arrived after the new weights. They start after the swap.
         self._deferred: dict[int, Sequence] = {}
-        self.executor = Executor(plan)
+        self.executor = Executor(plan, workers)
         try:  # nobody else can close the workers until this has returned
             self._blocks = self.executor.size_cache()
             self.max_length = context_length(plan, self._blocks)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from rankwise import dag
-from rankwise.comm import RankwiseError, SetupError
+from rankwise.comm import RankwiseError, SetupError, WorkerGroup
 from rankwise.comm.runtime.collectives import sharing
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Deadline, name_ranks
 from rankwise.comm.runtime.platform import gpu_id_in_use, host_memory
@@ -46,14 +46,14 @@ class Executor:
     It starts the workers; `load` makes them ready. Any thread may call `close` to end both.
     """
 
-    def __init__(self, plan: EnginePlan) -> None:
+    def __init__(self, plan: EnginePlan, started: WorkerGroup | None = None) -> None:
         self._plan = plan
         self._work_seconds = plan.options.worker_timeout * _WORK_TIMEOUT_FACTOR
         self._graph: dag.CompiledGraph | None = None
         self._step_deadline: Deadline | None = None
         self._closing = threading.Lock()
         self._is_sized = False
-        self.group = start_workers(plan)
+        self.group = started or start_workers(plan)
         try:
             # By host, not by node: Ray's virtual nodes on one machine share its cores and memory.
             self._machines = [worker.place.host for worker in self.group.workers]

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from rankwise.comm import SetupError, WorkerGroup
-from rankwise.comm.runtime.platform import local_gpu_ids, ray_is_in_use
+from rankwise.comm.runtime.platform import local_gpu_ids, ray_is_in_use, usable_cores
 from rankwise.comm.runtime.workers import ray_runtime
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.placement import gpu_share, nodes_by_rank
@@ -21,6 +21,17 @@ def resolve_device(plan: EnginePlan) -> EnginePlan:
         return make_plan(replace(plan.options, device="cuda"), plan.settings.model)
     log("Serving on the CPU: there is a GPU, but torch is built without CUDA")
     return plan
+
+
+def start_early(options: EngineOptions) -> WorkerGroup | None:
+    """Starts workers that no model could change, so that they import torch while it is read."""
+    count = options.tensor_parallel_size * options.pipeline_parallel_size
+    # A larger count may be a slip that the model will refuse, and would only slow the reading.
+    if _uses_ray(options) or count > usable_cores():
+        return None
+    if options.device == "cuda" or (options.device == "auto" and local_gpu_ids()):
+        return None
+    return WorkerGroup(count, launcher="mp", timeout=options.worker_timeout)
 
 
 def start_workers(plan: EnginePlan) -> WorkerGroup:

@@ -2,15 +2,17 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
 
 from rankwise.comm import ClosedError, RankwiseError, WorkerDiedError, WorkerGroup
 from rankwise.comm.runtime import channels
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
 from rankwise.comm.runtime.platform import LOOPBACK
 from rankwise.comm.runtime.threads import GatherTimeout, SerialExecutor, gather, wait_for_futures
+from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.engine import Engine, ReportCallback
+from rankwise.serve._engine.launch import start_early
 from rankwise.serve._engine.protocol import (
     AddRequests,
     EngineCommand,
@@ -31,40 +33,55 @@ _CLOSE_SECONDS = 5.0
 _QUIET_SECONDS = 1.0  # after this long without a report, the process is pinged
 
 
-@contextlib.contextmanager
-def starting_process(timeout: float) -> Iterator[Future[WorkerGroup]]:
-    """Lets the process import torch while this one imports transformers."""
-    with ThreadPoolExecutor(1) as starter:
-        process = starter.submit(_start_process, timeout)
+class EngineLauncher:
+    """Starts an engine's processes at once, so that they import torch while this one imports
+    transformers. An exception that leaves the `with` block ends them."""
+
+    def __init__(self, options: EngineOptions, in_process: bool) -> None:
+        self._in_process, self._starter = in_process, ThreadPoolExecutor(1)
+        self._host: Future[Any] | None = None
+        self._group = self._starter.submit(start_early if in_process else self._start_host, options)
+
+    def _start_host(self, options: EngineOptions) -> WorkerGroup:
         try:
-            yield process
-        except BaseException:
-            if process.exception() is None:
-                process.result().shutdown()
-            raise
+            process = WorkerGroup(1, launcher="mp", timeout=options.worker_timeout)
+        except WorkerDiedError as death:  # whose message calls the process a worker
+            raise RankwiseError(f"the engine process did not start: {death}") from None
+        worker = process.workers[0]
+        worker.name = f"the engine process (pid {worker.metadata.pid})"
+        self._host = self._starter.submit(process.create, _Host, options, configured_level())
+        return process
 
+    def launch(self, plan: EnginePlan, on_report: ReportCallback) -> "Engine | EngineProcess":
+        group = self._group.result()
+        if self._in_process:
+            return Engine(plan, on_report, group)
+        assert group is not None
+        assert self._host is not None
+        return EngineProcess(group, *self._host.result(), plan, on_report)
 
-def _start_process(timeout: float) -> WorkerGroup:
-    try:
-        return WorkerGroup(1, launcher="mp", timeout=timeout)
-    except WorkerDiedError as death:  # whose message calls the process a worker
-        raise RankwiseError(f"the engine process did not start: {death}") from None
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind and self._group.exception() is None and (group := self._group.result()):
+            group.shutdown()
+        self._starter.shutdown()
 
 
 class EngineProcess:
     """Has `Engine`'s interface. Commands and reports travel over ZeroMQ, on loopback."""
 
-    def __init__(self, process: WorkerGroup, plan: EnginePlan, on_report: ReportCallback) -> None:
+    def __init__(
+        self, process: WorkerGroup, host: Any, plan: EnginePlan, on_report: ReportCallback
+    ) -> None:
         self._on_report, self._timeout = on_report, plan.options.worker_timeout
+        self._host, self._name = host, process.workers[0].name
         with contextlib.ExitStack() as owned:
             self._group = owned.enter_context(process)
-            worker = self._group.workers[0]
-            worker.name = self._name = f"the engine process (pid {worker.metadata.pid})"
             self._reports = channels.NetworkReader(channels.Peer(-1, self._name), LOOPBACK)
             owned.callback(self._reports.close)
-            (self._host,) = self._group.create(
-                _Host, plan, self._reports.address, configured_level()
-            )
+            self._host.execute(_Host.start, plan, self._reports.address)
             self._commands = channels.NetworkWriter(
                 channels.Peer(-1, self._name), self._host.execute(_Host.address)
             )
@@ -119,16 +136,17 @@ class EngineProcess:
 class _Host:
     """Runs in the engine's process, and connects the `Engine` to the channels."""
 
-    def __init__(
-        self, plan: EnginePlan, reports: channels.NetworkAddress, log_level: int | None
-    ) -> None:
+    def __init__(self, options: EngineOptions, log_level: int | None) -> None:
         make_streams_best_effort()
         if log_level is not None:
             make_stderr_never_block()
             configure_logging(log_level)
+        self._workers = start_early(options)
+
+    def start(self, plan: EnginePlan, reports: channels.NetworkAddress) -> None:
         self._reports = channels.NetworkWriter(_FRONTEND, reports)
         self._commands = channels.NetworkReader(_FRONTEND, LOOPBACK)
-        self._engine = Engine(plan, self._report)
+        self._engine = Engine(plan, self._report, self._workers)
         threading.Thread(target=self._forward, name="rankwise-commands", daemon=True).start()
 
     def address(self) -> channels.NetworkAddress:

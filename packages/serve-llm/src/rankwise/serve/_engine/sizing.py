@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from rankwise.comm import SetupError
 from rankwise.comm.runtime.platform import MemoryInfo
 from rankwise.serve._config import AUTO_LENGTH, DTYPES, QUANTIZATIONS, EngineOptions
-from rankwise.serve._models.loaders.model_info import ModelInfo
 from rankwise.serve._models.loaders.checkpoint import Checksums
+from rankwise.serve._models.loaders.model_info import ModelInfo
 from rankwise.serve._models.loaders.quantizer import BITS_PER_WEIGHT, TABLE_TYPE
 from rankwise.serve._models.sharding import ModelShard, shards
 from rankwise.serve._step import BLOCK_TOKENS, blocks_for

@@ -3,10 +3,8 @@
 import threading
 from collections.abc import Callable, Iterable
 
-from rankwise.comm import WorkerGroup
 from rankwise.comm.runtime.failures import Failure
-from rankwise.serve._engine.engine import Engine
-from rankwise.serve._engine.process import EngineProcess
+from rankwise.serve._engine.process import EngineLauncher
 from rankwise.serve._engine.protocol import AddRequests, CancelRequests, EngineReport, Stats
 from rankwise.serve._engine.sizing import EnginePlan
 from rankwise.serve._frontend.output_processor import RequestEvent
@@ -17,8 +15,7 @@ Listener = Callable[[RequestEvent], None]
 
 
 class EngineClient:
-    def __init__(self, plan: EnginePlan, process: WorkerGroup | None) -> None:
-        """The engine runs in `process`, or else in this one."""
+    def __init__(self, plan: EnginePlan, launcher: EngineLauncher) -> None:
         self.stats = Stats()
         self.is_restarting = False
         self.failure: Failure | None = None
@@ -26,11 +23,7 @@ class EngineClient:
         # Called on a background thread, like a listener.
         self.on_push: Callable[[PushEvent | Exception], None] = lambda _: None
         self._lock = threading.Lock()
-        self.engine = (
-            Engine(plan, self._on_report)
-            if process is None
-            else EngineProcess(process, plan, self._on_report)
-        )
+        self.engine = launcher.launch(plan, self._on_report)
         self.send = self.engine.send
 
     def add(self, command: AddRequests, listener: Listener) -> None:

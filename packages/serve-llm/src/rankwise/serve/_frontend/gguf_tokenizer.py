@@ -153,12 +153,16 @@ def _replace(old: str, new: str) -> dict[str, Any]:
 def _post_processor(header: GgufHeader, vocabulary: Vocabulary, adds_bos: bool) -> dict[str, Any]:
     def added(kind: str, default: bool) -> list[str]:
         text = vocabulary.special(kind)
-        return [text] if text and header.get(f"tokenizer.ggml.add_{kind}_token", bool, default) else []
+        return (
+            [text] if text and header.get(f"tokenizer.ggml.add_{kind}_token", bool, default) else []
+        )
 
     before, after = added("bos", adds_bos), added("eos", False)
 
     def around(name: str) -> list[dict[str, Any]]:
-        start, end = ([{"SpecialToken": {"id": x, "type_id": 0}} for x in s] for s in (before, after))
+        start, end = (
+            [{"SpecialToken": {"id": x, "type_id": 0}} for x in s] for s in (before, after)
+        )
         return [*start, {"Sequence": {"id": name, "type_id": 0}}, *end]
 
     return {

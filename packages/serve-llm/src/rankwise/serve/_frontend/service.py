@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from rankwise.serve._config import EngineOptions
-from rankwise.serve._engine.process import starting_process
+from rankwise.serve._engine.process import EngineLauncher
 from rankwise.serve._engine.protocol import Vocabulary
 from rankwise.serve._engine.sizing import EnginePlan, make_plan
 from rankwise.serve._errors import RequestError
@@ -44,15 +44,13 @@ class Service:
 
     def __init__(self, name: str, options: EngineOptions, engine_process: bool = False) -> None:
         self.reasoning_parser = options.reasoning_parser
-        start = starting_process(options.worker_timeout)
-        with start if engine_process else contextlib.nullcontext() as process:
-            plan = self._read(name, options)
-            self.engine_client = EngineClient(plan, process.result() if process else None)
+        with EngineLauncher(options, in_process=not engine_process) as launcher:
+            self.engine_client = EngineClient(self._read(name, options), launcher)
         # With `auto`, the context is known only once the engine has sized its cache.
         self.max_length = self.inputs.max_length = self.engine_client.engine.max_length
 
     def _read(self, name: str, options: EngineOptions) -> EnginePlan:
-        """All that a user can get wrong is checked here, before any worker starts."""
+        """All that a user can get wrong is checked here, before any weights are loaded."""
         is_dummy = options.load_format == "dummy"
         check_overrides(overrides := options.override_generation_config or {})
         source = source_of(

@@ -21,8 +21,14 @@ def exponentiate(instruction_set: str, floats: ndarray, /) -> None:
     """In place, on float32. Unlike NumPy's, it gives the same bits on every CPU."""
 
 # These raise ValueError unless the arrays are contiguous and of exactly the right sizes.
-def pack_codes(bits: int, codes: ndarray, panels: ndarray, groups: int, /) -> None:
-    """From [row, groups * GROUP] bytes to the codes of an `integers_t`."""
+def pack_panels(
+    panels: ndarray, offset: int, shape: tuple[int, int, int, int, int], /, *rows: ndarray | None
+) -> None:
+    """Writes the fields of a `Rows` as an `integers_t`, from `offset` bytes into each panel.
+
+    `shape` counts the rows, the groups, a code's bits, a span's groups, and the groups of the first
+    span that are left out.
+    """
 
 def unpack_gguf(gguf_type: int, blocks: ndarray, codes: ndarray, /) -> None:
     """One unsigned byte for each weight, in order."""

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from rankwise.serve._kernels._native import GROUP, PANEL
 
-# Few enough to stay in the CPU's cache, and to add little to the memory that loading takes.
-_WEIGHTS_AT_A_TIME = 2**21
+# Enough to make up for Python's calls, and few enough to add little to the memory of loading.
+_WEIGHTS_AT_A_TIME = 2**22
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 

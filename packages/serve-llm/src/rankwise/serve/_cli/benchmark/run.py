@@ -6,7 +6,6 @@ import time
 import uuid
 from collections.abc import Sequence
 from typing import Any
-from typing import Any
 
 from tqdm import tqdm
 

@@ -1,7 +1,11 @@
 """Packing weights into the panels that the native kernels read. `native/ops.h` has the layouts."""
 
+import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,12 +13,14 @@ from torch import Tensor
 from rankwise.serve._kernels import _native
 from rankwise.serve._kernels._native import GROUP, PANEL
 from rankwise.serve._kernels.cpu.tape import Field
-from rankwise.serve._kernels.quantized import Coding, Quantized, Weight, dequantize, touched
+from rankwise.serve._kernels.quantized import Coding, Quantized, Rows, Weight, dequantize, touched
 
 # As in `native/ops.h`. Bytes are FP8's.
 TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.uint8: 3}
 INTEGER = 4
 _FP8_FACTOR = 256  # the kernels read a code as that much smaller
+_MOST_THREADS = 4  # more would only wait for the reader, each holding a piece
+_ROWS_AT_A_TIME = 32 * PANEL
 
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 
@@ -49,12 +55,26 @@ def padded(size: int, step: int = PANEL) -> int:
 
 
 class Packer:
-    """Packs one matrix."""
+    """Packs one matrix. Other threads write its pieces, while the caller reads the next ones."""
 
-    def __init__(self, allocate: Allocate, dtype: torch.dtype | None) -> None:
+    def __init__(self, allocate: Allocate, dtype: torch.dtype | None, threads: int) -> None:
         """Floats are stored as `dtype` or, without one, as they are."""
         self._allocate, self._dtype = allocate, dtype
         self._memory: list[Tensor] = []
+        self._threads = min(threads, _MOST_THREADS)
+        self._writers = ThreadPoolExecutor(self._threads)
+        self._pending: deque[Future[None]] = deque()
+
+    def _run(self, write: Callable[[], None]) -> None:
+        self._pending.append(self._writers.submit(write))
+        if len(self._pending) > self._threads:
+            self._pending.popleft().result()
+
+    def _finish(self, segments: list[Segment], inputs: int) -> PackedMatrix:
+        self._writers.shutdown()
+        for each in self._pending:
+            each.result()
+        return PackedMatrix(segments, inputs, self._memory)
 
     def stacked(self, weights: Sequence[Weight], bias: Tensor | None) -> PackedMatrix:
         segments, done = [], 0
@@ -63,12 +83,12 @@ class Packer:
             own_bias = None if bias is None else [bias[done : done + outputs]]
             segments.append(self._segment([run], own_bias))
             done += outputs
-        return PackedMatrix(segments, weights[0].shape[1], self._memory)
+        return self._finish(segments, weights[0].shape[1])
 
     def gated(self, gate: Weight, up: Weight, biases: Sequence[Tensor] | None) -> PackedMatrix:
         if _kernel_of(gate) != _kernel_of(up):  # no quantiser does this unless it is told to
             gate, up, self._dtype = dequantize(gate), dequantize(up), None
-        return PackedMatrix([self._segment([[gate], [up]], biases)], gate.shape[1], self._memory)
+        return self._finish([self._segment([[gate], [up]], biases)], gate.shape[1])
 
     def _segment(
         self, sides: Sequence[Sequence[Weight]], biases: Sequence[Tensor] | None
@@ -88,7 +108,7 @@ class Packer:
         if first.format.coding == Coding.FP8:
             panels, scales = self._fp8(stacks, outputs)
             return Segment(outputs, bias, TYPES[torch.uint8], panels, start, scales, span)
-        fields = tuple(field for stack in stacks for field in self._integers(stack, outputs))
+        fields = self._integers(stacks, outputs)
         return Segment(outputs, bias, INTEGER, first=start, integers=fields)
 
     def _panels(self, outputs: int, depth: int, dtype: torch.dtype, sides: int = 1) -> Tensor:
@@ -100,7 +120,12 @@ class Packer:
         outputs = sum(len(weight) for weight in sides[0])
         panels = self._panels(outputs, sides[0][0].shape[1], dtype, len(sides))
         for part, side in zip(panels.chunk(len(sides), dim=2), sides, strict=True):
-            _pack(part, 0, side[0] if len(side) == 1 else torch.cat(list(side)))
+            if any(len(weight) % PANEL for weight in side[:-1]):
+                side = [torch.cat(list(side))]
+            done = 0
+            for piece in (piece for weight in side for piece in weight.split(_ROWS_AT_A_TIME)):
+                self._run(partial(_pack, part, done, piece))
+                done += len(piece)
         return panels
 
     def _fp8(self, sides: Sequence[Sequence[Quantized]], outputs: int) -> tuple[Tensor, Tensor]:
@@ -111,33 +136,50 @@ class Packer:
         for index, side in enumerate(sides):
             done = 0
             for rows in (rows for weight in side for rows in weight.pieces()):
-                _pack(panels.chunk(count, dim=2)[index], done, first.own_inputs(rows.codes))
+                codes = first.own_inputs(rows.codes)
+                self._run(partial(_pack, panels.chunk(count, dim=2)[index], done, codes))
                 _pack(scales.chunk(count, dim=2)[index], done, rows.scales.float() * _FP8_FACTOR)
                 done += len(rows.codes)
         return panels, scales
 
-    def _integers(self, stack: Sequence[Quantized], outputs: int) -> tuple[Field, ...]:
-        form, inputs = stack[0].format, stack[0].inputs
-        groups, spans = len(touched(inputs, GROUP)), len(touched(inputs, form.span))
-        codes = self._panels(outputs, groups * form.coding.bits * 4, torch.uint8)
-        depths = {
-            "scales": (spans, form.scale_dtype),
-            "mins": (spans * form.has_mins, form.scale_dtype),
-            "subscales": (groups * form.subscales, torch.int8),
-            "submins": (groups * form.has_submins, torch.int8),
-        }
-        held = {name: self._panels(outputs, *each) for name, each in depths.items() if each[0]}
-        done = 0
-        for rows in (rows for weight in stack for rows in weight.pieces()):
-            own = codes[done // PANEL : padded(done + len(rows.codes)) // PANEL].numpy()
-            _native.pack_codes(form.coding.bits, rows.codes.contiguous().numpy(), own, groups)
-            for name, panels in held.items():
-                _pack(panels, done, getattr(rows, name))
-            done += len(rows.codes)
-        if form.has_submins:
-            held.setdefault("mins", held["scales"])
-        numbers = (int(form.coding), form.zero, TYPES[form.scale_dtype], form.span)
-        return codes, *map(held.get, depths), *numbers
+    def _integers(self, sides: Sequence[Sequence[Quantized]], outputs: int) -> tuple[Field, ...]:
+        """The sides' panels take turns, so that a gated layer too is read in one stream."""
+        offsets = [0, *itertools.accumulate(_row_bytes(side[0]) * PANEL for side in sides)]
+        panels = self._panels(outputs, offsets[-1] // PANEL, torch.uint8)
+        fields: list[Field] = []
+        for side, offset in zip(sides, offsets, strict=False):
+            form, done = side[0].format, 0
+            for rows in (rows for weight in side for rows in weight.pieces()):
+                own = panels[done // PANEL : padded(done + len(rows.codes)) // PANEL]
+                self._run(partial(_pack_integers, own, offset, side[0], rows))
+                done += len(rows.codes)
+            fields += [panels.view(-1)[offset:], offsets[-1], int(form.coding), form.zero]
+            fields += [TYPES[form.scale_dtype], form.span, form.subscales]
+            fields += [form.has_mins, form.has_submins]
+        return tuple(fields)
+
+
+def _row_bytes(weight: Quantized) -> int:
+    form = weight.format
+    group = GROUP * form.coding.bits // 8 + form.subscales + form.has_submins
+    span = form.scale_dtype.itemsize * (1 + form.has_mins)
+    return (
+        len(touched(weight.inputs, GROUP)) * group + len(touched(weight.inputs, form.span)) * span
+    )
+
+
+def _pack_integers(panels: Tensor, offset: int, weight: Quantized, rows: Rows) -> None:
+    form, groups = weight.format, touched(weight.inputs, GROUP)
+    span = form.span // GROUP
+    shape = (len(rows.codes), len(groups), form.coding.bits, span, groups.start % span)
+    fields = (rows.codes, rows.scales, rows.mins, rows.subscales, rows.submins)
+    arrays = [
+        None if x is None else x.contiguous().view(-1).view(torch.uint8).numpy() for x in fields
+    ]
+    # The kernels go by the format, and so the bytes must be as many as it says.
+    others = sum(each.size for each in arrays[1:] if each is not None)
+    assert rows.codes.numel() * form.coding.bits // 8 + others == shape[0] * _row_bytes(weight)
+    _native.pack_panels(panels.numpy(), offset, shape, *arrays)
 
 
 def _kernel_of(weight: Weight) -> object:

@@ -61,7 +61,8 @@ class NativeOps(Ops):
         def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
             return self._rewritten.popleft() if self._rewritten else self._arena.take(shape, dtype)
 
-        return Packer(allocate, None if self.storage.keeps_floats else self.storage.weights)
+        dtype = None if self.storage.keeps_floats else self.storage.weights
+        return Packer(allocate, dtype, self._threads)
 
     def cache(self, attention: Attention) -> KvCache:
         heads, rotations = attention.heads, attention.rotations

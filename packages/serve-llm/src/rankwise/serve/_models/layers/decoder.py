@@ -54,7 +54,9 @@ class _Loader:
         return self._keep(load)
 
     def positions(self, count: int) -> Tensor:
-        return self._keep(lambda: self._ops.vector(self._weights.weight("positions", 0, slice(count))))
+        return self._keep(
+            lambda: self._ops.vector(self._weights.weight("positions", 0, slice(count)))
+        )
 
     def matrix(self, role: str, outputs: slice = ALL, inputs: slice = ALL) -> Matrix:
         return self._keep(lambda: self._ops.matrix(*self._read(role, outputs, inputs)))

@@ -1,5 +1,6 @@
 """Reading slices of a model's weight files, and noticing when those files change."""
 
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -61,7 +62,7 @@ class Checkpoint(ABC):
         return SetupError(f"{key} in {path} {problem}; fetch the file again")
 
     def _finite(self, key: str, scales: Tensor) -> Tensor:
-        if not all(extreme.isfinite() for extreme in scales.aminmax()):
+        if not all(map(math.isfinite, scales.aminmax())):
             raise self._damaged(key, "has a scale that is not finite")
         return scales
 

@@ -75,7 +75,7 @@ def _family_of(name: str, written: dict[str, Any]) -> Family:
         kind = "ministral"
     by_type = {family.model_type: family for family in FAMILIES}
     by_name = {family.architecture: family for family in FAMILIES}
-    if kind in by_type and not _is_foreign(str(named)):
+    if kind in by_type and not (named and _is_foreign(str(named))):
         return by_type[kind]
     if kind not in transformers.CONFIG_MAPPING and str(named) in by_name:
         return by_name[str(named)]

@@ -39,8 +39,8 @@ class ModelInfo:
 
     def open(self) -> Checkpoint:
         folder = self.source.folder()
-        if self.is_gguf:
-            return GgufReader(folder, self.files)
+        if isinstance(self.source, GgufSource):
+            return GgufReader(folder, self.files, self.source.header)
         if self.scheme is not None:
             return QuantizedReader(folder, self.files, self.scheme)
         return SafetensorsReader(folder, self.files)

@@ -113,7 +113,9 @@ def _compressed_tensors(config: dict[str, Any]) -> Scheme:
             heights.append(height)
             spans.append(span)
     ignored = {
-        "activations": any(g.get(f"{side}put_activations") for g in groups for side in ("in", "out")),
+        "activations": any(
+            g.get(f"{side}put_activations") for g in groups for side in ("in", "out")
+        ),
         "KV cache": config.get("kv_cache_scheme"),
     }
     named = tuple(name for name in ignored if ignored[name])

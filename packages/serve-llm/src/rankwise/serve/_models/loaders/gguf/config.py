@@ -12,7 +12,10 @@ from rankwise.serve._models.loaders.gguf.header import GgufHeader
 from rankwise.serve._models.spec import ModelSpec
 
 # Each architecture's `model_type`. Mistral's files say llama.
-_MODEL_TYPES = {**{name: name for name in ("llama", "qwen2", "qwen3", "gpt2")}, "internlm2": "llama"}
+_MODEL_TYPES = {
+    **{name: name for name in ("llama", "qwen2", "qwen3", "gpt2")},
+    "internlm2": "llama",
+}
 _MODULES = {
     "embedding": "token_embd",
     "positions": "position_embd",

@@ -52,7 +52,8 @@ class GgufHeader:
         """The file is mapped for this one tensor, so its pages don't add up in the process."""
         tensor = self.tensors[name]
         with as_setup_error(path := self.path.with_name(tensor.file), ValueError):
-            return np.asarray(np.memmap(path, np.uint8, "r", tensor.offset, tensor.size))
+            # Copy-on-write, as torch takes only arrays that it could write to.
+            return np.asarray(np.memmap(path, np.uint8, "c", tensor.offset, tensor.size))
 
     def commonest(self, types: Mapping[str, object]) -> str | None:
         """Which of those types the most weights of matrices have."""
@@ -85,7 +86,9 @@ def read_header(path: Path) -> GgufHeader:
         )
     files, tensors = [path.name], dict(header.tensors)
     for index in range(1, count):
-        part = _read_file(path.with_name(PART.sub(f"-{index + 1:05}-of-{count:05}.gguf", path.name)))
+        part = _read_file(
+            path.with_name(PART.sub(f"-{index + 1:05}-of-{count:05}.gguf", path.name))
+        )
         if part.get("split.no", int) != index or part.tensors.keys() & tensors.keys():
             raise part.invalid(f"is not part {index + 1} of {path.name}")
         files += part.files

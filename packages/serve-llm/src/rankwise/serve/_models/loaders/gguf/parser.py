@@ -19,7 +19,7 @@ class Parser(GGUFReader):
             raise ValueError(f"it is cut short: it has {len(self.data):,} bytes, and needs {end:,}")
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        """Reads an array as one part. The package makes arrays for each item, which takes seconds."""
+        """Reads an array as one part. The package makes one of each item, which takes seconds."""
         if self.byte_order != "I":
             raise ValueError("its byte order is not this machine's")
         if raw_type != GGUFValueType.ARRAY:

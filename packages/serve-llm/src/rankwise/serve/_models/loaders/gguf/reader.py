@@ -1,5 +1,6 @@
 """Reading slices of a GGUF file's weights."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,15 @@ from rankwise.serve._kernels.quantized import Quantized, Rows, touched
 from rankwise.serve._models.loaders.checkpoint import QUANTIZED, Checkpoint, Checksums
 from rankwise.serve._models.loaders.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, unpack
 from rankwise.serve._models.loaders.gguf.config import interleaved_heads
-from rankwise.serve._models.loaders.gguf.header import read_header
+from rankwise.serve._models.loaders.gguf.header import GgufHeader
+
+_ALL = slice(None)
 
 
 class GgufReader(Checkpoint):
-    def __init__(self, folder: Path, files: Checksums) -> None:
+    def __init__(self, folder: Path, files: Checksums, header: GgufHeader) -> None:
         super().__init__(folder, files)
-        self._header = read_header(folder / min(files))
+        self._header = replace(header, path=folder / header.path.name)  # as it is on this node
         for key, tensor in self._header.tensors.items():
             is_quantized = tensor.type in BLOCK_TYPES and len(tensor.shape) == 2
             self.headers[key] = (tensor.shape, QUANTIZED if is_quantized else tensor.type)
@@ -24,16 +27,22 @@ class GgufReader(Checkpoint):
 
     def read(self, key: str, cuts: tuple[slice, ...]) -> Tensor:
         tensor = self._header.tensors[key]
-        dtype, (outputs, inputs, *_) = FLOAT_TYPES[tensor.type], (*cuts, slice(None), slice(None))
-        part = self._read(key, range(tensor.shape[0])[outputs], inputs, dtype.itemsize).view(dtype)
-        return part.flatten() if len(tensor.shape) == 1 else part.flatten(1)
+        dtype, sizes = FLOAT_TYPES[tensor.type], (*tensor.shape, 1)
+        rows, columns = (
+            range(n)[cut] for n, cut in zip(sizes, (*cuts, _ALL, _ALL)[:2], strict=False)
+        )
+        if not (rows and columns):  # more ranks than blocks
+            part = torch.empty(len(rows), len(columns), dtype=dtype)
+        else:
+            part = self._read(key, rows, columns, dtype.itemsize).view(dtype)
+        return part.flatten() if len(tensor.shape) == 1 else part
 
     def quantized(self, key: str, outputs: range, inputs: range) -> Quantized:
         kind = BLOCK_TYPES[self._header.tensors[key].type]
         blocks = touched(inputs, kind.format.span)
 
         def read_rows(rows: range) -> Rows:
-            stored = self._read(key, rows, slice(blocks.start, blocks.stop), kind.bytes)
+            stored = self._read(key, rows, blocks, kind.bytes).unflatten(1, (-1, kind.bytes))
             unpacked = unpack(kind, stored.numpy(), inputs)
             for factors in (unpacked.scales, unpacked.mins):
                 if factors is not None:
@@ -42,13 +51,15 @@ class GgufReader(Checkpoint):
 
         return Quantized(kind.format, outputs, inputs, read_rows)
 
-    def _read(self, key: str, rows: range, items: slice, item_bytes: int) -> Tensor:
-        """A copy of some blocks or floats, as [row, item, byte], in transformers' order of rows."""
+    def _read(self, key: str, rows: range, items: range, item_bytes: int) -> Tensor:
+        """The bytes of some blocks or floats, with the rows in transformers' order."""
         self._check_stamp(self._file_of[key])
         height = self._header.tensors[key].shape[0]
-        stored = self._header.bytes_of(key).reshape(height, -1, item_bytes)[:, items]
-        order = np.arange(rows.start, rows.stop)
+        stored = self._header.bytes_of(key).reshape(height, -1)
+        stored = stored[:, items.start * item_bytes : items.stop * item_bytes]
         if heads := interleaved_heads(self._header, key):
-            size = height // heads
-            order += order % size % (size // 2) * 2 + order % size // (size // 2) - order % size
-        return self._checked(key, torch.from_numpy(np.ascontiguousarray(stored[order])))
+            order = np.arange(height).reshape(heads, -1, 2).swapaxes(1, 2).flatten()
+            part = stored[order[rows.start : rows.stop]]
+        else:
+            part = stored[rows.start : rows.stop]
+        return self._checked(key, torch.from_numpy(np.ascontiguousarray(part)))

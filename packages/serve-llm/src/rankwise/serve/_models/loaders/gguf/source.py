@@ -1,16 +1,16 @@
 """Finding a GGUF file: by its path, or by its name or type in a folder or on the hub."""
 
-import functools
 import glob
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rankwise.comm import SetupError
 from rankwise.comm.runtime.platform import Place
 from rankwise.serve._models.loaders.gguf.config import config_of
-from rankwise.serve._models.loaders.gguf.header import PART, GgufHeader, read_header
+from rankwise.serve._models.loaders.gguf.header import PART, read_header
 from rankwise.serve._models.loaders.source import ModelSource
 
 _TYPE = re.compile(r"(.+):([\w-]+)")
@@ -48,13 +48,14 @@ class GgufSource(ModelSource):
     def __init__(
         self, place: str, wanted: tuple[str, list[str]], *arguments: Any, **options: Any
     ) -> None:
-        """`place` is a folder or a repository. Once the file is found, a local `name` is its path."""
+        """`place` is a folder or a repository. The `name` of a local file is its path."""
         super().__init__(place, *arguments, **options)
         self._asked, self._patterns = wanted
         self._root = Path(self.name)
         self._first = self._find()
         if self.is_local:
             self.name = str(self._root / self._first)
+        self.header = read_header(self.folder() / Path(self._first).name)
 
     def _find(self) -> str:
         root = self._fetch()
@@ -94,13 +95,10 @@ class GgufSource(ModelSource):
             raise SetupError(f"{path} is missing here; every node needs it at that path")
         return path.parent
 
-    @functools.cached_property
-    def header(self) -> GgufHeader:
-        return read_header(self.folder() / Path(self._first).name)
-
     def __getstate__(self) -> dict[str, Any]:
         """Workers don't need the vocabulary."""
-        return {name: value for name, value in vars(self).items() if name != "header"}
+        kept = {k: v for k, v in self.header.metadata.items() if not k.startswith("tokenizer.")}
+        return vars(self) | {"header": replace(self.header, metadata=kept)}
 
     def read_config(self) -> tuple[Path, dict[str, Any]]:
         return self.header.path, config_of(self.header)
