@@ -178,5 +178,5 @@ def test_mistakes_get_one_clear_line(model, tmp_path):
 
 
 def test_an_unsupported_flag_is_named(model):
-    result = run([RANKWISE, "serve", str(model), "--quantization", "awq"])
-    assert (result.returncode, "--quantization" in result.stderr) == (2, True)
+    result = run([RANKWISE, "serve", str(model), "--kv-cache-dtype", "fp8"])
+    assert (result.returncode, "--kv-cache-dtype" in result.stderr) == (2, True)

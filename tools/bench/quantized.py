@@ -12,11 +12,14 @@ from serve import ON_CPU, WORK, compare, machine_limits, start_ratios
 from serve_contenders import LlamaCpp, Rankwise, batch_through_http, bytes_per_token, gguf_of
 
 from benchkit import against, describe_machine, print_table
+from rankwise.comm import WorkerGroup
 from rankwise.comm.runtime.platform.cores import usable_cores
 from rankwise.serve import LLM, SamplingParams
+from rankwise.serve._config import EngineOptions
+from rankwise.serve._engine.sizing import make_plan
 from rankwise.serve._models.loaders.gguf import source_of
-from rankwise.serve._models.loaders.model_info import read_model
-from testkit.memory import peak_while_loading
+from rankwise.serve._worker.settings import WorkerContext
+from testkit.layouts import checked_model, loaded
 from testkit.servers import serving
 
 OPTIONS = {"device": "cpu", "enable_prefix_caching": False, "max_model_len": 4096}
@@ -45,7 +48,7 @@ def speeds(file: Path, peer: LlamaCpp, targets: dict[str, float], rounds: int) -
             rate, theirs = compare(work, run, {"llama.cpp": peer}, rounds).values()
         rows.append(ratio(f"{title}: tokens a second", rate, theirs, least=least))
         if work == "decode":
-            model = read_model(source_of(str(file)), False)[0]
+            model = checked_model(file)
             read = bytes_per_token(model.spec, 1, weights_read(model.source.header)) * rate / 1e9
             bandwidth = max(before, machine_limits()[0]) / 1e9
             rows.append(ratio("The same, against the bandwidth: GB/s", read, bandwidth, least=0.9))
@@ -82,6 +85,22 @@ def perplexity(file: Path, peer: LlamaCpp) -> Row:
         theirs = peer.perplexity(path, CONTEXT, CHUNKS)
     difference = against(100 * abs(ours / theirs - 1), most=0.5)
     return ["Perplexity, and the difference in %", f"{ours:.3f}", f"{theirs:.3f}", difference]
+
+
+def peak_while_loading(file: Path) -> int:
+    """How far a new worker's resident memory, mapped files included, ever rises as it loads."""
+
+    def resident(field: str) -> int:
+        return 1024 * int(Path("/proc/self/status").read_text().partition(field)[2].split()[0])
+
+    def load() -> int:
+        before = resident("VmRSS:")
+        loaded(plan.settings, WorkerContext(plan.stages[0], 0, None, 0, 1))
+        return resident("VmHWM:") - before
+
+    plan = make_plan(EngineOptions(**OPTIONS), checked_model(file))
+    with WorkerGroup(1, launcher="mp") as group:
+        return group.workers[0].execute(load)
 
 
 def main() -> None:

@@ -217,7 +217,7 @@ def test_the_environment_gives_the_key_and_level_that_no_flag_does(monkeypatch):
         ("m --prot 4", "did you mean --port?"),
         (f"m --api-kye={SECRET}", "did you mean --api-key?"),
         ("m --enable-teleport", "'--enable-teleport' is unknown\n"),
-        ("m --enable-lora -q awq", "lacks LoRA adapters; leave it out\n--quantization is not"),
+        ("m --enable-lora --kv-cache-dtype fp8", "adapters; leave it out\n--kv-cache-dtype is not"),
         ("m --kv-cache-dtype fp8", "leave it out, or give auto\n"),
         ("m --middleware my.Auth", "--middleware is not supported"),
         ("m --structured-outputs-config.disable_any_whitespace true", "options for grammars"),
@@ -375,7 +375,7 @@ def test_keywords_follow_the_same_table(caplog):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"quantization": "awq"}, "^quantization is not supported"),
+        ({"kv_cache_dtype": "fp8"}, "^kv_cache_dtype is not supported"),
         ({"max_model_length": 4}, "did you mean max_model_len"),
         ({"colour": 4}, "'colour' is unknown$"),
         ({"port": 4}, "only for `rankwise serve`"),

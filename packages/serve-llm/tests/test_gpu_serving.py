@@ -13,14 +13,16 @@ from rankwise.comm.runtime.rendezvous.server import RendezvousServer
 from rankwise.comm.runtime.threads import gather
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.sizing import make_plan
+from rankwise.serve._engine.summary import summary
+from rankwise.serve._models.loaders.gguf import source_of
 from rankwise.serve._models.loaders.model_info import read_model
-from rankwise.serve._models.loaders.source import ModelSource
 from rankwise.serve._step import Chunk, SamplingMetadata, Scoring, Step
 from rankwise.serve._worker.settings import WorkerContext
 from rankwise.serve._worker.worker import Worker
 from testkit import pretend
 from testkit.gpus import PLACES, environment, gpu_worker
 from testkit.models import FAMILIES, random_tokens, reference_logits, tiny_checkpoint
+from testkit.quantized import MIXED, logits_of, mixed_reference
 
 PROMPT = random_tokens(45)  # past one block, and past every family's window
 # In nats, against transformers in float32.
@@ -39,7 +41,7 @@ def run(request):
 def plan_for(place, model, **options):
     options = EngineOptions(device="cuda", max_num_seqs=1, **options)
     with environment(place):
-        return make_plan(options, read_model(ModelSource(str(model)), trust_remote_code=True)[0])
+        return make_plan(options, read_model(source_of(str(model)), trust_remote_code=True)[0])
 
 
 def load(plan, graphs, rendezvous=None):
@@ -179,3 +181,16 @@ def test_a_tensor_group_sums_and_gathers_through_the_nccl_communicator():
         logprobs, _ = gather([worker.execute_async(body, own) for worker, own in calls])
     expected = reference_logits(model, PROMPT[:-1]).log_softmax(1)[range(len(logprobs)), PROMPT[1:]]
     assert logprobs == pytest.approx(expected.tolist(), abs=TOLERANCE["float32"])
+
+
+def generate_from_plan(_device, plan):
+    return generate(load(plan, graphs=False), PROMPT, 2)
+
+
+def test_quantised_weights_are_dequantised_and_the_log_says_so(run):
+    plan = plan_for(run.place, MIXED, enforce_eager=True)
+    assert "weights Q4_K_M dequantised to float16" in summary(plan, 1, ["Triton"])
+    tokens, logprobs = run(generate_from_plan, plan)
+    expected = logits_of(mixed_reference(), tokens[:-1]).log_softmax(1)
+    theirs = expected[range(len(expected)), tokens[1:]].tolist()
+    assert logprobs == pytest.approx(theirs, abs=TOLERANCE["float16"])

@@ -149,7 +149,7 @@ def test_missing_and_damaged_files_are_named(copy, name, content, message):
         ({"max_model_len": 513}, "512 positions"),
         ({"block_size": 0}, "--block-size. must be 32"),
         ({"dtype": "int8"}, "--dtype"),
-        ({"load_format": "gguf"}, "--load-format"),
+        ({"load_format": "tensorizer"}, "--load-format"),
         ({"enable_chunked_prefill": False, "max_num_batched_tokens": 64}, "at least max_model_len"),
         ({"chat_template": "missing.jinja"}, "chat template 'missing.jinja'"),
         ({"chat_template": "{% for %}"}, "chat template"),

@@ -1,22 +1,12 @@
 """Whole rows of logits from real ranks: right by transformers, and the same on every layout."""
 
-import functools
 import itertools
-from dataclasses import replace
 
 import pytest
 import torch
 
 from rankwise import comm
-from rankwise.comm.runtime.rendezvous.server import RendezvousServer
-from rankwise.comm.runtime.threads import gather
-from rankwise.serve._config import EngineOptions
-from rankwise.serve._engine.sizing import make_plan
-from rankwise.serve._models.loaders.model_info import read_model
-from rankwise.serve._models.loaders.source import ModelSource
-from rankwise.serve._step import Chunk
-from rankwise.serve._worker.settings import WorkerContext
-from rankwise.serve._worker.worker import Worker
+from testkit.layouts import logits, model_info
 from testkit.models import (
     DISTILGPT2,
     FAMILIES,
@@ -25,6 +15,7 @@ from testkit.models import (
     reference_logits,
     tiny_checkpoint,
 )
+from testkit.quantized import DATA, MIXED, compressed_checkpoint, gguf_sized, write_gguf
 
 TOKENS = random_tokens(100)
 PROSE = (
@@ -37,42 +28,6 @@ PROSE = (
 def group():
     with comm.WorkerGroup(4, launcher="mp") as workers:
         yield workers
-
-
-@functools.cache
-def model_info(model):
-    return read_model(ModelSource(str(model)), trust_remote_code=True)[0]
-
-
-def run_stage(settings, context, chunks, inputs):
-    worker, shard = Worker(), context.stage[context.tensor_rank]
-    worker.begin(settings, context, blocks=4)
-    for _ in shard.layers:
-        worker.load_layer()
-    worker.finish()
-    outputs = [worker._layers([chunk], x).clone() for chunk, x in zip(chunks, inputs, strict=True)]
-    if not shard.is_last:
-        return outputs
-    pieces = torch.cat(outputs).split(40)
-    return torch.cat([worker._gather(worker._logits((), rows)).clone() for rows in pieces])
-
-
-def logits(group, model, tokens, tp=1, pp=1, chunk=128, threads=1, **options):
-    """The stages run one after another on the same workers, which spares starting new ones."""
-    options = EngineOptions(tensor_parallel_size=tp, pipeline_parallel_size=pp, **options)
-    plan = make_plan(options, model_info(model))
-    settings = replace(plan.settings, threads=threads)
-    starts = range(0, len(tokens), chunk)
-    chunks = [Chunk(tokens[start : start + chunk], start, [2, 0, 3, 1]) for start in starts]
-    server = RendezvousServer([worker.place for worker in group.workers])
-    rows = [None] * len(chunks)
-    for stage in plan.stages:
-        contexts = [
-            WorkerContext(stage, i.rank, i if tp > 1 else None, 0, 1) for i in server.new_group(tp)
-        ]
-        calls = zip(group.workers, contexts, strict=False)
-        rows = gather([w.execute_async(run_stage, settings, s, chunks, rows) for w, s in calls])[0]
-    return rows
 
 
 @pytest.mark.parametrize("eager", [False, True])
@@ -90,12 +45,14 @@ def test_logits_match_transformers_at_every_tensor_size(group, family, eager):
     "dtype",
     ["float16", *(pytest.param(d, marks=pytest.mark.heavy) for d in ("bfloat16", "float32"))],
 )
-def test_logits_have_the_same_bits_on_every_layout(group, family, dtype):
+def test_logits_have_the_same_bits_on_every_layout_and_mix_of_cpus(group, family, dtype):
     model = tiny_checkpoint(family)
     expected = logits(group, model, TOKENS, dtype=dtype)
     chunks, threads = itertools.cycle([1, 7, 32, 33, 128]), itertools.cycle([2, 1, 3, 1, 1, 5, 1])
     for layout in itertools.product((1, 2, 3, 4), (1, 2, 3)):
-        found = logits(group, model, TOKENS, *layout, next(chunks), next(threads), dtype=dtype)
+        found = logits(
+            group, model, TOKENS, *layout, next(chunks), next(threads), True, dtype=dtype
+        )
         assert torch.equal(found, expected), layout
 
 
@@ -144,3 +101,45 @@ def test_dummy_weights_make_the_same_model_on_every_layout(group):
     made_up = logits(group, model, TOKENS, load_format="dummy")
     assert torch.equal(logits(group, model, TOKENS, 3, 2, load_format="dummy"), made_up)
     assert not torch.equal(logits(group, model, TOKENS), made_up)
+
+
+def assert_same_bits_everywhere(group, model, **options):
+    expected = logits(group, model, TOKENS, **options)
+    stages = min(2, model_info(model).spec.layers)
+    for layout in [(1, stages, 1, 3), (2, 1, 7, 2), (3, stages, 33, 1), (4, 1, 70, 1)]:
+        found = logits(group, model, TOKENS, *layout, mixes_cpus=True, **options)
+        assert torch.equal(found, expected), layout
+
+
+QUANTIZED = {
+    "every GGUF type": lambda: MIXED,
+    "GGUF with heads of 48": lambda: write_gguf(gguf_sized("qwen3"), "Q4_1")[0],
+    "GGUF in 16 bits": lambda: write_gguf(gguf_sized("llama"), "BF16")[0],
+    "awq": lambda: DATA / "awq",
+    "gptq": lambda: DATA / "gptq-8",
+    "int4 with zero points": lambda: compressed_checkpoint("W4A16_ASYM")[0],
+    "fp8": lambda: compressed_checkpoint("FP8_BLOCK")[0],
+}
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_quantised_checkpoints_have_the_same_bits_on_every_layout_and_mix_of_cpus(group, name):
+    assert_same_bits_everywhere(group, QUANTIZED[name]())
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"), [("qwen3", "q4_0"), ("internlm2", "q8_0"), ("gpt2", "q4_0")]
+)
+def test_quantising_at_load_gives_the_same_bits_on_every_layout(group, family, kind):
+    assert_same_bits_everywhere(group, tiny_checkpoint(family), quantization=kind)
+
+
+def test_a_real_model_loses_little_in_8_bits_and_more_in_4(group):
+    tokens = tokens_of_prose(SMOL)
+    exact = reference_logits(SMOL, tokens).log_softmax(1)
+
+    def divergence(kind):
+        found = logits(group, SMOL, tokens, threads=2, quantization=kind).log_softmax(1)
+        return (exact.exp() * (exact - found)).sum(1).mean()
+
+    assert 0 < divergence("q8_0") < 0.01 < divergence("q4_0") < 0.3

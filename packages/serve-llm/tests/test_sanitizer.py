@@ -1,4 +1,4 @@
-"""The kernels' tests once more, under AddressSanitizer."""
+"""The tests of the kernels, and of damaged checkpoints, once more under AddressSanitizer."""
 
 import os
 import runpy
@@ -27,13 +27,13 @@ RUN_KERNEL_TESTS = """
     ops.reserve = lambda shape, dtype, **_: torch.zeros(shape, dtype=dtype)
     memory.Arena.take = staticmethod(ops.reserve)
     assert ops._native.__file__ == sys.argv[1]
-    sys.exit(pytest.main(["-q", "-x", "--capture=no", sys.argv[2]]))
+    sys.exit(pytest.main(["-q", "-x", "--capture=no", *sys.argv[2:]]))
 """
 
 
 @pytest.mark.heavy
 @pytest.mark.timeout(900)
-def test_the_kernels_stay_inside_their_buffers(tmp_path):
+def test_the_kernels_and_the_loaders_stay_inside_their_buffers(tmp_path):
     compiler, extension = os.environ.get("CC", "cc"), tmp_path / "_native.abi3.so"
     flags = [*runpy.run_path(PACKAGE / "build_native.py")["FLAGS"], "-O1", "-fsanitize=address"]
     sources, include = PACKAGE.glob("native/*.c"), f"-I{sysconfig.get_path('include')}"
@@ -44,6 +44,8 @@ def test_the_kernels_stay_inside_their_buffers(tmp_path):
         for name in ("libasan.so", "libstdc++.so.6")
     ]
     environment = {"LD_PRELOAD": " ".join(preloaded), "ASAN_OPTIONS": "detect_leaks=0"}
-    command = [*python(RUN_KERNEL_TESTS), extension, PACKAGE / "tests/test_kernels.py"]
+    environment["FUZZ_EXAMPLES"] = "2000"
+    files = [PACKAGE / f"tests/test_{x}.py" for x in ("kernels", "quantized_kernels", "fuzzing")]
+    command = [*python(RUN_KERNEL_TESTS), extension, *files]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

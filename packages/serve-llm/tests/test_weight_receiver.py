@@ -1,5 +1,7 @@
 """A worker that took pushed weights computes what one that loaded them does."""
 
+import re
+
 import pytest
 import torch
 
@@ -19,9 +21,11 @@ from rankwise.serve._step import Chunk
 from rankwise.serve._weight_update import receiver
 from rankwise.serve._weight_update.validation import validate_update
 from rankwise.serve._worker.worker import Worker, WorkerContext
+from testkit.layouts import checked_model
 from testkit.models import FAMILIES, random_tokens, tiny_checkpoint
 from testkit.processes import eventually
 from testkit.pushes import other_weights, saved
+from testkit.quantized import DATA, MIXED
 
 
 @pytest.fixture(autouse=True)
@@ -31,10 +35,12 @@ def _keep_threads():
     torch.set_num_threads(threads)
 
 
-def lone_rank(folder, rank, eager):
+def lone_rank(folder, rank, eager, **options):
     """One of four ranks, with no group: what it computes depends on its own slices alone."""
     model, _ = read_model(ModelSource(str(folder)), trust_remote_code=True)
-    options = EngineOptions(tensor_parallel_size=4, dtype="bfloat16", enforce_eager=eager)
+    options = EngineOptions(
+        tensor_parallel_size=4, dtype="bfloat16", enforce_eager=eager, **options
+    )
     plan, worker = make_plan(options, model), Worker()
     worker.begin(plan.settings, WorkerContext(plan.stages[0], rank, None, 0, 4), 2)
     for _ in range(model.spec.layers):
@@ -48,11 +54,14 @@ def logits(worker):
     return worker._logits((), rows).clone()
 
 
-@pytest.mark.parametrize(("rank", "eager"), [(0, False), (2, False), (1, True)])
+@pytest.mark.parametrize(
+    ("rank", "eager", "quantization"),
+    [(0, False, None), (2, False, None), (1, True, None), (2, False, "q4_0")],
+)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_pushed_slices_equal_loaded_ones(family, rank, eager, tmp_path):
+def test_pushed_slices_equal_loaded_ones(family, rank, eager, quantization, tmp_path):
     folder, here = tiny_checkpoint(family), Place.here()
-    model, worker = lone_rank(folder, rank, eager)
+    model, worker = lone_rank(folder, rank, eager, quantization=quantization)
     before, weights = logits(worker), other_weights(folder, seed=1)
 
     held = local_shards(weights)
@@ -68,9 +77,17 @@ def test_pushed_slices_equal_loaded_ones(family, rank, eager, tmp_path):
     eventually(worker.weight_receiver.swap_some)
     worker.weight_receiver.close()
 
-    _, fresh = lone_rank(saved(weights, folder, tmp_path), rank, eager)
+    _, fresh = lone_rank(saved(weights, folder, tmp_path), rank, eager, quantization=quantization)
     assert torch.equal(logits(worker), logits(fresh))
     assert not torch.equal(logits(worker), before)
+
+
+@pytest.mark.parametrize(("model", "named"), [(MIXED, "GGUF"), (DATA / "awq", "awq")])
+def test_a_push_to_a_quantised_checkpoint_is_refused_with_the_remedy(model, named):
+    held = [shard for shard, _ in local_shards(other_weights(tiny_checkpoint("llama"), 1))]
+    request = UpdateRequest("job", 0, 1, 60, Place.here(), held)
+    refusal = validate_update([request], Weights(checked_model(model))).error()
+    assert re.search(f"checkpoint is {named}, .* with --quantization q8_0", str(refusal))
 
 
 def test_a_push_is_refused_if_a_rank_has_no_room_for_it_beside_the_old_weights(monkeypatch):

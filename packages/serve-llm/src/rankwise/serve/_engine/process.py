@@ -58,7 +58,7 @@ class EngineLauncher:
             return Engine(plan, on_report, group)
         assert group is not None
         assert self._host is not None
-        return EngineProcess(group, *self._host.result(), plan, on_report)
+        return EngineProcess(group, self._host.result()[0], plan, on_report)
 
     def __enter__(self) -> Self:
         return self

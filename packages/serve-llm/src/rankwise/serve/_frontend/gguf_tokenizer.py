@@ -110,7 +110,7 @@ def _byte_level(header: GgufHeader, vocabulary: Vocabulary, splitter: str) -> di
         "model": {
             "type": "BPE",
             "vocab": vocabulary.ids,
-            "merges": vocabulary.by_token("merges", str),
+            "merges": vocabulary.by_token("merges", str, []),
             "ignore_merges": splitter in _WHOLE_WORDS,
         },
     }

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rankwise.comm.runtime.platform import anonymous_memory
@@ -19,6 +21,11 @@ def reserve(shape: Sequence[int], dtype: torch.dtype, huge_pages: bool = False) 
     everything = torch.frombuffer(memory, dtype=torch.uint8)
     start = -everything.data_ptr() % _HUGE_PAGE_BYTES
     return everything[start : start + size].view(dtype).view(*shape)
+
+
+def bytes_of(tensor: Tensor) -> NDArray[np.uint8]:
+    """A copy only if it is not contiguous. Torch lets a lone element have any stride."""
+    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
 
 
 class Arena:

@@ -106,9 +106,9 @@ def _values(weight: Quantized, rows: Rows) -> Tensor:
     scales = factors = rows.scales.float()[:, spans]
     if rows.subscales is not None:
         factors = scales.repeat_interleave(form.subscales, dim=1) * rows.subscales
-    values = (codes.unflatten(1, (factors.shape[1], -1)) * factors[..., None]).flatten(1)
+    values: Tensor = (codes.unflatten(1, (factors.shape[1], -1)) * factors[..., None]).flatten(1)
     if not (form.has_mins or form.has_submins):
         return values
     mins = scales if rows.mins is None else rows.mins.float()[:, spans]
     mins = mins if rows.submins is None else mins * rows.submins
-    return (values.unflatten(1, (-1, GROUP)) - mins[..., None]).flatten(1)
+    return values - mins.repeat_interleave(GROUP, dim=1)

@@ -13,6 +13,7 @@ from torch import Tensor
 from rankwise.serve._kernels import _native
 from rankwise.serve._kernels._native import GROUP, PANEL
 from rankwise.serve._kernels.cpu.tape import Field
+from rankwise.serve._kernels.memory import bytes_of
 from rankwise.serve._kernels.quantized import Coding, Quantized, Rows, Weight, dequantize, touched
 
 # As in `native/ops.h`. Bytes are FP8's.
@@ -120,8 +121,6 @@ class Packer:
         outputs = sum(len(weight) for weight in sides[0])
         panels = self._panels(outputs, sides[0][0].shape[1], dtype, len(sides))
         for part, side in zip(panels.chunk(len(sides), dim=2), sides, strict=True):
-            if any(len(weight) % PANEL for weight in side[:-1]):
-                side = [torch.cat(list(side))]
             done = 0
             for piece in (piece for weight in side for piece in weight.split(_ROWS_AT_A_TIME)):
                 self._run(partial(_pack, part, done, piece))
@@ -173,9 +172,7 @@ def _pack_integers(panels: Tensor, offset: int, weight: Quantized, rows: Rows) -
     span = form.span // GROUP
     shape = (len(rows.codes), len(groups), form.coding.bits, span, groups.start % span)
     fields = (rows.codes, rows.scales, rows.mins, rows.subscales, rows.submins)
-    arrays = [
-        None if x is None else x.contiguous().view(-1).view(torch.uint8).numpy() for x in fields
-    ]
+    arrays = [None if x is None else bytes_of(x) for x in fields]
     # The kernels go by the format, and so the bytes must be as many as it says.
     others = sum(each.size for each in arrays[1:] if each is not None)
     assert rows.codes.numel() * form.coding.bits // 8 + others == shape[0] * _row_bytes(weight)
@@ -190,18 +187,18 @@ def _kernel_of(weight: Weight) -> object:
 
 
 def _runs(weights: Sequence[Weight]) -> Iterator[list[Weight]]:
+    """Neighbours that are stored alike share a segment, if each starts a panel."""
     run = [weights[0]]
     for weight in weights[1:]:
-        last = run[-1]
-        if isinstance(last, Quantized) and isinstance(weight, Quantized):
-            continues = last.format == weight.format and len(last.outputs) % PANEL == 0
-        else:
-            continues = isinstance(last, Tensor) and isinstance(weight, Tensor)
-        if not continues:
+        if _storage_of(weight) != _storage_of(run[-1]) or run[-1].shape[0] % PANEL:
             yield run
             run = []
         run.append(weight)
     yield run
+
+
+def _storage_of(weight: Weight) -> object:
+    return weight.dtype if isinstance(weight, Tensor) else weight.format
 
 
 def _pack(panels: Tensor, first_row: int, weight: Tensor) -> None:

@@ -33,7 +33,8 @@ def _frequencies(rope: dict[str, Any], head_size: int) -> NDArray[np.float32]:
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
     base, power = Decimal(rope["rope_theta"]), Context().power
     powers = [float(power(base, Decimal(exponent))) for exponent in exponents.tolist()]
-    frequencies = 1 / np.array(powers, np.float32)
+    frequencies = np.ones_like(exponents)
+    frequencies /= np.array(powers, np.float32)
     if "divisors" in rope:  # how GGUF has Llama 3's scaling
         frequencies /= np.array(rope["divisors"], np.float32)
     if rope["rope_type"] == "linear":

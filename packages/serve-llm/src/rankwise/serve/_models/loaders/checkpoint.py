@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 import xxhash
 from torch import Tensor
 
 from rankwise.comm import SetupError
 from rankwise.serve._errors import reason_of
+from rankwise.serve._kernels.memory import bytes_of
 from rankwise.serve._kernels.quantized import Quantized
 
 Header = tuple[tuple[int, ...], str]  # a weight's shape and dtype
@@ -53,8 +53,8 @@ class Checkpoint(ABC):
         raise NotImplementedError(f"{key} is not quantised")
 
     def _checked(self, key: str, part: Tensor) -> Tensor:
-        """Adds a contiguous part of a weight to its file's checksum."""
-        self._hashes[self._file_of[key]].update(part.view(-1).view(torch.uint8).numpy().data)
+        """Adds a part of a weight to its file's checksum."""
+        self._hashes[self._file_of[key]].update(bytes_of(part).data)
         return part
 
     def _damaged(self, key: str, problem: str) -> SetupError:
@@ -95,7 +95,8 @@ def _stamp(path: Path) -> tuple[int, int, int]:
 
 @contextmanager
 def as_setup_error(path: Path, *kinds: type[Exception]) -> Iterator[None]:
+    expected: tuple[type[Exception], ...] = (OSError, *kinds)
     try:
         yield
-    except (OSError, *kinds) as error:
+    except expected as error:
         raise SetupError(f"cannot read {path} ({reason_of(error)}); fetch it again") from error

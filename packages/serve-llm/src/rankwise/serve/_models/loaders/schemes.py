@@ -99,7 +99,8 @@ def _compressed_tensors(config: dict[str, Any]) -> Scheme:
     _one_of(config, "transform_config", None)
     _one_of(config.get("sparsity_config") or {}, "format", None, "dense")
     groups = list(config["config_groups"].values())
-    bits, heights, spans = [], [], []
+    bits, heights = [], []
+    spans: list[int] = []
     for group in (group for group in groups if group.get("weights")):
         _one_of(group, "format", None, *formats)
         weights = {"type": "int", "num_bits": 8} | group["weights"]

@@ -107,11 +107,11 @@ class ModelSource:
 
     def _hub_files(self) -> list[str]:
         """Only for error messages, so it is empty if the hub can't be asked."""
-        from huggingface_hub import list_repo_files
+        from huggingface_hub import HfApi
 
         with contextlib.suppress(Exception):
-            token = self.hub_options["token"]
-            return list(list_repo_files(self.name, revision=self.revision, token=token))
+            api = HfApi(token=self.hub_options["token"])
+            return api.list_repo_files(self.name, revision=self.revision)
         return []
 
     def _complete(self, folder: Path, names: list[str]) -> None:

@@ -78,7 +78,7 @@ def _six_bit_pairs(blocks: Bytes) -> tuple[Bytes, Bytes]:
     """The first four scales and mins have a byte each, whose spare bits top up the other four."""
     scales, mins, low = (blocks.view(np.uint32)[..., index].copy() for index in (1, 2, 3))
 
-    def eight(first: NDArray[np.uint32], nibbles: NDArray[np.uint32]) -> Bytes:
+    def eight(first: NDArray[np.uint32], nibbles: NDArray[np.integer]) -> Bytes:
         last = nibbles & 0x0F0F0F0F | first >> 2 & 0x30303030
         return np.stack([first & 0x3F3F3F3F, last], axis=-1).view(np.uint8)
 

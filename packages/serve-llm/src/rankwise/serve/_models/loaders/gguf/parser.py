@@ -35,7 +35,7 @@ class Parser(GGUFReader):
         return end - orig_offs, [items], [0], [GGUFValueType.ARRAY]
 
     def _strings(self, offset: int, count: int) -> tuple[Any, int]:
-        data, texts = memoryview(self.data), []
+        data, texts = self.data.data, []
         for _ in range(count):
             start = offset + 8
             offset = start + int.from_bytes(data[offset:start], "little")

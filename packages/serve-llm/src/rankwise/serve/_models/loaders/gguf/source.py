@@ -2,8 +2,8 @@
 
 import glob
 import re
-from collections.abc import Iterable
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,7 @@ class GgufSource(ModelSource):
         else:
             names = [str(path.relative_to(root)) for path in root.glob("*.gguf")]
             names += [str(path.relative_to(root)) for path in root.glob("*/*.gguf")]
-            names = list(self._matching(names))
+            names = list(filter(self._is_wanted, names))
         firsts = sorted({PART.sub(r"-00001-of-\2.gguf", name) for name in names})
         if len(firsts) == 1:
             return firsts[0]
@@ -75,12 +75,9 @@ class GgufSource(ModelSource):
             + (f"; name one of these, as {self.name}/FILE: {choices:.2000}" if choices else "")
         )
 
-    def _matching(self, names: Iterable[str]) -> Iterable[str]:
-        from huggingface_hub.utils import filter_repo_objects
-
-        return filter_repo_objects(
-            names, allow_patterns=self._patterns, ignore_patterns=_VISION_ENCODERS
-        )
+    def _is_wanted(self, name: str) -> bool:
+        is_match = any(fnmatchcase(name, pattern) for pattern in self._patterns)
+        return is_match and not fnmatchcase(name, _VISION_ENCODERS)
 
     def _fetch(self) -> Path:
         if self.is_local:
