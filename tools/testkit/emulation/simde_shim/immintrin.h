@@ -4,6 +4,9 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
+#undef _mm512_madd_epi16 /* SIMDe 0.7 gives this alias the wrong arguments */
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
 /* Those that SIMDe 0.7 lacks, by halves. */
 #define BY_HALVES(type, low, high) ({ union { __typeof__(low) halves[2]; type whole; } both = {{low, high}}; both.whole; })
 #define HALF(type, x, index) ({ union { __typeof__(x) whole; type halves[2]; } both = {x}; both.halves[index]; })
