@@ -12,7 +12,7 @@ const kernels_t *kernels_named(const char *name) {
     if (avx512 && __builtin_cpu_supports("avx512vnni") && !strcmp(name, "avx512-vnni")) return &avx512_vnni_kernels;
     if (avx512 && !strcmp(name, "avx512")) return &avx512_kernels;
     if (avx2 && !strcmp(name, "avx2")) return &avx2_kernels;
-#elif defined(__aarch64__)
+#elif defined(HAS_NEON)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP && !strcmp(name, "neon")) return &neon_kernels;
 #endif
     return strcmp(name, "portable") ? NULL : &portable_kernels;

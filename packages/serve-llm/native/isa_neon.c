@@ -1,8 +1,14 @@
 /* NEON with the dot products of Armv8.2. Older cores run the portable kernels. */
-#if defined(__aarch64__)
+#include "ops.h"
+
+#if defined(HAS_NEON)
 #include <arm_neon.h>
 
+#if defined(__ARM_FEATURE_DOTPROD)
+#define TARGET
+#else
 #define TARGET __attribute__((target("arch=armv8.2-a+dotprod")))
+#endif
 #define KERNELS neon_kernels
 
 #include "scalars.h"

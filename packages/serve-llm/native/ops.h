@@ -110,6 +110,11 @@ typedef struct {
     const chunk_t *chunks;
 } batch_t;
 
+/* Before version 16, Clang has the dot products only if the whole build may use them. */
+#if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || !defined(__clang__) || __clang_major__ >= 16)
+#define HAS_NEON
+#endif
+
 typedef struct {
     void (*run_op)(pool_t *, const op_t *, const batch_t *);
     void (*exponentials)(float *values, int64_t count);

@@ -196,6 +196,7 @@ def floats(*shape, value=1.0):
         ({"general.type": "adapter"}, {}, "not a model, but of type 'adapter'"),
         ({"llama.expert_count": 8}, {}, "'llama.expert_count' set to 8, which is not"),
         ({"llama.rope.dimension_count": 8}, {}, "'llama.rope.dimension_count' set to 8"),
+        ({"llama.attention.sliding_window": 64}, {}, "'llama.attention.sliding_window' set to 64"),
         ({"llama.logit_scale": 8.0}, {}, "'llama.logit_scale' set to 8.0"),
         ({"llama.rope.scaling.type": "yarn"}, {}, "rope scaling of type 'yarn'"),
         ({"llama.block_count": None}, {}, "lacks llama.block_count"),
@@ -211,6 +212,12 @@ def floats(*shape, value=1.0):
 def test_what_is_unsupported_or_inconsistent_is_named(settings, tensors, message):
     with pytest.raises(SetupError, match=message):
         checked_model(llama(settings=settings, tensors=tensors))
+
+
+def test_settings_that_change_nothing_are_accepted():
+    settings = {"expert_count": 0, "attention.sliding_window": 512, "rope.dimension_count": 16}
+    path = llama(settings={f"llama.{key}": value for key, value in settings.items()})
+    assert checked_model(path).spec == checked_model(llama()).spec
 
 
 def test_a_scale_that_is_not_finite_is_refused():

@@ -1,5 +1,8 @@
 """The sampler against transformers' logits processors, and against the odds."""
 
+import os
+import subprocess
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,7 @@ import transformers
 
 from rankwise.serve._step import LogitsConstraints, SamplingMetadata
 from rankwise.serve._worker.sampling import sample, score, uniform_noise
+from testkit.processes import python
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype(np.float32)
 
@@ -111,3 +115,27 @@ def test_logits_that_are_not_finite_give_no_token(broken):
     logits = np.array([1, broken, 2], np.float32)
     assert sample(logits, SamplingMetadata(1.0), None, 0).token is None
     assert score(logits, 0, 1).token is None
+
+
+LIBRARY_RESULTS = """
+    import hashlib
+    import numpy as np
+    from rankwise.serve._models.layers.rotary import rotation_table
+    from rankwise.serve._worker.sampling import score
+
+    rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
+    rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+    print(hashlib.sha256(rotation_table(rope, 128, 9000).numpy()).hexdigest())
+    rows = np.random.default_rng(0).integers(-9999, 9999, (200, 20)).astype(np.float32) / 4000
+    print([score(row, 0, 1).logprobs for row in rows])
+"""
+
+
+def test_rotations_and_logprobs_dont_depend_on_the_libraries_choice_of_instructions():
+    features = " ".join(np._core._multiarray_umath.__cpu_dispatch__)
+    plainest = {"ATEN_CPU_CAPABILITY": "default", "NPY_DISABLE_CPU_FEATURES": features}
+    first, second = (
+        subprocess.check_output(python(LIBRARY_RESULTS), env=os.environ | each)
+        for each in ({}, plainest)
+    )
+    assert first == second

@@ -41,7 +41,9 @@ _READ = """
     attention.head_count_kv attention.layer_norm_rms_epsilon attention.layer_norm_epsilon
     rope.freq_base rope.scaling.type rope.scaling.factor rope.scale_linear
 """
-_WITHOUT_EFFECT = "vocab_size rope.scaling.original_context_length rope.scaling.finetuned"
+_WITHOUT_EFFECT = """
+    vocab_size rope.scaling.original_context_length rope.scaling.finetuned tensor_data_layout
+"""
 _HEAD_SIZES = ("attention.key_length", "attention.value_length", "rope.dimension_count")
 _NEUTRAL = {"expert_count": 0, "expert_used_count": 0, "attention.causal": True}
 _MOST_LAYERS = 1024
@@ -107,7 +109,10 @@ def config_of(header: GgufHeader) -> dict[str, Any]:
             "rope_theta": number("rope.freq_base", 10_000) or 10_000.0,
             "rope_scaling": {"rope_type": "linear", "factor": factor} if is_scaled else None,
         }
-    _refuse_other_keys(header, architecture, _NEUTRAL | dict.fromkeys(_HEAD_SIZES, head_size))
+    neutral = _NEUTRAL | dict.fromkeys(_HEAD_SIZES, head_size)
+    if not 0 < (window := count("attention.sliding_window", 0)) < count("context_length"):
+        neutral["attention.sliding_window"] = window
+    _refuse_other_keys(header, architecture, neutral)
     return config
 
 
