@@ -4,6 +4,7 @@ import json
 import shutil
 import struct
 from dataclasses import replace
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -18,7 +19,7 @@ from rankwise.serve._frontend.generation_config import end_tokens, sampling_defa
 from rankwise.serve._frontend.gguf_files import generation_folder, tokenizer_folder
 from rankwise.serve._frontend.tokenizer import Tokenizer
 from rankwise.serve._kernels.memory import Arena
-from rankwise.serve._models.loaders.checkpoint import Checkpoint
+from rankwise.serve._models.loaders.checkpoint import CheckpointReader
 from rankwise.serve._models.loaders.gguf import source_of
 from rankwise.serve._models.loaders.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
 from rankwise.serve._models.loaders.model_info import read_model
@@ -91,9 +92,11 @@ def test_quantising_at_load_equals_serving_the_quantised_file(kind):
 
 
 def test_a_rank_reads_only_its_slice_and_keeps_it_quantised(monkeypatch):
-    read, kept, take, checked = [], [], Arena.take, Checkpoint._checked
+    read, kept, take, checked = [], [], Arena.take, CheckpointReader._checked
     monkeypatch.setattr(Arena, "take", lambda *a: kept.append(take(*a)) or kept[-1])
-    monkeypatch.setattr(Checkpoint, "_checked", lambda *a: read.append(a[2].nbytes) or checked(*a))
+    monkeypatch.setattr(
+        CheckpointReader, "_checked", lambda *a: read.append(a[2].nbytes) or checked(*a)
+    )
     for path in (MIXED, write_gguf(gguf_sized("qwen2", intermediate_size=1024), "Q4_0")[0]):
         model = checked_model(path)
         size = sum(tensor.size for tensor in model.source.header.tensors.values())
@@ -241,6 +244,9 @@ def test_a_file_that_is_cut_short_anywhere_or_is_no_gguf_says_so(tmp_path):
     path.write_bytes(whole[: after_name + 16] + struct.pack("<Q", 0) + whole[after_name + 24 :])
     with pytest.raises(SetupError, match="in the same bytes"):
         source_of(str(path))
+    path.write_bytes(whole[: after_name + 12] + struct.pack("<I", 31) + whole[after_name + 16 :])
+    with pytest.raises(SetupError, match="type Q4_0_4_4, which is not supported"):
+        source_of(str(path))
     with pytest.raises(SetupError, match=r"there is no file .*missing\.gguf"):
         source_of(str(tmp_path / "missing.gguf"))
 
@@ -288,6 +294,7 @@ def repository(tmp_path):
         "b-Q6_K",
     ):
         shutil.copy(whole, folder / f"{name}.gguf")
+    shutil.copy(whole, folder / "m-Q8_0-00001-of-00001.gguf")
     shutil.copytree(MIXED.parent, folder / "Q4_K_M", ignore=shutil.ignore_patterns("*.json"))
     return folder
 
@@ -297,7 +304,8 @@ def test_only_the_named_type_comes_from_the_hub(repository, tmp_path):
         for name, files in {
             "some/model:Q4_0": ["m.q4_0.gguf"],
             "some/model:F16": ["m-f16.gguf"],
-            "some/model/m-Q8_0.gguf": ["m-Q8_0.gguf"],
+            "some/model:Q8_0": ["m-Q8_0.gguf"],
+            "some/model/a-Q6_K.gguf": ["a-Q6_K.gguf"],
             "some/model:q4_k_m": [f"Q4_K_M/{part.name}" for part in PARTS],
         }.items():
             hub.sent.clear()
@@ -306,6 +314,8 @@ def test_only_the_named_type_comes_from_the_hub(repository, tmp_path):
             assert set(hub.sent) <= set(files)
             assert source.revision == hub.main
         assert torch.equal(lone_logits(name, TOKENS), lone_logits(MIXED, TOKENS))
+        with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+            assert source_of(name).header == source.header
         with pytest.raises(SetupError, match=r"no GGUF files for Q2_K; .*m-Q8_0\.gguf"):
             source_of("some/model:Q2_K")
         with pytest.raises(SetupError, match=r"has GGUF files .* some/model:Q4_K_M"):

@@ -157,3 +157,13 @@ def test_a_batch_that_would_leave_the_buffers_is_refused(chunk):
     program = ops.compile(lambda _: ops.attention(ops.embed(table, 0), cache), 6, 8)
     with pytest.raises(ValueError, match=r"outside the KV cache|where 8 fit"):
         program([chunk], None)
+
+
+def test_a_stack_of_several_dtypes_is_rewritten_whole_by_weights_of_one():
+    old = [randn(32, 8, seed=seed).to(dtype) for seed, dtype in enumerate(DTYPES)]
+    new = [randn(32, 8, seed=seed).half() for seed in (5, 6, 7)]
+    for ops in backends(torch.float16):
+        matrix = ops.stacked_matrix(old, None)
+        program = ops.compile(lambda x, o=ops, m=matrix: o.linear(x, m), 8, 8)
+        ops.rewrite(matrix, lambda o=ops: o.stacked_matrix(new, None))
+        assert torch.equal(program((), torch.eye(8)), torch.cat(new).T.float())

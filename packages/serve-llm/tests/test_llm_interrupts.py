@@ -5,14 +5,18 @@ import itertools
 import random
 import signal
 import sys
+import threading
 import time
+from unittest import mock
 
 import psutil
 import pytest
 
 from rankwise.comm import ClosedError
 from rankwise.serve import LLM, SamplingParams
-from rankwise.serve._engine import engine
+from rankwise.serve._engine import engine, process
+from rankwise.serve._engine.launch import start_early
+from rankwise.serve._frontend.service import Service
 from testkit.interrupts import interrupt_at
 from testkit.models import random_tokens, reference_continuation, tiny_checkpoint
 from testkit.processes import await_end, eventually
@@ -137,3 +141,21 @@ def test_nor_does_one_that_is_interrupted_once_the_weights_are_loaded(part, monk
         LLM(tiny_checkpoint("llama"))
     assert workers
     await_end(workers, 30)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
+def test_workers_that_start_while_the_model_is_read_end_if_that_fails(error, monkeypatch):
+    may_start, workers = threading.Event(), []
+
+    def start(options):
+        assert error is ValueError or may_start.wait(60)  # Ctrl-C doesn't wait for them
+        group = start_early(options)
+        workers.append(psutil.Process(group.workers[0].metadata.pid))
+        return group
+
+    monkeypatch.setattr(process, "start_early", start)
+    monkeypatch.setattr(Service, "_read", mock.Mock(side_effect=error))
+    with pytest.raises(error):
+        LLM("model", device="cpu")
+    may_start.set()
+    await_end(eventually(lambda: workers, 60))

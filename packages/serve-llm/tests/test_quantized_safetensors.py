@@ -60,6 +60,7 @@ def test_awq_and_gptq_have_the_weights_that_their_tools_dequantise(name):
     [
         ("W4A16", {}),
         ("W4A16_ASYM", {}),
+        ("W4A16_ASYM", {"strategy": "tensor", "group_size": None}),  # its zero point isn't packed
         ("W4A16", {"strategy": "channel", "group_size": None}),
         ("W8A16", {"symmetric": False}),
         ("W8A8", {}),
@@ -117,6 +118,11 @@ def test_gptq_v2_has_its_zero_points_without_the_offset(tmp_path):
     assert torch.equal(lone_logits(folder, TOKENS), lone_logits(DATA / "gptq-4", TOKENS))
 
 
+def test_the_stored_zero_points_count_whatever_the_config_says(tmp_path):
+    folder = changed(DATA / "gptq-8", tmp_path, {"sym": True})
+    assert torch.equal(lone_logits(folder, TOKENS), lone_logits(DATA / "gptq-8", TOKENS))
+
+
 def group(**weights):
     weights = {"num_bits": 4, "type": "int", "strategy": "channel"} | weights
     return {
@@ -159,7 +165,6 @@ UP = "model.layers.0.mlp.up_proj"
     [
         ({"group_size": 128}, lambda w: None, "scales .* doesn't fit"),
         ({"bits": 8}, lambda w: None, "doesn't fit"),
-        ({"checkpoint_format": "gptq_v2"}, lambda w: None, "qzeros .* not symmetric"),
         ({}, lambda w: w.pop(f"{UP}.qzeros"), f"lacks the weight {UP}.qzeros"),
         ({}, lambda w: w[f"{UP}.scales"][0, 5].fill_(torch.nan), "scale that is not finite"),
         ({}, lambda w: w[f"{UP}.bias"].fill_(1), f"{UP}.bias, which the model has no place"),

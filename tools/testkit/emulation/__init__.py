@@ -26,7 +26,7 @@ CPUS = {
     "neon": ("neon", "neoverse-n1"),
     "arm-portable": ("portable", "cortex-a72"),
     "avx512": ("avx512", "Haswell"),
-    "avx512-vnni": ("avx512-vnni", "Haswell"),
+    "avx512_vnni": ("avx512_vnni", "Haswell"),
 }
 _ARM_COMPILER = "aarch64-linux-gnu-gcc"
 _ALIGNMENT = 128
@@ -57,7 +57,7 @@ def _build(kernels):
 def command_for(cpu):
     instruction_set, model = CPUS[cpu]
     if model == "Haswell":
-        program = _build(instruction_set.replace("-", "_"))
+        program = _build(instruction_set)
         return ["qemu-x86_64", "-cpu", model, program, instruction_set]
     return ["qemu-aarch64", "-cpu", model, _build("arm"), instruction_set]
 

@@ -64,9 +64,14 @@ class EngineLauncher:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        if kind and self._group.exception() is None and (group := self._group.result()):
-            group.shutdown()
-        self._starter.shutdown()
+        if kind is not None:  # a callback, so that Ctrl-C needn't wait and can't skip it
+            self._group.add_done_callback(_end_processes)
+        self._starter.shutdown(wait=kind is not KeyboardInterrupt)
+
+
+def _end_processes(started: Future[WorkerGroup | None]) -> None:
+    if started.exception() is None and (group := started.result()) is not None:
+        group.shutdown()
 
 
 class EngineProcess:

@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from rankwise.serve._frontend.gguf_tokenizer import Vocabulary, tokenizer_json
+from rankwise.serve._frontend.gguf_tokenizer import GgufVocabulary, tokenizer_json
 from rankwise.serve._models.loaders.gguf import GgufHeader, GgufSource
 from rankwise.serve._models.loaders.source import ModelSource
 
-_Writer = Callable[[GgufHeader, Vocabulary], dict[str, Any]]
+_Writer = Callable[[GgufHeader, GgufVocabulary], dict[str, Any]]
 
 _SAMPLING = {
     **{name: name for name in ("top_k", "top_p", "min_p")},
@@ -38,14 +38,14 @@ def _folder(source: ModelSource, files: Mapping[str, _Writer]) -> Iterator[Path]
     if not isinstance(source, GgufSource):
         yield source.folder()
         return
-    header, vocabulary = source.header, Vocabulary(source.header)
+    header, vocabulary = source.header, GgufVocabulary(source.header)
     with tempfile.TemporaryDirectory(prefix=f"{header.path.name[:50]}-") as folder:
         for name, content in files.items():
             Path(folder, name).write_bytes(msgspec.json.encode(content(header, vocabulary)))
         yield Path(folder)
 
 
-def _generation_config(header: GgufHeader, vocabulary: Vocabulary) -> dict[str, Any]:
+def _generation_config(header: GgufHeader, vocabulary: GgufVocabulary) -> dict[str, Any]:
     named = [vocabulary.special(kind) for kind in ("eos", "eot", "eom")]
     known = [text for text in _END_TEXTS if text in vocabulary.control]
     config: dict[str, Any] = {"eos_token_id": [vocabulary.ids[x] for x in named + known if x]}
@@ -56,7 +56,7 @@ def _generation_config(header: GgufHeader, vocabulary: Vocabulary) -> dict[str, 
     return config
 
 
-def _settings(header: GgufHeader, vocabulary: Vocabulary) -> dict[str, Any]:
+def _settings(header: GgufHeader, vocabulary: GgufVocabulary) -> dict[str, Any]:
     kinds = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
     templates = [
         {"name": key.removeprefix(_TEMPLATE)[1:] or "default", "template": header.get(key, str)}

@@ -41,7 +41,7 @@ _PATTERNS = {
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
 
 
-class Vocabulary:
+class GgufVocabulary:
     def __init__(self, header: GgufHeader) -> None:
         self._header = header
         self.tokens = self.by_token("tokens", str, [])
@@ -70,7 +70,7 @@ class Vocabulary:
         return self.tokens[index] if 0 <= index < len(self.tokens) else None
 
 
-def tokenizer_json(header: GgufHeader, vocabulary: Vocabulary) -> dict[str, Any]:
+def tokenizer_json(header: GgufHeader, vocabulary: GgufVocabulary) -> dict[str, Any]:
     model = header.get("tokenizer.ggml.model", str, "none")
     splitter = header.get("tokenizer.ggml.pre", str, "default")
     if model == "llama":
@@ -96,7 +96,7 @@ def tokenizer_json(header: GgufHeader, vocabulary: Vocabulary) -> dict[str, Any]
     }
 
 
-def _byte_level(header: GgufHeader, vocabulary: Vocabulary, splitter: str) -> dict[str, Any]:
+def _byte_level(header: GgufHeader, vocabulary: GgufVocabulary, splitter: str) -> dict[str, Any]:
     splits = [
         {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
         for each in _PATTERNS[splitter]
@@ -116,7 +116,7 @@ def _byte_level(header: GgufHeader, vocabulary: Vocabulary, splitter: str) -> di
     }
 
 
-def _sentencepiece(header: GgufHeader, vocabulary: Vocabulary) -> dict[str, Any]:
+def _sentencepiece(header: GgufHeader, vocabulary: GgufVocabulary) -> dict[str, Any]:
     """It joins the neighbours that make the piece with the highest score, which BPE can do too."""
     ids, scores = vocabulary.ids, vocabulary.by_token("scores", float)
     pieces = [x for x, kind in zip(ids, vocabulary.types, strict=True) if kind == _NORMAL]
@@ -150,7 +150,9 @@ def _replace(old: str, new: str) -> dict[str, Any]:
     return {"type": "Replace", "pattern": {"String": old}, "content": new}
 
 
-def _post_processor(header: GgufHeader, vocabulary: Vocabulary, adds_bos: bool) -> dict[str, Any]:
+def _post_processor(
+    header: GgufHeader, vocabulary: GgufVocabulary, adds_bos: bool
+) -> dict[str, Any]:
     def added(kind: str, default: bool) -> list[str]:
         text = vocabulary.special(kind)
         return (

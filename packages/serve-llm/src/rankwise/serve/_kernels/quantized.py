@@ -87,13 +87,13 @@ def dequantize(weight: Weight, into: Tensor | None = None) -> Tensor:
         return weight if into is None else into.copy_(weight)
     into, done = torch.empty(weight.shape) if into is None else into, 0
     for rows in weight.pieces():
-        values = weight.own_inputs(_values(weight, rows))
+        values = weight.own_inputs(_dequantize_rows(weight, rows))
         into[done : done + len(values)].copy_(values)
         done += len(values)
     return into
 
 
-def _values(weight: Quantized, rows: Rows) -> Tensor:
+def _dequantize_rows(weight: Quantized, rows: Rows) -> Tensor:
     form = weight.format
     if form.coding == Coding.FP8:
         codes = rows.codes.view(torch.float8_e4m3fn).float()

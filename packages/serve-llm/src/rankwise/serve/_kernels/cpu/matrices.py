@@ -27,7 +27,7 @@ Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 
 
 @dataclass(frozen=True)
-class Segment:
+class MatrixSegment:
     """Consecutive outputs that are stored in one way, and which one op computes."""
 
     outputs: int
@@ -42,7 +42,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    segments: list[Segment]
+    segments: list[MatrixSegment]
     inputs: int
     memory: list[Tensor]  # all that packing allocated, in order
 
@@ -71,7 +71,7 @@ class Packer:
         if len(self._pending) > self._threads:
             self._pending.popleft().result()
 
-    def _finish(self, segments: list[Segment], inputs: int) -> PackedMatrix:
+    def _finish(self, segments: list[MatrixSegment], inputs: int) -> PackedMatrix:
         self._writers.shutdown()
         for each in self._pending:
             each.result()
@@ -79,7 +79,7 @@ class Packer:
 
     def stacked(self, weights: Sequence[Weight], bias: Tensor | None) -> PackedMatrix:
         segments, done = [], 0
-        for run in _runs(weights):
+        for run in _runs(weights, self._dtype):
             outputs = sum(weight.shape[0] for weight in run)
             own_bias = None if bias is None else [bias[done : done + outputs]]
             segments.append(self._segment([run], own_bias))
@@ -93,7 +93,7 @@ class Packer:
 
     def _segment(
         self, sides: Sequence[Sequence[Weight]], biases: Sequence[Tensor] | None
-    ) -> Segment:
+    ) -> MatrixSegment:
         """One tile computes all sides, each a stack of weights, so each has a part of a panel."""
         first, outputs = sides[0][0], sum(weight.shape[0] for weight in sides[0])
         bias = None
@@ -103,14 +103,14 @@ class Packer:
             floats = [[each for each in side if isinstance(each, Tensor)] for side in sides]
             is_mixed = any(each.dtype != first.dtype for side in floats for each in side)
             dtype = self._dtype or (torch.float32 if is_mixed else first.dtype)
-            return Segment(outputs, bias, TYPES[dtype], self._side_by_side(floats, dtype))
+            return MatrixSegment(outputs, bias, TYPES[dtype], self._side_by_side(floats, dtype))
         stacks = [[each for each in side if isinstance(each, Quantized)] for side in sides]
         start, span = first.inputs.start, first.format.span
         if first.format.coding == Coding.FP8:
             panels, scales = self._fp8(stacks, outputs)
-            return Segment(outputs, bias, TYPES[torch.uint8], panels, start, scales, span)
+            return MatrixSegment(outputs, bias, TYPES[torch.uint8], panels, start, scales, span)
         fields = self._integers(stacks, outputs)
-        return Segment(outputs, bias, INTEGER, first=start, integers=fields)
+        return MatrixSegment(outputs, bias, INTEGER, first=start, integers=fields)
 
     def _panels(self, outputs: int, depth: int, dtype: torch.dtype, sides: int = 1) -> Tensor:
         width = PANEL // sides
@@ -186,19 +186,19 @@ def _kernel_of(weight: Weight) -> object:
     return weight.format.span if weight.format.coding == Coding.FP8 else "integers"
 
 
-def _runs(weights: Sequence[Weight]) -> Iterator[list[Weight]]:
-    """Neighbours that are stored alike share a segment, if each starts a panel."""
+def _runs(weights: Sequence[Weight], dtype: torch.dtype | None) -> Iterator[list[Weight]]:
+    """Neighbours that will be stored alike share a segment, if each starts a panel."""
+
+    def storage_of(weight: Weight) -> object:
+        return (dtype or weight.dtype) if isinstance(weight, Tensor) else weight.format
+
     run = [weights[0]]
     for weight in weights[1:]:
-        if _storage_of(weight) != _storage_of(run[-1]) or run[-1].shape[0] % PANEL:
+        if storage_of(weight) != storage_of(run[-1]) or run[-1].shape[0] % PANEL:
             yield run
             run = []
         run.append(weight)
     yield run
-
-
-def _storage_of(weight: Weight) -> object:
-    return weight.dtype if isinstance(weight, Tensor) else weight.format
 
 
 def _pack(panels: Tensor, first_row: int, weight: Tensor) -> None:

@@ -23,7 +23,7 @@ assert BLOCK_TOKENS == PANEL
 @functools.cache
 def instruction_sets() -> tuple[str, ...]:
     """The instruction sets that this machine can run, best first."""
-    return tuple(filter(_native.can_run, ("avx512-vnni", "avx512", "avx2", "neon", "portable")))
+    return tuple(filter(_native.can_run, ("avx512_vnni", "avx512", "avx2", "neon", "portable")))
 
 
 class NativeOps(Ops):
@@ -59,7 +59,9 @@ class NativeOps(Ops):
 
     def _packer(self) -> Packer:
         def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-            return self._rewritten.popleft() if self._rewritten else self._arena.take(shape, dtype)
+            taken = self._rewritten.popleft() if self._rewritten else self._arena.take(shape, dtype)
+            assert (taken.shape, taken.dtype) == (tuple(shape), dtype)
+            return taken
 
         dtype = None if self.storage.keeps_floats else self.storage.weights
         return Packer(allocate, dtype, self._threads)

@@ -33,7 +33,7 @@ def sample_checksum(path: Path) -> int:
     return xxhash.xxh3_64_intdigest(samples, seed=size)
 
 
-class Checkpoint(ABC):
+class CheckpointReader(ABC):
     def __init__(self, folder: Path, files: Checksums) -> None:
         """`files` has each one's `sample_checksum`, from when the model was first read."""
         self.folder = folder

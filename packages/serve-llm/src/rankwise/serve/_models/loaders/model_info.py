@@ -7,7 +7,7 @@ from typing import Any
 from rankwise.serve._models.families import Family
 from rankwise.serve._models.loaders.checkpoint import (
     QUANTIZED,
-    Checkpoint,
+    CheckpointReader,
     Checksums,
     sample_checksum,
 )
@@ -37,7 +37,7 @@ class ModelInfo:
     def is_gguf(self) -> bool:
         return isinstance(self.source, GgufSource)
 
-    def open(self) -> Checkpoint:
+    def open(self) -> CheckpointReader:
         folder = self.source.folder()
         if isinstance(self.source, GgufSource):
             return GgufReader(folder, self.files, self.source.header)
@@ -78,7 +78,7 @@ def _with_files(model: ModelInfo) -> ModelInfo:
     return model
 
 
-def _has_own_head(family: Family, checkpoint: Checkpoint) -> bool:
+def _has_own_head(family: Family, checkpoint: CheckpointReader) -> bool:
     """transformers unties a saved head that differs from the embedding, whatever the config."""
     keys = {family.short_name(key): key for key in checkpoint.headers}
     names = [family.short_name(f"{family.modules[role]}.weight") for role in ("embedding", "head")]

@@ -142,7 +142,7 @@ class QuantizedReader(SafetensorsReader):
             0 if is_fp8 else 2 ** (layer.bits - 1),
             layer.span,
             _SCALE_DTYPES[self._stored[layer.scales.key][1]],
-            has_submins=layer.zeros is not None and not (is_fp8 or self._scheme.is_symmetric),
+            has_submins=not is_fp8 and self._is_asymmetric(layer),
         )
         columns = range(groups.start * GROUP, min(groups.stop * GROUP, layer.shape[1]))
         span_of_group = torch.tensor(groups) * GROUP // layer.span - spans.start
@@ -157,17 +157,25 @@ class QuantizedReader(SafetensorsReader):
                 raise self._damaged(layer.codes.key, "has a weight that is not a number")
             scales = by_row(lambda blocks: self._slice(layer.scales, blocks, spans), rows)
             submins = None
-            if (grid := layer.zeros) is not None:
-                zeros = by_row(lambda blocks: self._codes(grid, layer.bits, blocks, spans), rows)
-                zeros = (zeros + self._scheme.zero_offset) & (2**layer.bits - 1)
-                if form.has_submins:
-                    submins = (zeros - form.zero).view(torch.int8)[:, span_of_group]
-                elif (zeros != form.zero).any():
-                    raise self._damaged(grid.key, "is not symmetric, though the config says so")
+            if form.has_submins:
+                zeros = by_row(lambda blocks: self._zeros(layer, blocks, spans), rows)
+                submins = zeros[:, span_of_group]
             codes = functional.pad(codes, (0, -len(columns) % GROUP))
             return Rows(codes, self._finite(layer.scales.key, scales), submins=submins)
 
         return Quantized(form, outputs, inputs, read_rows)
+
+    def _is_asymmetric(self, layer: _Layer) -> bool:
+        """GPTQ always stores zero points. Every rank looks at them all, and so decides alike."""
+        blocks = map(range, self._shape(layer.scales))
+        return layer.zeros is not None and bool(self._zeros(layer, *blocks).any())
+
+    def _zeros(self, layer: _Layer, blocks: range, spans: range) -> Tensor:
+        """As int8, from the middle of the codes' range."""
+        assert layer.zeros is not None
+        zeros = self._codes(layer.zeros, layer.bits, blocks, spans) + self._scheme.zero_offset
+        centred: Tensor = (zeros & (2**layer.bits - 1)) - 2 ** (layer.bits - 1)
+        return centred.view(torch.int8)
 
     def _slice(self, grid: _Grid, outputs: range, inputs: range) -> Tensor:
         cuts = slice(outputs.start, outputs.stop), slice(inputs.start, inputs.stop)
@@ -180,7 +188,7 @@ class QuantizedReader(SafetensorsReader):
         """As unsigned bytes."""
         if grid.packed is None:
             values = self._slice(grid, outputs, inputs)
-            return values.view(torch.uint8) ^ (128 if values.dtype == torch.int8 else 0)
+            return values.view(torch.uint8) + (2 ** (bits - 1) if values.dtype == torch.int8 else 0)
         cuts, count = [outputs, inputs], 32 // bits
         wanted, cuts[grid.packed] = cuts[grid.packed], touched(cuts[grid.packed], count)
         words = self._slice(grid, *cuts)

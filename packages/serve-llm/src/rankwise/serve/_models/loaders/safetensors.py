@@ -8,10 +8,10 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
-from rankwise.serve._models.loaders.checkpoint import Checkpoint, Checksums, as_setup_error
+from rankwise.serve._models.loaders.checkpoint import CheckpointReader, Checksums, as_setup_error
 
 
-class SafetensorsReader(Checkpoint):
+class SafetensorsReader(CheckpointReader):
     def __init__(self, folder: Path, files: Checksums) -> None:
         super().__init__(folder, files)
         for name in sorted(files):  # as in transformers, the last file that has a weight counts

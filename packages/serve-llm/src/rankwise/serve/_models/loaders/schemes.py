@@ -18,7 +18,6 @@ class Scheme:
     # How many outputs and inputs may share a scale, beside one output and all of them.
     heights: tuple[int, ...] = ()
     spans: tuple[int, ...] = ()
-    is_symmetric: bool = False  # for GPTQ, which stores zero points all the same
     zero_offset: int = 0  # what stored zero points lack
     ignored: tuple[str, ...] = ()  # what the checkpoint quantises beside its weights
 
@@ -82,7 +81,6 @@ def _gptq(config: dict[str, Any]) -> Scheme:
         "gptq",
         (_one_of(config, "bits", 4, 8),),
         spans=_spans(config),
-        is_symmetric=bool(config.get("sym", False)),
         zero_offset=0 if "gptq_v2" in formats else 1,
     )
 

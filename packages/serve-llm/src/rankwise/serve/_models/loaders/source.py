@@ -106,7 +106,7 @@ class ModelSource:
             )
 
     def _hub_files(self) -> list[str]:
-        """Only for error messages, so it is empty if the hub can't be asked."""
+        """Empty if the hub can't be asked. A download then says why."""
         from huggingface_hub import HfApi
 
         with contextlib.suppress(Exception):

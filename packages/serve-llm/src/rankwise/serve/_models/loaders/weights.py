@@ -202,14 +202,17 @@ class Weights:
         self.parts_read[part] = None
         if self._checkpoint is not None:
             return self._checkpoint.read(self._keys[part.name], cuts[: len(shape)])
-        return self._dummy(name)[cuts[: len(shape)]]
+        return self._dummy(name, range(*box[0]))[(ALL, *cuts[1 : len(shape)])]
 
-    def _dummy(self, name: str) -> Tensor:
+    def _dummy(self, name: str, rows: range) -> Tensor:
         """Seeded by name, so that every layout gets the same dummy model."""
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        count = math.prod(self._shapes[name])
-        drawn = torch.empty(min(count, _MOST_DRAWN)).uniform_(-0.03, 0.03, generator=generator)
-        return drawn.repeat(-(-count // _MOST_DRAWN))[:count].view(self._shapes[name])
+        height, *rest = self._shapes[name]
+        width = math.prod(rest)
+        drawn = torch.empty(min(height * width, _MOST_DRAWN))
+        drawn = drawn.uniform_(-0.03, 0.03, generator=generator).roll(-rows.start * width)
+        count = len(rows) * width
+        return drawn.repeat(-(-count // len(drawn)))[:count].view(len(rows), *rest)
 
 
 def _runs(rows: Sequence[int]) -> Iterator[slice]:

@@ -19,6 +19,7 @@ from rankwise.serve._models.loaders.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
 T = TypeVar("T")
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_TYPES = [*FLOAT_TYPES, *BLOCK_TYPES]
 
 
 @dataclass(frozen=True)
@@ -98,17 +99,20 @@ def read_header(path: Path) -> GgufHeader:
     header = GgufHeader(path, files, header.metadata, tensors)
     if problem := next(_inconsistencies(tensors), None):
         raise header.invalid(problem)
-    known = [*FLOAT_TYPES, *BLOCK_TYPES]
-    if others := sorted({tensor.type for tensor in tensors.values()} - {*known}):
-        raise SetupError(
-            f"{path} has weights of type {' and '.join(others)}, which is not supported; take a "
-            f"file such as Q4_K_M, with only these types: {', '.join(known)}"
-        )
+    if others := sorted({tensor.type for tensor in tensors.values()} - {*_TYPES}):
+        raise _unsupported_type(path, " and ".join(others))
     return header
 
 
+def _unsupported_type(path: Path, name: str) -> SetupError:
+    return SetupError(
+        f"{path} has weights of type {name}, which is not supported; take a file such as Q4_K_M, "
+        f"with only these types: {', '.join(_TYPES)}"
+    )
+
+
 def _read_file(path: Path) -> GgufHeader:
-    from rankwise.serve._models.loaders.gguf.parser import Parser
+    from rankwise.serve._models.loaders.gguf.parser import Parser, UnknownTypeError
 
     with as_setup_error(path, ValueError, LookupError, ArithmeticError):
         with path.open("rb") as file:
@@ -117,8 +121,11 @@ def _read_file(path: Path) -> GgufHeader:
                     f"{path} is not a GGUF file: it starts with {start!r}. Fetch it again or, for "
                     "safetensors, give the model's folder"
                 )
-        with np.errstate(over="raise"):
-            parser = Parser(path)
+        try:
+            with np.errstate(over="raise"):
+                parser = Parser(path)
+        except UnknownTypeError as error:
+            raise _unsupported_type(path, str(error)) from None
         metadata = {name: field.contents() for name, field in parser.fields.items()}
     tensors = {
         each.name: GgufTensor(

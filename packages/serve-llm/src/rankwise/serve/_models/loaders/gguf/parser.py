@@ -4,9 +4,14 @@ import struct
 from typing import Any
 
 import numpy as np
-from gguf import GGUFReader, GGUFValueType
+from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType
 
 _MOST_ITEMS = 2**22  # the largest vocabularies have a sixteenth of that
+_REMOVED_TYPES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}
+
+
+class UnknownTypeError(Exception):
+    """Has the name of a tensor type that the package doesn't know."""
 
 
 class Parser(GGUFReader):
@@ -33,6 +38,11 @@ class Parser(GGUFReader):
             items = self._get(orig_offs + 12, self.gguf_scalar_to_np[GGUFValueType(kind)], count)
             end = orig_offs + 12 + items.nbytes
         return end - orig_offs, [items], [0], [GGUFValueType.ARRAY]
+
+    def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
+        for number in {int(field.parts[4][0]) for field in fields} - {*GGMLQuantizationType}:
+            raise UnknownTypeError(_REMOVED_TYPES.get(number, f"number {number}"))
+        super()._build_tensors(start_offs, fields)
 
     def _strings(self, offset: int, count: int) -> tuple[Any, int]:
         data, texts = self.data.data, []

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rankwise.serve._kernels.quantized import Quantized, Rows, touched
-from rankwise.serve._models.loaders.checkpoint import QUANTIZED, Checkpoint, Checksums
+from rankwise.serve._models.loaders.checkpoint import QUANTIZED, CheckpointReader, Checksums
 from rankwise.serve._models.loaders.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, unpack
 from rankwise.serve._models.loaders.gguf.config import interleaved_heads
 from rankwise.serve._models.loaders.gguf.header import GgufHeader
@@ -16,7 +16,7 @@ from rankwise.serve._models.loaders.gguf.header import GgufHeader
 _ALL = slice(None)
 
 
-class GgufReader(Checkpoint):
+class GgufReader(CheckpointReader):
     def __init__(self, folder: Path, files: Checksums, header: GgufHeader) -> None:
         super().__init__(folder, files)
         self._header = replace(header, path=folder / header.path.name)  # as it is on this node

@@ -15,6 +15,7 @@ from rankwise.serve._models.loaders.source import ModelSource
 
 _TYPE = re.compile(r"(.+):([\w-]+)")
 _ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(.+\.gguf)")
+_FIRST_PART = r"-00001-of-\2.gguf"
 _VISION_ENCODERS = "*mmproj*"
 
 
@@ -58,22 +59,30 @@ class GgufSource(ModelSource):
         self.header = read_header(self.folder() / Path(self._first).name)
 
     def _find(self) -> str:
-        root = self._fetch()
-        if self.is_local and (root / self._asked).is_file():
-            names = [self._asked]
-        else:
-            names = [str(path.relative_to(root)) for path in root.glob("*.gguf")]
-            names += [str(path.relative_to(root)) for path in root.glob("*/*.gguf")]
-            names = list(filter(self._is_wanted, names))
-        firsts = sorted({PART.sub(r"-00001-of-\2.gguf", name) for name in names})
+        """The file or its first part. From then on, only that one's patterns are downloaded."""
+        if self.is_local and (self._root / self._asked).is_file():
+            return PART.sub(_FIRST_PART, self._asked)
+        names = self._listing()
+        firsts = {PART.sub(_FIRST_PART, name) for name in names if self._is_wanted(name)}
+        # Some repositories have a file both whole and in parts.
+        firsts -= {x for x in firsts if PART.search(x) and PART.sub(".gguf", x) in firsts}
         if len(firsts) == 1:
-            return firsts[0]
-        listed = [p.name for p in root.iterdir()] if self.is_local else self._hub_files()
-        choices = ", ".join(firsts or sorted(x for x in listed if x.endswith(".gguf")))
+            _, self._patterns = _file_patterns(first := firsts.pop())
+            return first
+        choices = ", ".join(sorted(firsts or names))
         raise SetupError(
             f"{self.name} has {len(firsts) or 'no'} GGUF files for {self._asked}"
             + (f"; name one of these, as {self.name}/FILE: {choices:.2000}" if choices else "")
         )
+
+    def _listing(self) -> list[str]:
+        """Offline, the hub's cache answers."""
+        if not self.is_local and (names := self._hub_files()):
+            return [name for name in names if name.endswith(".gguf")]
+        root = self._fetch()
+        return [
+            str(x.relative_to(root)) for each in ("*.gguf", "*/*.gguf") for x in root.glob(each)
+        ]
 
     def _is_wanted(self, name: str) -> bool:
         is_match = any(fnmatchcase(name, pattern) for pattern in self._patterns)
