@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from serve import ON_CPU, WORK, compare, machine_limits, start_ratios
+from serve import ON_CPU, WORK, compare, probe, start_ratios
 from serve_contenders import LlamaCpp, Rankwise, batch_through_http, bytes_per_token, gguf_of
 
 from benchkit import against, describe_machine, print_table
@@ -44,14 +44,15 @@ def speeds(file: Path, peer: LlamaCpp, targets: dict[str, float], rounds: int) -
                 run = functools.partial(batch_through_http, ours.url)
             else:
                 run = functools.partial(getattr(Rankwise(ours), method), *arguments)
-            before = machine_limits()[0] if work == "decode" else 0
-            rate, theirs = compare(work, run, {"llama.cpp": peer}, rounds).values()
-        rows.append(ratio(f"{title}: tokens a second", rate, theirs, least=least))
+            others = {"bandwidth": lambda: probe()[2] / 1e9} if work == "decode" else {}
+            rates = compare(work, run, {"llama.cpp": peer}, rounds, **others)
+        rate = rates["Rankwise"]
+        rows.append(ratio(f"{title}: tokens a second", rate, rates["llama.cpp"], least=least))
         if work == "decode":
             model = checked_model(file)
             read = bytes_per_token(model.spec, 1, weights_read(model.source.header)) * rate / 1e9
-            bandwidth = max(before, machine_limits()[0]) / 1e9
-            rows.append(ratio("The same, against the bandwidth: GB/s", read, bandwidth, least=0.9))
+            title = "The same, against the bandwidth: GB/s"
+            rows.append(ratio(title, read, rates["bandwidth"], least=0.9))
     return rows
 
 

@@ -83,15 +83,15 @@ def random_llama() -> Path:
     return folder
 
 
-def machine_limits() -> tuple[float, float]:
+def probe() -> list[float]:
+    """The three figures of `serve_limits.c`."""
     with tempfile.TemporaryDirectory() as scratch:
         source, program = Path(__file__).with_name("serve_limits.c"), Path(scratch, "limits")
         subprocess.run(
             ["cc", "-O3", "-march=native", "-fopenmp", source, "-o", program], check=True
         )
         environment = os.environ | {"OMP_NUM_THREADS": str(usable_cores())}
-        read, computed = subprocess.check_output([program], env=environment).split()
-    return float(read), float(computed)
+        return list(map(float, subprocess.check_output([program], env=environment).split()))
 
 
 def share_of_limit(spec: ModelSpec, work: str, rate: float, limits: tuple[float, float]) -> str:
@@ -108,7 +108,13 @@ def share_of_limit(spec: ModelSpec, work: str, rate: float, limits: tuple[float,
     return f"{2 * products * rate / limits[1]:.0%} of FMA rate"
 
 
-def compare(work: str, ours: Callable[[], float], peers: dict[str, object], rounds: int) -> Rates:
+def compare(
+    work: str,
+    ours: Callable[[], float],
+    peers: dict[str, object],
+    rounds: int,
+    **others: Callable[[], float],
+) -> Rates:
     _, method, arguments, _ = WORK[work]
     contenders = {"Rankwise": ours}
     for name, peer in peers.items():
@@ -116,7 +122,7 @@ def compare(work: str, ours: Callable[[], float], peers: dict[str, object], roun
         if isinstance(peer, LlamaCpp):  # with flash attention on or off, whichever is faster
             contenders[name] = functools.partial(run, max(("on", "off"), key=run))
     is_brief = work in ("decode", "prefill-256")  # under a second, and so at the mercy of noise
-    return take_turns(contenders, rounds * 3 if is_brief else rounds)
+    return take_turns(contenders | others, rounds * 3 if is_brief else rounds)
 
 
 def print_comparisons(
@@ -256,7 +262,7 @@ def main() -> None:
             if work == "batch":
                 run = functools.partial(batch_through_http, server.url)
             results[work] = compare(work, run, peers, options.rounds)
-            limits = tuple(map(max, limits, machine_limits()))  # the best seen, on a noisy machine
+            limits = tuple(map(max, limits, probe()))  # the best seen, on a noisy machine
         if results:
             print_comparisons(results, read_model(ModelSource(str(model)), False)[0].spec, limits)
         rows = [

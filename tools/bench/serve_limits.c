@@ -1,4 +1,5 @@
-/* What the cores can do at best. Prints bytes read a second, then float32 operations a second.
+/* What the cores can do at best. Prints bytes read a second, then float32 operations a second, and
+ * then the bytes a second that they keep up over many passes, as decoding must.
  * `serve.py` builds it for this machine, with OpenMP. */
 #include <omp.h>
 #include <stdio.h>
@@ -53,5 +54,8 @@ int main(void) {
         bytes = read > bytes ? read : bytes;
         operations = computed > operations ? computed : operations;
     }
-    printf("%g %g\n", bytes, operations);
+    enum { PASSES = 64 };
+    double seconds = 0;
+    for (int pass = 0; pass < PASSES; pass++) seconds += BYTES / read_rate(memory, 2048);
+    printf("%g %g %g\n", bytes, operations, (double)PASSES * BYTES / seconds);
 }
