@@ -16,7 +16,9 @@ from rankwise.serve._frontend.service import Service
 from rankwise.serve._log import best_effort, make_stderr_never_block, make_streams_best_effort
 from rankwise.serve._params import SamplingParams
 
-ModelArgument = Annotated[str, Argument(help="A folder, or a name on the Hugging Face hub.")]
+ModelArgument = Annotated[
+    str, Argument(help="A folder, a GGUF file, or a name on the Hugging Face hub.")
+]
 
 
 @contextlib.contextmanager
