@@ -74,7 +74,8 @@ def perplexity(file: Path, peer: LlamaCpp) -> Row:
         tokens, start = tokenizer.encode(text), tokenizer.encode("")
         chunks = [tokens[at : at + CONTEXT] for at in range(0, CHUNKS * CONTEXT, CONTEXT)]
         prompts = [{"prompt_token_ids": start + chunk[len(start) :]} for chunk in chunks]
-        results = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0), False)
+        params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+        results = llm.generate(prompts, params, use_tqdm=False)
     logprobs = [
         result.prompt_logprobs[index][result.prompt_token_ids[index]].logprob
         for result in results
