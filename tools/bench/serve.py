@@ -1,6 +1,7 @@
 """Serving beside llama.cpp and transformers, taking turns on the same cores."""
 
 import argparse
+import compileall
 import contextlib
 import functools
 import os
@@ -217,6 +218,8 @@ def start_ratios(model: Path, rounds: int) -> list[list[str]]:
         subprocess.run([sys.executable, "-c", script], check=True)
         return time.perf_counter() - start
 
+    # As pip does for all but an editable install.
+    compileall.compile_dir(Path(__file__).parents[2] / "packages", quiet=1)
     *ours, (_, imports) = take_turns(
         {"generate": generate, "serve": serve, "": bare}, rounds
     ).items()

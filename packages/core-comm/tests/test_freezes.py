@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from rankwise import comm
 from rankwise.comm.runtime.rendezvous import stores
+from rankwise.comm.runtime.workers import fork_supervisor
 from testkit import processes
 from testkit.clusters import ray_cluster
 from testkit.ranks import start_ranks
@@ -133,6 +134,24 @@ def test_a_broken_communicator_leaves_no_thread_in_gloo(group):
         processes.eventually(lambda: group.workers[0].execute(has_none))
     finally:
         os.kill(victim, signal.SIGCONT)
+
+
+def test_a_worker_may_fork_its_own_supervisor():
+    def start():
+        os.forked_from = os.getpid()
+        fork_supervisor(30)
+        os.inner = comm.WorkerGroup(2, launcher="mp", timeout=30)
+        return os.inner.execute(lambda: (os.forked_from, os.getppid(), os.getpid()))
+
+    with comm.WorkerGroup(1, launcher="mp") as outer:
+        (worker,) = outer.workers
+        origins, supervisors, inner = zip(*worker.execute(start), strict=True)
+        assert origins == (worker.metadata.pid,) * 2
+        # Stopped, the supervisor would keep open whatever it had inherited.
+        os.kill(supervisors[0], signal.SIGSTOP)
+        with pytest.raises(comm.WorkerDiedError, match="signal 9"):
+            worker.execute(lambda: os.kill(os.getpid(), signal.SIGKILL))
+        processes.await_end([supervisors[0], *inner], 60)
 
 
 def test_workers_children_go_with_a_killed_supervisor(group):

@@ -27,7 +27,7 @@ def start_early(options: EngineOptions) -> WorkerGroup | None:
     """Starts workers that no model could change, so that they import torch while it is read."""
     count = options.tensor_parallel_size * options.pipeline_parallel_size
     # A larger count may be a slip that the model will refuse, and would only slow the reading.
-    if _uses_ray(options) or count > usable_cores():
+    if uses_ray(options) or count > usable_cores():
         return None
     if options.device == "cuda" or (options.device == "auto" and local_gpu_ids()):
         return None
@@ -35,7 +35,7 @@ def start_early(options: EngineOptions) -> WorkerGroup | None:
 
 
 def start_workers(plan: EnginePlan) -> WorkerGroup:
-    count, launcher = len(plan.shards), "ray" if _uses_ray(plan.options) else "mp"
+    count, launcher = len(plan.shards), "ray" if uses_ray(plan.options) else "mp"
     start = partial(WorkerGroup, count, launcher=launcher, timeout=plan.options.worker_timeout)
     if plan.settings.device == "cuda":
         if not (gpus := _count_gpus(plan.options)):
@@ -55,12 +55,12 @@ def start_workers(plan: EnginePlan) -> WorkerGroup:
     return start(label_selector=[{"ray.io/node-id": node} for node in nodes])
 
 
-def _uses_ray(options: EngineOptions) -> bool:
+def uses_ray(options: EngineOptions) -> bool:
     launcher = options.distributed_executor_backend
     return launcher == "ray" or (launcher is None and ray_is_in_use())
 
 
 def _count_gpus(options: EngineOptions) -> int:
-    if _uses_ray(options):
+    if uses_ray(options):
         return int(ray_runtime.connect().cluster_resources().get("GPU", 0))
     return len(local_gpu_ids())

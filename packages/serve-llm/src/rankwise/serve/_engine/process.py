@@ -10,9 +10,10 @@ from rankwise.comm.runtime import channels
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
 from rankwise.comm.runtime.platform import LOOPBACK
 from rankwise.comm.runtime.threads import GatherTimeout, SerialExecutor, gather, wait_for_futures
+from rankwise.comm.runtime.workers import fork_supervisor
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.engine import Engine, ReportCallback
-from rankwise.serve._engine.launch import start_early
+from rankwise.serve._engine.launch import start_early, uses_ray
 from rankwise.serve._engine.protocol import (
     AddRequests,
     EngineCommand,
@@ -142,6 +143,8 @@ class _Host:
     """Runs in the engine's process, and connects the `Engine` to the channels."""
 
     def __init__(self, options: EngineOptions, log_level: int | None) -> None:
+        if not uses_ray(options):
+            fork_supervisor(options.worker_timeout)
         make_streams_best_effort()
         if log_level is not None:
             make_stderr_never_block()

@@ -5,6 +5,7 @@ from rankwise.comm.devices._layout import Ranks, local_ranks
 from .elastic import ElasticWorkerGroup, unresponsive
 from .group import WorkerGroup, current_members
 from .handles import ObjectHandle, WorkerHandle
+from .local.launcher import fork_supervisor
 from .ray import ray_runtime
 from .ray.user_actors import call_ray_actor, is_ray_actor
 from .request import Labels, WorkerRequest

@@ -1,6 +1,6 @@
 """The `mp` launcher: processes on this machine, forked by a supervisor that has imported torch.
 
-The driver itself never forks, since its threads and CUDA state would not survive that, and its
+A user's driver never forks, since its threads and CUDA state would not survive that, and its
 main script is never imported again, so it needs no `__main__` guard.
 """
 
@@ -18,6 +18,15 @@ from rankwise.comm.runtime.workers.local.supervisor_handle import Supervisor
 from rankwise.comm.runtime.workers.request import WorkerRequest
 
 _WAKE_MS = 500
+_forked: dict[float, Supervisor] = {}  # by timeout
+
+
+def fork_supervisor(timeout: float) -> None:
+    """Spares the next local group with that timeout an import of torch, by forking this process.
+
+    Call it only in a new worker, before that has started a thread, computed or used CUDA.
+    """
+    _forked[timeout] = Supervisor(timeout, forked=True)
 
 
 class LocalLauncher:
@@ -25,7 +34,7 @@ class LocalLauncher:
         self._busy_slots, self._timeout = request.max_size, request.timeout
         self._gpus = GpuLease(request.count, request.gpus)
         try:
-            self._supervisor = Supervisor(self._timeout)
+            self._supervisor = _forked.pop(self._timeout, None) or Supervisor(self._timeout)
         except BaseException:
             self._gpus.release()
             raise

@@ -197,5 +197,6 @@ def _reset_after_fork(threads: int) -> None:
 def _serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     with socket.socket(fileno=descriptor) as stream, contextlib.suppress(ConnectionError):
+        os.register_at_fork(after_in_child=stream.close)  # or a child would hide our death
         while True:
             send_frames(stream, rpc.answer(recv_frames(stream)))

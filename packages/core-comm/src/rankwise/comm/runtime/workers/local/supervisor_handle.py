@@ -16,6 +16,7 @@ import threading
 from rankwise.comm._errors import RankwiseError
 from rankwise.comm.runtime.platform import signal_on_input
 from rankwise.comm.runtime.workers.local import supervisor
+from rankwise.comm.runtime.workers.local.forking import ForkedProcess
 from rankwise.comm.runtime.workers.local.framing import socket_pair
 
 _BOOTSTRAP = (
@@ -25,20 +26,16 @@ _BOOTSTRAP = (
 _REPORT_MS = 1000
 _MAX_REPORT_BYTES = 1024
 
+_Arguments = tuple[int, int, float]  # of the supervisor's `main`
+
 
 class Supervisor:
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, forked: bool = False) -> None:
         _check_working_directory()
         self._control, theirs = socket_pair(socket.SOCK_SEQPACKET)
         with theirs:
-            settings = [list(map(str, sys.path)), [os.getpid(), theirs.fileno(), float(timeout)]]
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(settings)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                # The terminal's Ctrl-C is for the driver, which ends the workers in good order.
-                start_new_session=True,
-            )
+            arguments = (os.getpid(), theirs.fileno(), float(timeout))
+            self._process = _fork(arguments, self._control) if forked else _spawn(arguments)
             # The kernel wakes the supervisor for each command, and when the driver exits or dies.
             signal_on_input(theirs.fileno(), self._process.pid, signal.SIGCONT)
         self._exit_reasons: dict[int, str] = {}
@@ -81,6 +78,25 @@ class Supervisor:
             self._process.kill()
             self._process.wait()
         self._control.close()
+
+
+def _spawn(arguments: _Arguments) -> subprocess.Popen[bytes]:
+    settings = json.dumps([list(map(str, sys.path)), arguments])
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", _BOOTSTRAP, settings],
+        stdin=subprocess.DEVNULL,
+        pass_fds=[arguments[1]],
+        # The terminal's Ctrl-C is for the driver, which ends the workers in good order.
+        start_new_session=True,
+    )
+
+
+def _fork(arguments: _Arguments, drivers_end: socket.socket) -> ForkedProcess:
+    def run() -> None:
+        drivers_end.close()
+        supervisor.main(*arguments)
+
+    return ForkedProcess(run)
 
 
 def _check_working_directory() -> None:
