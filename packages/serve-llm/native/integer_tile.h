@@ -3,9 +3,10 @@
  * Dot products are exact, and each sum takes them in the order of the groups, with the same roundings.
  * So the result depends on neither the number of rows nor the instruction set. */
 #pragma once
+#include "prefetch.h"
 #include "tile.h"
 
-enum { STEPS = GROUP / 4, LINE_BYTES = PANEL * 4, FAR_BYTES = 16384, NEAR_BYTES = 2048 };
+enum { STEPS = GROUP / 4, LINE_BYTES = PANEL * 4 };
 
 typedef int32_t dots_t __attribute__((vector_size(sizeof(vector_t))));
 
@@ -92,16 +93,6 @@ INLINE void load_factors(vector_t factors[2], const cursor_t *at, int column, co
     if (matrix->has_submins) factors[1] *= vector_from_i8(subscales + matrix->subscales * PANEL);
 }
 
-/* As many bytes as a group has, with its scales: from memory to the second-level cache, and on to the first. */
-INLINE void prefetch_ahead(const cursor_t *at, const int coding, const bool has_mins) {
-    const int size = bits_of(coding) * LINE_BYTES + (has_mins || coding == INT6 ? 128 : 64);
-#pragma GCC unroll 18
-    for (int offset = 0; offset < size; offset += 64) {
-        __builtin_prefetch(at->codes + FAR_BYTES + offset, 0, 2);
-        __builtin_prefetch(at->codes + NEAR_BYTES + offset, 0, 3);
-    }
-}
-
 INLINE vector_t scaled_dot(const words_t steps[STEPS], const vector_t factors[2], const activations_t *x,
                            int which, const int coding, const bool has_mins) {
     const int count = coding == INT6 ? STEPS / 2 : STEPS, bits = range_bits(coding);
@@ -118,7 +109,7 @@ INLINE vector_t scaled_dot(const words_t steps[STEPS], const vector_t factors[2]
 INLINE void add_groups_fixed(cursor_t at, int64_t groups, const activations_t *x, int64_t rows,
                              float *restrict sums, const int coding, const bool has_mins) {
     for (; groups--; advance(&at), x += rows) {
-        prefetch_ahead(&at, coding, has_mins);
+        prefetch_past(at.codes, bits_of(coding) * LINE_BYTES + (has_mins || coding == INT6 ? 128 : 64)); /* with its scales */
 #pragma GCC unroll 1
         for (int column = 0; column < PANEL; column += COLUMN_VECTORS * LANES) {
 #define EACH_VECTOR _Pragma("GCC unroll 2") for (int v = 0; v < COLUMN_VECTORS; v++)
