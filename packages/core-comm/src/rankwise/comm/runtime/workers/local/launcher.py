@@ -34,7 +34,8 @@ class LocalLauncher:
         self._busy_slots, self._timeout = request.max_size, request.timeout
         self._gpus = GpuLease(request.count, request.gpus)
         try:
-            self._supervisor = _forked.pop(self._timeout, None) or Supervisor(self._timeout)
+            forked = _forked.pop(self._timeout, None)
+            self._supervisor = forked or Supervisor(self._timeout)
         except BaseException:
             self._gpus.release()
             raise
