@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #define X86(name) _mm512_##name
+#define keep_order(sum) (void)(sum)
 #define with_sign(x, signs) _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(signs), _mm512_setzero_si512(), x)
 
 typedef __m512 vector_t;

@@ -74,7 +74,9 @@ TARGET static void round_task(const void *argument, int64_t task, int thread) {
 INLINE const activations_t *multiply_block(const integer_job_t *job, const cursor_t *at, int64_t start,
                                            const activations_t *x, int64_t band, float *sums) {
     int64_t groups = groups_of_block(job, start);
-    for (int64_t row = 0; row < band; row++) memset(sums + row * PANEL, 0, PANEL * sizeof(float));
+    /* Not memset, which becomes a string instruction that is slow to start. */
+    for (int64_t row = 0; row < band; row++)
+        for (int column = 0; column < PANEL; column += LANES) vector_store(sums + row * PANEL + column, vector_repeat(0));
     kernel_for(at->matrix)(at, groups, x, band, sums);
     return x + groups * band;
 }

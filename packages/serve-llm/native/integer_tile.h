@@ -93,15 +93,32 @@ INLINE void load_factors(vector_t factors[2], const cursor_t *at, int column, co
     if (matrix->has_submins) factors[1] *= vector_from_i8(subscales + matrix->subscales * PANEL);
 }
 
-INLINE vector_t scaled_dot(const words_t steps[STEPS], const vector_t factors[2], const activations_t *x,
-                           int which, const int coding, const bool has_mins) {
+INLINE void take_dots(dots_t dots[2], const words_t steps[STEPS], const activations_t *x, int which, const int coding) {
     const int count = coding == INT6 ? STEPS / 2 : STEPS, bits = range_bits(coding);
-#define DOT(half) __builtin_convertvector( \
-    (dots_t)dot(steps + (half) * count, x->codes + (half) * count * 4, x->starts[which][half], count, bits), vector_t)
-    vector_t product = DOT(0) * factors[0];
-    if (coding == INT6) return vector_fma(DOT(1), factors[1], product);
-#undef DOT
-    return has_mins ? vector_fma(vector_repeat(x->sum), factors[1], product) : product;
+    dots[0] = (dots_t)dot(steps, x->codes, x->starts[which][0], count, bits);
+    if (coding == INT6) dots[1] = (dots_t)dot(steps + count, x->codes + count * 4, x->starts[which][1], count, bits);
+}
+
+INLINE void add_scaled(float *sums, const dots_t dots[2], const vector_t factors[2], const activations_t *x,
+                       const int coding, const bool has_mins) {
+    vector_t product = __builtin_convertvector(dots[0], vector_t) * factors[0];
+    if (coding == INT6) product = vector_fma(__builtin_convertvector(dots[1], vector_t), factors[1], product);
+    if (has_mins) product = vector_fma(vector_repeat(x->sum), factors[1], product);
+    vector_store(sums, vector_fma(product, vector_repeat(x->scale), vector_load(sums)));
+}
+
+/* One vector of columns makes one long chain for each row, and the core would idle along it.
+ * So each row is scaled while the next is multiplied. */
+INLINE void add_staggered(float *sums, const words_t steps[STEPS], const vector_t factors[2], const activations_t *x,
+                          int64_t rows, int which, const int coding, const bool has_mins) {
+    dots_t dots[2] = {{0}}, next[2] = {{0}};
+    take_dots(dots, steps, x, which, coding);
+    for (; --rows; x++, sums += PANEL) {
+        take_dots(next, steps, x + 1, which, coding);
+        add_scaled(sums, dots, factors, x, coding, has_mins);
+        dots[0] = next[0], dots[1] = next[1];
+    }
+    add_scaled(sums, dots, factors, x, coding, has_mins);
 }
 
 /* Adds `groups` groups to `sums`, which is [rows][PANEL]. `x` is [groups][rows].
@@ -119,12 +136,14 @@ INLINE void add_groups_fixed(cursor_t at, int64_t groups, const activations_t *x
                 unpack(steps[v], &at, column + v * LANES, coding);
                 load_factors(factors[v], &at, column + v * LANES, coding, has_mins);
             }
-            for (int64_t row = 0; row < rows; row++) {
-                vector_t products[COLUMN_VECTORS], scale = vector_repeat(x[row].scale);
-                float *own = sums + row * PANEL + column;
-                EACH_VECTOR products[v] = scaled_dot(steps[v], factors[v], x + row, at.which, coding, has_mins);
-                EACH_VECTOR vector_store(own + v * LANES, vector_fma(products[v], scale, vector_load(own + v * LANES)));
-            }
+            if (COLUMN_VECTORS == 1) add_staggered(sums + column, steps[0], factors[0], x, rows, at.which, coding, has_mins);
+            else
+                for (int64_t row = 0; row < rows; row++) {
+                    dots_t dots[COLUMN_VECTORS][2];
+                    float *own = sums + row * PANEL + column;
+                    EACH_VECTOR take_dots(dots[v], steps[v], x + row, at.which, coding);
+                    EACH_VECTOR add_scaled(own + v * LANES, dots[v], factors[v], x + row, coding, has_mins);
+                }
 #undef EACH_VECTOR
         }
     }

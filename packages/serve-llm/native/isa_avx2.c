@@ -5,6 +5,8 @@
 #define KERNELS avx2_kernels
 #define X86(name) _mm256_##name
 #define with_sign _mm256_sign_epi8
+/* Left alone, the compiler regroups a chain of sums into a tree, and runs out of the 16 registers. */
+#define keep_order(sum) __asm__("" : "+x"(sum))
 
 typedef __m256 vector_t;
 typedef __m256i bytes_t;

@@ -39,6 +39,7 @@ INLINE words_t dot(const words_t *steps, const int8_t *x, int32_t start, const i
         bytes_t products = bits == 8 ? X86(maddubs_epi16)(X86(abs_epi8)(codes), with_sign(inputs, codes))
                                      : X86(maddubs_epi16)(codes, inputs);
         pairs = step % that_fit ? X86(add_epi16)(pairs, products) : products;
+        keep_order(pairs);
         if ((step + 1) % that_fit == 0) total = X86(add_epi32)(total, X86(madd_epi16)(pairs, X86(set1_epi16)(1)));
     }
     return (words_t)total;
