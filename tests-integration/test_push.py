@@ -126,6 +126,17 @@ def test_a_push_equals_a_fresh_server(server, trainers, folder, tmp_path):
     assert server.metric("prefix_cache_hits_total") == hits + 64
 
 
+@pytest.mark.heavy
+def test_a_push_to_a_quantising_server_equals_a_fresh_one(folder, tmp_path):
+    weights, flags = other_weights(folder, seed=1), ("-q", "q8_0", "--device", "cpu", *COMMON)
+    with serving(saved(weights, folder, tmp_path), *flags) as fresh:
+        _, expected = ask(fresh)
+    with serving(folder, "-tp", 2, "--weights-key", KEY, *flags) as server:
+        assert "weights q8_0" in server.log
+        assert ask(server)[1] != expected
+        assert (push(server, weights), expected) == ask(server)
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_each_serving_rank_receives_only_its_slice(server, trainers, folder, strategy):
     weights = other_weights(folder, seed=2)
