@@ -68,11 +68,14 @@ def compile_steps(device, model, dtype, capability):
         assert kernel.asm["cubin"]
         launched.setdefault(kernel.hash, (kernel.name, kernel.metadata.shared))
 
+    def without_values(weights, name, rows):
+        return torch.empty(len(rows), *weights._shapes[name][1:], device="meta")
+
     with (
         mock.patch.object(triton.JITFunction, "run", only_compile),
         mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
         mock.patch("rankwise.serve._worker.gpu_sampling.download", lambda tensor: tensor),
-        mock.patch.object(Weights, "_dummy", lambda w, n: torch.empty(w._shapes[n], device="meta")),
+        mock.patch.object(Weights, "_dummy", without_values),
     ):
         spec = model.spec
         ops = CudaOps(Storage(dtype, dtype, 64), None, device, processors=132)
