@@ -118,7 +118,12 @@ def test_lm_eval_chats_as_transformers_does(server, tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
-def test_guidellm_has_every_request_answered(server, folder, tokenizer, tmp_path, route):
+def test_guidellm_has_every_request_answered(
+    server, folder, tokenizer, tmp_path, monkeypatch, route
+):
+    # guidellm 0.8 signals its end just before it queues the last result, and drops that result if
+    # a poll runs out in between. So a poll must outlast the wait for an answer.
+    monkeypatch.setenv("GUIDELLM__MP_POLL_INTERVAL", "5")
     before = server.metric("generation_tokens_total")
     harness(
         *("guidellm", "run", "--disable-progress"),
