@@ -65,7 +65,7 @@ def test_a_tokenizer_model_alone_is_enough(kind, tmp_path):
 def test_mistral_common_changes_no_token_and_no_template(tmp_path):
     # Apart from the other packages, since it changes what transformers gives to every test.
     extra, folder = tmp_path / "extra", tmp_path / "model"
-    wanted = ["mistral-common", "pycountry", "pydantic-extra-types", "tiktoken"]
+    wanted = ["mistral-common", "pillow", "pycountry", "pydantic-extra-types", "tiktoken"]
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", extra]
     processes.run([*pip, *wanted], check=True)
     byte_fallback_tokenizer().save_pretrained(folder)
