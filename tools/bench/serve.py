@@ -100,7 +100,7 @@ def share_of_limit(spec: ModelSpec, work: str, rate: float, limits: tuple[float,
     _, method, arguments, _ = WORK[work]
     if method == "decode":
         return f"{bytes_per_token(spec, arguments[0]) * rate / limits[0]:.0%} of bandwidth"
-    layers, head = spec.layers * spec.layer_weights, spec.vocab_size * spec.hidden_size
+    layers, head = sum(map(spec.weights_of, range(spec.layers))), spec.vocab_size * spec.hidden_size
     per_position = 2 * spec.layers * spec.head_size
     if method == "prefill":
         products = layers + per_position * spec.heads * arguments[0] / 2

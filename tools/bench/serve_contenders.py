@@ -37,7 +37,7 @@ def batch_prompts() -> list[list[int]]:
 
 def bytes_per_token(spec: ModelSpec, context: int, weight_bytes: int | None = None) -> float:
     """Decoding must read each weight and cached number once. They have 16 bits, by default."""
-    weights = spec.layers * spec.layer_weights + spec.vocab_size * spec.hidden_size
+    weights = sum(map(spec.weights_of, range(spec.layers))) + spec.vocab_size * spec.hidden_size
     cached = 2 * spec.layers * spec.kv_heads * spec.head_size * (context + DECODED / 2)
     return (weight_bytes or 2 * weights) + 2 * cached
 

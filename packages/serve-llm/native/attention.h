@@ -15,6 +15,10 @@ INLINE char *values_of(const attention_t *op, int64_t block, int64_t kv_head) {
     return op->values + (block * op->kv_heads + kv_head) * padded_head(op) * PANEL * element_bytes(op->type);
 }
 
+INLINE const int32_t *blocks_of(const attention_t *op, const batch_t *batch, const chunk_t *chunk) {
+    return batch->blocks + (op->has_window_blocks ? chunk->first_window_block : chunk->first_block);
+}
+
 INLINE void rotate(float *restrict head, const float *restrict rotation, int64_t half) {
     for (int64_t i = 0; i < half; i++) {
         float a = head[i], b = head[half + i], cosine = rotation[i], sine = rotation[half + i];
@@ -46,12 +50,13 @@ TARGET static void rotary_task(const void *argument, int64_t task, int thread) {
     for (int64_t row = task * ROWS_PER_TASK; row < end; row++) {
         const chunk_t *chunk = chunk_of(job->batch, row);
         int64_t position = chunk->first_position + row - chunk->first_row, slot = position % PANEL;
-        int64_t block = job->batch->blocks[chunk->first_block + position / PANEL];
+        int64_t block = blocks_of(op, job->batch, chunk)[position / PANEL];
+        const float *rotations = chunk->is_long && op->long_rotations ? op->long_rotations : op->rotations;
         float *heads = op->qkv + row * (op->heads + 2 * op->kv_heads) * size;
         for (int64_t head = 0; head < op->heads + op->kv_heads; head++) {
             const float *norm = head < op->heads ? op->query_norm : op->key_norm;
             if (norm) normalise(heads + head * size, heads + head * size, norm, size, op->epsilon);
-            if (op->rotations) rotate(heads + head * size, op->rotations + position * size, size / 2);
+            if (rotations) rotate(heads + head * size, rotations + position * op->rotated, op->rotated / 2);
         }
         for (int64_t head = 0; head < op->kv_heads; head++) {
             const float *key = heads + (op->heads + head) * size, *value = key + op->kv_heads * size;
@@ -156,7 +161,7 @@ TARGET static void attention_task(const void *argument, int64_t task, int thread
     int64_t unseen = chunk->first_position + first_pair / heads + 1 - op->window;
     int64_t unseen_blocks = unseen > 0 ? unseen / PANEL : 0;
 
-    pairs_t pairs = {op, job->batch->blocks + chunk->first_block + unseen_blocks, kv_head,
+    pairs_t pairs = {op, blocks_of(op, job->batch, chunk) + unseen_blocks, kv_head,
                      .count = least(ATTENTION_ROWS, chunk->rows * heads - first_pair),
                      .queries = op->scratch + thread * op->scratch_floats};
     if (pairs.count <= 0) return;
@@ -165,7 +170,7 @@ TARGET static void attention_task(const void *argument, int64_t task, int thread
     /* An odd number of cache lines, so that the rows fall in different cache sets. */
     pairs.score_stride = divide_up(chunk->first_position + chunk->rows, PANEL) * PANEL + 16;
 
-    float scale = 1.0f / __builtin_sqrtf((float)size), *outputs[ATTENTION_ROWS], totals[ATTENTION_ROWS];
+    float scale = (float)op->scale, *outputs[ATTENTION_ROWS], totals[ATTENTION_ROWS];
     for (int64_t pair = 0; pair < pairs.count; pair++) {
         int64_t token = (first_pair + pair) / heads, head = first_head + (first_pair + pair) % heads;
         int64_t row = chunk->first_row + token;
@@ -175,9 +180,11 @@ TARGET static void attention_task(const void *argument, int64_t task, int thread
         outputs[pair] = op->output + (row * op->heads + head) * size;
     }
     score(&pairs);
-    for (int64_t pair = 0; pair < pairs.count; pair++)
-        totals[pair] = exponentiate(pairs.scores + pair * pairs.score_stride,
-                                    pairs.lengths[pair] - op->window, pairs.lengths[pair]);
+    for (int64_t pair = 0; pair < pairs.count; pair++) {
+        float *scores = pairs.scores + pair * pairs.score_stride;
+        if (op->cap) cap_softly(scores, pairs.lengths[pair], (float)op->cap);
+        totals[pair] = exponentiate(scores, pairs.lengths[pair] - op->window, pairs.lengths[pair]);
+    }
     mix_causally(&pairs);
     for (int64_t pair = 0; pair < pairs.count; pair++)
         for (int64_t i = 0; i < size; i++)

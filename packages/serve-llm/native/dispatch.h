@@ -7,7 +7,9 @@
  *   dot                 `start` plus the exact products of some steps of codes with int8 inputs
  *   look_up             each byte's entry in a table of 16
  */
+#include "adapters.h"
 #include "attention.h"
+#include "experts.h"
 #include "integer_matmul.h"
 #include "matmul.h"
 #include "rowwise.h"
@@ -18,10 +20,13 @@ TARGET static void run_op(pool_t *pool, const op_t *op, const batch_t *batch) {
     switch (op->kind) {
     case LINEAR:
     case GATED:
-    case GELU:
+    case ACTIVATED:
     case EXACT_LINEAR: (op->matmul.type == INTEGER ? run_integer_matmul : run_matmul)(pool, op, batch->rows); break;
     case ROTARY: pool_run(pool, rotary_task, &job, row_tasks); break;
     case ATTENTION: run_attention(pool, &job); break;
+    case EXPERTS: run_experts(pool, &op->experts, batch->rows); break;
+    case SHRINK:
+    case EXPAND: run_adapters(pool, op, batch); break;
     default: pool_run(pool, rowwise_task, &job, row_tasks);
     }
 }

@@ -46,27 +46,31 @@ INLINE void round_group(const integer_job_t *job, const float *restrict x, activ
     }
 }
 
+/* A row's pieces are `stride` apart. */
+TARGET static void round_row(const integer_job_t *job, const float *input, activations_t *rounded, int64_t stride) {
+    const matmul_t *op = job->op;
+    for (int64_t start = 0; start < op->depth; start += job->block)
+        for (int64_t from = start, end = least(start + job->block, op->depth); from < end; rounded += stride) {
+            int64_t skipped = (op->first + from) % GROUP, count = least(GROUP - skipped, end - from);
+            const float *group = input + from;
+            float padded[GROUP];
+            if (count < GROUP) {
+                memset(padded, 0, sizeof padded);
+                memcpy(padded + skipped, group, (size_t)count * sizeof(float));
+                group = padded;
+            }
+            round_group(job, group, rounded);
+            from += count;
+        }
+}
+
 TARGET static void round_task(const void *argument, int64_t task, int thread) {
     (void)thread;
     const integer_job_t *job = argument;
     const matmul_t *op = job->op;
     for (int64_t row = task * ROUNDED_ROWS; row < least(job->rows, (task + 1) * ROUNDED_ROWS); row++) {
         int64_t first = row / job->band_rows * job->band_rows, band = least(job->band_rows, job->rows - first);
-        activations_t *rounded = op->activations + first * job->pieces + row - first;
-        const float *input = op->input + row * op->depth;
-        for (int64_t start = 0; start < op->depth; start += job->block)
-            for (int64_t from = start, end = least(start + job->block, op->depth); from < end; rounded += band) {
-                int64_t skipped = (op->first + from) % GROUP, count = least(GROUP - skipped, end - from);
-                const float *group = input + from;
-                float padded[GROUP];
-                if (count < GROUP) {
-                    memset(padded, 0, sizeof padded);
-                    memcpy(padded + skipped, group, (size_t)count * sizeof(float));
-                    group = padded;
-                }
-                round_group(job, group, rounded);
-                from += count;
-            }
+        round_row(job, op->input + row * op->depth, op->activations + first * job->pieces + row - first, band);
     }
 }
 
@@ -81,12 +85,10 @@ INLINE const activations_t *multiply_block(const integer_job_t *job, const curso
     return x + groups * band;
 }
 
-TARGET static void integer_task(const void *argument, int64_t task, int thread) {
-    (void)thread;
-    const integer_job_t *job = argument;
+/* One panel against the `band` rows from `first`, which are rounded already. */
+TARGET static void multiply_integer_band(const integer_job_t *job, int64_t panel, int64_t first, int64_t band,
+                                         const route_t *routes) {
     const matmul_t *op = job->op;
-    int64_t panel = task % job->panels, first = task / job->panels * job->band_rows;
-    int64_t band = least(job->band_rows, job->rows - first);
     const activations_t *x = op->activations + first * job->pieces;
     _Alignas(64) float sums[2][MOST_BAND_ROWS * PANEL];
     cursor_t at = start_of_panel(op, 0, panel);
@@ -97,9 +99,9 @@ TARGET static void integer_task(const void *argument, int64_t task, int thread) 
         for (int64_t start = 0, group = op->first / GROUP; start < op->depth; start += job->block) {
             for (; group < (op->first + start) / GROUP; group++) advance(&at);
             x = multiply_block(job, &at, start, x, band, sums[0]);
-            add_block(totals, sums[0], band);
+            add_block(totals, sums[0], routes, first, band);
         }
-        return finish_exact(op, panel, first, band, totals);
+        return finish_exact(op, panel, routes, first, band, totals);
     }
     multiply_block(job, &at, 0, x, band, sums[0]);
     if (job->kind != GATED) {
@@ -119,12 +121,25 @@ TARGET static void integer_task(const void *argument, int64_t task, int thread) 
         }
 }
 
-TARGET static void run_integer_matmul(pool_t *pool, const op_t *op, int64_t rows) {
+TARGET static void integer_task(const void *argument, int64_t task, int thread) {
+    (void)thread;
+    const integer_job_t *job = argument;
+    int64_t first = task / job->panels * job->band_rows;
+    multiply_integer_band(job, task % job->panels, first, least(job->band_rows, job->rows - first), NULL);
+}
+
+/* With no rows yet. */
+INLINE integer_job_t integer_job(const op_t *op) {
     const matmul_t *matmul = &op->matmul;
-    int64_t bands = divide_up(rows, MOST_BAND_ROWS);
-    integer_job_t job = {matmul, op->kind, rows, divide_up(matmul->columns, PANEL), divide_up(rows, bands),
+    integer_job_t job = {matmul, op->kind, .panels = divide_up(matmul->columns, PANEL),
                          .block = op->kind == EXACT_LINEAR ? matmul->block : matmul->depth};
     for (int64_t start = 0; start < matmul->depth; start += job.block) job.pieces += groups_of_block(&job, start);
+    return job;
+}
+
+TARGET static void run_integer_matmul(pool_t *pool, const op_t *op, int64_t rows) {
+    integer_job_t job = integer_job(op);
+    job.rows = rows, job.band_rows = divide_up(rows, divide_up(rows, MOST_BAND_ROWS));
     pool_run(pool, round_task, &job, divide_up(rows, ROUNDED_ROWS));
     pool_run(pool, integer_task, &job, divide_up(rows, job.band_rows) * job.panels);
 }

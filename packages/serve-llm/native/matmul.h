@@ -34,22 +34,20 @@ INLINE void multiply_inputs(const matmul_t *op, tile_t tile, int64_t panel, int6
     }
 }
 
-INLINE void multiply_exactly(const matmul_t *op, tile_t tile, int64_t panel, int64_t row, int64_t rows) {
+INLINE void multiply_exactly(const matmul_t *op, tile_t tile, int64_t panel, const route_t *routes, int64_t row, int64_t rows) {
     double totals[TILE_ROWS * PANEL];
     for (int64_t i = 0; i < rows * PANEL; i++) totals[i] = 0;
     for (int64_t start = 0; start < op->depth; start += op->block) {
         multiply_inputs(op, tile, panel, rows, start, least(start + op->block, op->depth));
-        add_block(totals, tile.sums, rows);
+        add_block(totals, tile.sums, routes, row, rows);
     }
-    finish_exact(op, panel, row, rows, totals);
+    finish_exact(op, panel, routes, row, rows, totals);
 }
 
-TARGET static void matmul_task(const void *argument, int64_t task, int thread) {
-    (void)thread;
-    const matmul_job_t *job = argument;
-    const matmul_t *op = job->op;
-    int64_t panel = task % job->panels, first = task / job->panels * job->band_rows;
-    int64_t band = least(job->band_rows, job->rows - first), tiles = divide_up(band, TILE_ROWS);
+/* One panel against the `band` rows from `first`. */
+TARGET static void multiply_float_band(const matmul_t *op, int64_t kind, int64_t panel, int64_t first, int64_t band,
+                                       const route_t *routes) {
+    int64_t tiles = divide_up(band, TILE_ROWS);
     int64_t line = PANEL * element_bytes(op->type);
     const char *weights = op->panels + panel * op->depth * line;
 
@@ -61,14 +59,26 @@ TARGET static void matmul_task(const void *argument, int64_t task, int thread) {
     for (int64_t index = 0, row = first; index < tiles; index++) {
         int64_t rows = band / tiles + (index < band % tiles);
         tile.rows = op->input + row * op->depth;
-        if (job->kind == EXACT_LINEAR) {
-            multiply_exactly(op, tile, panel, row, rows);
+        if (kind == EXACT_LINEAR) {
+            multiply_exactly(op, tile, panel, routes, row, rows);
         } else {
             multiply_inputs(op, tile, panel, rows, 0, op->depth);
-            for (int64_t r = 0; r < rows; r++) finish(op, job->kind, panel, row + r, sums + r * PANEL);
+            for (int64_t r = 0; r < rows; r++) finish(op, kind, panel, row + r, sums + r * PANEL);
         }
         row += rows, tile.ahead += op->depth * tile.ahead_step;
     }
+}
+
+TARGET static void matmul_task(const void *argument, int64_t task, int thread) {
+    (void)thread;
+    const matmul_job_t *job = argument;
+    int64_t first = task / job->panels * job->band_rows;
+    multiply_float_band(job->op, job->kind, task % job->panels, first, least(job->band_rows, job->rows - first), NULL);
+}
+
+/* In a gated matrix of floats, a panel has half as many outputs. */
+INLINE int64_t panels_of(const op_t *op) {
+    return divide_up(op->matmul.columns, op->kind == GATED && op->matmul.type != INTEGER ? PANEL / 2 : PANEL);
 }
 
 TARGET static void run_matmul(pool_t *pool, const op_t *op, int64_t rows) {
@@ -76,7 +86,6 @@ TARGET static void run_matmul(pool_t *pool, const op_t *op, int64_t rows) {
     int64_t most = BAND_BYTES / (int64_t)sizeof(float) / (matmul->depth + 1);
     int64_t bands = divide_up(rows, most < LEAST_BAND_ROWS ? LEAST_BAND_ROWS : most);
     int64_t band_rows = divide_up(divide_up(rows, bands), TILE_ROWS) * TILE_ROWS;
-    matmul_job_t job = {matmul, op->kind, rows,
-                        divide_up(matmul->columns, op->kind == GATED ? PANEL / 2 : PANEL), band_rows};
+    matmul_job_t job = {matmul, op->kind, rows, panels_of(op), band_rows};
     pool_run(pool, matmul_task, &job, divide_up(rows, band_rows) * job.panels);
 }

@@ -136,7 +136,8 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_nativ
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddIntMacro(module, PANEL) || PyModule_AddIntMacro(module, ATTENTION_ROWS) ||
-                   PyModule_AddIntMacro(module, GROUP) ||
+                   PyModule_AddIntMacro(module, GROUP) || PyModule_AddIntMacro(module, MOST_RANK) ||
+                   PyModule_AddIntConstant(module, "ADAPTER_BYTES", sizeof(adapter_t)) ||
                    PyModule_AddIntConstant(module, "ACTIVATIONS_BYTES", sizeof(activations_t)) ||
                    PyModule_AddIntConstant(module, "OP_BYTES", sizeof(op_t))))
         Py_CLEAR(module);

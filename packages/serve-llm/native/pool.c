@@ -80,6 +80,8 @@ static void *help(void *argument) {
     return NULL;
 }
 
+int pool_threads(const pool_t *pool) { return pool->threads; }
+
 void pool_run(pool_t *pool, task_t task, const void *job, int64_t count) {
     if (pool->threads == 1 || count <= 1) {
         for (int64_t index = 0; index < count; index++) task(job, index, 0);

@@ -9,5 +9,7 @@ typedef void (*task_t)(const void *job, int64_t task, int thread);
 pool_t *pool_create(int threads);
 void pool_destroy(pool_t *pool);
 
+int pool_threads(const pool_t *pool);
+
 /* Returns once all tasks are done. One caller at a time. */
 void pool_run(pool_t *pool, task_t task, const void *job, int64_t count);

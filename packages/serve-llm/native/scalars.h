@@ -1,5 +1,7 @@
 /* Scalar arithmetic, written so that loops over it vectorise and give the same bits if they don't. */
 #pragma once
+#include <stdbool.h>
+
 #include "half.h"
 #include "ops.h"
 
@@ -56,4 +58,33 @@ INLINE float exponential(float x) {
     series = __builtin_fmaf(series, r, 1.0f);
     float result = series * from_bits((to_bits(shifted) + 127) << 23);
     return x < -80.0f ? 0.0f : result;
+}
+
+/* Each is x * sigmoid(u). GELU has its tanh form. */
+INLINE float silu(float x) { return x / (1.0f + exponential(-x)); }
+
+INLINE float gelu(float x) {
+    float u = x * __builtin_fmaf(x * x, 0.044715f, 1.0f) * 0.7978845608f;
+    return x / (1.0f + exponential(-2.0f * u));
+}
+
+/* cap * tanh(x / cap). Near 0 it takes the series, as the difference would lose its digits. */
+INLINE float soft_cap(float x, float cap) {
+    float u = x / cap, square = u * u, series = 62.0f / 2835;
+    series = __builtin_fmaf(series, square, -17.0f / 315);
+    series = __builtin_fmaf(series, square, 2.0f / 15);
+    series = __builtin_fmaf(series, square, -1.0f / 3);
+    float near = x * __builtin_fmaf(series, square, 1.0f), far = cap * (1.0f - 2.0f / (1.0f + exponential(2.0f * u)));
+    return square < 0.0625f ? near : far;
+}
+
+/* `output` may be `input`. */
+INLINE void apply_activation(const float *input, float *output, int64_t count, int64_t activation) {
+    if (activation == SILU) {
+#pragma GCC unroll 1
+        for (int64_t i = 0; i < count; i++) output[i] = silu(input[i]);
+    } else {
+#pragma GCC unroll 1
+        for (int64_t i = 0; i < count; i++) output[i] = gelu(input[i]);
+    }
 }

@@ -1,7 +1,5 @@
 /* The inner loop of floats: a few rows times one panel. Linear layers and attention both run on it. */
 #pragma once
-#include <stdbool.h>
-
 #include "scalars.h"
 
 typedef struct {

@@ -9,7 +9,7 @@ from rankwise.serve._kernels.cuda.batch import KernelLimits, most_numbers, pack
 from rankwise.serve._kernels.cuda.program import GraphedProgram, graph_sizes
 from rankwise.serve._kernels.ops import Attention, Heads, Norm, Storage
 from rankwise.serve._kernels.reference import ReferenceOps
-from rankwise.serve._models.layers.rotary import rotation_table
+from rankwise.serve._models.rope import rotation_table
 from rankwise.serve._step import Chunk
 from testkit.gpus import PLACES, gpu_worker
 from testkit.layers import linear_layer, randn
@@ -51,7 +51,7 @@ def compare_rows(device, build, width, rows=11):
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (7, 33), (131, 0), (64, 1100)])
 @pytest.mark.parametrize("has_bias", [False, True])
-@pytest.mark.parametrize("op", ["linear", "gelu_linear", "gated_linear"])
+@pytest.mark.parametrize("op", ["linear", "activated_linear", "gated_linear"])
 def test_linear_layers(run, op, has_bias, inputs, outputs):
     build = linear_layer(op, has_bias, inputs, outputs)
     run(compare_rows, build, inputs)

@@ -119,7 +119,7 @@ def test_graphs_replay_with_weights_that_were_swapped_in(run, tmp_path):
         named = {source.short_name(name): x for name, x in weights.items()}
         source.pushed = {
             part: named[part.name][tuple(slice(*span) for span in part.box)]
-            for part in source.parts_read
+            for part in source.parts_to_push(())
         }
         for reload in reloads:
             reload()

@@ -9,7 +9,7 @@ import torch
 from rankwise.serve._kernels.cpu.ops import NativeOps, instruction_sets
 from rankwise.serve._kernels.ops import Attention, Heads, Norm, Storage
 from rankwise.serve._kernels.reference import ReferenceOps
-from rankwise.serve._models.layers.rotary import rotation_table
+from rankwise.serve._models.rope import rotation_table
 from rankwise.serve._step import Chunk
 from testkit.layers import linear_layer, randn
 from testkit.models import one_thread
@@ -57,7 +57,7 @@ def test_the_portable_kernels_can_always_be_forced():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("inputs", "outputs"), WIDTHS)
 @pytest.mark.parametrize("has_bias", [False, True])
-@pytest.mark.parametrize("op", ["linear", "gelu_linear", "gated_linear"])
+@pytest.mark.parametrize("op", ["linear", "activated_linear", "gated_linear"])
 def test_linear_layers(op, has_bias, inputs, outputs, dtype):
     build = linear_layer(op, has_bias, inputs, outputs)
     check(build, inputs, dtype)

@@ -13,6 +13,7 @@ from rankwise.comm import RankwiseError
 from rankwise.serve import LLM, SamplingParams
 from rankwise.serve._frontend.tokenizer import Tokenizer
 from rankwise.serve._models.loaders.model_info import read_model
+from rankwise.serve._models.loaders.naming import WeightId
 from rankwise.serve._models.loaders.source import ModelSource
 from rankwise.serve._models.loaders.weights import Weights
 from testkit.models import (
@@ -85,7 +86,7 @@ def test_gpt2_weights_without_their_prefix_and_with_old_buffers(copy):
     edit_weights(folder, lambda w: {k.removeprefix("transformer."): v for k, v in w.items()} | mask)
     bare, prefixed = (Weights(model_in(each)) for each in (folder, tiny_checkpoint("gpt2")))
     bare.check()
-    assert torch.equal(bare.weight("down", 3), prefixed.weight("down", 3))
+    assert torch.equal(bare.floats(WeightId("down", 3)), prefixed.floats(WeightId("down", 3)))
 
 
 UP = "model.layers.2.mlp.up_proj.weight"

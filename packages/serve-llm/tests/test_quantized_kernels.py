@@ -80,7 +80,7 @@ def test_an_embedding_gives_those_values(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("op", ["linear", "gelu_linear"])
+@pytest.mark.parametrize("op", ["linear", "activated_linear"])
 def test_linear_layers(op, kind):
     inputs = range(WIDTH if op == "linear" else 90)
     (weight, values), bias, x = random_weight(kind, 70, inputs), randn(70), randn(67, len(inputs))

@@ -120,7 +120,7 @@ def test_logits_that_are_not_finite_give_no_token(broken):
 LIBRARY_RESULTS = """
     import hashlib
     import numpy as np
-    from rankwise.serve._models.layers.rotary import rotation_table
+    from rankwise.serve._models.rope import rotation_table
     from rankwise.serve._worker.sampling import score
 
     rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}

@@ -48,10 +48,14 @@ class EngineOptions:
 
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
+    enable_expert_parallel: bool = False
     distributed_executor_backend: str | None = None
     device: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None
+    enable_lora: bool = False
+    max_loras: int = 8
+    max_lora_rank: int = 64
     enforce_eager: bool = False
     enable_chunked_prefill: bool = True
     enable_prefix_caching: bool = True

@@ -1,11 +1,15 @@
 """What the engine and the workers tell each other about one step."""
 
+from typing import Literal
+
 import msgspec
 
 from rankwise.comm.runtime.messages import Message
 
 # Tokens in a block of the KV cache. The native kernels' panels are this wide.
 BLOCK_TOKENS = 32
+
+Pooling = Literal["last", "mean"]
 
 
 def blocks_for(tokens: int) -> int:
@@ -53,6 +57,11 @@ class Chunk(msgspec.Struct, array_like=True):
     sampling: SamplingMetadata | None = None  # only if these are the sequence's last known tokens
     constraints: LogitsConstraints | None = None
     scoring: Scoring | None = None
+    # For the layers that slide, if those have blocks of their own. In either list, a block that no
+    # token of the chunk sees is never read, and may be any.
+    window_blocks: list[int] | None = None
+    adapter: int | None = None  # a LoRA adapter's slot
+    is_long: bool = False  # whether LongRoPE takes its long factors
 
     @property
     def end(self) -> int:

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from rankwise.comm.runtime.failures import Failure
 from rankwise.comm.runtime.messages import Message
+from rankwise.serve._models.layers.lora import AdapterWeights
 from rankwise.serve._reasoning import Thinking
-from rankwise.serve._step import Logprobs, SamplingMetadata
+from rankwise.serve._step import Logprobs, Pooling, SamplingMetadata
 from rankwise.serve._weight_update.protocol import AbortPush, PushEvent, StartPush
 
 FinishReason = Literal["stop", "length", "error"]
@@ -31,6 +32,8 @@ class EngineRequest(msgspec.Struct, array_like=True):
     bad_words: list[list[int]] = []
     thinking: Thinking = "over"  # the grammar applies after it
     thinking_budget: int | None = None
+    adapter: int | None = None  # the id of a `LoadAdapter`
+    pooling: Pooling | None = None  # asks for the prompt's embedding, and for no token
 
     def for_choice(self, id: int, choice: int) -> "EngineRequest":
         """A copy for another choice, which shares this request's prompt and lists."""
@@ -78,6 +81,19 @@ class CancelRequests(Message):
     ids: list[int]
 
 
+class LoadAdapter(Message):
+    """Sent before the first request that names it. An id is never used twice."""
+
+    id: int
+    weights: AdapterWeights
+
+
+class UnloadAdapter(Message):
+    """Requests that were sent before this still get the adapter."""
+
+    id: int
+
+
 class Vocabulary(Message):
     """Sent before the first request that needs it."""
 
@@ -86,7 +102,9 @@ class Vocabulary(Message):
     end_tokens: list[int]
 
 
-EngineCommand = AddRequests | CancelRequests | Vocabulary | StartPush | AbortPush
+EngineCommand = (
+    AddRequests | CancelRequests | LoadAdapter | UnloadAdapter | Vocabulary | StartPush | AbortPush
+)
 
 
 class Prefill(msgspec.Struct, array_like=True):
@@ -109,6 +127,7 @@ class TokenUpdate(msgspec.Struct, array_like=True):
     version: int = 0  # of the weights
     prefill: Prefill | None = None  # with the first token
     error_field: str | None = None  # if the error is the request's own fault
+    embedding: bytes | None = None  # float32, not normalised; it comes alone, with the token -1
 
 
 class Stats(msgspec.Struct, array_like=True):

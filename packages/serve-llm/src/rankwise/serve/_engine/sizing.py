@@ -44,7 +44,8 @@ class EnginePlan:
 
 def make_plan(options: EngineOptions, model: ModelInfo) -> EnginePlan:
     spec = model.spec
-    stages = shards(spec, options.tensor_parallel_size, options.pipeline_parallel_size)
+    sizes = options.tensor_parallel_size, options.pipeline_parallel_size
+    stages = shards(spec, *sizes, options.enable_expert_parallel)
     max_length = options.max_model_len or spec.max_positions
     if max_length == AUTO_LENGTH:  # an upper bound, until `context_length` knows the cache's size
         one_step = None if options.enable_chunked_prefill else options.max_num_batched_tokens
@@ -179,7 +180,7 @@ def _weight_bytes(plan: EnginePlan, shard: ModelShard) -> int:
     settings, spec = plan.settings, plan.settings.model.spec
     tables = shard.is_first + shard.is_last
     tables = min(tables, 1) if spec.tied_embeddings else tables
-    in_layers = len(shard.layers) * spec.layer_weights * len(shard.heads) // spec.heads
+    in_layers = shard.layer_weights(spec)
     in_tables = tables * len(shard.vocab) * spec.hidden_size
     numbers = in_layers + in_tables
     if settings.widened_dtype or not settings.quantization:
@@ -187,7 +188,7 @@ def _weight_bytes(plan: EnginePlan, shard: ModelShard) -> int:
     if settings.quantize_to:
         bits = in_layers * BITS_PER_WEIGHT[settings.quantize_to]
         return int(bits + in_tables * BITS_PER_WEIGHT[TABLE_TYPE]) // 8
-    whole = spec.layers * spec.layer_weights
+    whole = sum(map(spec.weights_of, range(spec.layers)))
     whole += (2 - spec.tied_embeddings) * spec.vocab_size * spec.hidden_size
     return settings.model.file_bytes * numbers // whole
 

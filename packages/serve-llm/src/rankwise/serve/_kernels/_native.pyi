@@ -7,6 +7,8 @@ GROUP: int
 ACTIVATIONS_BYTES: int
 ATTENTION_ROWS: int
 OP_BYTES: int
+ADAPTER_BYTES: int
+MOST_RANK: int
 
 Machine = NewType("Machine", object)
 

@@ -1,15 +1,35 @@
 """The ops in plain PyTorch: the reference for the native kernels, and `--enforce-eager`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from rankwise.serve._kernels.memory import reserve
-from rankwise.serve._kernels.ops import Attention, DenseMatrix, Forward, KvCache, Norm, Ops, Program
+from rankwise.serve._kernels.ops import (
+    PLAIN,
+    Activation,
+    Attention,
+    Branch,
+    DenseMatrix,
+    Forward,
+    KvCache,
+    LowRank,
+    Mixture,
+    Norm,
+    Ops,
+    Program,
+)
 from rankwise.serve._kernels.quantized import Weight, dequantize
 from rankwise.serve._step import BLOCK_TOKENS, Chunk
+
+
+@dataclass(frozen=True)
+class _LowRankSlots:
+    outputs: Sequence[int]
+    parts: dict[int, Sequence[LowRank | None]]  # by slot
 
 
 class ReferenceOps(Ops):
@@ -22,15 +42,30 @@ class ReferenceOps(Ops):
         whole = parts[0] if len(parts) == 1 else torch.cat(parts)
         return DenseMatrix(whole, None if bias is None else self.vector(bias))
 
-    def gated_matrix(
-        self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None
-    ) -> DenseMatrix:
-        return self.stacked_matrix([gate, up], torch.cat(biases) if biases else None)
+    def expert_matrices(
+        self, count: int, read: Callable[[int], tuple[Weight, Weight, Weight]]
+    ) -> list[tuple[DenseMatrix, DenseMatrix]]:
+        experts = map(read, range(count))
+        return [
+            (self.gated_matrix(gate, up, None), self.matrix(down)) for gate, up, down in experts
+        ]
+
+    def adapter_slots(self, inputs: int, outputs: Sequence[int]) -> _LowRankSlots:
+        return _LowRankSlots(outputs, {})
+
+    def write_adapter(
+        self, slots: _LowRankSlots, slot: int, parts: Sequence[LowRank | None]
+    ) -> None:
+        def rounded(x: Tensor) -> Tensor:
+            return x.to(self.storage.weights).to(torch.float32, copy=True)
+
+        slots.parts[slot] = [x and LowRank(rounded(x.a), rounded(x.b), x.scale) for x in parts]
 
     def cache(self, attention: Attention) -> KvCache:
         heads = attention.heads
-        shape = (self.storage.blocks * BLOCK_TOKENS, 2, heads.kv, heads.size)
-        return KvCache(attention, *reserve(shape, self.storage.cache).unbind(1))
+        shape = (self.storage.blocks_of(attention) * BLOCK_TOKENS, 2, heads.kv, heads.size)
+        keys, values = reserve(shape, self.storage.cache).unbind(1)
+        return KvCache(attention, keys, values, self.storage.has_window_blocks(attention))
 
     def compile(self, forward: Forward, width: int, max_rows: int) -> Program:
         def run(chunks: Sequence[Chunk], rows: Tensor | None) -> Tensor:
@@ -55,22 +90,76 @@ class ReferenceOps(Ops):
     def linear(self, x: Tensor, matrix: DenseMatrix) -> Tensor:
         return functional.linear(x, matrix.weight, matrix.bias)
 
-    def gated_linear(self, x: Tensor, matrix: DenseMatrix) -> Tensor:
-        gate, up = self.linear(x, matrix).tensor_split(2, dim=1)
-        return functional.silu(gate) * up
-
-    def gelu_linear(self, x: Tensor, matrix: DenseMatrix) -> Tensor:
-        return functional.gelu(self.linear(x, matrix), approximate="tanh")
-
-    def attention(self, qkv: Tensor, cache: KvCache) -> Tensor:
-        parts = qkv.split([len(chunk.tokens) for chunk in self._chunks])
-        return torch.cat(
-            [_attend(c, part, cache) for c, part in zip(self._chunks, parts, strict=True)]
+    def activate(self, x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
+        if is_gated:
+            gate, up = x.tensor_split(2, dim=1)
+            return self.activate(gate, activation, is_gated=False) * up
+        return (
+            functional.silu(x) if activation == "silu" else functional.gelu(x, approximate="tanh")
         )
 
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: DenseMatrix, block: int) -> Tensor:
-        residual = residual + self._sum_over_ranks(functional.linear(x, matrix.weight))
-        return residual if matrix.bias is None else residual + matrix.bias
+    def add_adapters(self, outputs: Tensor, x: Tensor, slots: _LowRankSlots) -> Tensor:
+        for (chunk, own), (_, given) in zip(
+            self._by_chunk(outputs), self._by_chunk(x), strict=True
+        ):
+            parts = () if chunk.adapter is None else slots.parts.get(chunk.adapter, ())
+            for part, columns in zip(parts, own.split(list(slots.outputs), 1), strict=False):
+                if part is not None:
+                    columns += given @ part.a.T @ part.b.T * part.scale
+        return outputs
+
+    def attention(self, qkv: Tensor, cache: KvCache) -> Tensor:
+        return torch.cat([_attend(chunk, rows, cache) for chunk, rows in self._by_chunk(qkv)])
+
+    def _by_chunk(self, rows: Tensor) -> list[tuple[Chunk, Tensor]]:
+        parts = rows.split([len(chunk.tokens) for chunk in self._chunks])
+        return list(zip(self._chunks, parts, strict=True))
+
+    def add_linear(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        matrix: DenseMatrix,
+        block: int,
+        branch: Branch = PLAIN,
+        adapters: _LowRankSlots | None = None,
+    ) -> Tensor:
+        own = functional.linear(x, matrix.weight)
+        total = self._sum_over_ranks(self.add_adapters(own, x, adapters) if adapters else own)
+        return _join(residual, total if matrix.bias is None else total + matrix.bias, branch)
+
+    def add_experts(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        mixtures: Sequence[Mixture],
+        activation: Activation,
+        block: int,
+        branch: Branch = PLAIN,
+    ) -> Tensor:
+        own = torch.zeros_like(residual)
+        for mixture in mixtures:
+            chosen, weights = _route(self.linear(x, mixture.router), mixture)
+            for expert, (gated, down) in zip(mixture.held, mixture.experts, strict=True):
+                rows, choices = torch.where(chosen == expert)
+                if len(rows):
+                    outputs = self.linear(self.gated_linear(x[rows], gated, activation), down)
+                    own[rows] += outputs * weights[rows, choices, None]
+        return _join(residual, self._sum_over_ranks(own), branch)
+
+
+def _route(logits: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:
+    """Each row's experts, and their weights."""
+    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : mixture.per_token]
+    if mixture.gating == "softmax_of_chosen":
+        return chosen, logits.gather(1, chosen).softmax(1)
+    weights = logits.sigmoid() if mixture.gating == "sigmoid" else logits.softmax(1)
+    return chosen, weights.gather(1, chosen)
+
+
+def _join(residual: Tensor, total: Tensor, branch: Branch) -> Tensor:
+    normed = total if branch.norm is None else _normalise(total, branch.norm)
+    return residual.add(normed, alpha=branch.multiplier)
 
 
 def _normalise(x: Tensor, norm: Norm) -> Tensor:
@@ -86,25 +175,33 @@ def _attend(chunk: Chunk, qkv: Tensor, cache: KvCache) -> Tensor:
     )
     if attention.head_norms:
         queries, keys = map(_normalise, (queries, keys), attention.head_norms)
-    if attention.rotations is not None:
-        rotations = attention.rotations[chunk.start : chunk.end, None]
+    table = attention.long_rotations if chunk.is_long else None
+    if (table := attention.rotations if table is None else table) is not None:
+        rotations = table[chunk.start : chunk.end, None]
         queries, keys = _rotate(queries, rotations), _rotate(keys, rotations)
-    positions = torch.arange(chunk.end)
-    slots = torch.tensor(chunk.blocks)[positions // BLOCK_TOKENS] * BLOCK_TOKENS
+    positions = torch.arange(max(0, chunk.start + 1 - attention.window), chunk.end)
+    blocks = chunk.window_blocks if cache.has_window_blocks else chunk.blocks
+    slots = torch.tensor(blocks)[positions // BLOCK_TOKENS] * BLOCK_TOKENS
     slots += positions % BLOCK_TOKENS
     for cached, new in ((cache.keys, keys), (cache.values, values)):
-        cached[slots[chunk.start :]] = new.to(cached.dtype)
+        cached[slots[-len(new) :]] = new.to(cached.dtype)
 
     kv_of_query = (torch.arange(heads.queries) + heads.skipped) // heads.group
     keys, values = (x[slots].float()[:, kv_of_query] for x in (cache.keys, cache.values))
     queries, keys, values = (x.transpose(0, 1)[None] for x in (queries, keys, values))
-    age = positions[chunk.start :, None] - positions
-    mixed = functional.scaled_dot_product_attention(
-        queries, keys, values, attn_mask=(age >= 0) & (age < attention.window)
-    )
+    age = positions[-len(qkv) :, None] - positions
+    is_seen = (age >= 0) & (age < attention.window)
+    if attention.cap is None:
+        mixed = functional.scaled_dot_product_attention(
+            queries, keys, values, attn_mask=is_seen, scale=attention.scale
+        )
+    else:
+        scores = torch.tanh(queries @ keys.mT * (attention.scale / attention.cap)) * attention.cap
+        mixed = scores.masked_fill(~is_seen, -torch.inf).softmax(-1) @ values
     return mixed[0].transpose(0, 1).flatten(1)
 
 
 def _rotate(heads: Tensor, rotations: Tensor) -> Tensor:
-    (a, b), (cosine, sine) = heads.chunk(2, dim=-1), rotations.chunk(2, dim=-1)
-    return torch.cat([a * cosine - b * sine, b * cosine + a * sine], dim=-1)
+    (cosine, sine), half = rotations.chunk(2, dim=-1), rotations.shape[-1] // 2
+    a, b, rest = heads.tensor_split([half, 2 * half], dim=-1)
+    return torch.cat([a * cosine - b * sine, b * cosine + a * sine, rest], dim=-1)

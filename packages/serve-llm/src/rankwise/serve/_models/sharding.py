@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rankwise.comm import SetupError
 from rankwise.serve._kernels.ops import Heads
-from rankwise.serve._models.spec import ModelSpec
+from rankwise.serve._models.spec import ExpertsSpec, ModelSpec
 
 MLP_BLOCK = 128
 VOCAB_BLOCK = 32
@@ -21,18 +21,30 @@ class ModelShard:
     vocab: range
     is_first: bool
     is_last: bool
+    experts: range = range(0)  # those that it holds some of
+    expert_mlp: range = range(0)  # of each
+    shared_mlp: range = range(0)
 
     def describe(self) -> str:
-        return f"layers {self.layers[0]}-{self.layers[-1]}, heads {self.heads[0]}-{self.heads[-1]}"
+        parts = {"layers": self.layers, "heads": self.heads, "experts": self.experts}
+        return ", ".join(f"{name} {part[0]}-{part[-1]}" for name, part in parts.items() if part)
+
+    def layer_weights(self, spec: ModelSpec) -> int:
+        """How many numbers the matrices of its layers hold."""
+        attention = 2 * (len(self.heads) + len(self.kv_heads)) * spec.head_size
+        mixture = len(self.experts) * len(self.expert_mlp) + len(self.shared_mlp)
+        inner = sum(mixture if spec.experts_of(layer) else len(self.mlp) for layer in self.layers)
+        return ((2 + spec.gated_mlp) * inner + len(self.layers) * attention) * spec.hidden_size
 
     def local_heads(self, spec: ModelSpec) -> Heads:
         group = spec.heads // spec.kv_heads
-        return Heads(
-            len(self.heads), len(self.kv_heads), spec.head_size, group, self.heads.start % group
-        )
+        first, counts = self.heads.start, (len(self.heads), len(self.kv_heads))
+        return Heads(*counts, spec.head_size, group, first % group, first, spec.heads)
 
 
-def shards(spec: ModelSpec, tensor_size: int, pipeline_size: int) -> list[list[ModelShard]]:
+def shards(
+    spec: ModelSpec, tensor_size: int, pipeline_size: int, deals_experts: bool = False
+) -> list[list[ModelShard]]:
     """By pipeline stage, then by rank in the stage's tensor group."""
     if pipeline_size > spec.layers:
         raise SetupError(
@@ -45,12 +57,13 @@ def shards(spec: ModelSpec, tensor_size: int, pipeline_size: int) -> list[list[M
             f"has {spec.heads}; lower the tensor-parallel size"
         )
     group = spec.heads // spec.kv_heads
-    # Spare heads go to the first ranks, so spare MLP blocks go to the last.
     parts = list(
         zip(
             split(spec.heads, tensor_size),
-            split(spec.mlp_size, tensor_size, MLP_BLOCK, spare_to_last=True),
+            _split_mlp(spec.mlp_size, tensor_size),
             split(spec.vocab_size, tensor_size, VOCAB_BLOCK),
+            _split_experts(spec.experts, tensor_size, deals_experts),
+            _split_mlp(spec.experts.shared_size if spec.experts else 0, tensor_size),
             strict=True,
         )
     )
@@ -64,11 +77,31 @@ def shards(spec: ModelSpec, tensor_size: int, pipeline_size: int) -> list[list[M
                 vocab,
                 is_first=layers.start == 0,
                 is_last=layers.stop == spec.layers,
+                experts=experts,
+                expert_mlp=expert_mlp,
+                shared_mlp=shared_mlp,
             )
-            for heads, mlp, vocab in parts
+            for heads, mlp, vocab, (experts, expert_mlp), shared_mlp in parts
         ]
         for layers in stage_layers(spec, pipeline_size)
     ]
+
+
+def _split_mlp(size: int, ranks: int) -> list[range]:
+    """Spare heads go to the first ranks, so spare blocks go to the last."""
+    return split(size, ranks, MLP_BLOCK, spare_to_last=True)
+
+
+def _split_experts(
+    experts: ExpertsSpec | None, ranks: int, deals: bool
+) -> list[tuple[range, range]]:
+    """By rank: which experts, and which part of each. They are dealt out whole, or split."""
+    if experts is None:
+        return [(range(0), range(0))] * ranks
+    if deals:
+        dealt = split(experts.count, ranks, spare_to_last=True)
+        return [(held, range(experts.size)) for held in dealt]
+    return [(range(experts.count if part else 0), part) for part in _split_mlp(experts.size, ranks)]
 
 
 def split(total: int, parts: int, block: int = 1, spare_to_last: bool = False) -> list[range]:
@@ -86,7 +119,8 @@ def stage_layers(spec: ModelSpec, stages: int) -> list[range]:
     if stages == 1:
         return [range(spec.layers)]
     # Logits are needed for every decoded token and for almost no prompt token: count half.
-    logits_in_layers = spec.vocab_size * spec.hidden_size / spec.layer_weights / 2
+    layer = spec.weights_of(spec.layers - 1, routed_only=True)
+    logits_in_layers = spec.vocab_size * spec.hidden_size / layer / 2
     fair = round((spec.layers + logits_in_layers) / stages - logits_in_layers)
     earlier = spec.layers - min(max(fair, 1), spec.layers - (stages - 1))
     return [*split(earlier, stages - 1), range(earlier, spec.layers)]

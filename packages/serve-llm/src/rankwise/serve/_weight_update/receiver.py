@@ -12,7 +12,7 @@ from rankwise.comm.runtime.failures import PAUSE_SECONDS, Deadline
 from rankwise.comm.runtime.platform import Place, free_memory
 from rankwise.comm.runtime.resharding import ChunkReceiver, Part, TransferChunk, sizes, volume
 from rankwise.serve._kernels.memory import Arena
-from rankwise.serve._models.layers.decoder import Reload
+from rankwise.serve._models.layers.loader import Reload
 from rankwise.serve._models.loaders.weights import Weights
 
 # Enough rows to detect an untied LM head, which would differ from the embedding in every row.
@@ -32,17 +32,20 @@ class WeightReceiver:
         self._staged: dict[Part, Tensor] = {}
         self._unswapped: deque[Reload] = deque()
         self._tied: dict[Part, Part] = {}
+        self._wanted: list[Part] = []
 
     def wanted(self, pushed_names: Collection[str] = ()) -> list[Part]:
         """The parts that this rank loaded, plus a few rows of a pushed tied head, to compare."""
+        parts = self._weights.parts_to_push(pushed_names)
         tied = self._weights.tied_parts(_TIED_ROWS_COMPARED)
         self._tied = {head: own for head, own in tied.items() if head.name in pushed_names}
-        return [*self._weights.parts_read, *self._tied]
+        self._wanted = [*parts, *self._tied]
+        return self._wanted
 
     def open(
         self, senders: Mapping[int, tuple[Place, Sequence[TransferChunk]]], silence_seconds: float
     ) -> dict[int, Address]:
-        parts = [*self._weights.parts_read, *self._tied]
+        parts = self._wanted
         needed = sum(volume(part.box) for part in parts) * self._dtype.itemsize
         if needed > (free := free_memory() // self._local_workers):
             raise RankwiseError(

@@ -14,7 +14,15 @@ from rankwise.serve._kernels import _native
 from rankwise.serve._kernels._native import GROUP, PANEL
 from rankwise.serve._kernels.cpu.tape import Field
 from rankwise.serve._kernels.memory import bytes_of
-from rankwise.serve._kernels.quantized import Coding, Quantized, Rows, Weight, dequantize, touched
+from rankwise.serve._kernels.quantized import (
+    Coding,
+    Format,
+    Quantized,
+    Rows,
+    Weight,
+    dequantize,
+    touched,
+)
 
 # As in `native/ops.h`. Bytes are FP8's.
 TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.uint8: 3}
@@ -51,6 +59,19 @@ class PackedMatrix:
         return sum(segment.outputs for segment in self.segments)
 
 
+@dataclass(frozen=True)
+class PackedExperts:
+    matrices: list[tuple[MatrixSegment, MatrixSegment]]  # each one's gate and up, and its down
+    memory: list[Tensor]
+
+
+def float_panels(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A small matrix, in memory of its own."""
+    panels = torch.zeros(padded(len(weight)) // PANEL, weight.shape[1], PANEL, dtype=dtype)
+    _pack(panels, 0, weight)
+    return panels
+
+
 def padded(size: int, step: int = PANEL) -> int:
     return size + -size % step
 
@@ -71,11 +92,11 @@ class Packer:
         if len(self._pending) > self._threads:
             self._pending.popleft().result()
 
-    def _finish(self, segments: list[MatrixSegment], inputs: int) -> PackedMatrix:
+    def _finish(self) -> list[Tensor]:
         self._writers.shutdown()
         for each in self._pending:
             each.result()
-        return PackedMatrix(segments, inputs, self._memory)
+        return self._memory
 
     def stacked(self, weights: Sequence[Weight], bias: Tensor | None) -> PackedMatrix:
         segments, done = [], 0
@@ -84,12 +105,24 @@ class Packer:
             own_bias = None if bias is None else [bias[done : done + outputs]]
             segments.append(self._segment([run], own_bias))
             done += outputs
-        return self._finish(segments, weights[0].shape[1])
+        return PackedMatrix(segments, weights[0].shape[1], self._finish())
 
     def gated(self, gate: Weight, up: Weight, biases: Sequence[Tensor] | None) -> PackedMatrix:
         if _kernel_of(gate) != _kernel_of(up):  # no quantiser does this unless it is told to
             gate, up, self._dtype = dequantize(gate), dequantize(up), None
-        return self._finish([self._segment([[gate], [up]], biases)], gate.shape[1])
+        return PackedMatrix([self._segment([[gate], [up]], biases)], gate.shape[1], self._finish())
+
+    def experts(self, experts: Sequence[tuple[Weight, Weight, Weight]]) -> PackedExperts:
+        """A row is rounded once for all its experts, so all gates and ups must be stored alike."""
+        formats = {(_format_of(gate), _format_of(up)) for gate, up, _ in experts}
+        if len(formats) > 1 or any(_kernel_of(gate) != _kernel_of(up) for gate, up, _ in experts):
+            experts = [(dequantize(gate), dequantize(up), down) for gate, up, down in experts]
+            self._dtype = None
+        matrices = [
+            (self._segment([[gate], [up]], None), self._segment([[down]], None))
+            for gate, up, down in experts
+        ]
+        return PackedExperts(matrices, self._finish())
 
     def _segment(
         self, sides: Sequence[Sequence[Weight]], biases: Sequence[Tensor] | None
@@ -177,6 +210,10 @@ def _pack_integers(panels: Tensor, offset: int, weight: Quantized, rows: Rows) -
     others = sum(each.size for each in arrays[1:] if each is not None)
     assert rows.codes.numel() * form.coding.bits // 8 + others == shape[0] * _row_bytes(weight)
     _native.pack_panels(panels.numpy(), offset, shape, *arrays)
+
+
+def _format_of(weight: Weight) -> Format | None:
+    return None if isinstance(weight, Tensor) else weight.format
 
 
 def _kernel_of(weight: Weight) -> object:

@@ -5,10 +5,13 @@ import struct
 from array import array
 from collections.abc import Sequence
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from rankwise.comm import Communicator
 from rankwise.serve._kernels import _native
+from rankwise.serve._kernels.ops import Storage
 from rankwise.serve._step import Chunk, blocks_for
 
 Field = Tensor | int | float | None
@@ -17,37 +20,52 @@ Field = Tensor | int | float | None
 class Kind(enum.IntEnum):
     """As in `native/ops.h`."""
 
-    EMBED, ADD_POSITIONS, NORM, LAYER_NORM, LINEAR, GATED, GELU = range(7)
-    EXACT_LINEAR, ADD_EXACT, ROTARY, ATTENTION = range(7, 11)
+    EMBED, ADD_POSITIONS, NORM, LAYER_NORM, LINEAR, GATED, ACTIVATED = range(7)
+    EXACT_LINEAR, ADD_EXACT, ROTARY, ATTENTION, SCALE, ACTIVATE = range(7, 13)
+    SQUARE_HEADS, NORM_ACROSS_HEADS, EXPERTS, SHRINK, EXPAND = range(13, 18)
+
+
+def as_struct(fields: Sequence[Field], size: int) -> bytes:
+    """A tensor stands for its address, so it must outlive the result."""
+    assert 8 * len(fields) <= size
+    packed = b""
+    for field in fields:
+        if isinstance(field, Tensor):
+            assert field.is_cpu
+            assert field.is_contiguous()
+            field = field.data_ptr()
+        packed += (
+            struct.pack("d", field) if isinstance(field, float) else struct.pack("q", field or 0)
+        )
+    return packed.ljust(size, b"\0")
+
+
+def as_tensor(structs: bytes) -> Tensor:
+    return torch.tensor(np.frombuffer(structs, np.uint8))
 
 
 class Tape:
-    def __init__(self, max_rows: int) -> None:
-        self.max_rows = max_rows
+    def __init__(self, max_rows: int, storage: Storage) -> None:
+        self.max_rows, self._storage = max_rows, storage
         # What the recorded ops can address. None: they don't use the batch's positions at all.
         self.max_positions: int | None = None
-        self.cache_blocks = 0
+        self.uses_window_blocks = False
         self._runs: list[tuple[bytes, Tensor | None]] = [(b"", None)]
         self._kept: list[Tensor] = []
 
-    def limit_to(self, positions: int, cache_blocks: int) -> None:
+    def limit_to(self, positions: int) -> None:
         self.max_positions = min(positions, self.max_positions or positions)
-        self.cache_blocks = cache_blocks
+
+    def op(self, kind: Kind, *fields: Field) -> bytes:
+        """An `op_t`, which is valid for as long as the tape."""
+        self._kept += [field for field in fields if isinstance(field, Tensor)]
+        return as_struct((kind, *fields), _native.OP_BYTES)
 
     def record(self, kind: Kind, *fields: Field) -> None:
-        op = struct.pack("q", kind)
-        for field in fields:
-            if isinstance(field, Tensor):
-                assert field.is_cpu
-                assert field.is_contiguous()
-                self._kept.append(field)
-                field = field.data_ptr()
-            op += (
-                struct.pack("d", field)
-                if isinstance(field, float)
-                else struct.pack("q", field or 0)
-            )
-        self._runs[-1] = (self._runs[-1][0] + op.ljust(_native.OP_BYTES, b"\0"), None)
+        self.append(self.op(kind, *fields))
+
+    def append(self, ops: bytes) -> None:
+        self._runs[-1] = (self._runs[-1][0] + ops, None)
 
     def record_allreduce(self, buffer: Tensor) -> None:
         self._runs[-1:] = [(self._runs[-1][0], buffer), (b"", None)]
@@ -72,15 +90,32 @@ class Tape:
         """The kernels trust this, so it is checked here."""
         tokens, table, blocks = array("i"), array("i"), array("i")
         for chunk in chunks:
-            if self.max_positions is not None and not (
-                0 <= chunk.start < chunk.end <= self.max_positions
-                and len(chunk.blocks) >= blocks_for(chunk.end)
-                and 0 <= min(chunk.blocks) <= max(chunk.blocks) < self.cache_blocks
-            ):
-                raise ValueError(f"{chunk} lies outside the KV cache")
+            self._check(chunk)
             table.extend((len(tokens), len(chunk.tokens), chunk.start, len(blocks)))
             tokens.extend(chunk.tokens)
             blocks.extend(chunk.blocks)
+            table.extend(
+                (len(blocks), -1 if chunk.adapter is None else chunk.adapter, chunk.is_long)
+            )
+            blocks.extend(chunk.window_blocks or ())
         if rows > self.max_rows or (len(tokens) != rows and (chunks or self.max_positions)):
             raise ValueError(f"{rows} rows for {len(tokens)} tokens, where {self.max_rows} fit")
         return rows, tokens.tobytes(), table.tobytes(), blocks.tobytes()
+
+    def _check(self, chunk: Chunk) -> None:
+        storage = self._storage
+        if chunk.adapter is not None and not 0 <= chunk.adapter < storage.adapter_slots:
+            raise ValueError(f"there is no adapter slot {chunk.adapter}")
+        if self.max_positions is not None and not (
+            0 <= chunk.start < chunk.end <= self.max_positions
+            and _covers(chunk.blocks, chunk.end, storage.blocks)
+            and (
+                not self.uses_window_blocks
+                or _covers(chunk.window_blocks or [], chunk.end, storage.window_blocks)
+            )
+        ):
+            raise ValueError(f"{chunk} lies outside the KV cache")
+
+
+def _covers(blocks: list[int], tokens: int, cache_blocks: int) -> bool:
+    return len(blocks) >= blocks_for(tokens) and 0 <= min(blocks) <= max(blocks) < cache_blocks

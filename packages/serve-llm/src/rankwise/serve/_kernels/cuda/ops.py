@@ -18,7 +18,16 @@ from rankwise.serve._kernels.cuda.attention import attend, tile_tokens
 from rankwise.serve._kernels.cuda.batch import DeviceBatch, KernelLimits
 from rankwise.serve._kernels.cuda.cache import rotate_and_cache
 from rankwise.serve._kernels.cuda.program import EagerProgram
-from rankwise.serve._kernels.ops import Attention, DenseMatrix, Forward, KvCache, Norm, Ops, Storage
+from rankwise.serve._kernels.ops import (
+    Activation,
+    Attention,
+    DenseMatrix,
+    Forward,
+    KvCache,
+    Norm,
+    Ops,
+    Storage,
+)
 from rankwise.serve._kernels.quantized import Weight, dequantize
 from rankwise.serve._step import BLOCK_TOKENS
 
@@ -108,11 +117,8 @@ class CudaOps(Ops):
             return functional.linear(x.float(), head.weight.float())
         return torch.mm(x, head.weight.T, out_dtype=torch.float32)
 
-    def gated_linear(self, x: Tensor, matrix: DenseMatrix) -> Tensor:
-        return rowwise.gate(self.linear(x, matrix))
-
-    def gelu_linear(self, x: Tensor, matrix: DenseMatrix) -> Tensor:
-        return functional.gelu(self.linear(x, matrix), approximate="tanh")
+    def activate(self, x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
+        return rowwise.gate(x) if is_gated else functional.gelu(x, approximate="tanh")
 
     def attention(self, qkv: Tensor, cache: KvCache) -> Tensor:
         assert self._batch is not None

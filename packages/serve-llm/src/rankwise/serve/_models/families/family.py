@@ -10,22 +10,34 @@ from rankwise.serve._models.spec import ModelSpec
 QkvRows = tuple[Sequence[int], Sequence[int], Sequence[int]]
 
 
+class ParameterName(str):
+    """In place of a module's name, that of a weight which doesn't end in `.weight`."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     architecture: str
     model_type: str
     # Takes transformers' config object, which knows the defaults and the older spellings.
     spec_of: Callable[[Any], ModelSpec]
-    # The checkpoint's module for each role in `weights.py`. {} stands for a layer's number.
+    # The checkpoint's module for each role in `loaders/naming.py`. {} stands for a layer's number,
+    # and a second one for an expert's.
     modules: Mapping[str, str]
+    # Other such mappings, which a checkpoint or a pushed model may follow instead.
+    other_modules: Sequence[Mapping[str, str]] = ()
     # Settings of the config, with the values that the shared layers implement.
     requires: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
     buffers: Sequence[str] = ()  # what older checkpoints hold beside the weights
     qkv_rows: Callable[[ModelSpec], QkvRows] | None = None
     is_transposed: bool = False  # whether a layer's matrices are [inputs, outputs]
     optional_prefix: str = "model."  # transformers adds or drops it to find a weight's place
+    # Further prefixes to drop, and those of weights that are no part of the text model.
+    wrapper_prefixes: Sequence[str] = ()
+    ignored_prefixes: tuple[str, ...] = ()
     has_remote_config: bool = False
 
     def short_name(self, name: str) -> str:
         """A weight's name, the same however a checkpoint spells it."""
-        return name.removeprefix(self.optional_prefix).removeprefix(self.optional_prefix)
+        for prefix in (self.optional_prefix, *self.wrapper_prefixes, self.optional_prefix):
+            name = name.removeprefix(prefix)
+        return name

@@ -20,6 +20,7 @@ def _spec(config: Any) -> ModelSpec:
         tied_embeddings=config.tie_word_embeddings,
         rope=None,
         layer_norm=True,
+        activation="gelu",
         gated_mlp=False,
         qkv_bias=True,
         attention_out_bias=True,

@@ -17,8 +17,21 @@ _POSITIONS_AT_A_TIME = 512
 _TAYLOR_TERMS = 12  # an error under 1e-11 up to half a turn
 
 
-def rotation_table(rope: dict[str, Any], head_size: int, positions: int) -> Tensor:
-    """[position, head size]: cosines, then sines."""
+def unsupported_rope(rope: dict[str, Any], head_size: int) -> str | None:
+    # Dynamic scaling only starts past max_positions.
+    if rope["rope_type"] not in ("default", "dynamic", "linear", "llama3"):
+        return f"rope scaling of type {rope['rope_type']}"
+    if rope.get("high_freq_factor", 1) < rope.get("low_freq_factor", 1):
+        return "a rope high_freq_factor below its low_freq_factor"
+    if rope.get("partial_rotary_factor", 1) != 1:
+        return "a partial rotary embedding"
+    return f"the odd head size {head_size}" if head_size % 2 else None
+
+
+def rotation_table(
+    rope: dict[str, Any], head_size: int, positions: int, is_long: bool = False
+) -> Tensor:
+    """[position, rotated size]: cosines, then sines. `is_long` takes LongRoPE's long factors."""
     frequencies = _frequencies(rope, head_size)
     table = np.empty((positions, head_size), np.float32)
     for start in range(0, positions, _POSITIONS_AT_A_TIME):
