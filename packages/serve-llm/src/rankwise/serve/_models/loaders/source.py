@@ -15,6 +15,8 @@ from rankwise.serve._errors import reason_of
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "*.py"]
 _ADAPTER = "adapter_config.json"
 _INDEX = ".index.json"
+_PICKLED = "pytorch_model.bin"
+_SAFETENSORS = "model.safetensors"
 
 
 class ModelSource:
@@ -92,8 +94,11 @@ class ModelSource:
             folder = self._download(_SMALL_FILES)
             if self.has_weights:
                 _refuse_adapter(folder)
-                # The single file first, since an index beside it may be stale.
-                self._complete(folder, [_main_file(folder, self.overrides)])
+                for main in _main_files(folder, self.overrides):
+                    # The single file first, since an index beside it may be stale.
+                    self._complete(folder, [main])
+                    if _files_of(folder, main):
+                        break
                 self._complete(folder, weight_files(folder, self.overrides))
             self._downloads[host] = folder
         return self._downloads[host]
@@ -143,25 +148,32 @@ class ModelSource:
 def weight_files(folder: Path, overrides: Mapping[str, Any]) -> list[str]:
     """The weight files that transformers would read."""
     _refuse_adapter(folder)
-    main = _main_file(folder, overrides)
+    mains = _main_files(folder, overrides)
+    for main in mains:
+        if files := _files_of(folder, main):
+            return files
+    raise SetupError(
+        f"{folder} has no {' or '.join(mains)}; save the model with save_pretrained, or name a "
+        ".gguf file itself"
+    )
+
+
+def _files_of(folder: Path, main: str) -> list[str]:
+    """That file, the shards that its index names, or nothing."""
     if (folder / main).exists() and not main.endswith(_INDEX):
         return [main]
-    index = folder / (main.removesuffix(_INDEX) + _INDEX)
-    if not index.exists():
-        raise SetupError(
-            f"{folder} has no {main}, and weights are read only from safetensors, not from .bin "
-            "files; save the model with save_pretrained, or name a .gguf file itself"
-        )
+    if not (index := folder / (main.removesuffix(_INDEX) + _INDEX)).exists():
+        return []
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise SetupError(f"{index} has no weight_map; fetch it again")
     return sorted({_inside_folder(name, index) for name in shards.values()})
 
 
-def _main_file(folder: Path, overrides: Mapping[str, Any]) -> str:
+def _main_files(folder: Path, overrides: Mapping[str, Any]) -> list[str]:
     config = folder / "config.json"
     named = {**read_json(config), **overrides}.get("transformers_weights")
-    return "model.safetensors" if named is None else _inside_folder(named, config)
+    return [_SAFETENSORS, _PICKLED] if named is None else [_inside_folder(named, config)]
 
 
 def _inside_folder(name: object, named_in: Path) -> str:
