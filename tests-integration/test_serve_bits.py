@@ -10,7 +10,8 @@ from transformers import AutoTokenizer
 
 from rankwise.serve import LLM, SamplingParams
 from rankwise.serve._config import EngineOptions
-from rankwise.serve._engine.sizing import block_bytes, make_plan
+from rankwise.serve._engine.cache_sizing import block_bytes
+from rankwise.serve._engine.sizing import make_plan
 from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
 from testkit.clusters import ray_cluster

@@ -3,15 +3,19 @@
 import zlib
 from collections import Counter, deque
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rankwise.serve._engine.adapter_cache import AdapterCache
+from rankwise.serve._engine.kv_cache import PoolShape, most_window_blocks
 from rankwise.serve._engine.protocol import EngineRequest
 from rankwise.serve._engine.scheduler import Scheduler, SchedulerLimits
 from rankwise.serve._engine.sequence import Sequence
 from rankwise.serve._step import BLOCK_TOKENS, Sample, SamplingMetadata
 
 CONTEXT = 5 * BLOCK_TOKENS
+ADAPTERS = (1, 2, 3)
 
 
 def fingerprint(tokens):
@@ -25,20 +29,28 @@ def continuation(request):
     return tokens[len(request.prompt) :]
 
 
+def hidden_state(tokens):
+    return fingerprint(tokens) % 1000
+
+
 class Simulation:
     def __init__(self, limits):
         self.limits, self.scheduler = limits, Scheduler(limits)
-        self.slots, self.under_way = {}, deque()
+        self.adapters = AdapterCache(limits.adapters)
+        self.adapters.weights = {each: {"id": each} for each in ADAPTERS}
+        self.slots, self.adapter_slots, self.under_way = {}, {}, deque()
         self.sequences, self.updates, self.cancelled = [], {}, set()
 
-    def add(self, prompt, count, scores=False):
+    def add(self, prompt, count, kind=None, adapter=None):
         length = min(len(prompt) + count, CONTEXT)
         request = EngineRequest(
             len(self.sequences),
             prompt,
             SamplingMetadata(),
             length,
-            prompt_logprobs=0 if scores else None,
+            prompt_logprobs=0 if kind == "scores" else None,
+            pooling=kind if kind in ("last", "mean") else None,
+            adapter=adapter if self.limits.adapters else None,
         )
         self.sequences.append(Sequence(request))
         self.updates[request.id] = []
@@ -50,44 +62,69 @@ class Simulation:
             self.scheduler.remove(self.sequences[index % len(self.sequences)])
 
     def crash(self):
-        self.slots, self.under_way = {}, deque()
+        self.slots, self.adapter_slots, self.under_way = {}, {}, deque()
         self.scheduler.reset()
+        self.adapters.forget_slots()
 
     def step(self):
         while len(self.under_way) < self.limits.stages and (batch := self.scheduler.schedule()):
             assert sum(len(chunk.tokens) for chunk in batch.values()) <= self.limits.step_tokens
-            samples = [sample for chunk in batch.values() for sample in self.compute(chunk)]
-            self.under_way.append((batch, samples))
+            self.adapter_slots |= self.adapters.assign(batch, self.scheduler.running_adapters())
+            assert len(self.adapter_slots) <= self.limits.adapters
+            # As in the kernels, all of a step is written before any of it is read.
+            for use in (self.slots.__setitem__, self.check_slot):
+                for sequence, chunk in batch.items():
+                    self.visit(sequence, chunk, use)
+            samples = [sample for pair in batch.items() for sample in self.sample(*pair)]
+            pooled = [self.pool(s, chunk) for s, chunk in batch.items() if chunk.pooled_rows]
+            self.under_way.append((batch, samples, pooled))
         if self.under_way:
             for update in self.scheduler.complete(*self.under_way.popleft()):
                 self.updates[update.id].append(update)
 
-    def compute(self, chunk):
-        """A slot holds its token and all before it, so a wrongly shared block shows."""
-        places = [(chunk.blocks[p // BLOCK_TOKENS], p % BLOCK_TOKENS) for p in range(chunk.end)]
-        tokens = self.slots[places[chunk.start - 1]] if chunk.start else []
-        assert [self.slots[place] for place in places[: chunk.start]] == [
-            tokens[: end + 1] for end in range(chunk.start)
-        ]
-        scored = chunk.scoring.tokens if chunk.scoring else []
-        for index, token in enumerate(chunk.tokens):
-            self.slots[places[chunk.start + index]] = tokens = [*tokens, token]
-            if index < len(scored):
-                yield Sample(scored[index], [(scored[index], 0.0, fingerprint(tokens))])
+    def check_slot(self, place, content):
+        assert self.slots[place] == content
+
+    def visit(self, sequence, chunk, use):
+        """A slot holds all that its key depends on, so a wrongly shared block shows."""
+        adapter = None if chunk.adapter is None else self.adapter_slots[chunk.adapter]["id"]
+        is_long = len(sequence.tokens) > (self.limits.long_rope_after or CONTEXT)
+        assert (adapter, chunk.is_long) == (sequence.request.adapter, is_long)
+        assert chunk.tokens == sequence.tokens[chunk.start : chunk.end]
+        tokens, tables = bytes(sequence.tokens), (chunk.blocks, chunk.window_blocks)
+        for pool, (shape, table) in enumerate(zip(self.limits.pools, tables, strict=False)):
+            first_seen = max(0, chunk.start + 1 - (shape.window or CONTEXT))
+            for at in range(first_seen if use == self.check_slot else chunk.start, chunk.end):
+                place = pool, table[at // BLOCK_TOKENS], at % BLOCK_TOKENS
+                use(place, (tokens[: at + 1], adapter, is_long))
+
+    def sample(self, sequence, chunk):
+        for end, token in enumerate(chunk.scoring.tokens if chunk.scoring else [], chunk.start + 1):
+            yield Sample(token, [(token, 0.0, fingerprint(sequence.tokens[:end]))])
         if chunk.sampling:
-            yield Sample(fingerprint(tokens) % 2)
+            yield Sample(fingerprint(sequence.tokens[: chunk.end]) % 2)
+
+    def pool(self, sequence, chunk):
+        ends = range(chunk.end, chunk.end - chunk.pooled_rows, -1)
+        return np.float64(sum(hidden_state(sequence.tokens[:end]) for end in ends)).tobytes()
 
     def check_blocks(self):
-        pool, running = self.scheduler.pool, self.scheduler.running
-        assert pool.ref_counts == Counter(block for s in running for block in s.blocks)
-        assert sorted([*pool.ref_counts, *pool._empty, *pool._evictable]) == list(range(pool.count))
+        running = self.scheduler.running
         assert len(running) <= self.limits.sequences
-        for sequence in running:  # a block that is still to be written has one holder
-            unwritten = sequence.blocks[sequence.scheduled // BLOCK_TOKENS :]
-            assert all(pool.ref_counts[block] == 1 for block in unwritten)
+        for index, pool in enumerate(self.scheduler.cache.pools):
+            held = [sequence.tables[index].held for sequence in running]
+            assert pool.ref_counts == Counter(block for own in held for block in own)
+            everything = [*pool.ref_counts, *pool._empty, *pool._evictable]
+            assert sorted(everything) == list(range(pool.count))
+            window = self.limits.pools[index].window or CONTEXT
+            most = most_window_blocks(window, self.limits.step_tokens, CONTEXT)
+            assert max(map(len, held), default=0) <= most
+            for sequence in running:  # a block that is still to be written has one holder
+                unwritten = sequence.tables[index].blocks[sequence.scheduled // BLOCK_TOKENS :]
+                assert all(pool.ref_counts[block] == 1 for block in unwritten)
 
     def run_dry(self):
-        for _ in range(CONTEXT * (len(self.sequences) + 1) * self.limits.stages):
+        for _ in range(2 * CONTEXT * (len(self.sequences) + 1) * self.limits.stages):
             self.step()
             if all(sequence.is_over for sequence in self.sequences):
                 return
@@ -97,9 +134,16 @@ class Simulation:
 @st.composite
 def limits(draw):
     chunked = draw(st.booleans())
+    step_tokens = draw(st.integers(1, 200) | st.integers(1, 20) if chunked else st.just(CONTEXT))
+    window = draw(st.sampled_from([1, 2, 21, 32, 33, 34, 70]))
+    least = most_window_blocks(window, step_tokens, CONTEXT)
+    full = PoolShape(draw(st.integers(5, 12)))
+    sliding = PoolShape(draw(st.integers(least, 12)), window)
     return SchedulerLimits(
-        blocks=draw(st.integers(5, 12)),
-        step_tokens=draw(st.integers(1, 200) if chunked else st.just(CONTEXT)),
+        pools=draw(st.sampled_from([[full], [sliding], [full, sliding]])),
+        adapters=draw(st.integers(0, 2)),
+        long_rope_after=draw(st.sampled_from([None, 33, 64])),
+        step_tokens=step_tokens,
         sequences=draw(st.integers(1, 6)),
         stages=draw(st.integers(1, 4)),
         chunked=chunked,
@@ -112,7 +156,9 @@ runs = st.tuples(st.integers(0, 1), st.sampled_from([1, 2, 31, 32, 33, 64]))
 prompts = st.lists(runs, min_size=1, max_size=4).map(
     lambda parts: [token for token, count in parts for _ in range(count)][: CONTEXT - 1]
 )
-additions = st.tuples(st.just("add"), prompts, st.integers(1, 70), st.booleans())
+kinds = st.sampled_from([None, None, "scores", "last", "mean"])
+adapters = st.sampled_from([None, *ADAPTERS])
+additions = st.tuples(st.just("add"), prompts, st.integers(1, 70), kinds, adapters)
 events = st.one_of(
     additions,
     st.tuples(st.just("step")),
@@ -131,11 +177,16 @@ def test_no_block_leaks_or_is_held_twice_and_every_request_gets_its_tokens(limit
             simulation.check_blocks()
     simulation.run_dry()
     simulation.check_blocks()
-    assert simulation.scheduler.pool.num_free == limits.blocks
+    assert simulation.scheduler.cache.usage == 0
     for request in (
         s.request for s in simulation.sequences if s.request.id not in simulation.cancelled
     ):
         updates = simulation.updates[request.id]
+        if request.pooling:
+            ends = range(1, len(request.prompt) + 1)[-1 if request.pooling == "last" else 0 :]
+            mean = np.mean([hidden_state(request.prompt[:end]) for end in ends])
+            assert [update.embedding for update in updates] == [np.float32(mean).tobytes()]
+            continue
         assert [update.token for update in updates] == continuation(request)
         if request.prompt_logprobs is not None:
             assert updates[0].prompt_logprobs == [
@@ -149,10 +200,10 @@ def test_no_block_leaks_or_is_held_twice_and_every_request_gets_its_tokens(limit
 def test_a_job_does_not_starve_behind_an_endless_stream_of_small_ones(limits, prompt):
     simulation = Simulation(limits)
     simulation.add([1], 20)
-    simulation.add(prompt, 10)
+    simulation.add(prompt, 10, adapter=2)
     for _ in range(2 * CONTEXT * limits.stages):
         if len(simulation.scheduler.waiting) < 8:
-            simulation.add([0, 1], 3)
+            simulation.add([0, 1], 3, adapter=1)
         simulation.step()
         if simulation.sequences[1].is_over:
             break
@@ -160,7 +211,7 @@ def test_a_job_does_not_starve_behind_an_endless_stream_of_small_ones(limits, pr
 
 
 def roomy(**changes):
-    fields = {"blocks": 64, "step_tokens": 512, "sequences": 16, "stages": 1}
+    fields = {"pools": [PoolShape(64)], "step_tokens": 512, "sequences": 16, "stages": 1}
     return Simulation(
         SchedulerLimits(**fields | {"chunked": True, "caches_prefixes": True} | changes)
     )
@@ -188,9 +239,31 @@ def test_choices_of_one_prompt_share_it_from_the_first_step():
 
 
 def test_a_full_cache_preempts_the_youngest():
-    simulation = roomy(blocks=5)
+    simulation = roomy(pools=[PoolShape(5)])
     simulation.add([0] * 30, 120)
     simulation.add([1] * 30, 120)
     while not simulation.scheduler.stats().preemptions:
         simulation.step()
     assert list(simulation.scheduler.waiting) == simulation.sequences[1:]
+
+
+def test_a_prefix_is_reused_as_far_as_the_blocks_in_its_window_are_cached():
+    simulation = roomy(pools=[PoolShape(64), PoolShape(4, window=40)], step_tokens=32)
+
+    def cached_tokens(prompt):
+        simulation.add(prompt, 1)
+        simulation.run_dry()
+        return simulation.updates[len(simulation.sequences) - 1][0].prefill.cached_tokens
+
+    assert cached_tokens([1] * 150) == 0
+    assert cached_tokens([1] * 150) == 128
+    assert cached_tokens([1] * 40) == 0  # its first block has left the window, and been reused
+
+
+def test_adapters_share_a_step_in_groups_and_no_blocks():
+    simulation = roomy(adapters=2)
+    for adapter in (2, None, 1, 2, 3):
+        simulation.add([1] * 40, 5, adapter=adapter)
+    batch = simulation.scheduler.schedule()
+    found = [(sequence.request.adapter, len(chunk.tokens)) for sequence, chunk in batch.items()]
+    assert found == [(None, 40), (1, 40), (2, 40), (2, 8)]

@@ -1,6 +1,7 @@
 """Who holds what, where, and how large the cache is."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -9,13 +10,14 @@ from hypothesis import strategies as st
 from rankwise.comm import RankwiseError, SetupError
 from rankwise.comm.runtime.platform.memory import MemoryInfo, free_memory
 from rankwise.serve._config import EngineOptions
-from rankwise.serve._engine import sizing
+from rankwise.serve._engine import cache_sizing
+from rankwise.serve._engine.cache_sizing import cache_size, context_length, total_bytes
 from rankwise.serve._engine.placement import gpu_share, nodes_by_rank
-from rankwise.serve._engine.sizing import cache_blocks, context_length, make_plan
+from rankwise.serve._engine.sizing import make_plan
 from rankwise.serve._models.families.llama import LLAMA
 from rankwise.serve._models.loaders.model_info import ModelInfo
 from rankwise.serve._models.sharding import MLP_BLOCK, shards
-from rankwise.serve._models.spec import ModelSpec
+from rankwise.serve._models.spec import ExpertsSpec, ModelSpec
 
 GIB = 2**30
 EIGHT_B = ModelSpec(
@@ -71,9 +73,8 @@ def test_ranks_share_a_gpu_only_if_they_must_and_then_evenly(ranks, gpus):
 
 def blocks(machines, free_gib, total_gib=80, **options):
     plan = make_plan(EngineOptions(**options), ModelInfo(None, LLAMA, EIGHT_B, "bfloat16"))
-    return cache_blocks(
-        plan, machines, [MemoryInfo(gib * GIB, total_gib * GIB) for gib in free_gib]
-    )
+    memory = [MemoryInfo(gib * GIB, total_gib * GIB) for gib in free_gib]
+    return cache_size(plan, machines, memory).blocks
 
 
 def test_the_cache_takes_its_share_of_what_the_weights_leave():
@@ -121,7 +122,7 @@ def test_a_rank_keeps_room_for_each_nccl_peer(monkeypatch, tp, pp, peers):
         return blocks(range(tp * pp), rooms, device="cuda", **layout) * block
 
     with_peers = last_ranks_bytes()
-    monkeypatch.setattr(sizing, "_PEER_BYTES", 0)
+    monkeypatch.setattr(cache_sizing, "_PEER_BYTES", 0)
     assert last_ranks_bytes() - with_peers == pytest.approx(peers * GIB / 4, abs=BLOCK_BYTES)
 
 
@@ -166,10 +167,48 @@ def test_auto_is_the_longest_context_that_the_cache_holds():
     def length(size, **options):
         options = EngineOptions(max_model_len=-1, kv_cache_memory_bytes=size, **options)
         plan = make_plan(options, ModelInfo(None, LLAMA, EIGHT_B, "bfloat16"))
-        return context_length(plan, cache_blocks(plan, ["a"], []))
+        return context_length(plan, cache_size(plan, ["a"], []))
 
     # A token takes 128 KiB.
     assert (length(GIB // 4), length(9 * GIB)) == (2048, EIGHT_B.max_positions)
     assert length(GIB, enable_chunked_prefill=False, max_num_batched_tokens=100) == 100
     with pytest.raises(SetupError, match="room for 0 tokens"):
         length(1000)
+
+
+def windowed(windows, size, **options):
+    spec = replace(EIGHT_B, windows=windows * (32 // len(windows)))
+    options = EngineOptions(kv_cache_memory_bytes=size, **options)
+    plan = make_plan(options, ModelInfo(None, LLAMA, spec, "bfloat16"))
+    found = cache_size(plan, ["a"], [])
+    assert total_bytes(plan, found) <= size * len(plan.shards)
+    return found, context_length(plan, found)
+
+
+def test_layers_that_slide_need_only_the_blocks_that_a_chunk_sees():
+    """A window of 512 and a chunk of 512 touch 33 blocks. The whole context takes 256."""
+    assert windowed((512,), 33 * BLOCK_BYTES) == ((33, 0), 8192)
+    assert windowed((512,), 32 * BLOCK_BYTES, max_model_len=-1) == ((32, 0), 1024)
+    mixed, least = (512, 512, 512, None), (256 + 3 * 33) * BLOCK_BYTES // 4
+    assert windowed(mixed, least) == ((256, 33), 8192)
+    assert windowed(mixed, least - 1, max_model_len=-1) == ((255, 33), 8160)
+    with pytest.raises(SetupError, match="room for 8160 tokens"):
+        windowed(mixed, least - 1)
+    with pytest.raises(SetupError, match="room for 0 tokens"):
+        windowed(mixed, 1000, max_model_len=-1)
+
+
+def test_short_sequences_find_as_many_blocks_in_both_pools():
+    mixed = (512, 512, 512, None)
+    assert windowed(mixed, 400 * BLOCK_BYTES)[0] == (400, 400)
+    assert windowed(mixed, 400 * BLOCK_BYTES, max_num_seqs=8)[0] == (808, 8 * 33)
+    assert windowed(mixed, 400 * BLOCK_BYTES, max_model_len=512)[0] == (400, 0)
+
+
+@given(st.integers(1, 32), st.integers(1, 20), st.booleans())
+def test_each_block_of_each_expert_has_one_rank(tp, count, deals):
+    experts = ExpertsSpec(count=count, per_token=1, size=700, renormalises=True)
+    (stage,) = shards(replace(EIGHT_B, experts=experts), tp, 1, deals)
+    held = [(e, i) for shard in stage for e in shard.experts for i in shard.expert_mlp[::MLP_BLOCK]]
+    assert sorted(held) == list(itertools.product(range(count), range(0, 700, MLP_BLOCK)))
+    assert all(len(shard.expert_mlp) == 700 for shard in stage) or not deals

@@ -55,7 +55,9 @@ _PLANTS = {
         m.Scheduler, "_admit", lambda _, s: _raise_for(ADMISSION, [s.request.sampling])
     ),
     "_engine.executor": lambda m: _before(
-        m.Executor, "submit", lambda _, chunks: _raise_for(SUBMISSION, [c.sampling for c in chunks])
+        m.Executor,
+        "submit",
+        lambda _, step: _raise_for(SUBMISSION, [c.sampling for c in step.chunks]),
     ),
 }
 

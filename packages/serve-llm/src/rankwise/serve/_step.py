@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from rankwise.comm.runtime.messages import Message
+from rankwise.serve._adapter import AdapterWeights
 
 # Tokens in a block of the KV cache. The native kernels' panels are this wide.
 BLOCK_TOKENS = 32
@@ -62,14 +63,21 @@ class Chunk(msgspec.Struct, array_like=True):
     window_blocks: list[int] | None = None
     adapter: int | None = None  # a LoRA adapter's slot
     is_long: bool = False  # whether LongRoPE takes its long factors
+    pooled_rows: int = 0  # the last so many rows' hidden states are added up, for an embedding
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
 
+def trial_chunk(tokens: int, sampling: SamplingMetadata | None) -> Chunk:
+    """Belongs to no sequence, and overwrites the first block. Without sampling it is pooled."""
+    return Chunk([0] * tokens, 0, [0], sampling, window_blocks=[0], pooled_rows=int(not sampling))
+
+
 class Step(Message):
     chunks: list[Chunk]
+    adapters: dict[int, AdapterWeights] = {}  # noqa: RUF012 (to write first, by slot)
 
 
 # (token, logprob, rank): the chosen token's first, then the likeliest in order.
@@ -84,3 +92,4 @@ class Sample(msgspec.Struct, array_like=True):
 
 class StepResult(Message):
     samples: list[Sample]  # by chunk: one for each scored token, then the sampled one
+    pooled: list[bytes] = []  # noqa: RUF012 (float64 sums, for the chunks with pooled rows)

@@ -33,6 +33,9 @@ class BlockPool:
         if self._by_digest.setdefault(digest, block) == block:
             self._digests[block] = digest
 
+    def has(self, digest: bytes) -> bool:
+        return digest in self._by_digest
+
     def find(self, digests: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached prefix."""
         blocks = []

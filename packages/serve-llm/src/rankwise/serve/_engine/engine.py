@@ -1,6 +1,7 @@
 """The loop that keeps the workers busy: schedule, submit, collect, report."""
 
 import contextlib
+import itertools
 import queue
 import threading
 from collections import deque
@@ -13,17 +14,20 @@ from rankwise.comm.runtime.platform import now
 from rankwise.comm.runtime.resharding import Done
 from rankwise.comm.runtime.threads import SerialExecutor
 from rankwise.serve._engine import protocol
+from rankwise.serve._engine.adapter_cache import AdapterCache
+from rankwise.serve._engine.cache_sizing import context_length, pool_shapes
 from rankwise.serve._engine.executor import Executor, StepOverdue
 from rankwise.serve._engine.launch import resolve_device
 from rankwise.serve._engine.quarantine import FailedRequests, Quarantine
 from rankwise.serve._engine.restarts import RestartBudget
 from rankwise.serve._engine.scheduler import ScheduledBatch, Scheduler, SchedulerLimits
 from rankwise.serve._engine.sequence import Sequence, caused_by_request, failure_of
-from rankwise.serve._engine.sizing import EnginePlan, context_length
+from rankwise.serve._engine.sizing import EnginePlan
 from rankwise.serve._engine.structured_output import StructuredOutputManager
 from rankwise.serve._engine.summary import summary
 from rankwise.serve._errors import reason_of
 from rankwise.serve._log import log, logger
+from rankwise.serve._step import Step
 from rankwise.serve._weight_update.protocol import AbortPush, PushEvent, StartPush, version_name
 from rankwise.serve._weight_update.update import WeightUpdate
 
@@ -58,20 +62,23 @@ class Engine:
         self._weight_update: WeightUpdate | None = None
         # Sequences that arrived after the new weights. They start after the swap.
         self._deferred: dict[int, Sequence] = {}
+        self._adapters = AdapterCache(plan.settings.adapter_slots)
         self.executor = Executor(plan, workers)
         try:  # nobody else can close the workers until this has returned
-            self._blocks = self.executor.size_cache()
-            self.max_length = context_length(plan, self._blocks)
-            self.executor.load(self._blocks, self._wake)
-            log(summary(plan, self._blocks, self.executor.kernels()))
+            self._cache_size = self.executor.size_cache()
+            self.max_length = context_length(plan, self._cache_size)
+            self.executor.load(self._cache_size, self._wake)
+            log(summary(plan, self._cache_size, self.executor.kernels()))
             self._scheduler = Scheduler(
                 SchedulerLimits(
-                    blocks=self._blocks,
+                    pools=pool_shapes(plan, self._cache_size),
                     step_tokens=plan.settings.max_step_tokens,
                     sequences=plan.options.max_num_seqs,
                     stages=len(plan.stages),
                     chunked=plan.options.enable_chunked_prefill,
                     caches_prefixes=plan.options.enable_prefix_caching,
+                    adapters=plan.settings.adapter_slots,
+                    long_rope_after=plan.settings.model.spec.long_rope_after,
                 )
             )
             self._structured_output = StructuredOutputManager(self._wake)
@@ -124,8 +131,15 @@ class Engine:
             self._advance_weight_update(self._weight_update)
         while len(self._in_flight) < len(self._plan.stages) and (batch := self._schedule()):
             self._scheduling = batch
-            self._in_flight.append((batch, self.executor.submit(list(batch.values()))))
+            adapters = self._adapters.assign(batch, self._scheduler.running_adapters())
+            step = Step(list(batch.values()), adapters)
+            self._in_flight.append((batch, self.executor.submit(step)))
         self._scheduling = ()
+        # A cancelled sequence whose step fails is run again, and so may need its adapter.
+        if self._adapters.unloaded and not self._structured_output.waiting:
+            batches = (batch for batch, _ in self._in_flight)
+            alive = itertools.chain(self._sequences.values(), self._deferred.values(), *batches)
+            self._adapters.drop_unloaded({sequence.request.adapter for sequence in alive})
         self._report()  # only now, so that the workers compute meanwhile
         if self._in_flight:
             self._collect()
@@ -147,8 +161,8 @@ class Engine:
     def _collect(self) -> None:
         """Waits only briefly, so that a long step doesn't keep a cancelled sequence's blocks."""
         batch, step = self._in_flight[0]
-        if (samples := self.executor.collect(step)) is not None:
-            self._updates = self._scheduler.complete(batch, samples)
+        if (result := self.executor.collect(step)) is not None:
+            self._updates = self._scheduler.complete(batch, result.samples, result.pooled)
             self._in_flight.popleft()
             for update in self._updates:
                 update.version = self._version
@@ -166,6 +180,10 @@ class Engine:
         elif isinstance(command, protocol.CancelRequests):
             for each in command.ids:
                 self._cancel(each)
+        elif isinstance(command, protocol.LoadAdapter):
+            self._adapters.weights[command.id] = command.weights
+        elif isinstance(command, protocol.UnloadAdapter):
+            self._adapters.unloaded.add(command.id)
         elif isinstance(command, StartPush):
             dtype, timeout = self._plan.settings.weight_dtype, self._plan.options.worker_timeout
             self._weight_update = WeightUpdate(
@@ -182,6 +200,7 @@ class Engine:
         try:
             if error is not None:
                 raise error
+            self._adapters.check(request.adapter for request in command.requests)
             refusal = self._failed_requests.error_of(command, now())
             sequences = list(self._structured_output.sequences(command))
         except BaseException as raised:
@@ -271,6 +290,7 @@ class Engine:
                 self._start(sequence)
                 self._abandoned.add(sequence)
         self._scheduler.reset()
+        self._adapters.forget_slots()
         is_loss = isinstance(symptom, _LOSSES) or symptom is self.executor.watchdog.failure
         workers_are_healthy = bool(computed) and not is_loss and self._can_step(steps)
         cause = symptom if workers_are_healthy else self.executor.watchdog.diagnose(symptom)
@@ -323,7 +343,7 @@ class Engine:
             try:
                 self.executor = Executor(self._plan)
                 if not self._is_closing:  # or `close` has missed these workers
-                    self.executor.load(self._blocks, self._wake)
+                    self.executor.load(self._cache_size, self._wake)
                     if must_try_step:  # if every step fails, no request is to blame
                         self.executor.try_step()
                 return

@@ -1,6 +1,7 @@
 """The workers, and the compiled graph that carries each step through them."""
 
 import contextlib
+import operator
 import sys
 import threading
 import time
@@ -18,11 +19,12 @@ from rankwise.comm.runtime.failures import PAUSE_SECONDS, Deadline, name_ranks
 from rankwise.comm.runtime.platform import gpu_id_in_use, host_memory
 from rankwise.comm.runtime.rendezvous import RendezvousServer
 from rankwise.comm.runtime.threads import GatherTimeout, gather
+from rankwise.serve._engine.cache_sizing import CacheSize, cache_size
 from rankwise.serve._engine.launch import start_workers
-from rankwise.serve._engine.sizing import EnginePlan, cache_blocks
+from rankwise.serve._engine.sizing import EnginePlan
 from rankwise.serve._engine.watchdog import Watchdog
 from rankwise.serve._log import best_effort, log
-from rankwise.serve._step import Chunk, Sample, SamplingMetadata, Step
+from rankwise.serve._step import SamplingMetadata, Step, StepResult, trial_chunk
 from rankwise.serve._worker.gpu_checks import gpu_memory
 from rankwise.serve._worker.model_runner import describe_kernels
 from rankwise.serve._worker.settings import WorkerContext
@@ -73,30 +75,30 @@ class Executor:
         found = self._ask_all(gpu_id_in_use)
         return [gpu_id or str(gpu) for gpu_id, gpu in zip(found, self._gpus, strict=True)]
 
-    def size_cache(self) -> int:
+    def size_cache(self) -> CacheSize:
         self._is_sized = True
         if self._plan.settings.device == "cuda":
             needs_nccl = len(self._gpu_ids) > 1 and not self._shares_gpus
-            return cache_blocks(self._plan, self._gpus, self._ask_all(gpu_memory, needs_nccl))
-        return cache_blocks(self._plan, self._machines, self._ask_all(host_memory))
+            return cache_size(self._plan, self._gpus, self._ask_all(gpu_memory, needs_nccl))
+        return cache_size(self._plan, self._machines, self._ask_all(host_memory))
 
     def _ask_all(self, function: Callable[..., T], *arguments: object) -> list[T]:
         return _gather(self.group.execute_async(function, *arguments), "answer", self._work_seconds)
 
-    def _await_free_memory(self, blocks: int) -> None:
+    def _await_free_memory(self, size: CacheSize) -> None:
         """After a restart, the GPUs may not have freed the old workers' memory yet."""
         deadline = Deadline(_FREE_MEMORY_SECONDS)
         while not deadline.passed():
             with contextlib.suppress(SetupError):
-                if self.size_cache() >= blocks:
+                if all(map(operator.ge, self.size_cache(), size)):
                     return
             time.sleep(deadline.pause())
 
-    def load(self, blocks: int, on_failure: Callable[[], None]) -> None:
+    def load(self, size: CacheSize, on_failure: Callable[[], None]) -> None:
         """Loads the model. From then on, a lost worker ends all workers and pending steps."""
         settings, shards = self._plan.settings, self._plan.shards
         if settings.device == "cuda" and not self._is_sized:
-            self._await_free_memory(blocks)
+            self._await_free_memory(size)
         for line in self._describe():
             log(line)
         self._handles = handles = self.group.create(Worker)
@@ -107,7 +109,7 @@ class Executor:
         # A worker takes its calls in order, so all are sent now. Each round is then awaited.
         load_calls: list[list[Future[Any]]] = []
         for handle, context, shard in zip(handles, self._contexts(server), shards, strict=True):
-            begun: Future[Any] = handle.execute_async(Worker.begin, settings, context, blocks)
+            begun: Future[Any] = handle.execute_async(Worker.begin, settings, context, *size)
             layers = [handle.execute_async(Worker.load_layer) for _ in shard.layers]
             expected = self._plan.checksums.get(len(load_calls))
             load_calls.append([begun, *layers, handle.execute_async(Worker.finish, expected)])
@@ -156,15 +158,15 @@ class Executor:
                 yield WorkerContext(stage, rank, own, seen[machine], self._machines.count(machine))
                 seen[machine] += 1
 
-    def submit(self, chunks: list[Chunk]) -> dag.ResultRef:
+    def submit(self, step: Step) -> dag.ResultRef:
         assert self._graph is not None
-        return self._graph.execute(Step(chunks))
+        return self._graph.execute(step)
 
-    def collect(self, step: dag.ResultRef) -> list[Sample] | None:
-        """The oldest step's samples, or None after a short pause."""
+    def collect(self, step: dag.ResultRef) -> StepResult | None:
+        """The oldest step's result, or None after a short pause."""
         self._step_deadline = self._step_deadline or Deadline(self._work_seconds)
         try:
-            samples: list[Sample] = step.get(PAUSE_SECONDS)[0].samples
+            result: StepResult = step.get(PAUSE_SECONDS)[0]
         except TimeoutError as error:
             if isinstance(error, RankwiseError):  # a worker's timeout, not this wait's
                 raise
@@ -175,12 +177,13 @@ class Executor:
                 "lower --max-num-batched-tokens, or raise --worker-timeout"
             ) from None
         self._step_deadline = None
-        return samples
+        return result
 
     def try_step(self) -> None:
         """Raises unless the workers can compute a plain step. It overwrites a block."""
         self._step_deadline = None
-        step = self.submit([Chunk([0], 0, [0], SamplingMetadata())])
+        has_head = self._plan.settings.model.spec.has_head
+        step = self.submit(Step([trial_chunk(1, SamplingMetadata() if has_head else None)]))
         while self.collect(step) is None:
             pass
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from rankwise.comm.runtime.failures import Failure
 from rankwise.comm.runtime.messages import Message
-from rankwise.serve._models.layers.lora import AdapterWeights
+from rankwise.serve._adapter import AdapterWeights
 from rankwise.serve._reasoning import Thinking
 from rankwise.serve._step import Logprobs, Pooling, SamplingMetadata
 from rankwise.serve._weight_update.protocol import AbortPush, PushEvent, StartPush

@@ -7,13 +7,13 @@ same reason a block can be shared as soon as the chunk that fills it is schedule
 
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from rankwise.serve._engine.block_pool import BlockPool
+from rankwise.serve._engine.kv_cache import KvCacheManager, PoolShape
 from rankwise.serve._engine.protocol import Stats, TokenUpdate
 from rankwise.serve._engine.sequence import Sequence, caused_by_request
-from rankwise.serve._step import BLOCK_TOKENS, Chunk, Sample, blocks_for
+from rankwise.serve._step import BLOCK_TOKENS, Chunk, Sample
 
 # Below this, cutting prompts finer to fill the pipeline costs more than it gains.
 _MIN_PREFILL = 64
@@ -24,12 +24,14 @@ ScheduledBatch = dict[Sequence, Chunk]
 
 @dataclass(frozen=True)
 class SchedulerLimits:
-    blocks: int
+    pools: list[PoolShape]
     step_tokens: int
     sequences: int
     stages: int
     chunked: bool
     caches_prefixes: bool
+    adapters: int = 0  # among the running sequences
+    long_rope_after: int | None = None
 
 
 class Scheduler:
@@ -40,7 +42,7 @@ class Scheduler:
 
     def __init__(self, limits: SchedulerLimits) -> None:
         self._limits = limits
-        self.pool = BlockPool(limits.blocks)
+        self.cache = KvCacheManager(limits.pools, limits.step_tokens)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first, and all older than those waiting
         self.errors: dict[Sequence, BaseException] = {}  # from scheduling; the engine removes these
@@ -48,13 +50,14 @@ class Scheduler:
         self._steps = [0] * ((limits.step_tokens - 1).bit_length() + 1)
 
     def add(self, sequence: Sequence) -> None:
+        sequence.long_rope_after = self._limits.long_rope_after
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if not sequence.is_over:
             sequence.is_over = True
             self.errors.pop(sequence, None)
-            (self.running if sequence.blocks else self.waiting).remove(sequence)
+            (self.running if sequence.tables else self.waiting).remove(sequence)
             self._free(sequence)
 
     def reset(self) -> None:
@@ -63,17 +66,23 @@ class Scheduler:
             self._preempt_youngest()
         for sequence in self.waiting:
             sequence.awaits_sample = False
-        self.pool = BlockPool(self._limits.blocks)
+        self.cache = KvCacheManager(self._limits.pools, self._limits.step_tokens)
 
     def stats(self) -> Stats:
-        usage = 1 - self.pool.num_free / self.pool.count
         totals = (self._preemptions, self._prefix_queries, self._prefix_hits)
-        stats = Stats(len(self.running), len(self.waiting), usage, *totals)
+        stats = Stats(len(self.running), len(self.waiting), self.cache.usage, *totals)
         stats.step_tokens, stats.steps = self._step_tokens, list(self._steps)
         return stats
 
+    def running_adapters(self) -> set[int]:
+        return {s.request.adapter for s in self.running if s.request.adapter is not None}
+
     def schedule(self) -> ScheduledBatch:
         """The next step. It is empty if every runnable sequence waits for a step under way."""
+        # First, because a sequence that is already in the step can't be preempted.
+        for sequence in [sequence for sequence in self.running if sequence.unscheduled > 1]:
+            if sequence.tables:
+                self._grow(sequence)
         batch = self._decode()
         budget = self._limits.step_tokens - len(batch)
         begun = [sequence for sequence in self.running if sequence.unscheduled > 1]
@@ -87,18 +96,20 @@ class Scheduler:
                 break
             self._add_chunk(batch, sequence, count)
             budget, share = budget - count, share - count
+        if self._limits.adapters:  # neighbouring rows share a pass over their adapter
+            return {s: batch[s] for s in sorted(batch, key=lambda s: s.request.adapter or 0)}
         return batch
 
     def schedule_alone(self, sequence: Sequence) -> ScheduledBatch:
         """A step with nothing else in it. No other sequence may have one under way."""
         batch: ScheduledBatch = {}
-        if not sequence.blocks:
+        if not sequence.tables:
             while self.running:
                 self._preempt_youngest()
             self._admit(sequence)
             self.waiting.remove(sequence)
             self.running.append(sequence)
-        if sequence.unscheduled:
+        if sequence.unscheduled and self._grow(sequence):
             self._add_chunk(batch, sequence, min(sequence.unscheduled, self._limits.step_tokens))
         return batch
 
@@ -122,13 +133,11 @@ class Scheduler:
         return batch
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Allocates the newest token's block if needed. False if that preempted the sequence."""
-        if blocks_for(len(sequence.tokens)) > len(sequence.blocks):
-            while not self.pool.num_free:
-                self._preemptions += 1
-                if self._preempt_youngest() is sequence:
-                    return False
-            sequence.blocks += self.pool.allocate(1)
+        """Gets the blocks for its next chunk. False if that preempted the sequence."""
+        while not self.cache.advance(sequence.tables, sequence.scheduled, len(sequence.tokens)):
+            self._preemptions += 1
+            if self._preempt_youngest() is sequence:
+                return False
         return True
 
     def _preempt_youngest(self) -> Sequence:
@@ -146,17 +155,16 @@ class Scheduler:
             yield self.running[-1]
 
     def _admit(self, sequence: Sequence) -> bool:
-        length = len(sequence.tokens)
-        # The last token is always computed, for its logits; for prompt logprobs, all are.
-        may_share = self._limits.caches_prefixes and not sequence.scores_prompt
-        cached = self.pool.find(sequence.digests(length - 1)) if may_share else []
-        needed = blocks_for(length) - sum(block in self.pool.ref_counts for block in cached)
-        # Keep a spare block for each running sequence, or this one would soon be preempted.
-        if needed + len(self.running) > self.pool.num_free:
+        length, adapter = len(sequence.tokens), sequence.request.adapter
+        if adapter is not None and len(self.running_adapters() | {adapter}) > self._limits.adapters:
             return False
-        self.pool.share(cached)
-        sequence.blocks = cached + self.pool.allocate(blocks_for(length) - len(cached))
-        sequence.scheduled = len(cached) * BLOCK_TOKENS
+        # The last token is always computed, for its logits.
+        may_share = self._limits.caches_prefixes and not sequence.needs_every_row
+        digests = sequence.digests(length - 1) if may_share else []
+        # Keep a spare block for each running sequence, or this one would soon be preempted.
+        if (admitted := self.cache.admit(digests, length, spare=len(self.running))) is None:
+            return False
+        sequence.tables, sequence.scheduled = admitted
         if may_share and length == len(sequence.request.prompt):
             self._prefix_queries += length
             self._prefix_hits += sequence.scheduled
@@ -172,27 +180,42 @@ class Scheduler:
             filled = range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS)
             digests = sequence.digests(chunk.end) if filled else []
             for index in filled:
-                self.pool.publish(sequence.blocks[index], digests[index])
+                self.cache.publish(sequence.tables, index, digests[index])
 
     def _free(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.scheduled = [], 0
+        self.cache.clear(sequence.tables)
+        sequence.tables, sequence.scheduled = [], 0
 
-    def complete(self, batch: ScheduledBatch, samples: list[Sample]) -> list[TokenUpdate]:
-        updates, unread = [], iter(samples)
+    def complete(
+        self, batch: ScheduledBatch, samples: list[Sample], pooled: Iterable[bytes] = ()
+    ) -> list[TokenUpdate]:
+        updates, unread, sums = [], iter(samples), iter(pooled)
         tokens = sum(len(chunk.tokens) for chunk in batch.values())
         self._step_tokens += tokens
         self._steps[(tokens - 1).bit_length()] += 1
         for sequence, chunk in batch.items():
             if chunk.scoring:
                 sequence.record_scores(chunk.start, [next(unread) for _ in chunk.scoring.tokens])
-            if chunk.sampling:
-                sample, sequence.awaits_sample = next(unread), False
-                if not sequence.is_over:
-                    try:
-                        updates.append(sequence.advance(sample))
-                    except BaseException as error:
-                        updates.append(sequence.failure(caused_by_request(error)))
-                    if updates[-1].finish_reason:
-                        self.remove(sequence)
+            update = None
+            if chunk.pooled_rows:
+                update = sequence.record_pooled(chunk, next(sums))
+            elif chunk.sampling:
+                update = self._advance(sequence, next(unread))
+            if update is not None and not sequence.is_over:
+                updates.append(update)
+                if update.finish_reason:
+                    self.remove(sequence)
         return updates
+
+    def _advance(self, sequence: Sequence, sample: Sample) -> TokenUpdate | None:
+        sequence.awaits_sample = False
+        if sequence.is_over:
+            return None
+        try:
+            update = sequence.advance(sample)
+        except BaseException as error:
+            return sequence.failure(caused_by_request(error))
+        if sequence.has_just_become_long:  # it keeps its place, and is computed again
+            self.cache.clear(sequence.tables)
+            sequence.scheduled = 0
+        return update

@@ -4,10 +4,12 @@ import hashlib
 from array import array
 from collections.abc import Callable
 
+import numpy as np
 from llguidance import LLMatcher
 
 from rankwise.comm.runtime.failures import describe, encodable
 from rankwise.comm.runtime.platform import now
+from rankwise.serve._engine.kv_cache import BlockTable
 from rankwise.serve._engine.protocol import (
     AddRequests,
     EngineRequest,
@@ -22,10 +24,8 @@ from rankwise.serve._step import BLOCK_TOKENS, Chunk, LogitsConstraints, Sample,
 
 Matcher = LLMatcher | ThinkingMatcher
 
-_NOT_FINITE = (
-    "the model's logits are not finite, or every token is ruled out; check its weights, or use "
-    "dtype bfloat16 or float32 if float16 overflowed"
-)
+_REMEDY = "check its weights, or use dtype bfloat16 or float32 if float16 overflowed"
+_NOT_FINITE = f"the model's logits are not finite, or every token is ruled out; {_REMEDY}"
 
 
 def failure_of(request: EngineRequest, message: str) -> TokenUpdate:
@@ -47,11 +47,13 @@ class Sequence:
         """With n > 1, the choices share the prompt's list and `prompt_digests`, copy-on-write."""
         self.request, self.tokens = request, request.prompt
         self.group = AddRequests([request])  # all choices of the client's request
-        self.blocks: list[int] = []
+        self.tables: list[BlockTable] = []  # one for each pool, while it runs
+        self.long_rope_after: int | None = None
         self.scheduled = 0  # tokens whose keys and values are cached, or on their way
         self.awaits_sample = self.is_over = False
         self._digests = [] if prompt_digests is None else prompt_digests
         self._scores: list[Sample] = []  # of the prompt, from position 1 on
+        self._pooled_sum: np.ndarray | float = 0.0
         self._make_matcher = make_matcher
         # These two are made lazily: they take time and memory.
         self._matcher: Matcher | None = None
@@ -68,19 +70,42 @@ class Sequence:
         request = self.request
         return request.prompt_logprobs is not None and len(self.tokens) == len(request.prompt)
 
+    @property
+    def needs_every_row(self) -> bool:
+        """Then no part of the prompt can come from the prefix cache."""
+        return self.scores_prompt or self.request.pooling == "mean"
+
+    @property
+    def is_long(self) -> bool:
+        return self.long_rope_after is not None and len(self.tokens) > self.long_rope_after
+
+    @property
+    def has_just_become_long(self) -> bool:
+        """After a new token: whether the cached keys were rotated in the other way."""
+        return len(self.tokens) - 1 == self.long_rope_after
+
     def digests(self, length: int) -> list[bytes]:
         """One for each full block among the first `length` tokens."""
         for index in range(len(self._digests), length // BLOCK_TOKENS):
             tokens = array("i", self.tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
-            before = self._digests[-1] if index else self.request.cache_salt
+            before = self._digests[-1] if index else self._digest_seed()
             self._digests.append(hashlib.sha256(before + tokens.tobytes()).digest())
         return self._digests[: length // BLOCK_TOKENS]
+
+    def _digest_seed(self) -> bytes:
+        """All but the tokens that decides which sequences may share a block."""
+        return repr((self.request.cache_salt, self.request.adapter, self.is_long)).encode()
 
     def next_chunk(self, count: int) -> Chunk:
         start, end = self.scheduled, self.scheduled + count
         self._start = self._start or (now(), start)
         self.scheduled, self.awaits_sample = end, end == len(self.tokens)
-        chunk = Chunk(self.tokens[start:end], start, self.blocks[: blocks_for(end)])
+        blocks, *others = (table.blocks[: blocks_for(end)] for table in self.tables)
+        chunk = Chunk(self.tokens[start:end], start, blocks, is_long=self.is_long)
+        chunk.window_blocks = others[0] if others else None
+        if self.request.pooling:
+            chunk.pooled_rows = count if self.request.pooling == "mean" else int(self.awaits_sample)
+            return chunk
         if self.scores_prompt:
             following = self.tokens[start + 1 : end + 1]
             chunk.scoring = Scoring(following, self.request.prompt_logprobs or 0)
@@ -110,6 +135,23 @@ class Sequence:
         """A recomputed chunk overwrites its earlier scores."""
         self._scores[start : start + len(scores)] = scores
 
+    def record_pooled(self, chunk: Chunk, total: bytes) -> TokenUpdate | None:
+        """The embedding, after the last chunk. A preempted sequence begins again at 0."""
+        self._pooled_sum = np.frombuffer(total) + (self._pooled_sum if chunk.start else 0.0)
+        if chunk.end < len(self.tokens):
+            return None
+        if not np.isfinite(self._pooled_sum).all():
+            return self.failure(f"the model's hidden states are not finite; {_REMEDY}")
+        rows = len(self.tokens) if self.request.pooling == "mean" else 1
+        update = TokenUpdate(self.request.id, -1, finish_reason="stop", prefill=self._prefill())
+        update.embedding = np.asarray(self._pooled_sum / rows, np.float32).tobytes()
+        return update
+
+    def _prefill(self) -> Prefill:
+        assert self._start is not None
+        start, cached = self._start
+        return Prefill(cached, start - self._arrival, now() - start)
+
     def advance(self, sample: Sample) -> TokenUpdate:
         scores, self._scores = self._scores if self.scores_prompt else None, []
         if self._matcher is not None and self._matcher.is_error():
@@ -120,11 +162,11 @@ class Sequence:
             return self.failure(f"picking a token failed: {error}") if error else self._no_token()
         prefill = None
         if self.tokens is self.request.prompt:
-            assert self._start is not None
-            start, cached = self._start
-            prefill = Prefill(cached, start - self._arrival, now() - start)
+            prefill = self._prefill()
             self.tokens, self._digests = list(self.tokens), list(self._digests)
         self.tokens.append(sample.token)
+        if self.has_just_become_long:
+            self._digests = []
         if self._matcher is not None:
             self._matcher.consume_token(sample.token)
         prompt_logprobs = None if scores is None else [score.logprobs or [] for score in scores]

@@ -1,29 +1,18 @@
 """From the options and the model to the sizes that the engine and the workers run with."""
 
 import os
-from collections import Counter
-from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from rankwise.comm import SetupError
-from rankwise.comm.runtime.platform import MemoryInfo
 from rankwise.serve._config import AUTO_LENGTH, DTYPES, QUANTIZATIONS, EngineOptions
 from rankwise.serve._models.loaders.checkpoint import Checksums
 from rankwise.serve._models.loaders.model_info import ModelInfo
-from rankwise.serve._models.loaders.quantizer import BITS_PER_WEIGHT, TABLE_TYPE
+from rankwise.serve._models.loaders.quantizer import BITS_PER_WEIGHT
 from rankwise.serve._models.sharding import ModelShard, shards
-from rankwise.serve._step import BLOCK_TOKENS, blocks_for
 from rankwise.serve._worker.settings import Device, WorkerSettings
 
 # Enough for the kernels to reach their full rate, and few enough that streams don't stall for long.
 _CPU_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = 512, 2048
-_CPU_UTILIZATION, _GPU_UTILIZATION = 0.5, 0.9
-# On a GPU, for each process: its CUDA context, kernels, graphs, and cuBLAS's and NCCL's buffers.
-_GPU_OVERHEAD_BYTES = 3 * 2**29
-# For each peer that it sends to or receives from, since each has an NCCL communicator.
-_PEER_BYTES = 2**28
-# What sampling holds at its peak, most of it while top-p sorts.
-_BYTES_PER_LOGIT = 64
 
 
 @dataclass(frozen=True)
@@ -82,6 +71,8 @@ def make_plan(options: EngineOptions, model: ModelInfo) -> EnginePlan:
         quantize_to=_quantize_to(options.quantization, model),
         # GGUF has its norms in float32, whatever its matrices are.
         keeps_floats=model.is_gguf and options.dtype == "auto",
+        adapter_slots=options.max_loras if options.enable_lora else 0,
+        adapter_rank=options.max_lora_rank if options.enable_lora else 0,
     )
     return EnginePlan(options, settings, stages)
 
@@ -124,87 +115,3 @@ def storage_dtypes(asked: str, checkpoint: str, device: Device) -> tuple[str, st
     # The checkpoint's dtype is lossless for weights. The CPU caches KV in float16, as precision
     # matters more than range. A GPU computes KV in the weights' dtype, so float16 gains nothing.
     return checkpoint, "float16" if device == "cpu" else checkpoint
-
-
-def cache_blocks(plan: EnginePlan, places: Sequence[Hashable], memory: Sequence[MemoryInfo]) -> int:
-    """The KV cache's size, given each rank's machine or GPU, and its memory before loading."""
-    options, length = plan.options, plan.settings.max_length
-    if options.kv_cache_memory_bytes is not None:
-        widest = max(block_bytes(plan, shard) for shard in plan.shards)
-        blocks, remedy = options.kv_cache_memory_bytes // widest, "raise kv_cache_memory_bytes"
-    else:
-        taken: Counter[Hashable] = Counter()
-        block: Counter[Hashable] = Counter()
-        for place, shard in zip(places, plan.shards, strict=True):
-            taken[place] += _weight_bytes(plan, shard) + _working_bytes(plan, shard)
-            block[place] += block_bytes(plan, shard)
-        blocks = min(
-            _cache_bytes(plan, info, taken[place]) // block[place]
-            for place, info in zip(places, memory, strict=True)
-        )
-        more = "GPUs" if plan.settings.device == "cuda" else "machines"
-        remedy = f"raise gpu_memory_utilization, free some memory or add {more}"
-    if blocks < (1 if options.max_model_len == AUTO_LENGTH else blocks_for(length)):
-        raise SetupError(
-            f"after the weights, the KV cache has room for {max(blocks, 0) * BLOCK_TOKENS} tokens, "
-            f"but one sequence may have {length}; lower max_model_len, or {remedy}"
-        )
-    return min(blocks, options.max_num_seqs * blocks_for(length))
-
-
-def context_length(plan: EnginePlan, blocks: int) -> int:
-    """The most tokens in a sequence. Only with `auto` can the cache be what limits it."""
-    return min(plan.settings.max_length, blocks * BLOCK_TOKENS)
-
-
-def _cache_bytes(plan: EnginePlan, info: MemoryInfo, taken: int) -> int:
-    share = plan.options.gpu_memory_utilization
-    if plan.settings.device == "cuda":  # as in vLLM, a share of the GPU, for everything
-        return min(int(info.total * (share or _GPU_UTILIZATION)), info.free) - taken
-    return int((info.free - taken) * (share or _CPU_UTILIZATION))
-
-
-def _element_bytes(dtype: str) -> int:
-    return 4 if dtype == "float32" else 2
-
-
-def block_bytes(plan: EnginePlan, shard: ModelShard) -> int:
-    size = plan.settings.model.spec.head_size
-    # The CPU kernels pad each value vector to a multiple of BLOCK_TOKENS (PANEL in ops.h).
-    key_and_value = 2 * size + (-size % BLOCK_TOKENS if plan.settings.device == "cpu" else 0)
-    numbers = len(shard.layers) * len(shard.kv_heads) * key_and_value * BLOCK_TOKENS
-    return numbers * _element_bytes(plan.settings.cache_dtype)
-
-
-def _weight_bytes(plan: EnginePlan, shard: ModelShard) -> int:
-    settings, spec = plan.settings, plan.settings.model.spec
-    tables = shard.is_first + shard.is_last
-    tables = min(tables, 1) if spec.tied_embeddings else tables
-    in_layers = shard.layer_weights(spec)
-    in_tables = tables * len(shard.vocab) * spec.hidden_size
-    numbers = in_layers + in_tables
-    if settings.widened_dtype or not settings.quantization:
-        return numbers * _element_bytes(settings.widened_dtype or settings.weight_dtype)
-    if settings.quantize_to:
-        bits = in_layers * BITS_PER_WEIGHT[settings.quantize_to]
-        return int(bits + in_tables * BITS_PER_WEIGHT[TABLE_TYPE]) // 8
-    whole = sum(map(spec.weights_of, range(spec.layers)))
-    whole += (2 - spec.tied_embeddings) * spec.vocab_size * spec.hidden_size
-    return settings.model.file_bytes * numbers // whole
-
-
-def _working_bytes(plan: EnginePlan, shard: ModelShard) -> int:
-    """What a rank needs on a GPU beside its weights and its cache."""
-    settings, spec = plan.settings, plan.settings.model.spec
-    if settings.device != "cuda":
-        return 0
-    element = _element_bytes(settings.weight_dtype)
-    attention = (3 * len(shard.heads) + 2 * len(shard.kv_heads)) * spec.head_size
-    row = 6 * spec.hidden_size * 4 + (attention + 3 * len(shard.mlp)) * element
-    # Twice, because torch's allocator keeps blocks of sizes that no longer fit.
-    step = 2 * settings.max_step_tokens * row
-    step += shard.is_last * settings.logit_rows * spec.vocab_size * _BYTES_PER_LOGIT
-    # A weight update needs room for one matrix at a time, and never during a step.
-    matrix = max(len(shard.vocab), 2 * len(shard.mlp)) * spec.hidden_size * element
-    peers = (not shard.is_first) + (len(plan.stages[0]) - 1 if shard.is_last else 1)
-    return _GPU_OVERHEAD_BYTES + peers * _PEER_BYTES + max(step, matrix)

@@ -56,12 +56,14 @@ class StructuredOutputManager:
             yield AddRequests(requests, command.grammars), done.exception()
 
     def sequences(self, command: AddRequests) -> Iterator[Sequence]:
-        digests: dict[tuple[int, bytes], list[bytes]] = {}  # by the prompt's identity and salt
+        digests: dict[object, list[bytes]] = {}  # shared by the choices of one prompt
         for request in command.requests:
             make_matcher = None
             if request.grammar is not None or request.thinking != "over":
                 make_matcher = functools.partial(self._matcher, request, command.grammars)
-            shared = digests.setdefault((id(request.prompt), request.cache_salt), [])
+            shared = digests.setdefault(
+                (id(request.prompt), request.cache_salt, request.adapter), []
+            )
             sequence = Sequence(request, make_matcher, shared)
             sequence.group = command
             yield sequence

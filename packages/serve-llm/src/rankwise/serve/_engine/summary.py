@@ -2,22 +2,22 @@
 
 from collections.abc import Iterable
 
-from rankwise.serve._engine.sizing import EnginePlan, block_bytes, context_length
+from rankwise.serve._engine.cache_sizing import CacheSize, context_length, total_bytes
+from rankwise.serve._engine.sizing import EnginePlan
 from rankwise.serve._step import BLOCK_TOKENS
 from rankwise.serve._worker.settings import WorkerSettings
 
 
-def summary(plan: EnginePlan, blocks: int, kernels: Iterable[str]) -> str:
+def summary(plan: EnginePlan, size: CacheSize, kernels: Iterable[str]) -> str:
     settings, options = plan.settings, plan.options
-    size = blocks * sum(block_bytes(plan, shard) for shard in plan.shards)
     return (
         f"Engine ready: device {settings.device}, dtype {settings.weight_dtype}, "
         f"{_quantization(settings)}"
         f"kernels {' and '.join(sorted(set(kernels)))}, "
         f"layout tp {options.tensor_parallel_size} x pp {options.pipeline_parallel_size}, "
-        f"context {context_length(plan, blocks)} tokens, "
-        f"KV cache {blocks * BLOCK_TOKENS} tokens "
-        f"({size / 2**20:.0f} MiB of {settings.cache_dtype})"
+        f"context {context_length(plan, size)} tokens, "
+        f"KV cache {size.blocks * BLOCK_TOKENS} tokens "
+        f"({total_bytes(plan, size) / 2**20:.0f} MiB of {settings.cache_dtype})"
     )
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rankwise.comm import Communicator
+from rankwise.serve._adapter import LowRank
 from rankwise.serve._kernels.quantized import Weight
 from rankwise.serve._step import Chunk
 
@@ -110,15 +111,6 @@ class Mixture:
     held: range  # the ids of `experts`; may be empty
     per_token: int  # those with the highest outputs are chosen; of equal ones, the lowest id
     gating: Gating
-
-
-@dataclass(frozen=True)
-class LowRank:
-    """What a LoRA adapter adds to one linear layer's outputs: scale * b @ a @ x."""
-
-    a: Tensor  # [rank, inputs]
-    b: Tensor  # [outputs, rank]
-    scale: float
 
 
 @dataclass(frozen=True)

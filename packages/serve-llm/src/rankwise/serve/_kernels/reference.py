@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rankwise.serve._adapter import LowRank
 from rankwise.serve._kernels.memory import reserve
 from rankwise.serve._kernels.ops import (
     PLAIN,
@@ -16,7 +17,6 @@ from rankwise.serve._kernels.ops import (
     DenseMatrix,
     Forward,
     KvCache,
-    LowRank,
     Mixture,
     Norm,
     Ops,

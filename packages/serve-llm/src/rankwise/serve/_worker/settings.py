@@ -27,6 +27,8 @@ class WorkerSettings:
     threads: int | None  # None: a share of the machine's cores
     quantize_to: str | None = None  # as the weights load
     keeps_floats: bool = False  # as each is in the checkpoint, and not as `weight_dtype`
+    adapter_slots: int = 0
+    adapter_rank: int = 0
 
     @property
     def quantization(self) -> str | None:

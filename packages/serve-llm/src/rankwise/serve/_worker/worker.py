@@ -14,10 +14,11 @@ from rankwise.serve._models.layers.decoder import Decoder
 from rankwise.serve._models.loaders.checkpoint import Checksums
 from rankwise.serve._models.loaders.quantizer import Quantizer
 from rankwise.serve._models.loaders.weights import Weights
-from rankwise.serve._step import Chunk, SamplingMetadata, Step, StepResult
+from rankwise.serve._step import Chunk, SamplingMetadata, Step, StepResult, trial_chunk
 from rankwise.serve._weight_update.receiver import WeightReceiver
 from rankwise.serve._worker.gpu_checks import require_triton
 from rankwise.serve._worker.model_runner import CpuModelRunner, ModelRunner, PendingSamples
+from rankwise.serve._worker.pooling import pooled_sums
 from rankwise.serve._worker.sampling import LogitsTask, SampleTask, ScoreTask
 from rankwise.serve._worker.settings import WorkerContext, WorkerSettings
 
@@ -25,12 +26,15 @@ from rankwise.serve._worker.settings import WorkerContext, WorkerSettings
 class Worker:
     """Loads in pieces, so that the driver sees progress: `begin`, each `load_layer`, `finish`."""
 
-    def begin(self, settings: WorkerSettings, context: WorkerContext, blocks: int) -> None:
+    def begin(
+        self, settings: WorkerSettings, context: WorkerContext, blocks: int, window_blocks: int = 0
+    ) -> None:
         self._settings, self._context = settings, context
         self._shard = context.stage[context.tensor_rank]
         self._group: Communicator | None = join(context.rendezvous) if context.rendezvous else None
         dtypes = getattr(torch, settings.weight_dtype), getattr(torch, settings.cache_dtype)
-        storage = Storage(*dtypes, blocks, settings.keeps_floats)
+        adapters = settings.adapter_slots, settings.adapter_rank
+        storage = Storage(*dtypes, blocks, settings.keeps_floats, window_blocks, *adapters)
         self._runner = self._make_runner(storage)
         quantizer = None
         if settings.quantize_to:
@@ -69,7 +73,9 @@ class Worker:
         self._layers = self._runner.compile_layers(self._decoder.forward, width, rows)
         if self._shard.is_last:
             logit_rows = self._settings.logit_rows
-            self._logits = self._runner.ops.compile(self._decoder.logits, width, logit_rows)
+            self._hidden = self._runner.ops.compile(self._decoder.hidden_states, width, logit_rows)
+            if self._settings.model.spec.has_head:
+                self._logits = self._runner.ops.compile(self._decoder.logits, width, logit_rows)
         if self._settings.device != "cpu":
             self._warm_up()
         return checksums
@@ -78,7 +84,8 @@ class Worker:
         """Has Triton compile every kernel now, and not for the first request."""
         sampling = SamplingMetadata(1.0, top_p=0.5, logprobs=1)
         length = min(2, self._settings.max_length)
-        chunks = [Chunk([0] * count, 0, [0], sampling) for count in (length, 1)]
+        has_head = self._settings.model.spec.has_head
+        chunks = [trial_chunk(count, sampling if has_head else None) for count in (length, 1)]
         rows = torch.zeros(length + 1, self._settings.model.spec.hidden_size)
         self.step(Step(chunks), None if self._shard.is_first else rows)
 
@@ -86,11 +93,14 @@ class Worker:
         """The rows for the next stage or, from the last stage, the samples."""
         try:
             with self._runner.stepping():
+                for slot, adapter in step.adapters.items():
+                    self._decoder.adapters.write(slot, adapter)
                 rows = self._layers(step.chunks, rows)
                 if not self._shard.is_last:
                     return rows
-                pending = self._sample(step, rows)
-            return StepResult([sample for read in pending for sample in read()])
+                pending, sums = self._sample(step, rows), self._pool(step, rows)
+            samples = [sample for read in pending for sample in read()]
+            return StepResult(samples, [total.cpu().numpy().tobytes() for total in sums])
         except BaseException:
             if self._group is not None:
                 self._group.abort()  # the other ranks are waiting for this one
@@ -106,6 +116,11 @@ class Worker:
             if self._context.tensor_rank == 0:
                 pending.append(self._runner.sample(logits, tasks))
         return pending
+
+    def _pool(self, step: Step, rows: Tensor) -> list[Tensor]:
+        if self._context.tensor_rank != 0:
+            return []
+        return list(pooled_sums(step.chunks, rows, self._hidden, self._settings.logit_rows))
 
     def _gather(self, own: Tensor) -> Tensor:
         """Gathers whole rows of logits on the first rank, so its softmax equals a lone rank's."""

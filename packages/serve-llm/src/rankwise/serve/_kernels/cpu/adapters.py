@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import torch
 
+from rankwise.serve._adapter import LowRank
 from rankwise.serve._kernels import _native
 from rankwise.serve._kernels.cpu.matrices import float_panels
 from rankwise.serve._kernels.cpu.tape import Field, as_struct, as_tensor
-from rankwise.serve._kernels.ops import LowRank, Storage
+from rankwise.serve._kernels.ops import Storage
 
 
 class PackedAdapters:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rankwise.comm import Communicator
+from rankwise.serve._adapter import LowRank
 from rankwise.serve._kernels import _native
 from rankwise.serve._kernels._native import GROUP, PANEL
 from rankwise.serve._kernels.cpu.adapters import PackedAdapters
@@ -30,7 +31,6 @@ from rankwise.serve._kernels.ops import (
     Forward,
     Heads,
     KvCache,
-    LowRank,
     Mixture,
     Norm,
     Ops,

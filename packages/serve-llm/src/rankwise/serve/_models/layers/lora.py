@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rankwise.serve._kernels.ops import AdapterSlots, LowRank, Ops
-
-# By layer, then by role: query, key, value, attention_out, gate, up or down. Each is whole.
-AdapterWeights = Mapping[int, Mapping[str, LowRank]]
+from rankwise.serve._adapter import AdapterWeights, LowRank
+from rankwise.serve._kernels.ops import AdapterSlots, Ops
 
 
 class _Site(NamedTuple):
