@@ -103,7 +103,8 @@ def test_the_table_gives_each_of_vllms_flags_one_outcome():
 def test_each_flag_has_the_outcome_that_the_table_gives():
     own = {name for each in PARAMETERS for name in each.opts}
     for name, flag in VLLM_FLAGS.items():
-        value = "{}" if name in ("structured-outputs-config", "rope-scaling") else "32"
+        is_unfolded = name in ("structured-outputs-config", "rope-scaling", *outcomes._RUNNERS)
+        value = "{}" if is_unfolded else "32"
         words = ["m", f"--{name}", *([] if flag.arity == "switch" else [value])]
         assert flag.outcome == "done" or f"--{name}" not in own
         if flag.outcome == "lacking":
@@ -152,7 +153,18 @@ def test_lists_and_the_model_can_be_anywhere(line):
             {"hf_overrides": {"x": [1, 2, "y"], "a_b": {"c": 2}}},
         ),
         ("--hf-token --reasoning-parser '' --no-enable-lora -dp 1 -n1 -q None", {}),
-        ("--kv-cache-dtype auto --cpu-offload-gb 0.0 --task generate --block-size 32", {}),
+        ("--kv-cache-dtype auto --cpu-offload-gb 0.0 --task auto --block-size 32", {}),
+        ("-ep", {"enable_expert_parallel": True}),
+        ("--enable-expert-parallel --no-enable-expert-parallel", {}),
+        (
+            "--enable-lora --max-loras 2 --max-lora-rank 8",
+            {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8},
+        ),
+        ("--task generate --convert none --pooler-config none", {"runner": "generate"}),
+        ("--task embed", {"runner": "pooling"}),
+        ("--runner pooling --convert embed", {"runner": "pooling"}),
+        ("--pooler-config.pooling_type MEAN", {"pooler_config": {"pooling_type": "MEAN"}}),
+        ("--override-pooler-config.normalize false", {"pooler_config": {"normalize": False}}),
         ("--kv-cache-dtype bfloat16 --dtype bfloat16", {"dtype": "bfloat16"}),
         ("--enable-prompt-tokens-details --enable-request-id-headers", {}),
     ],
@@ -217,7 +229,12 @@ def test_the_environment_gives_the_key_and_level_that_no_flag_does(monkeypatch):
         ("m --prot 4", "did you mean --port?"),
         (f"m --api-kye={SECRET}", "did you mean --api-key?"),
         ("m --enable-teleport", "'--enable-teleport' is unknown\n"),
-        ("m --enable-lora --kv-cache-dtype fp8", "adapters; leave it out\n--kv-cache-dtype is not"),
+        ("m --grpc --kv-cache-dtype fp8", "sockets; leave it out\n--kv-cache-dtype is not"),
+        ("m --max-lora-rank 513", "at most 512"),
+        ("m --max-loras 0", "at least 1"),
+        ("m --enable-lora --lora-target-modules q_proj", "applies all of an adapter"),
+        ("m --task classify", "only generates and embeds"),
+        ("m --runner generate --convert embed", "--runner and --convert contradict"),
         ("m --kv-cache-dtype fp8", "leave it out, or give auto\n"),
         ("m --middleware my.Auth", "--middleware is not supported"),
         ("m --structured-outputs-config.disable_any_whitespace true", "options for grammars"),
@@ -335,7 +352,7 @@ BAD_FILES = {
     "line 2 of --config: 'prot' is unknown; did you mean port?": "host: a\nprot: 1",
     "true or false": "enforce-eager: maybe",
     "takes one value": "port: [1, 2]",
-    "lacks LoRA": "enable-lora: true",
+    "lacks sleep mode": "enable-sleep-mode: true",
     "another file": "config: other.yaml",
     "UTF-8": "host: é\n".encode("latin-1"),
     "larger than": "#" * 2**21,

@@ -17,7 +17,8 @@ from rankwise.serve._vllm_flags.values import object_of, size_of
 DTYPES = ("float16", "bfloat16", "float32")
 AUTO_LENGTH = -1  # as `max_model_len`: the longest context that the KV cache holds
 SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
-OBJECTS = ("hf_overrides", "override_generation_config")
+OBJECTS = ("hf_overrides", "override_generation_config", "pooler_config")
+DEFAULT_LORA_RANK, MAX_LORA_RANK = 64, 512  # the second is the kernels' limit
 # Each value of --quantization, and what it stands for. vLLM also has names for its GPU kernels.
 QUANTIZATIONS = {
     **{name: name for name in ("q8_0", "q4_0", "gguf", "awq", "gptq", "compressed-tensors", "fp8")},
@@ -34,10 +35,12 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "load_format": ("auto", "safetensors", "gguf", "dummy"),
     "reasoning_parser": (None, *REASONING_PARSERS),
     "block_size": (BLOCK_TOKENS,),
+    "runner": ("auto", "generate", "pooling"),
 }
 _COUNTS = {
     **dict.fromkeys(["tensor_parallel_size", "pipeline_parallel_size", "max_model_len"], 1),
     **dict.fromkeys(["max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"], 1),
+    **dict.fromkeys(["max_loras", "max_lora_rank"], 1),
     **dict.fromkeys(["max_restarts", "seed"], 0),
 }
 
@@ -55,7 +58,9 @@ class EngineOptions:
     quantization: str | None = None
     enable_lora: bool = False
     max_loras: int = 8
-    max_lora_rank: int = 64
+    max_lora_rank: int | None = None
+    runner: str = "auto"
+    pooler_config: Mapping[str, Any] | None = None
     enforce_eager: bool = False
     enable_chunked_prefill: bool = True
     enable_prefix_caching: bool = True
@@ -96,12 +101,18 @@ class EngineOptions:
             is_auto = (name, value) == ("max_model_len", AUTO_LENGTH)
             holds = is_left_out or is_auto or (isinstance(value, int) and value >= least)
             self._require(name, holds, f"a whole number of at least {least}")
+        self._require("max_lora_rank", self.lora_rank <= MAX_LORA_RANK, f"at most {MAX_LORA_RANK}")
         share = self.gpu_memory_utilization
         self._require("gpu_memory_utilization", share is None or 0 < share <= 1, "in (0, 1]")
         self._require("worker_timeout", 0 < self.worker_timeout < math.inf, "above 0 seconds")
         # Checked here, as the HTTP client's error about a bad header would quote the token.
         if self.hf_token is not None and not re.fullmatch("[!-~]+", str(self.hf_token)):
             raise SetupError("hf_token (--hf-token) has a space, or a character that no token has")
+
+    @property
+    def lora_rank(self) -> int:
+        """The highest rank that an adapter may have."""
+        return self.max_lora_rank or DEFAULT_LORA_RANK
 
     def _require(self, name: str, holds: bool, rule: str) -> None:
         if not holds:

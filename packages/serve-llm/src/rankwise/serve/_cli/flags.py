@@ -16,11 +16,19 @@ Command = Callable[..., None]
 _ENGINE_HELP = {
     "tensor_parallel_size": "Ranks that share each layer.",
     "pipeline_parallel_size": "Stages that the layers are split into.",
+    "enable_expert_parallel": "Deal whole experts out to a stage's ranks, and don't split each.",
     "distributed_executor_backend": "mp or ray. The default is ray if RAY_ADDRESS is set.",
     "device": "auto, cpu or cuda. auto takes GPUs if there are any.",
     "dtype": "How weights and KV cache are stored: auto, float16, bfloat16 or float32.",
     "quantization": "q8_0 or q4_0 quantises the weights as they load, which makes a CPU two or "
     "three times as fast. A GGUF, AWQ, GPTQ, compressed-tensors or FP8 model needs no flag.",
+    "enable_lora": "Let requests choose a LoRA adapter.",
+    "max_loras": "Adapters that run at once. Requests on others wait their turn.",
+    "max_lora_rank": "The highest rank of an adapter. The default is 64, or the highest of those "
+    "given at the start.",
+    "runner": "auto, generate or pooling. pooling serves embeddings, from any model.",
+    "pooler_config": "pooling_type (LAST or MEAN), normalize and dimensions, in place of what the "
+    "model's sentence-transformers files say.",
     "enforce_eager": "On a GPU, no CUDA graphs. On the CPU, plain PyTorch ops.",
     "enable_chunked_prefill": "Spread long prompts over several steps.",
     "enable_prefix_caching": "Reuse the keys and values of a prompt's start.",
@@ -51,6 +59,7 @@ _ENGINE_HELP = {
 _FLAG_NAMES = {
     "tensor_parallel_size": ("--tensor-parallel-size", "-tp"),
     "pipeline_parallel_size": ("--pipeline-parallel-size", "-pp"),
+    "enable_expert_parallel": ("--enable-expert-parallel/--no-enable-expert-parallel", "-ep"),
     "quantization": ("--quantization", "-q"),
 }
 _METAVARS = {**dict.fromkeys(SIZES, "SIZE"), **dict.fromkeys(OBJECTS, "JSON")}

@@ -46,6 +46,7 @@ SERVER_FLAGS = {
     "host": _flag(str, "127.0.0.1", "The address to listen on."),
     "port": _flag(int, 8000, "0 picks a free one.", min=0, max=65535),
     "served_model_name": _texts("NAME", "What clients call the model."),
+    "lora_modules": _texts("NAME=PATH", "LoRA adapters, which a request chooses by its model."),
     "api_key": _texts(
         "KEY", f"Needed for every route but /health. The default is {' or '.join(_KEY_VARIABLES)}."
     ),

@@ -15,6 +15,7 @@ _RENAMED = {
     "device-memory-utilization": "gpu-memory-utilization",
     "disable-log-requests": "disable-uvicorn-access-log",
     "max-num-queued-reqs": "max-queued-seqs",
+    "override-pooler-config": "pooler-config",
 }
 # The keys of --structured-outputs-config, each of which is also a flag.
 _STRUCTURED_OUTPUT_FLAGS = {
@@ -26,6 +27,12 @@ _STRUCTURED_OUTPUT_FLAGS = {
     "reasoning_parser_plugin": "reasoning-parser-plugin",
 }
 _SAFETENSORS_LOADERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")
+# The runner that each value of a flag asks for.
+_RUNNERS = {
+    "runner": {"generate": "generate", "pooling": "pooling"},
+    "task": {"generate": "generate", "embed": "pooling", "embedding": "pooling"},
+    "convert": {"embed": "pooling"},
+}
 _LEFT_OUT = ("", "none", "null", "{}", "[]", "['']")
 
 
@@ -134,4 +141,29 @@ def _unfolded(given: Mapping[str, Any]) -> dict[str, Any]:
         del flags["kv-cache-dtype"]
     if flags.get("distributed-executor-backend") == "uni":  # one worker, on this machine
         flags["distributed-executor-backend"] = "mp"
+    if flags.get("enable-lora") and flags.get("lora-target-modules"):
+        raise FlagError(
+            "--lora-target-modules is not supported: Rankwise applies all of an adapter; leave it "
+            "out"
+        )
+    for name in ("pooler-config", "override-pooler-config"):
+        if str(flags.get(name)).lower() in _LEFT_OUT:
+            flags.pop(name, None)
+    if runner := _runner({name: flags.pop(name, None) for name in _RUNNERS}):
+        flags["runner"] = runner
     return flags
+
+
+def _runner(given: Mapping[str, Any]) -> str | None:
+    asked = {}
+    for name, value in given.items():
+        if (word := str(value).lower()) in _RUNNERS[name]:
+            asked[_RUNNERS[name][word]] = name
+        elif word not in ("auto", *_LEFT_OUT):
+            raise FlagError(
+                f"--{name} {value!r:.80} is not supported: Rankwise only generates and embeds; "
+                f"give auto or {' or '.join(_RUNNERS[name])}"
+            )
+    if len(asked) > 1:
+        raise FlagError(f"--{' and --'.join(asked.values())} contradict each other; keep one")
+    return next(iter(asked), None)

@@ -11,7 +11,8 @@ DONE = """
     structured-outputs-config= tensor-parallel-size= pipeline-parallel-size= block-size=
     distributed-executor-backend= gpu-memory-utilization= device-memory-utilization=
     kv-cache-memory-bytes= enable-prefix-caching enable-chunked-prefill max-num-seqs=
-    max-num-batched-tokens= quantization=
+    max-num-batched-tokens= quantization= enable-expert-parallel enable-lora max-loras=
+    max-lora-rank= lora-modules=... runner= convert= task= pooler-config= override-pooler-config=
     host= port= api-key=... allowed-origins=... allowed-methods=... allowed-headers=...
     allow-credentials ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-cert-reqs= ssl-ciphers=
     root-path= enable-auto-tool-choice tool-call-parser= default-chat-template-kwargs=
@@ -63,8 +64,8 @@ MEANINGLESS = {
         tokenizer-pool-size= tokenizer-pool-type= tokenizer-pool-extra-config= worker-use-ray
         engine-use-ray fail-on-environ-validation
     """,
-    "it is for mixtures of experts, and the supported models are dense": """
-        enable-expert-parallel enable-ep-weight-filter all2all-backend= all2all-timeout-seconds=
+    "experts stay on the ranks that load them, and need no all-to-all": """
+        enable-ep-weight-filter all2all-backend= all2all-timeout-seconds=
         enable-elastic-ep elastic-ep-max-dp-size= enable-eplb eplb-config= moe-backend= enable-hc-sp
         expert-placement-strategy=
     """,
@@ -86,11 +87,17 @@ MEANINGLESS = {
         disable-chunked-mm-input encoder-cache-size= trust-request-mm-kwargs mm-tensor-refs-config=
         disable-mm-preprocessor-cache
     """,
+    "Rankwise stores, splits and computes adapters in its own way": """
+        lora-dtype= max-cpu-loras= fully-sharded-loras lora-split-k-reduction=
+        specialize-active-lora
+    """,
+    "it is for kinds of adapter that are refused when they load": """
+        max-expert-lora-rank= enable-mixed-moe-lora-format enable-moe-shared-loras
+        enable-tower-connector-lora enable-lora-embedding-modules lora-extra-vocab-size=
+        max-lora-cls-labels=
+    """,
     "it tunes a feature that is off": """
-        max-loras= max-lora-rank= max-expert-lora-rank= lora-split-k-reduction= lora-dtype=
-        enable-tower-connector-lora max-cpu-loras= fully-sharded-loras lora-target-modules=...
-        enable-lora-embedding-modules specialize-active-lora enable-mixed-moe-lora-format
-        enable-moe-shared-loras max-lora-cls-labels= lora-extra-vocab-size= sleep-mode-backend=
+        lora-target-modules=... sleep-mode-backend=
         sleep-mode-offload-cudagraph sleep-preserve-parameter-names=... enable-nccl-comm-suspend
         allow-deprecated-quantization kv-cache-dtype-skip-layers=... calculate-kv-scales
         dcp-comm-backend= dcp-q-replicate dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size=
@@ -128,8 +135,8 @@ MEANINGLESS = {
 LACKING = {
     "quantisation at load other than --quantization q8_0 and q4_0": "quantization-config=",
     "a KV cache of another type than --dtype gives": "kv-cache-dtype=auto",
-    "LoRA adapters": """
-        enable-lora lora-modules=... default-mm-loras= enable-prompt-adapter prompt-adapters=...
+    "prompt adapters, and adapters for media": """
+        default-mm-loras= enable-prompt-adapter prompt-adapters=...
     """,
     "speculative decoding": """
         speculative-config= spec-method= spec-model= spec-tokens= speculative-model=
@@ -153,10 +160,7 @@ LACKING = {
     """,
     "vLLM's weight transfer (see --weights-key)": "weight-transfer-config=",
     "sleep mode and process checkpoints": "enable-sleep-mode checkpoint-prepare-on-startup",
-    "embedding, pooling and diffusion models": """
-        runner=auto|generate convert=auto task=auto|generate pooler-config= override-pooler-config=
-        diffusion-config=
-    """,
+    "diffusion models": "diffusion-config=",
     "embeddings or media as input": "enable-prompt-embeds enable-mm-embeds mm-encoder-only",
     "other formats of config and tokenizer than transformers'": """
         tokenizer-mode=auto|hf|slow config-format=auto|hf

@@ -22,7 +22,7 @@ _Ignored = Annotated[str | None, Option(hidden=True)]  # so that vLLM's lines wo
 _ABOUT_ANSWERS = (
     *("served_model_name", "enable_auto_tool_choice", "tool_call_parser", "strict_requests"),
     *("default_chat_template_kwargs", "exclude_tools_when_tool_choice_none"),
-    "return_tokens_as_token_ids",
+    *("return_tokens_as_token_ids", "lora_modules"),
 )
 
 
