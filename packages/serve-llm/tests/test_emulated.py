@@ -8,7 +8,7 @@ import torch
 from rankwise.serve._kernels.cpu.ops import NativeOps
 from rankwise.serve._kernels.ops import Storage
 from testkit import emulation
-from testkit.layers import randn
+from testkit.layers import ADAPTED_CHUNKS, adapted_mlp, randn
 from testkit.layouts import lone_logits
 from testkit.models import random_tokens, tiny_checkpoint
 from testkit.quantized import DATA, KINDS, MIXED, WIDTH, random_weight
@@ -25,6 +25,9 @@ MODELS = {
     "float16": lambda: (tiny_checkpoint("qwen3"), {"dtype": "float16"}),
     "bfloat16": lambda: (tiny_checkpoint("qwen2"), {"dtype": "bfloat16"}),
     "float32": lambda: (tiny_checkpoint("gpt2"), {}),
+    "experts in q8_0": lambda: (tiny_checkpoint("qwen2_moe"), {"quantization": "q8_0"}),
+    "norms across heads": lambda: (tiny_checkpoint("olmoe"), {"dtype": "float16"}),
+    "soft caps": lambda: (tiny_checkpoint("gemma2"), {}),
 }
 
 
@@ -50,6 +53,18 @@ def test_every_code_of_every_format(cpu, kind):
     expected = products(NativeOps(storage, None, 1, "portable"))
     assert expected.all()
     assert torch.equal(products(emulation.EmulatedOps(storage, cpu)), expected)
+
+
+@pytest.mark.parametrize("cpu", emulation.CPUS)
+def test_adapters(cpu):
+    def outputs(ops):
+        x = randn(sum(len(chunk.tokens) for chunk in ADAPTED_CHUNKS), 50)
+        return ops.compile(adapted_mlp(50, 90)(ops), 50, len(x))(ADAPTED_CHUNKS, x)
+
+    storage = Storage(torch.float16, torch.float16, 1, adapter_slots=3, adapter_rank=40)
+    assert torch.equal(
+        outputs(emulation.EmulatedOps(storage, cpu)), outputs(NativeOps(storage, None, 1))
+    )
 
 
 def test_an_arm_core_without_dot_products_is_not_given_the_neon_kernels(tmp_path):

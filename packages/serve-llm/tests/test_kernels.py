@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from rankwise.serve._kernels.cpu.ops import NativeOps, instruction_sets
-from rankwise.serve._kernels.ops import Attention, Heads, Norm, Storage
+from rankwise.serve._kernels.ops import Attention, Branch, Heads, Mixture, Norm, Storage
 from rankwise.serve._kernels.reference import ReferenceOps
 from rankwise.serve._models.rope import rotation_table
 from rankwise.serve._step import Chunk
-from testkit.layers import linear_layer, randn
+from testkit.layers import ADAPTED_CHUNKS, adapted_mlp, linear_layer, mixture_layer, randn
 from testkit.models import one_thread
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -24,9 +24,9 @@ def _torch_on_one_thread():
         yield
 
 
-def backends(dtype):
+def backends(dtype, **more):
     """The reference, then each instruction set, on one thread and on three."""
-    storage = Storage(dtype, dtype, blocks=16)
+    storage = Storage(dtype, dtype, blocks=16, **more)
     natives = itertools.product((1, 3), instruction_sets())
     return [ReferenceOps(storage, None), *(NativeOps(storage, None, *each) for each in natives)]
 
@@ -73,6 +73,109 @@ def test_add_linear(block, width, inner, dtype):
         return lambda x: ops.add_linear(x, ops.linear(x, up), down, block)
 
     check(build, width, dtype)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+@pytest.mark.parametrize("op", ["activated_linear", "gated_linear"])
+def test_an_activation_gives_the_same_bits_fused_or_not(op, activation):
+    check(linear_layer(op, True, 131, 97, activation), 131, torch.float32)
+    ops, is_gated = backends(torch.float32)[1], op == "gated_linear"
+    gate, up = randn(97, 131), randn(97, 131, seed=1)
+    fused = ops.gated_matrix(gate, up, None) if is_gated else ops.matrix(up)
+    plain = ops.paired_matrix(gate, up, None) if is_gated else fused
+    together, apart = (
+        ops.compile(forward, 131, 9)((), randn(9, 131))
+        for forward in (
+            lambda x: getattr(ops, op)(x, fused, activation),
+            lambda x: ops.activate(ops.linear(x, plain), activation, is_gated),
+        )
+    )
+    assert torch.equal(together, apart)
+
+
+@pytest.mark.parametrize("cap", [None, 0.3, 30.0])
+def test_scaling_and_soft_caps(cap):
+    check(lambda ops: lambda x: ops.scale(x, 7.0, cap), 77, torch.float32)
+
+
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_a_branch_is_normed_and_multiplied_before_it_is_added(has_norm):
+    branch = Branch(Norm(randn(45), None, 1e-6) if has_norm else None, 0.22)
+
+    def build(ops):
+        matrix = ops.matrix(randn(45, 45) / 7, randn(45, seed=1))
+        return lambda x: ops.add_linear(x, ops.as_input(x), matrix, 10, branch)
+
+    check(build, 45, torch.float32)
+
+
+@pytest.mark.parametrize("first", [0, 2])
+def test_norms_across_heads(first):
+    heads = Heads(queries=4, kv=2, size=10, group=3, skipped=first, first=first, total=9)
+    norms = Norm(randn(40), None, 1e-6), Norm(randn(20), None, 1e-6)
+    check(lambda ops: lambda x: ops.norm_across_heads(x, heads, norms), 80, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("count", "per_token", "held", "gating", "dtype"),
+    [
+        (8, 2, range(8), "softmax_of_chosen", torch.float16),
+        (40, 8, range(5, 23), "softmax", torch.bfloat16),
+        (3, 3, range(2, 3), "softmax", torch.float32),
+        (4, 1, range(0), "softmax_of_chosen", torch.float32),
+    ],
+)
+def test_experts(count, per_token, held, gating, dtype):
+    check(mixture_layer(70, 45, count, per_token, held, gating), 70, dtype)
+
+
+def test_an_expert_with_more_rows_than_a_band_gives_each_what_it_gives_alone():
+    ops, x = backends(torch.float16)[-1], randn(150, 70)
+    program = ops.compile(mixture_layer(70, 45, 3, 2, range(3), "softmax")(ops), 70, len(x))
+    together = program((), x).clone()
+    assert torch.equal(torch.cat([program((), row[None]).clone() for row in x]), together)
+
+
+def test_tied_experts_go_by_their_ids_and_the_others_are_not_read():
+    def weights(expert):
+        fill = math.nan if expert > 1 else 0.1
+        return torch.full((8, 6), fill), torch.full((8, 6), fill), torch.full((6, 8), fill)
+
+    def build(ops):
+        mixture = Mixture(
+            ops.matrix(torch.zeros(5, 6)), ops.expert_matrices(5, weights), range(5), 2, "softmax"
+        )
+        return lambda x: ops.add_experts(x, x, [mixture], "silu", 4)
+
+    check(build, 6, torch.float32)
+
+
+def test_a_row_that_is_not_finite_stays_so_and_spoils_no_other():
+    x = randn(4, 70)
+    for ops in backends(torch.float32)[1:]:
+        program = ops.compile(mixture_layer(70, 45, 8, 2, range(8), "softmax")(ops), 70, 4)
+        clean = program((), x).clone()
+        found = program((), x * torch.tensor([[1], [math.nan], [math.inf], [1]]))
+        assert torch.equal(found[::3], clean[::3])
+        assert not found[1:3].isfinite().any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_chunk_gets_its_own_adapter(dtype):
+    sizes, results = [len(chunk.tokens) for chunk in ADAPTED_CHUNKS], []
+    x = randn(sum(sizes), 50)
+    for ops in backends(dtype, adapter_slots=3, adapter_rank=40):
+        program = ops.compile(adapted_mlp(50, 600)(ops), 50, len(x))
+        results.append(program(ADAPTED_CHUNKS, x.clone()).clone())
+    assert_agreement(results)
+    for chunk, rows, among_others in zip(
+        ADAPTED_CHUNKS, x.split(sizes), results[-1].split(sizes), strict=True
+    ):
+        assert torch.equal(program([chunk], rows), among_others)
+        is_plain = torch.equal(program([Chunk(chunk.tokens, 0, [0])], rows), among_others)
+        assert is_plain == (chunk.adapter in (None, 2))
+    with pytest.raises(ValueError, match="no adapter slot 3"):
+        program([Chunk([0], 0, [0], adapter=3)], x[:1])
 
 
 @pytest.mark.parametrize("width", [3, 32, 90, 577])
@@ -129,6 +232,26 @@ def test_attention(heads, has_norms, rotates, window, dtype):
     results += [attend(ops, [0, 1, 31, 33, 97, 98, 99, 150]) for ops in backends(dtype)[1:]]
     # A key that differs in its last float32 bit may round to another 16-bit number.
     assert_agreement(results, max(2e-5, 2 * torch.finfo(dtype).eps))
+
+
+def test_attention_with_a_cap_and_narrow_rotations_reads_no_block_outside_its_window():
+    short, long = (randn(150, 6, seed=seed) for seed in (1, 2))
+    attention = Attention(Heads(4, 2, 16, 2, 0), 150, 21, short, None, long, 0.7, 2.0)
+    qkv, results = randn(2, 150, 128), []
+    for ops in backends(torch.float32, window_blocks=11):
+        cache, parts = ops.cache(attention), []
+        cache.keys.fill_(math.nan), cache.values.fill_(math.nan)  # block 0 stays so
+        program = ops.compile(lambda x, o=ops, c=cache: o.attention(x, c), 128, 300)
+        for start, end in itertools.pairwise([0, 52, 53, 84, 150]):
+            freed = max(0, start - 20) // 32
+            tables = [[0] * freed + list(range(first + freed, first + 5)) for first in (1, 6)]
+            chunks = [
+                Chunk([0] * (end - start), start, [15] * 5, window_blocks=table, is_long=is_long)
+                for table, is_long in zip(tables, (False, True), strict=True)
+            ]
+            parts.append(program(chunks, qkv[:, start:end].flatten(0, 1).clone()).clone())
+        results.append(torch.cat(parts))
+    assert_agreement(results, tolerance=1e-4)
 
 
 def exact_sums(x, instruction_set):

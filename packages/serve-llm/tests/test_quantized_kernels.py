@@ -12,10 +12,11 @@ from rankwise.serve._kernels import _native, quantized
 from rankwise.serve._kernels.cpu.ops import NativeOps, instruction_sets
 from rankwise.serve._kernels.ops import Storage
 from rankwise.serve._kernels.quantized import Quantized, dequantize
+from rankwise.serve._kernels.reference import ReferenceOps
 from rankwise.serve._models.loaders.gguf.blocks import BLOCK_TYPES, unpack
 from rankwise.serve._models.loaders.quantizer import Quantizer
 from rankwise.serve._step import Chunk
-from testkit.layers import randn
+from testkit.layers import mixture_layer, randn
 from testkit.models import one_thread
 from testkit.quantized import KINDS, WIDTH, random_weight
 
@@ -200,3 +201,22 @@ def test_buffers_that_dont_fit_are_refused():
     ):
         with pytest.raises(ValueError, match="don't fit"):
             call()
+
+
+@pytest.mark.parametrize("kinds", [["Q8_0"], ["fp8"], ["Q4_K", "Q5_K", "Q6_K"], ["Q4_0", "Q5_1"]])
+def test_experts(kinds):
+    """With three kinds, gate, up and down have one each. With two, the experts differ too."""
+
+    def matrix(outputs, inputs, seed):
+        return random_weight(kinds[seed % len(kinds)], outputs, range(inputs), seed)[0]
+
+    build, x = mixture_layer(96, 70, 5, 3, range(1, 5), "softmax", matrix), randn(130, 96) / 8
+    reference = ReferenceOps(STORAGE, None)
+    expected = reference.compile(build(reference), 96, len(x))((), x.clone())
+    results = []
+    for ops in backends():
+        program = ops.compile(build(ops), 96, len(x))
+        results.append(program((), x.clone()).clone())
+        assert torch.equal(program((), x[-2:].clone()), results[-1][-2:])
+    assert all(torch.equal(other, results[0]) for other in results)
+    assert (results[0] - expected).norm() < 0.02 * (expected - x).norm()  # inputs round to int8

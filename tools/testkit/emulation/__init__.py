@@ -16,6 +16,8 @@ from unittest import mock
 import torch
 
 from rankwise.serve._kernels import _native
+from rankwise.serve._kernels.cpu import ops as native_ops
+from rankwise.serve._kernels.cpu.adapters import PackedAdapters
 from rankwise.serve._kernels.cpu.ops import NativeOps
 
 HERE = Path(__file__).parent
@@ -29,7 +31,7 @@ CPUS = {
     "avx512_vnni": ("avx512_vnni", "Haswell"),
 }
 _ARM_COMPILER = "aarch64-linux-gnu-gcc"
-_ALIGNMENT = 128
+_ALIGNMENT, _CHUNK_BYTES = 128, 28
 _scratch = tempfile.TemporaryDirectory(prefix="rankwise-emulation-")
 
 
@@ -66,11 +68,21 @@ class EmulatedOps(NativeOps):
     def __init__(self, storage, cpu):
         super().__init__(storage, None, threads=2)
         self._command = command_for(cpu)
+        self._tables = []  # the tensors that hold addresses
 
     def compile(self, forward, width, max_rows):
-        program, tensors = super().compile(forward, width, max_rows), self._tape._kept
+        def as_table(structs, as_tensor=native_ops.as_tensor):
+            self._tables.append(as_tensor(structs))
+            return self._tables[-1]
+
+        with mock.patch.object(native_ops, "as_tensor", as_table):
+            program, kept = super().compile(forward, width, max_rows), self._tape._kept
+        adapters = [each for each in kept if isinstance(each, PackedAdapters)]
+        self._tables += [each.table for each in adapters]
 
         def run(*arguments):
+            fields = [x for each in adapters for slot in each._memory.values() for x in slot]
+            tensors = [x for x in (*kept, *fields) if isinstance(x, torch.Tensor)]
             with mock.patch.object(_native, "run", functools.partial(self._replay, tensors)):
                 return program(*arguments)
 
@@ -93,13 +105,17 @@ class EmulatedOps(NativeOps):
                 regions.append((data, append(data.numpy().tobytes()), tensor.nbytes))
             moved[address] = regions[-1][1] + address - regions[-1][0].data_ptr()
         moved.pop(0, None)  # an empty tensor's
-        fields, (rows, tokens, chunks, blocks) = struct.unpack(f"{len(ops) // 8}q", ops), batch
-        first_op = append(struct.pack(f"{len(fields)}q", *(moved.get(x, x) for x in fields)))
-        pointers = [first_op + 8 * index for index, x in enumerate(fields) if x in moved]
-        pointers += [24, 48, 56, 64]  # the header's own
+        rows, tokens, chunks, blocks = batch
+        first_op, pointers = append(ops), [24, 48, 56, 64]  # the header's own
+        tables = {moved[x.data_ptr()]: x.nbytes for x in self._tables if x.data_ptr() in moved}
+        for start, size in [(first_op, len(ops)), *tables.items()]:
+            for at in range(start, start + size, 8):
+                if (address := struct.unpack_from("q", image, at)[0]) in moved:
+                    struct.pack_into("q", image, at, moved[address])
+                    pointers.append(at)
         table = append(struct.pack(f"{len(pointers)}q", *pointers))
         header = (len(pointers), len(ops) // _native.OP_BYTES, table, first_op, rows)
-        header += (len(chunks) // 16, *map(append, (tokens, blocks, chunks)))
+        header += (len(chunks) // _CHUNK_BYTES, *map(append, (tokens, blocks, chunks)))
         struct.pack_into("9q", image, 0, *header)
         with tempfile.NamedTemporaryFile(dir=_scratch.name) as file:
             Path(file.name).write_bytes(image)
@@ -107,7 +123,8 @@ class EmulatedOps(NativeOps):
             assert done.returncode == 0, done.stderr.decode()
             result = torch.frombuffer(bytearray(file.read()), dtype=torch.uint8)
         for data, start, size in regions:
-            data.copy_(result[start : start + size])
+            if start not in tables:
+                data.copy_(result[start : start + size])
 
 
 @contextlib.contextmanager

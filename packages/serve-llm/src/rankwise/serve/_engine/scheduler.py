@@ -80,9 +80,9 @@ class Scheduler:
     def schedule(self) -> ScheduledBatch:
         """The next step. It is empty if every runnable sequence waits for a step under way."""
         # First, because a sequence that is already in the step can't be preempted.
-        for sequence in [sequence for sequence in self.running if sequence.unscheduled > 1]:
-            if sequence.tables:
-                self._grow(sequence)
+        for each in [sequence for sequence in self.running if sequence.unscheduled > 1]:
+            if each.tables:
+                self._grow(each)
         batch = self._decode()
         budget = self._limits.step_tokens - len(batch)
         begun = [sequence for sequence in self.running if sequence.unscheduled > 1]

@@ -72,7 +72,7 @@ def make_plan(options: EngineOptions, model: ModelInfo) -> EnginePlan:
         # GGUF has its norms in float32, whatever its matrices are.
         keeps_floats=model.is_gguf and options.dtype == "auto",
         adapter_slots=options.max_loras if options.enable_lora else 0,
-        adapter_rank=options.max_lora_rank if options.enable_lora else 0,
+        adapter_rank=options.lora_rank if options.enable_lora else 0,
     )
     return EnginePlan(options, settings, stages)
 

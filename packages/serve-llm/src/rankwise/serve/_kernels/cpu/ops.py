@@ -264,9 +264,10 @@ class NativeOps(Ops):
     ) -> Tensor:
         width, norm = residual.shape[1], branch.norm
         assert norm is None or (norm.weight.shape == (width,) and norm.bias is None)
+        weight, epsilon = (norm.weight, float(norm.epsilon)) if norm else (None, None)
         self._tape.record(
             Kind.ADD_EXACT,
-            *(exact, residual, norm and norm.weight, bias, width, norm and float(norm.epsilon)),
+            *(exact, residual, weight, bias, width, epsilon),
             *(float(branch.multiplier), None, exact.shape[1]),
             self._buffer("branch", width, rows=self._threads),
         )
@@ -306,6 +307,7 @@ class NativeOps(Ops):
         self, kind: Kind, x: Tensor, output: Tensor, slots: PackedAdapters, block: int = 0
     ) -> None:
         assert x.shape[1] == slots.inputs
+        self._tape.keep(slots)  # which owns what its table points to
         ranks = len(slots.outputs) * self.storage.adapter_rank
         self._tape.record(
             kind,

@@ -51,10 +51,13 @@ class Tape:
         self.max_positions: int | None = None
         self.uses_window_blocks = False
         self._runs: list[tuple[bytes, Tensor | None]] = [(b"", None)]
-        self._kept: list[Tensor] = []
+        self._kept: list[object] = []
 
     def limit_to(self, positions: int) -> None:
         self.max_positions = min(positions, self.max_positions or positions)
+
+    def keep(self, owner: object) -> None:
+        self._kept.append(owner)
 
     def op(self, kind: Kind, *fields: Field) -> bytes:
         """An `op_t`, which is valid for as long as the tape."""
