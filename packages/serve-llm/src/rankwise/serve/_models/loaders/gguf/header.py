@@ -39,7 +39,9 @@ class GgufHeader:
     tensors: Mapping[str, GgufTensor]
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        value = self.metadata.get(key, default)
+        return self.checked(key, self.metadata.get(key, default), kind)
+
+    def checked(self, key: str, value: object, kind: type[T]) -> T:
         if kind is float and isinstance(value, int):
             value = float(value)
         if not isinstance(value, kind):
@@ -60,7 +62,7 @@ class GgufHeader:
         """Which of those types the most weights of matrices have."""
         counts: Counter[str] = Counter()
         for tensor in self.tensors.values():
-            if tensor.type in types and len(tensor.shape) == 2:
+            if tensor.type in types and len(tensor.shape) > 1:
                 counts[tensor.type] += math.prod(tensor.shape)
         return max(counts, key=counts.__getitem__, default=None)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from rankwise.serve._kernels.quantized import Quantized, Rows, touched
 from rankwise.serve._models.loaders.checkpoint import QUANTIZED, CheckpointReader, Checksums
 from rankwise.serve._models.loaders.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, unpack
-from rankwise.serve._models.loaders.gguf.config import interleaved_heads
 from rankwise.serve._models.loaders.gguf.header import GgufHeader
+from rankwise.serve._models.loaders.gguf.tensors import interleaved_heads, unstacked
 
 _ALL = slice(None)
 
@@ -19,7 +19,9 @@ _ALL = slice(None)
 class GgufReader(CheckpointReader):
     def __init__(self, folder: Path, files: Checksums, header: GgufHeader) -> None:
         super().__init__(folder, files)
-        self._header = replace(header, path=folder / header.path.name)  # as it is on this node
+        path = folder / header.path.name  # as it is on this node
+        self._header = replace(header, path=path, tensors=unstacked(header))
+        self._interleaved_heads = interleaved_heads(header)
         for key, tensor in self._header.tensors.items():
             is_quantized = tensor.type in BLOCK_TYPES and len(tensor.shape) == 2
             self.headers[key] = (tensor.shape, QUANTIZED if is_quantized else tensor.type)
@@ -57,7 +59,7 @@ class GgufReader(CheckpointReader):
         height = self._header.tensors[key].shape[0]
         stored = self._header.bytes_of(key).reshape(height, -1)
         stored = stored[:, items.start * item_bytes : items.stop * item_bytes]
-        if heads := interleaved_heads(self._header, key):
+        if heads := self._interleaved_heads.get(key.split(".")[-2]):
             order = np.arange(height).reshape(heads, -1, 2).swapaxes(1, 2).flatten()
             part = stored[order[rows.start : rows.stop]]
         else:
