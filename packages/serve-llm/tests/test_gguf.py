@@ -14,7 +14,8 @@ import transformers
 
 from rankwise.comm import SetupError
 from rankwise.serve._config import EngineOptions
-from rankwise.serve._engine.sizing import _weight_bytes, make_plan
+from rankwise.serve._engine.cache_sizing import _weight_bytes
+from rankwise.serve._engine.sizing import make_plan
 from rankwise.serve._frontend.generation_config import end_tokens, sampling_defaults
 from rankwise.serve._frontend.gguf_files import generation_folder, tokenizer_folder
 from rankwise.serve._frontend.tokenizer import Tokenizer
