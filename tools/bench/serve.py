@@ -180,23 +180,33 @@ def split_ratio(model: Path, whole: Rankwise, part: str, rounds: int) -> list[st
     ]
 
 
-def checkout_ratio(model: Path, checkout: Path, rounds: int) -> list[str]:
+def close_ratio(
+    title: str, runs: list[Callable[[], float]], rounds: int, least: float
+) -> list[str]:
+    """The machine drifts by more than the margin, so each ratio is of four runs, in ABBA order."""
+    for run in runs:
+        run()
+    quads = [[runs[side]() for side in (0, 1, 1, 0)] for _ in range(rounds)]
+    rates = [(a + d) / 2 for a, _, _, d in quads], [(b + c) / 2 for _, b, c, _ in quads]
+    ratio = statistics.median(a / b for a, b in zip(*rates, strict=True))
+    return [title, *(against(statistics.median(x)) for x in rates), against(ratio, least=least)]
+
+
+def checkout_ratios(model: Path, checkout: Path, rounds: int) -> list[list[str]]:
     """The other checkout's interpreter runs this one's launcher script, and so its own packages."""
+    works = {"16 requests": ((), rounds, 0.97), "One stream": ([[1]], 3 * rounds, 0.99)}
     with (
         serving(model, *SERVER_FLAGS) as ours,
         serving(model, *SERVER_FLAGS, prefix=[checkout / ".venv/bin/python"]) as theirs,
     ):
-        runs = [functools.partial(batch_through_http, server.url) for server in (ours, theirs)]
-        for run in runs:
-            run()
-        # The machine drifts by more than the margin, so each ratio is of four runs, in ABBA order.
-        quads = [[runs[side]() for side in (0, 1, 1, 0)] for _ in range(rounds)]
-    rates = [(a + d) / 2 for a, _, _, d in quads], [(b + c) / 2 for _, b, c, _ in quads]
-    return [
-        "16 requests through HTTP, against another checkout: tokens a second",
-        *(against(statistics.median(each)) for each in rates),
-        against(statistics.median(a / b for a, b in zip(*rates, strict=True)), least=0.97),
-    ]
+        return [
+            close_ratio(
+                f"{name} through HTTP, against another checkout: tokens a second",
+                [functools.partial(batch_through_http, x.url, prompts) for x in (ours, theirs)],
+                *rest,
+            )
+            for name, (prompts, *rest) in works.items()
+        ]
 
 
 def start_ratios(model: Path, rounds: int) -> list[list[str]]:
@@ -277,7 +287,7 @@ def main() -> None:
                 ["An idle server's busiest process: % of a core", against(busiest, most=2), "", ""]
             )
     if options.checkout and "checkout" in options.only:
-        rows.append(checkout_ratio(model, options.checkout, options.rounds))
+        rows += checkout_ratios(model, options.checkout, options.rounds)
     if "start" in options.only:
         rows += start_ratios(model, options.rounds)
     if rows:

@@ -1,11 +1,14 @@
 """The engines that `serve.py` and `gpu.py` compare. Every method returns tokens a second."""
 
 import asyncio
+import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +34,12 @@ ENGINE_OPTIONS = {
 }
 
 
-def batch_prompts() -> list[list[int]]:
-    return [random_tokens(BATCH_PROMPT, seed) for seed in range(BATCH)]
+def prompt_of(length: int, vocab: int, seed: int = 0) -> list[int]:
+    return random.Random(seed).choices(range(vocab), k=length)
+
+
+def batch_prompts(vocab: int = 256) -> list[list[int]]:
+    return [prompt_of(BATCH_PROMPT, vocab, seed) for seed in range(BATCH)]
 
 
 def bytes_per_token(spec: ModelSpec, context: int, weight_bytes: int | None = None) -> float:
@@ -60,20 +67,23 @@ class Rankwise:
         times = self._token_times([random_tokens(context)], self._decoded + 1)
         return self._decoded / (times[-1] - times[0])
 
-    def prefill(self, length: int) -> float:
-        return length / self._token_times([random_tokens(length)], 1)[0]
+    def prefill(self, length: int, vocab: int = 256) -> float:
+        return length / self._token_times([prompt_of(length, vocab)], 1)[0]
 
     def batch(self) -> float:
         return BATCH * self._decoded / self._token_times(batch_prompts(), self._decoded)[-1]
 
 
-def batch_through_http(url: str) -> float:
-    """Each request streams on a connection of its own. The client is bare, since it shares the
-    cores with the server."""
+def batch_through_http(
+    url: str, prompts: Sequence[list[int]] = (), models: Sequence[str] = (), temperature: float = 0
+) -> float:
+    """Each request streams on a connection of its own, and they take turns among `models`. The
+    client is bare, since it shares the cores with the server."""
     host, _, port = url.removeprefix("http://").partition(":")
 
-    async def ask(prompt: list[int]) -> int:
-        fields = {"prompt": prompt, "max_tokens": DECODED, "temperature": 0, "ignore_eos": True}
+    async def ask(prompt: list[int], model: str | None) -> int:
+        fields = {"prompt": prompt, "model": model, "temperature": temperature}
+        fields |= {"max_tokens": DECODED, "ignore_eos": True}
         body = json.dumps(fields | {"stream": True, "stream_options": {"include_usage": True}})
         reader, writer = await asyncio.open_connection(host, int(port))
         head = (
@@ -87,8 +97,9 @@ def batch_through_http(url: str) -> float:
         return int(json.loads(events[-2].partition(b"\n")[0])["usage"]["completion_tokens"])
 
     async def ask_all() -> float:
-        prompts, start = batch_prompts(), time.perf_counter()
-        return sum(await asyncio.gather(*map(ask, prompts))) / (time.perf_counter() - start)
+        requests = map(ask, prompts or batch_prompts(), itertools.cycle(models or [None]))
+        start = time.perf_counter()
+        return sum(await asyncio.gather(*requests)) / (time.perf_counter() - start)
 
     return asyncio.run(ask_all())
 
