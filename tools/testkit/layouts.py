@@ -1,6 +1,7 @@
 """Whole rows of logits, from real ranks in any layout or from one rank in this process."""
 
 import functools
+import math
 from dataclasses import replace
 from unittest import mock
 
@@ -50,15 +51,16 @@ def run_stage(settings, context, chunks, inputs, cpu=0):
     return torch.cat([worker._gather(worker._logits((), rows)).clone() for rows in pieces])
 
 
-def _chunks(tokens, size):
-    starts = range(0, len(tokens), size)
-    return [Chunk(tokens[start : start + size], start, [2, 0, 3, 1]) for start in starts]
+def _chunks(spec, tokens, size):
+    starts, is_long = range(0, len(tokens), size), len(tokens) > (spec.long_rope_after or math.inf)
+    return [Chunk(tokens[at : at + size], at, [2, 0, 3, 1], is_long=is_long) for at in starts]
 
 
 def logits(group, model, tokens, tp=1, pp=1, chunk=128, threads=1, mixes_cpus=False, **options):
     """The stages run one after another on the same workers, which spares starting new ones."""
     options = EngineOptions(tensor_parallel_size=tp, pipeline_parallel_size=pp, **options)
-    plan, chunks = make_plan(options, model_info(model)), _chunks(tokens, chunk)
+    plan = make_plan(options, model_info(model))
+    chunks = _chunks(plan.settings.model.spec, tokens, chunk)
     settings = replace(plan.settings, threads=threads)
     server = RendezvousServer([worker.place for worker in group.workers])
     rows = [None] * len(chunks)
@@ -74,7 +76,8 @@ def logits(group, model, tokens, tp=1, pp=1, chunk=128, threads=1, mixes_cpus=Fa
 
 def lone_logits(model, tokens, chunk=128, **options):
     plan = make_plan(EngineOptions(max_model_len=128, **options), checked_model(model))
-    context, chunks = WorkerContext(plan.stages[0], 0, None, 0, 1), _chunks(tokens, chunk)
+    context = WorkerContext(plan.stages[0], 0, None, 0, 1)
+    chunks = _chunks(plan.settings.model.spec, tokens, chunk)
     threads = torch.get_num_threads()
     try:
         return run_stage(replace(plan.settings, threads=1), context, chunks, [None] * len(chunks))

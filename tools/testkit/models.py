@@ -13,9 +13,14 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from testkit.published_configs import PUBLISHED
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "internlm2", "gpt2"]
+# Many tests run once for each of FAMILIES. The others are in these lists, to take by choice.
+MIXTURES = ["granitemoe", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe"]
+MORE_DENSE = [name for name in PUBLISHED if name not in MIXTURES]
 
 # The tiny tokenizer: a token for each byte, with the byte's value as its id, and then this one.
 END = 256
@@ -58,6 +63,53 @@ _CONFIGS = {
     "qwen3": {**_GATED, "head_dim": 38},
     "gpt2": {"n_inner": 300},
 }
+# What shrinks in each published config. Five experts are dealt unevenly; three leave a rank none.
+_SHRUNK = {
+    "granite": {},
+    "granitemoe": {"num_local_experts": 5, "num_experts_per_tok": 3},
+    "mixtral": {"num_local_experts": 3},
+    "qwen2_moe": {
+        "num_experts": 6,
+        "moe_intermediate_size": 70,
+        "shared_expert_intermediate_size": 280,
+    },
+    "qwen3_moe": {
+        "num_experts": 7,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 150,
+        "head_dim": 38,
+    },
+    "olmoe": {"num_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 140},
+    "gemma2": {"head_dim": 14, "sliding_window": 21, "query_pre_attn_scalar": 12},
+    "gemma3_text": {
+        "head_dim": 14,
+        "sliding_window": 21,
+        "sliding_window_pattern": 3,
+        "query_pre_attn_scalar": 12,
+    },
+    "gemma3": {"head_dim": 14, "sliding_window": 21, "num_hidden_layers": 6},
+    "phi3": {"sliding_window": 47, "original_max_position_embeddings": 512},
+    "phi4": {
+        "hidden_size": 144,
+        "original_max_position_embeddings": 64,
+        "rope_scaling": {
+            "type": "longrope",
+            "short_factor": [1.0, 1.05, 1.1, 1.3, 1.7, 2.1],
+            "long_factor": [1, 1.4, 2.5, 4.0, 6.5, 8.0],
+        },
+    },
+    "olmo2": {},
+    "smollm3": {},
+    "ministral": {"head_dim": 12, "sliding_window": 21},
+}
+_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 32,
+    "patch_size": 2,
+}
 
 _INTERNLM2_CONFIG_CODE = """
 from pathlib import Path
@@ -99,15 +151,46 @@ def tiny_checkpoint(family, **overrides):
     """A folder with random weights. It is shared, so copy it before changing it."""
     if family == "internlm2":
         return _as_internlm2(_internlm2_twin())
+    if family in PUBLISHED:
+        return checkpoint_of(tiny_config(family, **overrides))
     settings = {k: v for k, v in (_SHAPE | _CONFIGS[family] | overrides).items() if v is not None}
+    return _save(_random_model(transformers.AutoConfig.for_model(family, **settings)))
+
+
+def tiny_config(family, **overrides):
+    """A published config.json with small sizes. An override of None is written as null."""
+    published = PUBLISHED[family] | {"torch_dtype": "float32"}
+    sizes = _SHAPE | _GATED | {"pad_token_id": 0} | _SHRUNK[family] | overrides
+    for key in published.keys() & {"layer_types", "no_rope_layers"}:
+        published[key] = published[key][: sizes["num_hidden_layers"]]
+    if "text_config" not in published:
+        return published | sizes
+    return published | {
+        "eos_token_id": [sizes.pop("eos_token_id")],
+        "text_config": published["text_config"] | sizes,
+        "vision_config": published["vision_config"] | _VISION,
+    }
+
+
+@one_thread()
+def checkpoint_of(written):
+    """A new folder with random weights, whose config.json is just that."""
+    source = _new_folder() / "config.json"
+    source.write_text(json.dumps(written))
+    config = transformers.AutoConfig.from_pretrained(source.parent, trust_remote_code=False)
+    folder = _save(_random_model(config))
+    source.replace(folder / "config.json")
+    return folder
+
+
+def _random_model(config):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     # Fresh norms are all ones and fresh biases all zeros, which would hide a mix-up of them.
     for name, weight in model.named_parameters():
         is_scale = weight.dim() == 1 and name.endswith("weight")
-        weight.data.normal_(is_scale, 0.12)
-    return _save(model)
+        weight.data.normal_(is_scale and not config.model_type.startswith("gemma"), 0.12)
+    return model
 
 
 def _save(model, pieces=()):
@@ -210,7 +293,12 @@ def reference_model(model, dtype=torch.float32):
     """transformers has no InternLM2, so that one's reference is the Llama it was made from."""
     if isinstance(model, Path) and (model / "configuration_internlm2.py").exists():
         model = _internlm2_twin()
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    # The default for experts takes only sizes that are multiples of 16 bytes.
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=dtype, trust_remote_code=False, experts_implementation="eager"
+    )
+    if getattr(loaded.config, "attn_logit_softcapping", None):
+        loaded.set_attn_implementation("eager")  # the default leaves the cap out
     return loaded.eval().requires_grad_(False)
 
 

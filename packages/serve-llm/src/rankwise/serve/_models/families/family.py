@@ -9,6 +9,9 @@ from rankwise.serve._models.spec import ModelSpec
 # The rows of a fused matrix that hold the queries, the keys and the values.
 QkvRows = tuple[Sequence[int], Sequence[int], Sequence[int]]
 
+# transformers' names for the GELU that the layers compute. Its plain "gelu" is another.
+TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+
 
 class ParameterName(str):
     """In place of a module's name, that of a weight which doesn't end in `.weight`."""
@@ -34,10 +37,25 @@ class Family:
     # Further prefixes to drop, and those of weights that are no part of the text model.
     wrapper_prefixes: Sequence[str] = ()
     ignored_prefixes: tuple[str, ...] = ()
+    text_model_type: str | None = None  # of the `text_config` in a multimodal model's config
+    has_partial_rotary: bool = False
+    has_ropes_by_layer_type: bool = False
     has_remote_config: bool = False
+    # The makers' own model code, which their `auto_map` names and the shared layers replace.
+    published_code: str | None = None
 
     def short_name(self, name: str) -> str:
         """A weight's name, the same however a checkpoint spells it."""
         for prefix in (self.optional_prefix, *self.wrapper_prefixes, self.optional_prefix):
             name = name.removeprefix(prefix)
         return name
+
+
+def without(modules: Mapping[str, str], *roles: str) -> dict[str, str]:
+    return {role: module for role, module in modules.items() if role not in roles}
+
+
+def stacked_qkv_rows(spec: ModelSpec) -> QkvRows:
+    """All the queries, then all the keys, then all the values."""
+    queries, kv = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+    return range(queries), range(queries, queries + kv), range(queries + kv, queries + 2 * kv)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rankwise.serve._models.families.family import Family, QkvRows
+from rankwise.serve._models.families.family import TANH_GELUS, Family, stacked_qkv_rows
 from rankwise.serve._models.spec import ModelSpec
 
 
@@ -28,11 +28,6 @@ def _spec(config: Any) -> ModelSpec:
     )
 
 
-def _qkv_rows(spec: ModelSpec) -> QkvRows:
-    size = spec.hidden_size
-    return range(size), range(size, 2 * size), range(2 * size, 3 * size)
-
-
 GPT2 = Family(
     architecture="GPT2LMHeadModel",
     model_type="gpt2",
@@ -50,12 +45,12 @@ GPT2 = Family(
         "head": "lm_head",
     },
     requires={
-        "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+        "activation_function": TANH_GELUS,
         "scale_attn_weights": (True,),
         "scale_attn_by_inverse_layer_idx": (False,),
     },
     buffers=["transformer.h.{}.attn.bias", "transformer.h.{}.attn.masked_bias"],
-    qkv_rows=_qkv_rows,
+    qkv_rows=stacked_qkv_rows,
     is_transposed=True,
     optional_prefix="transformer.",
 )

@@ -3,11 +3,12 @@
 from typing import Any
 
 from rankwise.serve._models.families.family import Family
-from rankwise.serve._models.spec import ModelSpec
+from rankwise.serve._models.rope import longest_sequence, with_factor
+from rankwise.serve._models.spec import ModelSpec, Rope
 
 
 def llama_like(config: Any, **differences: Any) -> ModelSpec:
-    heads = config.num_attention_heads
+    heads, rope = config.num_attention_heads, differences.get("rope") or _rope(config)
     common: dict[str, Any] = {
         "layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,
@@ -16,20 +17,24 @@ def llama_like(config: Any, **differences: Any) -> ModelSpec:
         "kv_heads": config.num_key_value_heads or heads,
         "head_size": getattr(config, "head_dim", None) or config.hidden_size // heads,
         "vocab_size": config.vocab_size,
-        "max_positions": config.max_position_embeddings,
+        "max_positions": longest_sequence(rope, config.max_position_embeddings),
         "norm_epsilon": config.rms_norm_eps,
         "tied_embeddings": config.tie_word_embeddings,
-        "rope": _rope(config),
+        "rope": rope,
     }
     return ModelSpec(**common | differences)
 
 
-def _rope(config: Any) -> dict[str, Any]:
-    rope = dict(getattr(config, "rope_parameters", None) or {})
+def _rope(config: Any) -> Rope:
+    rope, trained = dict(config.rope_parameters), "original_max_position_embeddings"
     # transformers lets the top-level value win, but only once it builds the layers.
-    if rope.get("rope_type") == "llama3" and hasattr(config, "original_max_position_embeddings"):
-        rope["original_max_position_embeddings"] = config.original_max_position_embeddings
-    return rope
+    if trained in rope and hasattr(config, trained):
+        rope[trained] = getattr(config, trained)
+    return with_factor(rope, config.max_position_embeddings)
+
+
+def window_everywhere(config: Any) -> tuple[int | None, ...]:
+    return tuple(config.sliding_window for _ in range(config.num_hidden_layers))
 
 
 def windows_by_layer(config: Any) -> tuple[int | None, ...]:

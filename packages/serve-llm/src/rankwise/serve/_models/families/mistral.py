@@ -3,12 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
-from rankwise.serve._models.families.llama import LLAMA, llama_like, windows_by_layer
+from rankwise.serve._models.families.llama import (
+    LLAMA,
+    llama_like,
+    window_everywhere,
+    windows_by_layer,
+)
 from rankwise.serve._models.spec import ModelSpec
 
 
 def _spec(config: Any) -> ModelSpec:
-    return llama_like(config, windows=(config.sliding_window,) * config.num_hidden_layers)
+    return llama_like(config, windows=window_everywhere(config))
 
 
 def _ministral(config: Any) -> ModelSpec:

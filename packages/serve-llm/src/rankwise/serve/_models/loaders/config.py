@@ -1,68 +1,44 @@
 """From a config.json to a family and a shape, as transformers reads it, or to a refusal."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from rankwise.comm import SetupError
 from rankwise.serve._errors import reason_of
 from rankwise.serve._models.families import FAMILIES, Family
+from rankwise.serve._models.loaders.overrides import is_by_layer_type, text_config, with_overrides
 from rankwise.serve._models.loaders.source import ModelSource
 from rankwise.serve._models.spec import ModelSpec
 
 # Each makes transformers build other layers than the rest of the config describes.
 _OVERRIDES = ("per_layer_config", "configuration_files")
-# transformers only logs a bad one.
-_ROPE_NUMBERS = (
-    "rope_theta",
-    "factor",
-    "low_freq_factor",
-    "high_freq_factor",
-    "original_max_position_embeddings",
-)
 
 
 def read_config(source: ModelSource, trust_remote_code: bool) -> tuple[Family, ModelSpec, Any]:
     """The family, spec and transformers' config. Downloads only config.json and its code."""
     path, written = source.read_config()
-    written = with_overrides(written, source.overrides)
-    family = _family_of(source.name, written)
+    family = _family_of(source.name, {**written, **source.overrides})
+    overrides = source.overrides
+    if family.text_model_type:
+        written, overrides = text_config(source.name, written, overrides)
+    written = with_overrides(written, overrides)
     _check_remote_code(source.name, family, written, trust_remote_code)
-    if problem := _unsupported_layers(written):
+    if problem := _unsupported_layers(family, written):
         raise SetupError(f"{source.name} has {problem}, which is not supported")
     try:
         config = _config_class(source, family, written).from_dict(written)
         config.name_or_path = source.name  # transformers knows some tokenizers' faults by it
         spec = family.spec_of(config)
-        problem = _unsupported_setting(family, config) or spec.unsupported()
+        problem = (
+            _unsupported_setting(family, config)
+            or _unsupported_ropes(family, spec)
+            or spec.unsupported()
+        )
     except Exception as error:
         what = f"{path}, with --hf-overrides," if source.overrides else path
         raise SetupError(f"{what} is not a valid config: {reason_of(error)}") from error
     if problem:
         raise SetupError(f"{source.name} has {problem}, which is not supported")
     return family, spec, config
-
-
-def with_overrides(written: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """An override wins, whichever of transformers' old and new names it and the file use."""
-    config = {**written, **overrides}
-    if "torch_dtype" in overrides:
-        config["dtype"] = overrides.get("dtype", config.pop("torch_dtype"))
-    names = ("rope_scaling", "rope_parameters")
-    if not overrides.keys() & {*names, "rope_theta"}:
-        return config
-    old = written.get("rope_scaling") or written.get("rope_parameters") or {}
-    new = next((overrides[name] or {} for name in names if name in overrides), old)
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return config  # for transformers to refuse
-    # A new scaling keeps the model's base, which newer files have among the rope parameters.
-    bases = [each["rope_theta"] for each in (overrides, new, old, written) if "rope_theta" in each]
-    base = {"rope_theta": bases[0]} if bases else {}
-    for key, value in (new | base).items():
-        if key in _ROPE_NUMBERS and not (isinstance(value, int | float) and value > 0):
-            raise SetupError(f"{key} in --hf-overrides must be a number above 0, not {value!r:.80}")
-    config.pop("rope_parameters", None)
-    config["rope_scaling"] = {key: new[key] for key in new if key != "rope_theta"} or None
-    return config | base
 
 
 def _family_of(name: str, written: dict[str, Any]) -> Family:
@@ -79,11 +55,28 @@ def _family_of(name: str, written: dict[str, Any]) -> Family:
         return by_type[kind]
     if kind not in transformers.CONFIG_MAPPING and str(named) in by_name:
         return by_name[str(named)]
+    if _is_encoder(kind, str(named)):
+        raise SetupError(
+            f"{name} is an encoder model ({named or kind}), and encoders are not supported; for "
+            "embeddings, take a decoder embedding model, such as Qwen/Qwen3-Embedding-0.6B"
+        )
     what = named if named and str(named) not in by_name else f"model of type {kind}"
     raise SetupError(
         f"{name} is a {what}, which is not supported; the supported architectures are: "
         f"{', '.join(by_name)}. Its config.json has model_type {written.get('model_type')!r}"
     )
+
+
+def _is_encoder(model_type: str, architecture: str) -> bool:
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    )
+
+    if model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return model_type not in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    # Those with code of their own, and the first half of a T5.
+    return "bert" in model_type or architecture.endswith(("ForMaskedLM", "EncoderModel"))
 
 
 def _is_foreign(architecture: str) -> bool:
@@ -95,12 +88,13 @@ def _is_foreign(architecture: str) -> bool:
 
 
 def _check_remote_code(name: str, family: Family, written: dict[str, Any], trust: bool) -> None:
+    code = written.get("auto_map")
     if family.has_remote_config:
         if not trust:
             raise SetupError(
                 f"{name} has config code of its own; if you trust it, pass --trust-remote-code"
             )
-    elif "AutoModelForCausalLM" in str(written.get("auto_map")):
+    elif "AutoModelForCausalLM" in str(code) and not _is_published_code(family, code):
         import transformers
 
         # Otherwise transformers too uses its own layers.
@@ -111,12 +105,18 @@ def _check_remote_code(name: str, family: Family, written: dict[str, Any], trust
             )
 
 
+def _is_published_code(family: Family, auto_map: object) -> bool:
+    """A fine-tune names it in its base model's repository, as `owner/name--module.Class`."""
+    named = auto_map.get("AutoModelForCausalLM") if isinstance(auto_map, dict) else None
+    return str(named).rpartition("--")[2] == family.published_code
+
+
 def _config_class(source: ModelSource, family: Family, written: dict[str, Any]) -> Any:
     import transformers
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
     if not family.has_remote_config:
-        return transformers.CONFIG_MAPPING[family.model_type]
+        return transformers.CONFIG_MAPPING[family.text_model_type or family.model_type]
     if "AutoConfig" not in written.get("auto_map", {}):
         raise ValueError("its auto_map names no AutoConfig")
     reference = written["auto_map"]["AutoConfig"]
@@ -125,14 +125,14 @@ def _config_class(source: ModelSource, family: Family, written: dict[str, Any]) 
     )
 
 
-def _unsupported_layers(written: dict[str, Any]) -> str | None:
+def _unsupported_layers(family: Family, written: dict[str, Any]) -> str | None:
     for setting in _OVERRIDES:
         if written.get(setting):
             return f"{setting} in its config"
     if not written.get("is_causal", True):
         return "attention that is not causal (is_causal)"
     rope = written.get("rope_scaling") or written.get("rope_parameters")
-    if isinstance(rope, dict) and any(isinstance(value, dict) for value in rope.values()):
+    if is_by_layer_type(rope) and not family.has_ropes_by_layer_type:
         return "rope_parameters for each type of layer"
     return None
 
@@ -144,4 +144,13 @@ def _unsupported_setting(family: Family, config: Any) -> str | None:
     for setting, supported in family.requires.items():
         if getattr(config, setting) not in supported:
             return f"{setting} set to {getattr(config, setting)!r}"
+    return None
+
+
+def _unsupported_ropes(family: Family, spec: ModelSpec) -> str | None:
+    for rope in filter(None, spec.layer_ropes or [spec.rope]):
+        if rope.get("partial_rotary_factor", 1) != 1 and not family.has_partial_rotary:
+            return f"a partial rotary embedding (partial_rotary_factor) in a {family.architecture}"
+        if rope["rope_type"] == "longrope" and rope != spec.rope:
+            return "a longrope of their own in its sliding layers"
     return None
