@@ -16,13 +16,15 @@ import triton.language as tl
 from torch import Tensor
 
 from rankwise.serve._kernels.cuda.batch import TILE_FIELDS, DeviceBatch
+from rankwise.serve._kernels.cuda.functions import tanh
+from rankwise.serve._kernels.cuda.grouped import LEAST_SIDE
 from rankwise.serve._kernels.ops import KvCache
 from rankwise.serve._step import BLOCK_TOKENS
 
 _MOST_SPLITS = 32
 _PROGRAMS_PER_PROCESSOR = 4
 _MERGE_TILE = 4096
-_LEAST_SIDE = 16  # of a product on tensor cores
+_LOG2_E = math.log2(math.e)
 
 if triton.knobs.runtime.interpret:
 
@@ -41,12 +43,12 @@ class _Shape(NamedTuple):
 def _shape(cache: KvCache, is_decode: bool) -> _Shape:
     """Sized for the 99 KiB of shared memory that the smallest supported GPU has."""
     heads = cache.attention.heads
-    padded = max(_LEAST_SIDE, triton.next_power_of_2(heads.size))
+    padded = max(LEAST_SIDE, triton.next_power_of_2(heads.size))
     if cache.keys.dtype == torch.float32:  # no tensor cores
         pairs, keys = 32, 32 if padded <= 64 else 16
     else:
         pairs, keys = (128, 64) if padded <= 128 else (64, 32)
-    pairs = max(_LEAST_SIDE if is_decode else pairs, triton.next_power_of_2(heads.group))
+    pairs = max(LEAST_SIDE if is_decode else pairs, triton.next_power_of_2(heads.group))
     return _Shape(pairs, keys, padded)
 
 
@@ -96,10 +98,11 @@ def _launch(
     weights: Tensor | None,
 ) -> None:
     heads, shape = cache.attention.heads, _shape(cache, is_decode=weights is not None)
-    splits = 1 if weights is None else weights.shape[1]
+    splits, attention = 1 if weights is None else weights.shape[1], cache.attention
+    cap = None if attention.cap is None else attention.cap * _LOG2_E
     _attend[(len(tiles) // TILE_FIELDS, heads.kv, splits)](
         *(queries, cache.keys, cache.values, tiles, blocks, output, weights),
-        *(cache.attention.window, math.log2(math.e) / math.sqrt(heads.size)),
+        *(int(cache.has_window_blocks), attention.window, attention.scale * _LOG2_E, cap),
         QUERIES=heads.queries,
         KV=heads.kv,
         SIZE=heads.size,
@@ -115,7 +118,7 @@ def _launch(
     )
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["table", "window"])
 def _attend(
     queries,
     keys,
@@ -124,8 +127,10 @@ def _attend(
     blocks,
     output,
     weights,
+    table,
     window,
     scale,
+    cap,
     QUERIES: tl.constexpr,
     KV: tl.constexpr,
     SIZE: tl.constexpr,
@@ -143,7 +148,7 @@ def _attend(
     first_row = tl.load(tiles + tile * FIELDS)
     count = tl.load(tiles + tile * FIELDS + 1)
     start = tl.load(tiles + tile * FIELDS + 2)
-    own_blocks = blocks + tl.load(tiles + tile * FIELDS + 3)
+    own_blocks = blocks + tl.load(tiles + tile * FIELDS + 3 + table)
 
     pair = tl.arange(0, PAIRS)
     token = pair // GROUP
@@ -154,7 +159,8 @@ def _attend(
     query_at = ((first_row + token).to(tl.int64) * QUERIES + head)[:, None] * SIZE + column
     query = tl.load(queries + query_at, mask=inside, other=0.0)
 
-    begin = tl.maximum(start + 1 - window, 0) // KEYS * KEYS
+    oldest = tl.maximum(start + 1 - window, 0)
+    begin = oldest // KEYS * KEYS
     end = start + count
     if weights is not None:
         together = tl.num_programs(2) * KEYS
@@ -168,14 +174,16 @@ def _attend(
     mix = tl.zeros([PAIRS, PADDED], tl.float32)
     for first in range(begin, end, KEYS):
         position = first + tl.arange(0, KEYS)
-        is_cached = position < end
+        # What lies outside these was freed or never written, and may be NaN.
+        is_cached = (position >= oldest) & (position < end)
         block = tl.load(own_blocks + position // BLOCK, mask=is_cached, other=0).to(tl.int64)
         at = ((block * KV + kv) * BLOCK + position % BLOCK)[:, None] * SIZE + column
-        # What lies past the end was never written, and may be NaN.
         is_written = is_cached[:, None] & (column < SIZE)
         key = tl.load(keys + at, mask=is_written, other=0.0)
         value = tl.load(values + at, mask=is_written, other=0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        if cap is not None:
+            scores = cap * tanh(scores / cap)
         age = (start + token)[:, None] - position[None, :]
         scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, axis=1))

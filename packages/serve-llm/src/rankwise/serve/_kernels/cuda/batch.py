@@ -12,9 +12,10 @@ from torch import Tensor
 
 from rankwise.serve._step import BLOCK_TOKENS, Chunk, blocks_for
 
-# A tile is (first row, count of rows, first position, where its sequence's blocks are listed).
-TILE_FIELDS = 4
-# The token and position of a row of padding: it is in no table, sees no key, and caches nothing.
+# A tile is (first row, count of rows, first position, where its sequence's blocks are listed, and
+# where its window blocks are).
+TILE_FIELDS = 5
+# All that is known of a row of padding: it is in no table, sees no key, and caches nothing.
 NOWHERE = -1
 # Triton compiles a kernel again for a pointer that is not on 16 bytes.
 _ALIGNMENT = 4
@@ -27,15 +28,23 @@ class KernelLimits:
     positions: int
     cache_blocks: int
     tile_tokens: int
+    window_blocks: int = 0  # 0 if no layer has them
+    adapter_slots: int = 0
 
 
 class DeviceBatch(NamedTuple):
     tokens: Tensor
     positions: Tensor
     write_blocks: Tensor  # the block that each row's key and value go to
+    write_window_blocks: Tensor
+    adapters: Tensor  # each row's slot, or NOWHERE
+    is_long: Tensor
     decodes: Tensor  # tiles of the chunks that have one token
     prefills: Tensor  # tiles of the others
     blocks: Tensor
+
+
+_ROW_FIELDS = DeviceBatch._fields.index("decodes")
 
 
 class Packed(NamedTuple):
@@ -52,29 +61,50 @@ def pack(chunks: Sequence[Chunk], limits: KernelLimits, padding: int = 0) -> Pac
 
     Where a section starts depends only on the counts of rows and tiles, as a CUDA graph needs.
     """
-    parts = tokens, positions, write_blocks, decodes, prefills, blocks = [
-        array("i") for _ in DeviceBatch._fields
-    ]
-    for chunk in chunks:
-        row, count, start, own = len(tokens), len(chunk.tokens), chunk.start, chunk.blocks
-        if not 0 <= start < chunk.end <= min(limits.positions, len(own) * BLOCK_TOKENS):
+    parts = [array("i") for _ in DeviceBatch._fields]
+    by_row, (decodes, prefills, blocks) = parts[:_ROW_FIELDS], parts[_ROW_FIELDS:]
+    tokens, positions, write_blocks, write_window_blocks, adapters, is_long = by_row
+    counts = [blocks_for(chunk.end) for chunk in chunks]
+    blocks += _listed([chunk.blocks for chunk in chunks], counts, limits.cache_blocks)
+    to_window = len(blocks) if limits.window_blocks else 0
+    if limits.window_blocks:
+        tables = [chunk.window_blocks or [] for chunk in chunks]
+        blocks += _listed(tables, counts, limits.window_blocks)
+    for chunk, listed_at in zip(chunks, itertools.accumulate(counts, initial=0), strict=False):
+        row, count, start = len(tokens), len(chunk.tokens), chunk.start
+        if not 0 <= start < chunk.end <= limits.positions:
             raise ValueError(f"{chunk} lies outside the KV cache")
+        if chunk.adapter is not None and not 0 <= chunk.adapter < limits.adapter_slots:
+            raise ValueError(f"there is no adapter slot {chunk.adapter}")
         tiles = decodes if count == 1 else prefills
         # Later tokens have more keys to read, so they start first.
         for done in reversed(range(0, count, limits.tile_tokens)):
             size = min(limits.tile_tokens, count - done)
-            tiles.extend((row + done, size, start + done, len(blocks)))
+            tiles.extend((row + done, size, start + done, listed_at, listed_at + to_window))
         tokens.fromlist(chunk.tokens)
         positions.extend(range(start, chunk.end))
-        write_blocks.extend(own[position // BLOCK_TOKENS] for position in range(start, chunk.end))
-        blocks.fromlist(own[: blocks_for(chunk.end)])
-    if blocks and np.frombuffer(blocks, np.uint32).max() >= limits.cache_blocks:
-        raise ValueError("a block lies outside the KV cache")
+        for position in range(start, chunk.end):
+            write_blocks.append(blocks[listed_at + position // BLOCK_TOKENS])
+            write_window_blocks.append(blocks[listed_at + to_window + position // BLOCK_TOKENS])
+        adapters.fromlist([NOWHERE if chunk.adapter is None else chunk.adapter] * count)
+        is_long.fromlist([chunk.is_long] * count)
     for row in range(len(tokens), len(tokens) + padding):
-        decodes.extend((row, 1, NOWHERE, 0))
-    for part in (tokens, positions, write_blocks):
+        decodes.extend((row, 1, NOWHERE, 0, 0))
+    for part in by_row:
         part.extend([NOWHERE] * padding)
     return _joined(parts)
+
+
+def _listed(tables: Sequence[list[int]], counts: Sequence[int], cache_blocks: int) -> "array[int]":
+    """So many blocks of each table, in turn."""
+    listed = array("i")
+    for table, count in zip(tables, counts, strict=True):
+        listed.fromlist(table[:count])
+    if len(listed) < sum(counts):
+        raise ValueError("a chunk has too few blocks, and lies outside the KV cache")
+    if listed and np.frombuffer(listed, np.uint32).max() >= cache_blocks:
+        raise ValueError("a block lies outside the KV cache")
+    return listed
 
 
 def _joined(parts: Sequence["array[int]"]) -> Packed:
@@ -89,5 +119,6 @@ def _joined(parts: Sequence["array[int]"]) -> Packed:
 
 def most_numbers(decodes: int, limits: KernelLimits) -> int:
     """The longest that a batch of so many one-token chunks can pack to."""
-    each = 3 + TILE_FIELDS + blocks_for(limits.positions)
+    tables = 2 if limits.window_blocks else 1
+    each = _ROW_FIELDS + TILE_FIELDS + tables * blocks_for(limits.positions)
     return decodes * each + len(DeviceBatch._fields) * _ALIGNMENT

@@ -21,13 +21,16 @@ def rotate_and_cache(qkv: Tensor, cache: KvCache, batch: DeviceBatch) -> Tensor:
     queries = cache.keys.new_empty((len(qkv), heads.queries * heads.size))
     norms, padded = attention.head_norms, triton.next_power_of_2(heads.size)
     vectors, at_once = qkv.numel() // heads.size, max(1, _TILE // padded)
+    write_blocks = batch.write_window_blocks if cache.has_window_blocks else batch.write_blocks
+    tables = attention.rotations, attention.long_rotations
     _rotate_and_cache[(triton.cdiv(vectors, at_once),)](
-        *(qkv, batch.positions, batch.write_blocks, attention.rotations),
+        *(qkv, batch.positions, write_blocks, batch.is_long, *tables),
         *((norms[0].weight, norms[1].weight, float(norms[0].epsilon)) if norms else [None] * 3),
         *(queries, cache.keys, cache.values, vectors),
         QUERIES=heads.queries,
         KV=heads.kv,
         SIZE=heads.size,
+        ROTATED=heads.size if tables[0] is None else tables[0].shape[1],
         PADDED=padded,
         VECTORS=at_once,
         BLOCK=BLOCK_TOKENS,
@@ -40,7 +43,9 @@ def _rotate_and_cache(
     qkv,
     positions,
     write_blocks,
+    is_long,
     rotations,
+    long_rotations,
     query_norm,
     key_norm,
     epsilon,
@@ -51,6 +56,7 @@ def _rotate_and_cache(
     QUERIES: tl.constexpr,
     KV: tl.constexpr,
     SIZE: tl.constexpr,
+    ROTATED: tl.constexpr,
     PADDED: tl.constexpr,
     VECTORS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -65,9 +71,9 @@ def _rotate_and_cache(
     inside = (vector < vectors) & (column < SIZE)
     is_placed = inside & (position >= 0)
 
-    # Rotation pairs each number with its partner in the other half of the head.
-    is_low = column < SIZE // 2
-    across = tl.where(is_low, column + SIZE // 2, column - SIZE // 2)
+    # Rotation pairs each number with its partner in the other half of the rotated part.
+    is_low = column < ROTATED // 2
+    across = tl.where(is_low, column + ROTATED // 2, column - ROTATED // 2)
     source = qkv + vector.to(tl.int64) * SIZE
     given = tl.load(source + column, mask=inside, other=0.0).to(tl.float32)
     partner = tl.load(source + across, mask=inside, other=0.0).to(tl.float32)
@@ -79,10 +85,14 @@ def _rotate_and_cache(
             head < QUERIES, query_norm + across, key_norm + across, column < SIZE
         )
     if rotations is not None:
-        angle = rotations + position.to(tl.int64) * SIZE + tl.where(is_low, column, across)
-        cosine = tl.load(angle, mask=is_placed, other=0.0)
-        sine = tl.load(angle + SIZE // 2, mask=is_placed, other=0.0)
-        x = x * cosine + tl.where(is_low, -partner, partner) * sine
+        angle = position.to(tl.int64) * ROTATED + tl.where(is_low, column, across)
+        cosines = rotations + angle
+        if long_rotations is not None:
+            takes_long = tl.load(is_long + row, mask=vector < vectors, other=0) > 0
+            cosines = tl.where(takes_long, long_rotations + angle, cosines)
+        cosine = tl.load(cosines, mask=is_placed & (column < ROTATED), other=0.0)
+        sine = tl.load(cosines + ROTATED // 2, mask=is_placed & (column < ROTATED), other=0.0)
+        x = tl.where(column < ROTATED, x * cosine + tl.where(is_low, -partner, partner) * sine, x)
 
     is_value = head >= QUERIES + KV
     result = tl.where(is_value, given, x).to(keys.dtype.element_ty)

@@ -1,15 +1,27 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, no-untyped-call, untyped-decorator"
-"""Triton kernels that treat each row by itself: table look-up, norms and the gate."""
+"""Triton kernels that treat each row by itself: table look-up, norms and activations."""
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rankwise.serve._kernels.ops import Norm
+from rankwise.serve._kernels.cuda.functions import activated
+from rankwise.serve._kernels.ops import Activation, Branch, Norm
 
 # Numbers that one program takes, if rows are narrow enough.
 _TILE = 4096
+
+
+class Addition(NamedTuple):
+    """One to the residual stream, which is left to the next kernel that reads those rows anyway."""
+
+    residual: Tensor
+    addend: Tensor
+    branch: Branch
+    total: Tensor  # not written yet
 
 
 def _tiling(width: int) -> dict[str, int]:
@@ -48,19 +60,26 @@ def _look_up(
     tl.store(output + row * WIDTH + column, found.to(tl.float32), mask=inside)
 
 
-def normalise(
-    x: Tensor,
-    norm: Norm,
-    dtype: torch.dtype,
-    addend: Tensor | None = None,
-    total: Tensor | None = None,
-) -> Tensor:
-    """The norm of `x` or, in the same pass, of `x + addend`, which is then written to `total`."""
-    output, tiling = torch.empty_like(x, dtype=dtype), _tiling(x.shape[1])
-    _normalise[(triton.cdiv(len(x), tiling["ROWS"]),)](
-        x, addend, total, norm.weight, norm.bias, output, len(x), float(norm.epsilon), **tiling
-    )
+def normalise(x: Tensor | Addition, norm: Norm | None, dtype: torch.dtype) -> Tensor:
+    """With no norm, only rounds. An addition is done in the same pass."""
+    output = torch.empty_like(x.total if isinstance(x, Addition) else x, dtype=dtype)
+    _launch(x, norm, output)
     return output
+
+
+def finish(addition: Addition) -> None:
+    _launch(addition, None, None)
+
+
+def _launch(x: Tensor | Addition, norm: Norm | None, output: Tensor | None) -> None:
+    source, addend, branch, total = x if isinstance(x, Addition) else (x, None, Branch(), None)
+    post_norm, tiling = branch.norm, _tiling(source.shape[1])
+    _normalise[(triton.cdiv(len(source), tiling["ROWS"]),)](
+        *(source, addend, total, output, len(source), float(branch.multiplier)),
+        *((post_norm.weight, float(post_norm.epsilon)) if post_norm else [None] * 2),
+        *((norm.weight, norm.bias, float(norm.epsilon)) if norm else [None] * 3),
+        **tiling,
+    )
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -68,10 +87,13 @@ def _normalise(
     source,
     addend,
     total,
-    weight,
-    bias,
     output,
     rows,
+    multiplier,
+    post_weight,
+    post_epsilon,
+    weight,
+    bias,
     epsilon,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
@@ -83,37 +105,56 @@ def _normalise(
     at = row * WIDTH + column
     x = tl.load(source + at, mask=inside, other=0.0)
     if addend is not None:
-        x += tl.load(addend + at, mask=inside, other=0.0).to(tl.float32)
+        branch = tl.load(addend + at, mask=inside, other=0.0).to(tl.float32)
+        if post_weight is not None:
+            branch = _rms_norm(branch, post_weight, post_epsilon, column, WIDTH)
+        x += branch * multiplier
         tl.store(total + at, x, mask=inside)
     if bias is not None:
         x = tl.where(inside, x - tl.sum(x, axis=1)[:, None] / WIDTH, 0.0)
-    x *= tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / WIDTH + epsilon)
-    x *= tl.load(weight + column, mask=column < WIDTH, other=0.0)
+    if weight is not None:
+        x = _rms_norm(x, weight, epsilon, column, WIDTH)
     if bias is not None:
         x += tl.load(bias + column, mask=column < WIDTH, other=0.0)
-    tl.store(output + at, x.to(output.dtype.element_ty), mask=inside)
+    if output is not None:
+        tl.store(output + at, x.to(output.dtype.element_ty), mask=inside)
 
 
-def gate(both: Tensor) -> Tensor:
-    """silu(gate) * up, from rows that hold the gate's outputs and then the other's."""
-    rows, width = len(both), both.shape[1] // 2
-    output = both.new_empty((rows, width))
+@triton.jit
+def _rms_norm(x, weight, epsilon, column, WIDTH: tl.constexpr):
+    x *= tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / WIDTH + epsilon)
+    return x * tl.load(weight + column, mask=column < WIDTH, other=0.0)
+
+
+def activate(x: Tensor, activation: Activation, is_gated: bool) -> Tensor:
+    """If gated, rows hold the gate's outputs and then the other's."""
+    rows, width = len(x), x.shape[1] // (1 + is_gated)
+    output = x.new_empty((rows, width))
     if width:  # a rank may hold no part of a narrow MLP
         columns = min(triton.next_power_of_2(width), 1024)
         height = 1 if width > columns else _TILE // columns
-        _gate[(triton.cdiv(rows, height), triton.cdiv(width, columns))](
-            both, output, rows, WIDTH=width, COLUMNS=columns, ROWS=height
+        _activate[(triton.cdiv(rows, height), triton.cdiv(width, columns))](
+            x, output, rows, activation, is_gated, WIDTH=width, COLUMNS=columns, ROWS=height
         )
     return output
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _gate(both, output, rows, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr):
+def _activate(
+    source,
+    output,
+    rows,
+    ACTIVATION: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < WIDTH)
-    at = both + row * (2 * WIDTH) + column
-    opening = tl.load(at, mask=inside, other=0.0).to(tl.float32)
-    up = tl.load(at + WIDTH, mask=inside, other=0.0).to(tl.float32)
-    gated = opening / (1.0 + tl.exp(-opening)) * up
-    tl.store(output + row * WIDTH + column, gated.to(output.dtype.element_ty), mask=inside)
+    at = source + row * (2 * WIDTH if IS_GATED else WIDTH) + column
+    x = activated(tl.load(at, mask=inside, other=0.0).to(tl.float32), ACTIVATION)
+    if IS_GATED:
+        x *= tl.load(at + WIDTH, mask=inside, other=0.0).to(tl.float32)
+    tl.store(output + row * WIDTH + column, x.to(output.dtype.element_ty), mask=inside)
