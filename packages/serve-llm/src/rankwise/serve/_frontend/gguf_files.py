@@ -20,7 +20,9 @@ _SAMPLING = {
     "penalty_repeat": "repetition_penalty",
 }
 # A file has room for one end token of each kind, so llama.cpp also knows the others by their text.
-_END_TEXTS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "</s>")
+_END_TEXTS = """
+    <|eot_id|> <|eom_id|> <|end_of_text|> <|im_end|> <|endoftext|> </s> <|end|> <end_of_turn> <eos>
+"""
 _TEMPLATE = "tokenizer.chat_template"
 
 
@@ -47,7 +49,7 @@ def _folder(source: ModelSource, files: Mapping[str, _Writer]) -> Iterator[Path]
 
 def _generation_config(header: GgufHeader, vocabulary: GgufVocabulary) -> dict[str, Any]:
     named = [vocabulary.special(kind) for kind in ("eos", "eot", "eom")]
-    known = [text for text in _END_TEXTS if text in vocabulary.control]
+    known = [text for text in _END_TEXTS.split() if text in vocabulary.control]
     config: dict[str, Any] = {"eos_token_id": [vocabulary.ids[x] for x in named + known if x]}
     for its, ours in _SAMPLING.items():
         if (value := header.metadata.get(f"general.sampling.{its}")) is not None:

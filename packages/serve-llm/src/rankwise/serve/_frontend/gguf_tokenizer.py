@@ -24,6 +24,11 @@ _LLAMA3 = _QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _TEKKEN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 )
+_ENDING = rf"(?i:{_CONTRACTIONS})?"
+_GPT4O = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}|{_LEAD}{_UPPER}+{_LOWER}*{_ENDING}|\p{{N}}{{1,3}}|"
+    rf"{_SYMBOLS}[\r\n/]*|{_SPACES}"
+)
 # These take a word that is in the vocabulary whole, and start a text with BOS unless told not to.
 _WHOLE_WORDS = {
     **dict.fromkeys(["llama-bpe", "llama3", "llama-v3", "falcon3"], (_LLAMA3,)),
@@ -32,12 +37,23 @@ _WHOLE_WORDS = {
 # By `tokenizer.ggml.pre`: the patterns that split a text, one after the other.
 _PATTERNS = {
     **_WHOLE_WORDS,
-    **dict.fromkeys(["gpt-2", "phi-2", "olmo", "mpt"], (_GPT2,)),
+    **dict.fromkeys(["gpt-2", "phi-2", "olmo", "mpt", "granite-docling"], (_GPT2,)),
     **dict.fromkeys(["smollm", "starcoder", "refact", "command-r"], (r"\p{N}", _GPT2)),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen", "stablelm2"], (_QWEN2,)),
     **dict.fromkeys(["dbrx", "smaug-bpe"], (_LLAMA3,)),
+    "gpt-4o": (_GPT4O,),
     "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-\ud7ff]+", r"\p{N}"),
 }
+_COMPOSING = ("qwen2", "deepseek-r1-qwen", "olmo", "mpt")  # older files don't say so
+# The converter names a splitter by its tokens for one text, and so mistakes these for others.
+_MISNAMED = {
+    ("granite", "refact"): "gpt-2",
+    ("granitemoe", "refact"): "gpt-2",
+    ("smollm3", "smaug-bpe"): "llama-bpe",
+}
+# Some of Gemma's files have these as plain pieces, which no text would ever be split into.
+_TURN_MARKS = ("<start_of_turn>", "<end_of_turn>")
+_PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
 
 
@@ -53,6 +69,7 @@ class GgufVocabulary:
             self.ids[text] = index
         pairs = list(zip(self.tokens, self.types, strict=True))
         self.control = {text for text, kind in pairs if kind in (_UNKNOWN, _CONTROL)}
+        self.control |= self.ids.keys() & _TURN_MARKS
         self.user_defined = {text for text, kind in pairs if kind == _USER_DEFINED}
 
     def by_token(self, name: str, kind: type[T], default: list[T] | None = None) -> list[T]:
@@ -73,10 +90,11 @@ class GgufVocabulary:
 def tokenizer_json(header: GgufHeader, vocabulary: GgufVocabulary) -> dict[str, Any]:
     model = header.get("tokenizer.ggml.model", str, "none")
     splitter = header.get("tokenizer.ggml.pre", str, "default")
+    architecture = header.get("general.architecture", str, "")
     if model == "llama":
         parts = _sentencepiece(header, vocabulary)
     elif model == "gpt2" and splitter in _PATTERNS:
-        parts = _byte_level(header, vocabulary, splitter)
+        parts = _byte_level(header, vocabulary, _MISNAMED.get((architecture, splitter), splitter))
     else:
         what = f"pre-tokenizer {splitter!r:.80}" if model == "gpt2" else f"tokenizer {model!r:.80}"
         raise SetupError(
@@ -84,16 +102,27 @@ def tokenizer_json(header: GgufHeader, vocabulary: GgufVocabulary) -> dict[str, 
             "or folder of the model that it was made from"
         )
     adds_bos = model == "llama" or splitter in _WHOLE_WORDS
-    added = sorted(vocabulary.control | vocabulary.user_defined, key=vocabulary.ids.__getitem__)
-    as_typed = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     return parts | {
         "version": "1.0",
-        "added_tokens": [
-            {"id": vocabulary.ids[x], "content": x, "special": x in vocabulary.control, **as_typed}
-            for x in added
-        ],
+        "added_tokens": _added_tokens(vocabulary, (architecture, model) == ("phi3", "llama")),
         "post_processor": _post_processor(header, vocabulary, adds_bos),
     }
+
+
+def _added_tokens(vocabulary: GgufVocabulary, is_phi3: bool) -> list[dict[str, Any]]:
+    """Phi-3's swallow the white space after them, which its files have no place to say."""
+    return [
+        {
+            "id": vocabulary.ids[text],
+            "content": text,
+            "special": text in vocabulary.control,
+            "rstrip": is_phi3 and text not in _PHI3_KEEPS_SPACE_AFTER,
+            **dict.fromkeys(["single_word", "lstrip", "normalized"], False),
+        }
+        for text in sorted(
+            vocabulary.control | vocabulary.user_defined, key=vocabulary.ids.__getitem__
+        )
+    ]
 
 
 def _byte_level(header: GgufHeader, vocabulary: GgufVocabulary, splitter: str) -> dict[str, Any]:
@@ -102,7 +131,7 @@ def _byte_level(header: GgufHeader, vocabulary: GgufVocabulary, splitter: str) -
         for each in _PATTERNS[splitter]
     ]
     steps = [*splits, _BYTE_LEVEL | {"use_regex": False}]
-    composes = header.get("tokenizer.ggml.normalizer.nfc", bool, splitter.count("qwen") > 0)
+    composes = header.get("tokenizer.ggml.normalizer.nfc", bool, splitter in _COMPOSING)
     return {
         "normalizer": {"type": "NFC"} if composes else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
