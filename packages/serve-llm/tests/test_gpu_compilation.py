@@ -12,9 +12,15 @@ import pytest
 import torch
 
 from rankwise.serve._kernels.ops import Storage
+from rankwise.serve._models.families.gemma import GEMMA2
 from rankwise.serve._models.families.gpt2 import GPT2
+from rankwise.serve._models.families.granite import GRANITE_MOE
 from rankwise.serve._models.families.llama import LLAMA
+from rankwise.serve._models.families.mixtral import MIXTRAL
+from rankwise.serve._models.families.olmo import OLMO2
+from rankwise.serve._models.families.phi3 import PHI3
 from rankwise.serve._models.families.qwen import QWEN3
+from rankwise.serve._models.families.qwen_moe import QWEN2_MOE, QWEN3_MOE
 from rankwise.serve._models.layers.decoder import Decoder
 from rankwise.serve._models.loaders.model_info import ModelInfo
 from rankwise.serve._models.loaders.weights import Weights
@@ -64,21 +70,22 @@ def experts(count, per_token, size, renormalises=True, shared_size=0):
     return {"experts": ExpertsSpec(renormalises=renormalises, **sizes)}
 
 
-# Only the spec matters to the kernels, so any family's names will do.
 MODELS = {
     "llama-8b": model(LLAMA, 4096, 14336, 32, 8, 128, 128256),
     "qwen3": model(QWEN3, 5120, 17408, 40, 8, 128, 151936, head_norms=True),
     "gpt2": model(GPT2, 768, 3072, 12, 12, 64, 50257, tied_embeddings=True, **GPT2_TRAITS),
     "odd": model(QWEN3, 90, 300, 9, 3, 38, 301, head_norms=True),
     "wide-heads": model(LLAMA, 3072, 9216, 12, 4, 256, 32000),
-    "gemma2-9b": model(LLAMA, 3584, 14336, 16, 8, 256, 256000, **GEMMA_TRAITS),
-    "olmo2-7b": model(LLAMA, 4096, 11008, 32, 32, 128, 100352, **OLMO_TRAITS),
-    "phi4-mini": model(LLAMA, 3072, 8192, 24, 8, 128, 200064, rope=LONG_ROPE),
-    "mixtral": model(LLAMA, 4096, 14336, 32, 8, 128, 32000, **experts(8, 2, 14336)),
-    "qwen2-moe": model(LLAMA, 2048, 5632, 16, 16, 128, 151936, **experts(60, 4, 1408, False, 5632)),
-    "qwen3-235b": model(LLAMA, 4096, 12288, 64, 4, 128, 151936, **experts(128, 8, 1536)),
+    "gemma2-9b": model(GEMMA2, 3584, 14336, 16, 8, 256, 256000, **GEMMA_TRAITS),
+    "olmo2-7b": model(OLMO2, 4096, 11008, 32, 32, 128, 100352, **OLMO_TRAITS),
+    "phi4-mini": model(PHI3, 3072, 8192, 24, 8, 128, 200064, rope=LONG_ROPE),
+    "mixtral": model(MIXTRAL, 4096, 14336, 32, 8, 128, 32000, **experts(8, 2, 14336)),
+    "qwen2-moe": model(
+        QWEN2_MOE, 2048, 5632, 16, 16, 128, 151936, **experts(60, 4, 1408, False, 5632)
+    ),
+    "qwen3-235b": model(QWEN3_MOE, 4096, 12288, 64, 4, 128, 151936, **experts(128, 8, 1536)),
     "odd-experts": model(
-        LLAMA, 90, 300, 9, 3, 10, 301, residual_multiplier=0.2, **experts(5, 3, 7)
+        GRANITE_MOE, 90, 300, 9, 3, 10, 301, residual_multiplier=0.2, **experts(5, 3, 7)
     ),
 }
 
