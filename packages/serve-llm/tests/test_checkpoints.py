@@ -177,7 +177,7 @@ BIAS = "model.layers.0.self_attn.o_proj.bias"
 REFUSED = {
     "PEFT adapter.*merge": ("llama", ADAPTER),
     "PEFT adapter": ("llama", ADAPTER, lambda folder: (folder / "config.json").unlink()),
-    "model of type granite": ("llama", config(model_type="granite")),
+    "model of type cohere": ("llama", config(model_type="cohere")),
     "model code of its own": ("llama", OWN_CODE),
     "is_causal": ("llama", config(is_causal=False)),
     "per_layer_config": ("mistral", config(per_layer_config={"1": {"sliding_window": 3}})),
@@ -194,7 +194,7 @@ REFUSED = {
     ),
     "one weight twice": ("llama", weights(lambda w: w | {UP.removeprefix("model."): -w[UP]})),
     rf"has {HEAD} as \(1, 90\)": ("qwen2", weights(lambda w: w | {HEAD: torch.ones(1, 90)})),
-    "only from safetensors": ("llama", renamed("pytorch_model.bin")),
+    "has no model.safetensors or pytorch_model.bin": ("llama", renamed("other.bin")),
     "no file of its folder": ("llama", renamed("a.safetensors"), index({UP: "../a.safetensors"})),
     "has no weight_map": ("llama", renamed("a.safetensors"), index([])),
     "cannot read .*b.safetensors": ("llama", renamed("a"), index({UP: "b.safetensors"})),

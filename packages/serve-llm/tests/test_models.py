@@ -7,12 +7,17 @@ import torch
 
 from rankwise import comm
 from testkit.layouts import logits, model_info
+from testkit.mixtures import compressed_mixture
 from testkit.models import (
     DISTILGPT2,
     FAMILIES,
+    MIXTURES,
+    MORE_DENSE,
     SMOL,
+    one_thread,
     random_tokens,
     reference_logits,
+    reference_model,
     tiny_checkpoint,
 )
 from testkit.quantized import DATA, MIXED, compressed_checkpoint, gguf_sized, write_gguf
@@ -24,6 +29,15 @@ PROSE = (
 )
 
 
+def mostly_heavy(families, *light):
+    return [pytest.param(f, marks=() if f in light else pytest.mark.heavy) for f in families]
+
+
+def splits_of(family):
+    """The ways to share its experts out, as options."""
+    return [{}, {"enable_expert_parallel": True}] if family in MIXTURES else [{}]
+
+
 @pytest.fixture(scope="module")
 def group():
     with comm.WorkerGroup(4, launcher="mp") as workers:
@@ -31,12 +45,12 @@ def group():
 
 
 @pytest.mark.parametrize("eager", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *mostly_heavy(MIXTURES + MORE_DENSE, "olmoe")])
 def test_logits_match_transformers_at_every_tensor_size(group, family, eager):
     model = tiny_checkpoint(family)
     expected = reference_logits(model, TOKENS)
-    for tp in (1, 2, 3, 4):
-        found = logits(group, model, TOKENS, tp, chunk=45, enforce_eager=eager)
+    for tp, split in itertools.product((1, 2, 3, 4), splits_of(family)):
+        found = logits(group, model, TOKENS, tp, chunk=45, enforce_eager=eager, **split)
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
@@ -96,19 +110,85 @@ def test_a_real_models_logits_have_the_same_bits_on_every_tensor_size(group):
         assert torch.equal(logits(group, SMOL, tokens, tp, pp, chunk), expected)
 
 
-def test_dummy_weights_make_the_same_model_on_every_layout(group):
-    model = tiny_checkpoint("qwen3")
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "model",
+    [
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        "ibm-granite/granite-3.3-2b-instruct",
+        "allenai/OLMo-2-0425-1B-Instruct",
+        "HuggingFaceTB/SmolLM3-3B",
+    ],
+)
+def test_published_checkpoints_of_the_later_families_match_transformers(model):
+    """Gigabytes each, so the reference is gone before the workers start, and they end with it."""
+    tokens = tokens_of_prose(model)
+    expected = float32_logits_in_little_memory(model, tokens)
+    deals = {"enable_expert_parallel": model_info(model).spec.experts is not None}
+    with comm.WorkerGroup(2, launcher="mp") as pair:
+        found = logits(pair, model, tokens, 2, 4, dtype="float32", max_model_len=128, **deals)
+    torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
+
+
+@one_thread()
+def float32_logits_in_little_memory(model, tokens):
+    """The weights stay in the bfloat16 that they were published in, but for the layer in use."""
+    whole = reference_model.__wrapped__(model, torch.bfloat16)
+    layers = whole.model.layers
+    for part in (whole.model.embed_tokens, whole.model.norm, whole.lm_head):
+        part.float()
+    for layer in layers:
+        layer.register_forward_pre_hook(lambda module, _: module.float() and None)
+        layer.register_forward_hook(lambda module, *_: module.to("meta") and None)
+    return whole(torch.tensor([tokens]), use_cache=False).logits[0]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "granitemoe"])
+def test_dummy_weights_make_the_same_model_on_every_layout(group, family):
+    model = tiny_checkpoint(family)
     made_up = logits(group, model, TOKENS, load_format="dummy")
     assert torch.equal(logits(group, model, TOKENS, 3, 2, load_format="dummy"), made_up)
     assert not torch.equal(logits(group, model, TOKENS), made_up)
 
 
 def assert_same_bits_everywhere(group, model, **options):
-    expected = logits(group, model, TOKENS, **options)
-    stages = min(2, model_info(model).spec.layers)
-    for layout in [(1, stages, 1, 3), (2, 1, 7, 2), (3, stages, 33, 1), (4, 1, 70, 1)]:
+    expected, spec = logits(group, model, TOKENS, **options), model_info(model).spec
+    stages = min(2, spec.layers)
+    layouts = [(1, stages, 1, 3), (2, 1, 7, 2), (3, stages, 33, 1), (4, 1, 70, 1)]
+    for layout in layouts:
         found = logits(group, model, TOKENS, *layout, mixes_cpus=True, **options)
         assert torch.equal(found, expected), layout
+    for layout in layouts[1:] if spec.experts else ():
+        found = logits(group, model, TOKENS, *layout, True, enable_expert_parallel=True, **options)
+        assert torch.equal(found, expected), f"{layout}, with whole experts"
+    return expected
+
+
+@pytest.mark.parametrize(
+    "family",
+    mostly_heavy(MIXTURES + MORE_DENSE, "granitemoe", "qwen2_moe", "gemma2", "phi4", "olmo2"),
+)
+def test_the_later_families_have_the_same_bits_on_every_layout_and_mix_of_cpus(group, family):
+    assert_same_bits_everywhere(group, tiny_checkpoint(family), dtype="float16")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("family", MIXTURES + MORE_DENSE)
+def test_the_later_families_have_the_same_bits_in_the_other_dtypes(group, family, dtype):
+    assert_same_bits_everywhere(group, tiny_checkpoint(family), dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("kind", "most_lost"), [("q8_0", 0.1), pytest.param("q4_0", 0.5, marks=pytest.mark.heavy)]
+)
+@pytest.mark.parametrize("family", mostly_heavy(MIXTURES + MORE_DENSE, "mixtral"))
+def test_the_later_families_can_be_quantised_at_load(group, family, kind, most_lost):
+    model = tiny_checkpoint(family)
+    found = assert_same_bits_everywhere(group, model, quantization=kind)
+    exact = reference_logits(model, TOKENS)
+    # The median, since a token at the edge of two experts may take the other.
+    assert 1e-4 < ((found - exact).norm(dim=1) / exact.norm(dim=1)).median() < most_lost
 
 
 QUANTIZED = {
@@ -119,6 +199,7 @@ QUANTIZED = {
     "gptq": lambda: DATA / "gptq-8",
     "int4 with zero points": lambda: compressed_checkpoint("W4A16_ASYM")[0],
     "fp8": lambda: compressed_checkpoint("FP8_BLOCK")[0],
+    "int4 experts": lambda: compressed_mixture("W4A16")[0],
 }
 
 

@@ -17,7 +17,7 @@ from rankwise.serve._models.loaders.config import read_config
 from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
 from testkit.hub import local_hub
-from testkit.models import END, random_tokens, reference_logits, tiny_checkpoint
+from testkit.models import END, random_tokens, reference_logits, tiny_checkpoint, tiny_config
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 
@@ -68,10 +68,51 @@ def test_an_override_wins_in_old_and_new_names_alike(folder, is_old, overrides, 
     assert config.dtype == torch.float16
 
 
+SLIDING = {"rope_type": "default", "rope_theta": 30.0}
+
+
+@pytest.mark.parametrize("form", ["old", "new", "multimodal", "multimodal, nested"])
+@pytest.mark.parametrize(
+    ("overrides", "full", "sliding"),
+    [
+        ({"rope_theta": 7.0}, {"factor": 8.0, "rope_theta": 7.0}, SLIDING),
+        ({"rope_scaling": LINEAR}, {**LINEAR, "rope_theta": 500.0}, SLIDING),
+        ({"rope_parameters": LINEAR}, {**LINEAR, "rope_theta": 500.0}, SLIDING),
+        ({"rope_scaling": None}, {"rope_type": "default", "rope_theta": 500.0}, SLIDING),
+        ({"rope_local_base_freq": 7.0}, {"factor": 8.0}, SLIDING | {"rope_theta": 7.0}),
+        (
+            {"rope_parameters": {"sliding_attention": LINEAR}},
+            {"factor": 8.0, "rope_theta": 500.0},
+            SLIDING | LINEAR,
+        ),
+    ],
+)
+def test_an_override_finds_its_type_of_layer_in_gemma_3(tmp_path, form, overrides, full, sliding):
+    scaling = LINEAR | {"factor": 8.0}
+    ropes = {"rope_theta": 500.0, "rope_local_base_freq": 30.0, "rope_scaling": scaling}
+    family = "gemma3" if "multimodal" in form else "gemma3_text"
+    written = tiny_config(family, num_hidden_layers=6, **ropes)
+    if form == "new":
+        written = transformers.Gemma3TextConfig.from_dict(written).to_dict()
+    (tmp_path / "config.json").write_text(json.dumps(written))
+    overrides = {"text_config": overrides} if "nested" in form else overrides
+    _, spec, _ = read_config(ModelSource(str(tmp_path), overrides=overrides), False)
+    assert {key: spec.rope_of(5)[key] for key in full} == full
+    assert spec.rope_of(0) == sliding
+
+
+@pytest.mark.parametrize(("positions", "longest"), [(512, 1600), (2000, 2000)])
+def test_adding_yarn_lengthens_the_context(folder, positions, longest):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 400}
+    overrides = {"rope_scaling": yarn, "max_position_embeddings": positions}
+    _, spec, _ = read_config(ModelSource(str(folder), overrides=overrides), False)
+    assert (spec.max_positions, spec.rope["rope_theta"]) == (longest, 500.0)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"hf_overrides": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}}, "yarn"),
+        ({"hf_overrides": {"rope_scaling": {"rope_type": "proportional"}}}, "proportional"),
         ({"hf_overrides": {"rope_theta": "1000"}}, "must be a number"),
         ({"hf_overrides": {"rope_scaling": LINEAR | {"factor": "2"}}}, "must be a number"),
         ({"hf_overrides": {"hidden_size": "wide"}}, "with --hf-overrides, is not a valid"),

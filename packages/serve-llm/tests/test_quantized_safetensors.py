@@ -18,7 +18,8 @@ from rankwise.serve._engine.sizing import make_plan
 from rankwise.serve._kernels.quantized import dequantize
 from rankwise.serve._models.loaders.checkpoint import QUANTIZED
 from testkit.layouts import checked_model, lone_logits
-from testkit.models import random_tokens, tiny_checkpoint
+from testkit.mixtures import compressed_mixture
+from testkit.models import random_tokens, reference_logits, tiny_checkpoint
 from testkit.quantized import DATA, MIXED, compressed_checkpoint, logits_of, model_with
 
 TOKENS = random_tokens(50)
@@ -75,6 +76,20 @@ def test_compressed_tensors_has_the_weights_that_it_decompresses(preset, changes
     found = weights_of(folder)
     torch.testing.assert_close({key: found[key] for key in expected}, expected, atol=1e-7, rtol=0)
     assert_as_in_transformers(folder, expected)
+
+
+@pytest.mark.parametrize(("preset", "routers_too"), [("W4A16", False), ("FP8_DYNAMIC", True)])
+def test_a_compressed_mixture_computes_with_the_weights_that_it_decompresses(preset, routers_too):
+    folder, decompressed = compressed_mixture(preset, routers_too)
+    headers = checked_model(folder).open().headers
+    assert headers["model.layers.0.mlp.experts.2.up_proj.weight"][1] == QUANTIZED
+    assert (headers["model.layers.0.mlp.gate.weight"][1] == QUANTIZED) == routers_too
+    expected = reference_logits(decompressed, TOKENS)
+    found = lone_logits(folder, TOKENS, enforce_eager=True, dtype="float32")
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
+    # With activations in 8 bits, a token at the edge of two experts may take the other.
+    lost = (lone_logits(folder, TOKENS) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert lost.median() < 0.05
 
 
 def changed(source, tmp_path, config=None, edit=lambda weights: None):

@@ -25,7 +25,14 @@ _SETTINGS = {
     "yarn": ("factor", _TRAINED),
     "longrope": ("factor", _TRAINED),
 }
-_OPTIONAL_NUMBERS = ("attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow")
+_OPTIONAL_NUMBERS = (
+    "attention_factor",
+    "attn_factor",
+    "mscale",
+    "mscale_all_dim",
+    "beta_fast",
+    "beta_slow",
+)
 _FACTOR_LISTS = ("short_factor", "long_factor")
 _KNOWN = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "truncate", "divisors"),
@@ -65,6 +72,8 @@ def unsupported_rope(rope: dict[str, Any], head_size: int) -> str | None:
             return f"a rope {ones[0]} of {rope[ones[0]]}"  # its logarithm is a divisor
     elif rope.get("attention_factor") not in (None, 1):
         return f"an attention_factor in a rope of type {kind}"
+    if kind != "yarn" and rope.get("attn_factor") not in (None, 1):
+        return f"an attn_factor in a rope of type {kind}"
     if rope.get("high_freq_factor", 1) < rope.get("low_freq_factor", 1):
         return "a rope high_freq_factor below its low_freq_factor"
     if (size := _rotated_size(rope, head_size)) % 2 or not 0 < size <= head_size:
@@ -111,7 +120,8 @@ def _attention_factor(rope: dict[str, Any]) -> float:
     above, below = rope.get("mscale"), rope.get("mscale_all_dim")
     if above and below:
         return float((1 + 0.1 * above * stretch) / (1 + 0.1 * below * stretch))
-    return 1 + 0.1 * stretch
+    # transformers doesn't know attn_factor, with which DeepSeek's Qwen3 cancels the lengthening.
+    return float((1 + 0.1 * stretch) * (rope.get("attn_factor") or 1))
 
 
 def _log(value: float) -> float:

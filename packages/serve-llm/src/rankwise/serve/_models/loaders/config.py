@@ -11,6 +11,7 @@ from rankwise.serve._models.spec import ModelSpec
 
 # Each makes transformers build other layers than the rest of the config describes.
 _OVERRIDES = ("per_layer_config", "configuration_files")
+_DIVISORS = ("logits_scaling", "query_pre_attn_scalar", "decoder_sparse_step")
 
 
 def read_config(source: ModelSource, trust_remote_code: bool) -> tuple[Family, ModelSpec, Any]:
@@ -55,7 +56,7 @@ def _family_of(name: str, written: dict[str, Any]) -> Family:
         return by_type[kind]
     if kind not in transformers.CONFIG_MAPPING and str(named) in by_name:
         return by_name[str(named)]
-    if _is_encoder(kind, str(named)):
+    if _is_encoder(kind, f"{named} {written.get('auto_map')}"):
         raise SetupError(
             f"{name} is an encoder model ({named or kind}), and encoders are not supported; for "
             "embeddings, take a decoder embedding model, such as Qwen/Qwen3-Embedding-0.6B"
@@ -67,7 +68,7 @@ def _family_of(name: str, written: dict[str, Any]) -> Family:
     )
 
 
-def _is_encoder(model_type: str, architecture: str) -> bool:
+def _is_encoder(model_type: str, classes: str) -> bool:
     from transformers.models.auto.modeling_auto import (
         MODEL_FOR_MASKED_LM_MAPPING_NAMES,
         MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
@@ -76,7 +77,7 @@ def _is_encoder(model_type: str, architecture: str) -> bool:
     if model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         return model_type not in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
     # Those with code of their own, and the first half of a T5.
-    return "bert" in model_type or architecture.endswith(("ForMaskedLM", "EncoderModel"))
+    return "bert" in model_type or "ForMaskedLM" in classes or "EncoderModel" in classes
 
 
 def _is_foreign(architecture: str) -> bool:
@@ -131,9 +132,18 @@ def _unsupported_layers(family: Family, written: dict[str, Any]) -> str | None:
             return f"{setting} in its config"
     if not written.get("is_causal", True):
         return "attention that is not causal (is_causal)"
-    rope = written.get("rope_scaling") or written.get("rope_parameters")
-    if is_by_layer_type(rope) and not family.has_ropes_by_layer_type:
-        return "rope_parameters for each type of layer"
+    for setting in _DIVISORS:
+        if isinstance(value := written.get(setting), int | float) and not value > 0:
+            return f"{setting} set to {value}"
+    scaling, rope = written.get("rope_scaling"), written.get("rope_parameters")
+    if not family.has_ropes_by_layer_type:
+        is_nested = is_by_layer_type(scaling or rope)
+        return "rope_parameters for each type of layer" if is_nested else None
+    # transformers would take either, and then rotate as if it weren't there.
+    if rope and not is_by_layer_type(rope):
+        return "one set of rope_parameters in place of one for each type of layer"
+    if isinstance(scaling, dict) and scaling and "rope_type" not in scaling:
+        return "a rope_scaling without a rope_type"
     return None
 
 
