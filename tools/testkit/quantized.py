@@ -14,6 +14,13 @@ import transformers
 
 from rankwise.serve._kernels.quantized import Coding, Format, Quantized, Rows, touched
 from rankwise.serve._models.loaders.gguf.blocks import BLOCK_TYPES, unpack
+from testkit.gguf_conversion import (
+    architecture_of,
+    converted_settings,
+    converted_tensors,
+    gguf_name,
+    heads_to_interleave,
+)
 from testkit.models import one_thread, reference_model, tiny_checkpoint
 
 DATA = Path(__file__).parents[2] / "packages/serve-llm/tests/data"
@@ -26,6 +33,22 @@ _OTHER_FORMATS = {
 }
 KINDS = [*BLOCK_TYPES, *_OTHER_FORMATS]
 WIDTH = 512
+# What else must change for rows to be whole groups, and for the config to be one that GGUF holds.
+_FOR_GGUF = {
+    "llama": {"rope_parameters": None},
+    "qwen2": {"use_sliding_window": False},
+    "qwen3": {"head_dim": 48},
+    "qwen2_moe": {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 160},
+    "qwen3_moe": {"moe_intermediate_size": 96, "head_dim": 48},
+    "gemma2": {"head_dim": 32, "query_pre_attn_scalar": 32},
+    "gemma3_text": {
+        "head_dim": 32,
+        "query_pre_attn_scalar": 32,
+        "num_hidden_layers": 6,
+        "sliding_window_pattern": 6,
+    },
+    "smollm3": {"num_hidden_layers": 4},
+}
 
 _scratch = tempfile.TemporaryDirectory(prefix="rankwise-quantized-")
 
@@ -90,30 +113,16 @@ def logits_of(model, tokens):
     return model(torch.tensor([tokens])).logits[0]
 
 
-def _gguf_names(config):
-    """From each of transformers' names to GGUF's."""
-    kind = "llama" if config.model_type == "mistral" else config.model_type
-    (architecture,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == kind)
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    return kind, lambda name: names.get_name(name, (".weight", ".bias"))
-
-
-def _heads_to_interleave(config, name):
-    if config.model_type in ("llama", "mistral") and ("q_proj" in name or "k_proj" in name):
-        return config.num_attention_heads if "q_proj" in name else config.num_key_value_heads
-    return None
-
-
 @functools.cache
 def mixed_reference():
     config = transformers.AutoConfig.from_pretrained(DATA / "gguf/source-config.json")
     readers = [gguf.GGUFReader(path) for path in MIXED.parent.glob("*.gguf")]
     stored = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
-    weights, (_, gguf_name) = {}, _gguf_names(config)
+    weights = {}
     for name, _ in transformers.LlamaForCausalLM(config).named_parameters():
-        tensor = stored[gguf_name(name)]
+        tensor = stored[gguf_name(config, name)]
         weight = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-        if heads := _heads_to_interleave(config, name):
+        if heads := heads_to_interleave(config, name):
             weight = weight.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
         weights[name] = weight
     return model_with(config, weights)
@@ -125,21 +134,8 @@ def write_gguf(folder, kind="F32", settings=None, tensors=None, name="model.gguf
     `settings` and `tensors` add to the file, or with None take away.
     """
     model, path = reference_model(folder), _new_folder() / name
-    config, kind, weights = model.config, gguf.GGMLQuantizationType[kind], {}
-    architecture, gguf_name = _gguf_names(config)
-    stored = {}
-    for key, weight in model.named_parameters():
-        is_conv = architecture == "gpt2" and ".h." in key and weight.dim() == 2
-        own = kind if weight.dim() == 2 else gguf.GGMLQuantizationType.F32
-        data = gguf.quantize((weight.T if is_conv else weight).contiguous().numpy(), own)
-        weights[key] = torch.tensor(gguf.dequantize(data, own))
-        weights[key] = weights[key].T if is_conv else weights[key]
-        if heads := _heads_to_interleave(config, key):
-            halves = data.reshape(heads, 2, -1, *data.shape[1:])
-            data = halves.swapaxes(1, 2).reshape(data.shape)
-        stored[gguf_name(key)] = (data, own)
-    writer = gguf.GGUFWriter(path, architecture)
-    own = {f"{architecture}.{key}": value for key, value in _settings(config).items()}
+    config, (stored, weights) = model.config, converted_tensors(model, kind)
+    writer, own = gguf.GGUFWriter(path, architecture_of(config)), converted_settings(config)
     for key, value in (own | _vocabulary(folder, config) | (settings or {})).items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
@@ -151,27 +147,6 @@ def write_gguf(folder, kind="F32", settings=None, tensors=None, name="model.gguf
     writer.write_tensors_to_file()
     writer.close()
     return path, weights
-
-
-def _settings(config):
-    common = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "attention.head_count": config.num_attention_heads,
-    }
-    if config.model_type == "gpt2":
-        return common | {
-            "feed_forward_length": config.n_inner or 4 * config.n_embd,
-            "attention.layer_norm_epsilon": config.layer_norm_epsilon,
-        }
-    return common | {
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": getattr(config, "head_dim", None),
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
-    }
 
 
 def _vocabulary(folder, config):
@@ -194,14 +169,8 @@ def _vocabulary(folder, config):
 def gguf_sized(family, **overrides):
     """Rows are whole groups, but a head is not: its 16 or 48 inputs start and end inside them."""
     shape = {"hidden_size": 96, "num_attention_heads": 6, "num_hidden_layers": 2}
-    shape |= {
-        "llama": {"rope_parameters": None},
-        "qwen2": {"use_sliding_window": False},
-        "qwen3": {"head_dim": 48},
-        "gpt2": {},
-    }[family]
     inner = "n_inner" if family == "gpt2" else "intermediate_size"
-    return tiny_checkpoint(family, **shape | {inner: 288} | overrides)
+    return tiny_checkpoint(family, **shape | {inner: 288} | _FOR_GGUF.get(family, {}) | overrides)
 
 
 def with_tokenizer(checkpoint):

@@ -59,11 +59,12 @@ def _yarn(settings: GgufSettings, factor: float) -> dict[str, Any]:
     # and for vLLM's attn_factor, which scales it. Only the second kind is below 1.
     written = settings.number("rope.scaling.yarn_attn_factor", usual)
     attention_factor = written * usual if written < 1 else written
+    attention_factor *= settings.number("rope.scaling.attn_factor", 1)
     return {
         "rope_type": "yarn",
         "factor": factor,
         "original_max_position_embeddings": original_length(settings),
-        "attention_factor": attention_factor * settings.number("rope.scaling.attn_factor", 1),
+        "attention_factor": None if attention_factor == usual else attention_factor,
         "beta_fast": settings.number("rope.scaling.yarn_beta_fast", 32),
         "beta_slow": settings.number("rope.scaling.yarn_beta_slow", 1),
         "truncate": settings.get("rope.scaling.yarn_truncate", bool, True),
