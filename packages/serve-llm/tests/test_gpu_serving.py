@@ -1,6 +1,7 @@
 """Whole models through the CUDA ops, under Triton's interpreter and on a GPU."""
 
 import contextlib
+import functools
 import shutil
 from unittest import mock
 
@@ -21,7 +22,14 @@ from rankwise.serve._worker.settings import WorkerContext
 from rankwise.serve._worker.worker import Worker
 from testkit import pretend
 from testkit.gpus import PLACES, environment, gpu_worker
-from testkit.models import FAMILIES, random_tokens, reference_logits, tiny_checkpoint
+from testkit.models import (
+    FAMILIES,
+    MIXTURES,
+    MORE_DENSE,
+    random_tokens,
+    reference_logits,
+    tiny_checkpoint,
+)
 from testkit.quantized import MIXED, logits_of, mixed_reference
 
 PROMPT = random_tokens(45)  # past one block, and past every family's window
@@ -50,7 +58,7 @@ def load(plan, graphs, rendezvous=None):
 
     worker, (shards,) = Worker(), plan.stages
     context = WorkerContext(shards, rendezvous.rank if rendezvous else 0, rendezvous, 0, 2)
-    worker.begin(plan.settings, context, blocks=3)
+    worker.begin(plan.settings, context, blocks=3, window_blocks=4)
     for _ in shards[0].layers:
         worker.load_layer()
     with contextlib.ExitStack() as stack:
@@ -65,10 +73,10 @@ def load(plan, graphs, rendezvous=None):
 
 def generate(worker, prompt, count):
     """The prompt and its continuation, and the logprobs of all but the first token."""
-    first = Chunk(prompt, 0, [2, 1], GREEDY, scoring=Scoring(prompt[1:], 0))
-    samples = worker.step(Step([first])).samples
+    chunk = functools.partial(Chunk, blocks=[2, 1], sampling=GREEDY, window_blocks=[3, 0])
+    samples = worker.step(Step([chunk(prompt, 0, scoring=Scoring(prompt[1:], 0))])).samples
     for position in range(len(prompt), len(prompt) + count - 1):
-        samples += worker.step(Step([Chunk([samples[-1].token], position, [2, 1], GREEDY)])).samples
+        samples += worker.step(Step([chunk([samples[-1].token], position)])).samples
     return [prompt[0], *(s.token for s in samples)], [s.logprobs[0][1] for s in samples]
 
 
@@ -106,8 +114,35 @@ def test_each_family_generates_with_graphs(run, family, dtype):
     check_model(run, tiny_checkpoint(family), dtype, graphs=True)
 
 
-def test_graphs_replay_with_weights_that_were_swapped_in(run, tmp_path):
-    old = tiny_checkpoint("qwen3", num_hidden_layers=1)
+@pytest.mark.parametrize(
+    ("run", "dtype"),
+    [
+        *(pytest.param("gpu", dtype, marks=pytest.mark.gpu) for dtype in TOLERANCE),
+        pytest.param("interpreter", "float16", marks=pytest.mark.heavy),
+    ],
+    indirect=["run"],
+    scope="module",
+)
+@pytest.mark.parametrize("family", MORE_DENSE)
+def test_each_further_dense_family_generates_with_graphs(run, family, dtype):
+    check_model(run, tiny_checkpoint(family), dtype, graphs=True)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [pytest.param("interpreter", marks=pytest.mark.heavy), PLACES[1]],
+    indirect=True,
+    scope="module",
+)
+@pytest.mark.parametrize("family", MIXTURES)
+def test_each_mixture_generates_with_graphs(run, family):
+    """In float32: rounding to 16 bits may turn a near tie to another expert."""
+    check_model(run, tiny_checkpoint(family, num_hidden_layers=2), "float32", graphs=True)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen2_moe"])
+def test_graphs_replay_with_weights_that_were_swapped_in(run, family, tmp_path):
+    old = tiny_checkpoint(family, num_hidden_layers=1)
     new = shutil.copytree(old, tmp_path / "new")
     weights = {name: x.flip(0) * 1.1 for name, x in load_file(old / "model.safetensors").items()}
     save_file(weights, new / "model.safetensors")
@@ -131,8 +166,9 @@ def test_graphs_replay_with_weights_that_were_swapped_in(run, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("run", ["gpu"], indirect=True)
 @pytest.mark.parametrize("graphs", [False, True])
-def test_a_step_waits_for_the_gpu_once(run, graphs):
-    plan = plan_for("gpu", tiny_checkpoint("llama"), enforce_eager=not graphs)
+@pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
+def test_a_step_waits_for_the_gpu_once(run, family, graphs):
+    plan = plan_for("gpu", tiny_checkpoint(family), enforce_eager=not graphs, enable_lora=True)
 
     def body(_):
         worker, wait = load(plan, graphs), torch.cuda.Stream.synchronize
@@ -146,8 +182,8 @@ def test_a_step_waits_for_the_gpu_once(run, graphs):
             wait(stream)
 
         for chunk in (
-            Chunk(PROMPT, 0, [2, 1], sampling),
-            Chunk([7], len(PROMPT), [2, 1], sampling),
+            Chunk(PROMPT, 0, [2, 1], sampling, adapter=0),
+            Chunk([7], len(PROMPT), [2, 1], sampling, adapter=0),
         ):
             waits = []
             torch.cuda.set_sync_debug_mode("error")
@@ -162,10 +198,14 @@ def test_a_step_waits_for_the_gpu_once(run, graphs):
 
 
 @pytest.mark.heavy
-def test_a_tensor_group_sums_and_gathers_through_the_nccl_communicator():
+@pytest.mark.parametrize(
+    ("family", "deals_experts"), [("llama", False), ("qwen2_moe", False), ("olmoe", True)]
+)
+def test_a_tensor_group_sums_and_gathers_through_the_nccl_communicator(family, deals_experts):
     """Over the doubles of NCCL and of CUDA's streams, which only an ordered step gets right."""
-    model = tiny_checkpoint("llama", num_hidden_layers=2)
-    plan = plan_for("interpreter", model, tensor_parallel_size=2, enforce_eager=True)
+    model = tiny_checkpoint(family, num_hidden_layers=2)
+    layout = {"tensor_parallel_size": 2, "enable_expert_parallel": deals_experts}
+    plan = plan_for("interpreter", model, enforce_eager=True, **layout)
 
     def body(rendezvous):
         pretend.gpus_for_good(2)
