@@ -14,7 +14,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rankwise.comm import PeerLostError, RankwiseError
-from rankwise.serve import LLM, RequestError, SamplingParams, StructuredOutputsParams, TokensPrompt
+from rankwise.serve import (
+    LLM,
+    LoRARequest,
+    RequestError,
+    SamplingParams,
+    StructuredOutputsParams,
+    TokensPrompt,
+)
 from testkit.models import (
     END,
     random_tokens,
@@ -174,7 +181,7 @@ def test_vllms_keywords_are_taken_unless_they_would_change_the_answer(llm):
     params = SamplingParams(max_tokens=1, top_k=1, spaces_between_special_tokens=False, best_of=1)
     assert llm.generate([[1, 2]], params, lora_request=None)[0].prompt_token_ids == [1, 2]
     with pytest.raises(RequestError, match="lora_request asks for a LoRA adapter"):
-        llm.generate("a", params, lora_request=object())
+        llm.generate("a", params, lora_request=LoRARequest("a", 1, "adapter"))
     with pytest.raises(RequestError, match=r"LLM\.chat has no keyword 'tool'; did you mean tools"):
         llm.chat([], tool=[])
     with pytest.raises(RequestError, match="multi_modal_data"):

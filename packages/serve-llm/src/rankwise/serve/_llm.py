@@ -1,39 +1,35 @@
-"""Generating from Python."""
+"""Generating and embedding from Python."""
 
-import contextlib
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike, fspath
-from typing import Any, NotRequired, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict, TypeVar
 
-from tqdm.auto import tqdm
-
-from rankwise.comm import ClosedError
-from rankwise.comm.runtime.threads import start_call, wait_for_futures
+from rankwise.comm.runtime.threads import start_call
 from rankwise.serve._config import engine_options
 from rankwise.serve._errors import RequestError
+from rankwise.serve._frontend.batch_runner import BatchRunner
 from rankwise.serve._frontend.chat_messages import Conversation
 from rankwise.serve._frontend.input_processor import TokenizedRequest
-from rankwise.serve._frontend.output_processor import Delta, RequestEvents
+from rankwise.serve._frontend.output_processor import Delta
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._keywords import Lack, vllm_keywords
-from rankwise.serve._log import best_effort
+from rankwise.serve._lora_request import LoRARequest
 from rankwise.serve._params import SamplingParams
+from rankwise.serve._pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
 from rankwise.serve._step import Logprobs
 
 Prompt = str | Mapping[str, Any] | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-# How long an interrupt is delayed, so that the call's requests are aborted before it is raised.
-_ABORT_SECONDS = 1.0
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+T = TypeVar("T")
 
 _takes_vllm_keywords = vllm_keywords(
     {"priority", "chat_template_content_format", "mm_processor_kwargs"},
     {
-        "lora_request": Lack("a LoRA adapter"),
         "tokenization_kwargs": Lack("options of the tokenizer"),
         "guided_options_request": Lack(instead="structured_outputs in SamplingParams"),
     },
@@ -79,6 +75,7 @@ class RequestOutput:
     request_id: str = ""
     finished: bool = True  # `generate` and `chat` return no others
     num_cached_tokens: int = 0
+    lora_request: LoRARequest | None = None
 
 
 # Given a prompt and its parameters, returns the prompt's text, if it has one, and its request.
@@ -98,6 +95,7 @@ class LLM:
         # An import that is interrupted can leave its package broken for good.
         start_call("rankwise-llm-imports", _import_transformers).result()
         self._service = Service(name, settings)
+        self._runner = BatchRunner(self._service)
         self._request_ids = itertools.count()
 
     def get_tokenizer(self) -> Any:
@@ -115,19 +113,16 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """A prompt is a string, token ids or a `TokensPrompt`. Results keep their order."""
-        batch: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        batch = [batch] if batch and isinstance(batch[0], int) else batch
 
         def tokenize(given: Any, params: SamplingParams) -> tuple[str | None, TokenizedRequest]:
-            tokens = self._service.truncated(
-                given.get("prompt_token_ids", given.get("prompt")), params
-            )
+            tokens = self._service.truncated(_content(given), params)
             salt = given.get("cache_salt")
             return given.get("prompt"), TokenizedRequest(tokens, params, cache_salt=salt)
 
-        return self._run(list(map(_as_mapping, batch)), tokenize, sampling_params, use_tqdm)
+        return self._generate(_as_batch(prompts), tokenize, sampling_params, lora_request, use_tqdm)
 
     @_takes_vllm_keywords
     def chat(
@@ -141,6 +136,7 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool | None = None,
         chat_template: str | None = None,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Answers one list of `{"role": ..., "content": ...}`, or several."""
         batch: Sequence[Any] = (
@@ -160,56 +156,76 @@ class LLM:
             tokens = self._service.truncated(text, params, False, "messages")
             return text, TokenizedRequest(tokens, params, thinking=thinking)
 
-        return self._run(list(batch), tokenize, sampling_params, use_tqdm)
+        return self._generate(list(batch), tokenize, sampling_params, lora_request, use_tqdm)
 
-    def _run(
-        self, batch: list[Any], tokenize: _Tokenize, params: Params, use_tqdm: bool
-    ) -> list[RequestOutput]:
-        """Generates on another thread, where no interrupt can be swallowed or leave a lock held."""
-        if params is None or isinstance(params, SamplingParams):
-            params = [params or self.get_default_sampling_params()] * len(batch)
-        if len(params) != len(batch):
-            raise RequestError(f"got {len(params)} sampling_params for {len(batch)} prompts")
-        lazy, events = map(tokenize, batch, params), RequestEvents()
-        abort, future = ClosedError("the call was interrupted"), None
-        try:
-            future = start_call("rankwise-llm", self._generate, lazy, use_tqdm, events)
-            return future.result()
-        except BaseException:
-            events.put(abort)
-            if future is not None:
-                wait_for_futures([future], _ABORT_SECONDS)
-            raise
+    @_takes_vllm_keywords
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: Adapters = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Takes prompts as `generate` does. A result's vector is `outputs.embedding`."""
+        embedder, batch = self._service.embedder(), _as_batch(prompts)
+        given = pooling_params or PoolingParams()
+        params = _for_each(given, PoolingParams, len(batch), "pooling_params")
+        if truncate_prompt_tokens is not None:
+            params = [replace(x, truncate_prompt_tokens=truncate_prompt_tokens) for x in params]
+        results: list[EmbeddingRequestOutput] = []
+
+        def requests() -> Iterator[TokenizedRequest]:
+            for prompt, its in zip(batch, params, strict=True):
+                request = embedder.request(
+                    _content(prompt), its, cache_salt=prompt.get("cache_salt")
+                )
+                name = str(next(self._request_ids))
+                results.append(EmbeddingRequestOutput(name, EmbeddingOutput([]), request.prompt))
+                yield request
+
+        def keep(index: int, _: int, delta: Delta) -> None:
+            assert delta.embedding is not None
+            assert delta.prefill is not None
+            result = results[index]
+            result.outputs.embedding = embedder.vector(delta.embedding, params[index]).tolist()
+            result.num_cached_tokens = delta.prefill.cached_tokens
+
+        self._runner.run(requests(), _adapters(lora_request, len(batch)), keep, use_tqdm)
+        return results
 
     def _generate(
         self,
-        lazy: Iterator[tuple[str | None, TokenizedRequest]],
+        batch: list[Any],
+        tokenize: _Tokenize,
+        sampling_params: Params,
+        lora_request: Adapters,
         use_tqdm: bool,
-        events: RequestEvents,
     ) -> list[RequestOutput]:
-        results, requests = [], []
-        for text, request in lazy:  # which tokenizes each prompt
-            if not events.empty():  # aborted already
-                return []
-            outputs = [CompletionOutput(index) for index in range(request.params.n)]
-            name = str(next(self._request_ids))
-            results.append(RequestOutput(text, request.prompt, outputs, request_id=name))
-            requests.append(replace(request, runs_to_limit=True))
-        choices = [(result, output) for result in results for output in result.outputs]
-        generation = self._service.prepare(requests)
-        bar = tqdm(
-            total=len(choices),
-            desc="Generating",
-            unit="output",
-            disable=not use_tqdm,
-            file=best_effort(sys.stderr),
-            dynamic_ncols=True,  # or tqdm takes the terminal's width only from sys.stderr itself
-        )
-        with bar, contextlib.closing(self._service.stream(generation, events)) as deltas:
-            for delta in deltas:
-                self._extend(*choices[delta.index], delta)
-                if delta.finish_reason:
-                    bar.update()
+        self._service.check_generates()
+        given = self.get_default_sampling_params() if sampling_params is None else sampling_params
+        params = _for_each(given, SamplingParams, len(batch), "sampling_params")
+        adapters = _adapters(lora_request, len(batch))
+        results: list[RequestOutput] = []
+
+        def requests() -> Iterator[TokenizedRequest]:
+            for (text, request), adapter in zip(
+                map(tokenize, batch, params), adapters, strict=True
+            ):
+                outputs = [CompletionOutput(index) for index in range(request.params.n)]
+                name = str(next(self._request_ids))
+                results.append(
+                    RequestOutput(
+                        text, request.prompt, outputs, request_id=name, lora_request=adapter
+                    )
+                )
+                yield replace(request, runs_to_limit=True)
+
+        def keep(index: int, choice: int, delta: Delta) -> None:
+            self._extend(results[index], results[index].outputs[choice], delta)
+
+        self._runner.run(requests(), adapters, keep, use_tqdm)
         return results
 
     def _extend(self, result: RequestOutput, output: CompletionOutput, delta: Delta) -> None:
@@ -246,6 +262,32 @@ class LLM:
 
 def _import_transformers() -> None:
     from transformers import AutoConfig, AutoTokenizer  # noqa: F401
+
+
+def _for_each(given: T | Sequence[T], kind: type[T], count: int, field: str) -> list[T]:
+    """From one for all prompts, or one for each."""
+    each: list[Any] = list(given) if isinstance(given, Iterable) else [given] * count
+    if len(each) != count:
+        raise RequestError(f"got {len(each)} {field} for {count} prompts", field)
+    for item in each:
+        if not (isinstance(item, kind) or (item is None and kind is LoRARequest)):
+            raise RequestError(
+                f"{field} must be rankwise.serve's {kind.__name__}, not {item!r:.80}", field
+            )
+    return each
+
+
+def _adapters(given: Any, count: int) -> list[LoRARequest | None]:
+    return list(_for_each(given, LoRARequest, count, "lora_request"))
+
+
+def _as_batch(prompts: Prompt | Sequence[Prompt]) -> list[Mapping[str, Any]]:
+    batch: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    return list(map(_as_mapping, [batch] if batch and isinstance(batch[0], int) else batch))
+
+
+def _content(prompt: Mapping[str, Any]) -> Any:
+    return prompt.get("prompt_token_ids", prompt.get("prompt"))
 
 
 def _as_mapping(prompt: Prompt) -> Mapping[str, Any]:

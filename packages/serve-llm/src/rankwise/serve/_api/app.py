@@ -1,7 +1,6 @@
 """The routes."""
 
 import functools
-import time
 from collections.abc import Callable
 from importlib.metadata import version
 
@@ -12,22 +11,18 @@ from starlette.routing import Route
 from rankwise.comm.runtime.resharding import PATH as PUSH_PATH
 from rankwise.serve._api.anthropic.messages import MessagesFormatter
 from rankwise.serve._api.anthropic.schema import CountTokensRequest, MessagesRequest
-from rankwise.serve._api.errors import (
-    ANTHROPIC_PATH,
-    UnknownModel,
-    error_response,
-    handle_errors,
-    json_response,
-)
+from rankwise.serve._api.errors import ANTHROPIC_PATH, error_response, handle_errors, json_response
 from rankwise.serve._api.formatter import ResponseFormatter
 from rankwise.serve._api.grammar_checker import GrammarChecker
-from rankwise.serve._api.json_body import JsonRoute
+from rankwise.serve._api.json_body import post
 from rankwise.serve._api.metrics import Metrics
 from rankwise.serve._api.middleware import AuthAndLimits
+from rankwise.serve._api.models import ServedModels, add_model_routes
 from rankwise.serve._api.openai import schema
 from rankwise.serve._api.openai.chat import ChatFormatter
 from rankwise.serve._api.openai.chat_input import chat_prompt
 from rankwise.serve._api.openai.completions import CompletionFormatter
+from rankwise.serve._api.openai.embeddings import EmbeddingsFormatter, EmbeddingsRequest
 from rankwise.serve._api.openai.inputs import chat_text
 from rankwise.serve._api.openai.responses import ResponsesFormatter
 from rankwise.serve._api.openai.responses_schema import ResponsesRequest
@@ -40,6 +35,8 @@ from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._weight_update.endpoint import WeightUpdateEndpoint
 
+MAX_CHOICES_IN_ALL = 1024
+MAX_EMBEDDINGS = 2048  # OpenAI's
 MAX_DETOKENIZED = 2**18  # or the context, if that is longer; decoding holds the GIL
 
 
@@ -67,78 +64,59 @@ def make_app(service: Service, options: ApiOptions, max_requests: int) -> FastAP
     throughput = ThroughputLog(metrics, service.engine_client) if options.logs_stats else None
     most, takes_pushes = options.max_queued_seqs, options.weights_key is not None
     state = ServerState(service, metrics, throughput, pools, GrammarChecker(), most, takes_pushes)
-    _add_generation_routes(app, state, options)
-    _add_token_routes(app, service, options)
-    _add_status_routes(app, service, options, metrics)
+    models = ServedModels(service, options)
+    _add_generation_routes(app, state, options, models)
+    _add_token_routes(app, service, options, models)
+    add_model_routes(app, models, options)
+    _add_status_routes(app, service, metrics)
     if takes_pushes:
         endpoint = WeightUpdateEndpoint(service.engine_client, service.weights)
         app.routes.append(Route(PUSH_PATH, endpoint, methods=["POST"]))
     return app
 
 
-def _post(app: FastAPI, path: str) -> Callable[[Callable[..., Response]], None]:
-    """Adds a route whose handler runs on a thread, so that a long text stalls no stream."""
-    return functools.partial(
-        app.router.add_api_route, path, methods=["POST"], route_class_override=JsonRoute
-    )
-
-
-def _served(model: str | None, options: ApiOptions) -> str:
-    if model and model not in options.names:
-        raise UnknownModel(
-            f"the model {model!r:.200} is not served here; {options.names[0]!r} is", "model"
-        )
-    return model or options.names[0]
-
-
-def _add_generation_routes(app: FastAPI, state: ServerState, options: ApiOptions) -> None:
+def _add_generation_routes(
+    app: FastAPI, state: ServerState, options: ApiOptions, models: ServedModels
+) -> None:
     def respond(
         formatter: Callable[..., ResponseFormatter],
         request: schema.SamplingFields,
         choices: int = 1,
     ) -> Response:
-        model = _served(request.model, options)
-        make = functools.partial(formatter, state.service, options, model, request)
-        return GenerationResponse(state, make, choices, bool(request.stream), request.request_id)
+        name, adapter = models.find(request.model)
+        state.service.check_generates()
+        state.check_size(choices, MAX_CHOICES_IN_ALL, "n times the number of prompts", "n")
+        make = functools.partial(formatter, state.service, options, name, request)
+        return GenerationResponse(
+            state, make, choices, bool(request.stream), request.request_id, adapter
+        )
 
-    @_post(app, "/v1/chat/completions")
+    @post(app, "/v1/chat/completions")
     def chat(request: schema.ChatRequest) -> Response:
         return respond(ChatFormatter, request, max(request.n or 1, 1))
 
-    @_post(app, "/v1/completions")
+    @post(app, "/v1/completions")
     def completions(request: schema.CompletionRequest) -> Response:
         choices = len(request.prompts()) * max(request.n or 1, 1)
         return respond(CompletionFormatter, request, choices)
 
-    @_post(app, "/v1/responses")
+    @post(app, "/v1/responses")
     def responses(request: ResponsesRequest) -> Response:
         return respond(ResponsesFormatter, request)
 
-    @_post(app, ANTHROPIC_PATH)
+    @post(app, ANTHROPIC_PATH)
     def messages(request: MessagesRequest) -> Response:
         return respond(MessagesFormatter, request)
 
+    @post(app, "/v1/embeddings")
+    def embeddings(request: EmbeddingsRequest) -> Response:
+        (name, adapter), count = models.find(request.model), len(request.inputs())
+        state.check_size(count, MAX_EMBEDDINGS, "the number of inputs", "input")
+        make = functools.partial(EmbeddingsFormatter, state.service, name, request)
+        return GenerationResponse(state, make, count, False, request.request_id, adapter)
 
-def _add_status_routes(
-    app: FastAPI, service: Service, options: ApiOptions, metrics: Metrics
-) -> None:
-    model = {
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "rankwise",
-        "root": options.root,
-        "max_model_len": service.max_length,
-    }
 
-    @app.get("/v1/models")
-    async def models() -> Response:
-        data = [{"id": name, **model} for name in options.names]
-        return json_response({"object": "list", "data": data})
-
-    @app.get("/v1/models/{id:path}")
-    async def one_model(id: str) -> Response:
-        return json_response({"id": _served(id, options), **model}) if id else await models()
-
+def _add_status_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
     @app.get("/health")
     async def health() -> Response:
         if service.engine_client.failure is not None:
@@ -157,17 +135,19 @@ def _add_status_routes(
         return Response(text, media_type="text/plain; version=0.0.4")
 
 
-def _add_token_routes(app: FastAPI, service: Service, options: ApiOptions) -> None:
-    @_post(app, f"{ANTHROPIC_PATH}/count_tokens")
+def _add_token_routes(
+    app: FastAPI, service: Service, options: ApiOptions, models: ServedModels
+) -> None:
+    @post(app, f"{ANTHROPIC_PATH}/count_tokens")
     def count_tokens(request: CountTokensRequest) -> Response:
-        _served(request.model, options)
+        models.find(request.model)
         text, _ = chat_prompt(service, options, request.as_chat(False))
         tokens = service.tokens_of(text, bool(request.add_special_tokens), "messages", False)
         return json_response({"input_tokens": len(tokens)})
 
-    @_post(app, "/tokenize")
+    @post(app, "/tokenize")
     def tokenize(request: schema.TokenizeRequest) -> Response:
-        _served(request.model, options)
+        models.find(request.model)
         special = request.add_special_tokens
         if request.messages is not None and request.prompt is None:
             text, _ = chat_text(service, options, request.messages, request)
@@ -184,9 +164,9 @@ def _add_token_routes(app: FastAPI, service: Service, options: ApiOptions) -> No
             answer["token_strs"] = service.tokenizer.pieces(tokens)
         return json_response(answer)
 
-    @_post(app, "/detokenize")
+    @post(app, "/detokenize")
     def detokenize(request: schema.DetokenizeRequest) -> Response:
-        _served(request.model, options)
+        models.find(request.model)
         if len(request.tokens) > (most := max(MAX_DETOKENIZED, service.max_length)):
             raise RequestError(f"tokens must be at most {most}; decode them in parts", "tokens")
         service.inputs.check_tokens(request.tokens, "tokens")

@@ -1,11 +1,12 @@
 """Reading a request's JSON, off the event loop and at a bounded cost."""
 
+import functools
 import json
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, get_type_hints
 
 import numpy as np
-from fastapi import Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
@@ -42,6 +43,13 @@ class JsonRoute(APIRoute):
                 state.unknown_fields.report(unknown.names, self.path)
 
         return handle
+
+
+def post(app: FastAPI, path: str) -> Callable[[Callable[..., Response]], None]:
+    """Adds a route whose handler runs on a thread, so that a long text stalls no stream."""
+    return functools.partial(
+        app.router.add_api_route, path, methods=["POST"], route_class_override=JsonRoute
+    )
 
 
 def _is_json(content_type: str) -> bool:

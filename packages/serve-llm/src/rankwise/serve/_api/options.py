@@ -30,6 +30,8 @@ class ApiOptions:
 
     root: str  # the model's folder or hub name
     names: list[str]  # what clients call the model
+    lora_modules: Mapping[str, str] = field(default_factory=dict)  # each adapter's path, by name
+    updates_adapters: bool = False  # whether clients may load and unload them
     api_keys: Sequence[str] = ()
     weights_key: str | None = None
     tool_call_parser: str | None = None
@@ -51,6 +53,8 @@ class ApiOptions:
                     f"{flag} is empty, or has a control character or a space at one end; give "
                     "another key, or leave the flag out"
                 )
+        if taken := sorted(self.lora_modules.keys() & self.names):
+            raise SetupError(f"{taken[0]!r} in --lora-modules is the model's name; give another")
         if self.tool_call_parser not in (None, *PARSERS):
             raise SetupError(
                 f"--tool-call-parser must be {' or '.join(PARSERS)}, not {self.tool_call_parser}"

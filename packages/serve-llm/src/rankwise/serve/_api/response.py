@@ -21,11 +21,11 @@ from rankwise.serve._api.throughput_log import ThroughputLog
 from rankwise.serve._engine.protocol import EngineRequest, TokenUpdate
 from rankwise.serve._errors import RequestError
 from rankwise.serve._event_loop import threadsafe_callback, until_disconnect
+from rankwise.serve._frontend.adapters import Adapter
 from rankwise.serve._frontend.output_processor import Delta, RequestEvent
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._weight_update.protocol import version_name
 
-MAX_CHOICES_IN_ALL = 1024
 MAX_PROMPT_LOGPROBS = 2**22  # of all choices
 MAX_UNREAD = 2**21  # tokens and logprobs that a stream's client has yet to read
 _TIME_SLICE_SECONDS = 0.002  # for how long one response may keep the event loop
@@ -47,9 +47,11 @@ class ServerState:
     reports_version: bool
     open_choices: int = 0
 
+    def check_size(self, choices: int, limit: int, what: str, field: str) -> None:
+        if choices > (most := min(limit, self.max_open_choices)):
+            raise RequestError(f"{what} must be at most {most}", field)
+
     def check_capacity(self, choices: int) -> None:
-        if choices > (most := min(MAX_CHOICES_IN_ALL, self.max_open_choices)):
-            raise RequestError(f"n times the number of prompts must be at most {most}", "n")
         if self.open_choices + choices > self.max_open_choices:
             raise Busy(f"the queue is at its limit of {self.max_open_choices} sequences")
 
@@ -64,6 +66,7 @@ class GenerationResponse(Response):
         choices: int,
         is_streamed: bool,
         request_id: str | None,
+        adapter: Adapter | None,
     ) -> None:
         super().__init__()
         self._state, self._choices = state, choices
@@ -78,6 +81,8 @@ class GenerationResponse(Response):
         self._generation = state.service.prepare(
             self._formatter.requests, lambda *grammar: self._unchecked_grammars.append(grammar)
         )
+        self._generation.adapters = [adapter] * len(self._generation.adapters)
+        self._about = {"adapter": self._facts.model} if adapter else {}
         self._queued: set[int] = set()  # ids that count towards the queue's limit
         self._events: asyncio.Queue[RequestEvent] = asyncio.Queue()
         self._unread, self._slice_end = 0, 0.0
@@ -109,6 +114,7 @@ class GenerationResponse(Response):
                 record.status = HUNG_UP
             record.details |= {
                 "response": facts.id,
+                **self._about,
                 "prompt_tokens": facts.prompt_tokens,
                 "cached_tokens": facts.cached_tokens,
                 "output_tokens": facts.output_tokens,

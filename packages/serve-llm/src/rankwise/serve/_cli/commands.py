@@ -54,6 +54,7 @@ def generate(
     sys.stderr = best_effort(sys.stderr)
     SamplingParams(**given)  # a bad value is reported before the model loads
     with running(Service(model, engine), 128 + signal.SIGTERM) as service:
+        service.check_generates()
         messages = [{"role": "user", "content": prompt}]
         tokens = service.chat_tokens(messages, False, {}) if chat else service.tokens_of(prompt)
         params = SamplingParams(**service.sampling_defaults | given)
@@ -76,11 +77,10 @@ def serve(engine: EngineOptions, model: ModelArgument, **flags: Any) -> None:
     make_streams_best_effort()
     make_stderr_never_block()
     options, listening = api_options(model, flags), listener_options(flags)
+    has_engine_process = not flags["disable_frontend_multiprocessing"]
     # The port comes first, so that a busy one is reported before the model loads.
     with (
         server.listen(flags["host"], flags["port"], listening) as listener,
-        running(
-            Service(model, engine, not flags["disable_frontend_multiprocessing"]), 0
-        ) as service,
+        running(Service(model, engine, has_engine_process, options.lora_modules), 0) as service,
     ):
         server.serve(service, listener, options, listening, flags["shutdown_timeout"])

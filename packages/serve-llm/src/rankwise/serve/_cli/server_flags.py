@@ -14,6 +14,8 @@ from rankwise.serve._log import logger
 from rankwise.serve._vllm_flags.values import FlagError, json_of, object_of
 
 _KEY_VARIABLES = ("RANKWISE_API_KEY", "VLLM_API_KEY")
+_UPDATING_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+_LORA_KEYS = {"name", "path", "base_model_name", "is_3d_lora_weight"}
 _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 _LEVEL_ALIASES = {"TRACE": "DEBUG", "WARN": "WARNING", "FATAL": "CRITICAL"}
 
@@ -107,6 +109,8 @@ def api_options(model: str, flags: Mapping[str, Any]) -> ApiOptions:
     return ApiOptions(
         root=model,
         names=list(flags["served_model_name"] or [model]),
+        lora_modules=_lora_modules(flags["lora_modules"] or ()),
+        updates_adapters=os.environ.get(_UPDATING_VARIABLE, "").strip().lower() in ("1", "true"),
         api_keys=list(flags["api_key"] or from_environment[:1]),
         weights_key=flags["weights_key"],
         tool_call_parser=parser,
@@ -122,6 +126,29 @@ def api_options(model: str, flags: Mapping[str, Any]) -> ApiOptions:
         unlogged_paths=_items("disable_access_log_for_endpoints", flags),
         logs_stats=not flags["disable_log_stats"],
     )
+
+
+def _lora_modules(words: Sequence[str]) -> dict[str, str]:
+    """Each word is NAME=PATH, a JSON object with a name and a path, or a JSON list of those."""
+    entries: list[Any] = []
+    for word in filter(None, words):
+        given = json_of("lora-modules", word) if word.lstrip()[:1] in ("{", "[") else word
+        entries += given if isinstance(given, list) else [given]
+    paths: dict[str, str] = {}
+    for entry in entries:
+        name = path = None
+        if isinstance(entry, str):
+            name, _, path = entry.partition("=")
+        elif isinstance(entry, dict) and entry.keys() <= _LORA_KEYS:
+            name, path = entry.get("name"), entry.get("path")
+        if not (name and path and isinstance(name, str) and isinstance(path, str)):
+            raise FlagError(
+                f'--lora-modules takes NAME=PATH or {{"name": "NAME", "path": "PATH"}}, not '
+                f"{entry!r:.200}"
+            )
+        if paths.setdefault(name, path) != path:
+            raise FlagError(f"--lora-modules has two adapters named {name!r:.80}; rename one")
+    return paths
 
 
 def listener_options(flags: Mapping[str, Any]) -> ListenerOptions:

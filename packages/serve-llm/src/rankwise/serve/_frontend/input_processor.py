@@ -11,7 +11,10 @@ from rankwise.serve._engine.protocol import EngineRequest
 from rankwise.serve._errors import RequestError
 from rankwise.serve._params import SamplingParams
 from rankwise.serve._reasoning import Thinking
-from rankwise.serve._step import SamplingMetadata
+from rankwise.serve._step import Pooling, SamplingMetadata
+
+# Real text averages far fewer, so a longer prompt is refused without tokenizing it.
+MOST_CHARACTERS_PER_TOKEN = 32
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class TokenizedRequest:
     cache_salt: str | None = None
     thinking: Thinking | None = None  # None: as after a prompt that is no chat
     runs_to_limit: bool = False  # a `max_tokens` past the context is no error
+    pooling: Pooling | None = None  # asks for an embedding, and for no token
 
 
 class InputProcessor:
@@ -54,7 +58,7 @@ class InputProcessor:
             or (isinstance(request.cache_salt, str) and request.cache_salt)
         ):
             raise RequestError("cache_salt must be a string that is not empty", "cache_salt")
-        limit, wanted = "max_tokens", params.max_tokens
+        limit, wanted = "max_tokens", 0 if request.pooling else params.max_tokens
         if wanted is None or (wanted and request.runs_to_limit):
             limit, wanted = "min_tokens", max(params.min_tokens, 1)
         if len(prompt) + wanted > self.max_length:
@@ -73,6 +77,11 @@ class InputProcessor:
     def choices(self, request: TokenizedRequest, **limits: Any) -> list[EngineRequest]:
         """`limits` are the fields that take a tokenizer to work out."""
         prompt, params = request.prompt, request.params
+        salt = _digest(request.cache_salt)
+        if request.pooling:
+            only = EngineRequest(next(self._ids), prompt, SamplingMetadata(), len(prompt))
+            only.cache_salt, only.pooling = salt, request.pooling
+            return [only]
         stop_tokens = frozenset(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_tokens |= self.end_tokens
@@ -88,7 +97,7 @@ class InputProcessor:
             stop_tokens=stop_tokens,
             prompt_logprobs=params.prompt_logprobs,
             has_own_seed=params.seed is not None,
-            cache_salt=_digest(request.cache_salt),
+            cache_salt=salt,
             **limits,
         )
         return [first, *(first.for_choice(next(self._ids), each) for each in range(1, params.n))]

@@ -1,11 +1,12 @@
 """Turning the engine's tokens into text deltas, for each of a request's choices."""
 
 import queue
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankwise.comm import RankwiseError
 from rankwise.serve._engine.protocol import AddRequests, EngineRequest, Prefill, TokenUpdate
 from rankwise.serve._errors import RequestError
+from rankwise.serve._frontend.adapters import Adapter
 from rankwise.serve._frontend.detokenizer import StopFilter
 from rankwise.serve._frontend.tokenizer import Tokenizer
 from rankwise.serve._params import SamplingParams
@@ -28,6 +29,16 @@ class Delta:
     offset: int = 0  # of the token, in the choice's text before any stop string is cut from it
     prefill: Prefill | None = None  # with the first token
     stop_reason: str | int | None = None  # the stop string or stop token id that ended the choice
+    embedding: bytes | None = None  # as in `TokenUpdate`
+
+
+class _PooledChoice:
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def process(self, update: TokenUpdate) -> Delta:
+        nothing = Delta(self._index, None, "", None, None, update.finish_reason)
+        return replace(nothing, prefill=update.prefill, embedding=update.embedding)
 
 
 class _Choice:
@@ -74,11 +85,18 @@ class Generation:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.command = AddRequests([])
-        self.open: dict[int, _Choice] = {}  # unfinished choices, by request id
+        self.open: dict[int, _Choice | _PooledChoice] = {}  # unfinished, by request id
+        self.adapters: list[Adapter | None] = []  # by choice; None stands for the model itself
         self.version = 0  # of the weights, from the first token on
 
     def add_choice(self, request: EngineRequest, params: SamplingParams) -> None:
-        self.open[request.id] = _Choice(len(self.open), request, params, self._tokenizer)
+        index = len(self.open)
+        self.open[request.id] = (
+            _PooledChoice(index)
+            if request.pooling
+            else _Choice(index, request, params, self._tokenizer)
+        )
+        self.adapters.append(None)
         self.command.requests.append(request)
 
     def process(self, event: RequestEvent) -> Delta | None:

@@ -3,15 +3,17 @@
 import contextlib
 import operator
 from collections.abc import Callable, Generator, Iterable, Mapping
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
-from rankwise.serve._config import EngineOptions
+from rankwise.serve._config import MAX_LORA_RANK, EngineOptions
 from rankwise.serve._engine.process import EngineLauncher
 from rankwise.serve._engine.protocol import Vocabulary
-from rankwise.serve._engine.sizing import EnginePlan, make_plan
+from rankwise.serve._engine.sizing import make_plan
 from rankwise.serve._errors import RequestError
+from rankwise.serve._frontend.adapters import AdapterReader, LoadedAdapters, with_room_for
 from rankwise.serve._frontend.chat_messages import Conversation, fallback_forms, for_template
+from rankwise.serve._frontend.embedder import Embedder
 from rankwise.serve._frontend.engine_client import EngineClient, Listener
 from rankwise.serve._frontend.generation_config import (
     check_overrides,
@@ -20,20 +22,20 @@ from rankwise.serve._frontend.generation_config import (
 )
 from rankwise.serve._frontend.gguf_files import generation_folder, tokenizer_folder
 from rankwise.serve._frontend.grammars import check_grammar, grammar_of
-from rankwise.serve._frontend.input_processor import InputProcessor, TokenizedRequest
+from rankwise.serve._frontend.input_processor import (
+    MOST_CHARACTERS_PER_TOKEN,
+    InputProcessor,
+    TokenizedRequest,
+)
+from rankwise.serve._frontend.model_files import ModelFiles, find_model
 from rankwise.serve._frontend.output_processor import Delta, Generation, RequestEvent, RequestEvents
 from rankwise.serve._frontend.token_limits import token_limits
 from rankwise.serve._frontend.tokenizer import Tokenizer
-from rankwise.serve._frontend.tokenizer_files import tokenizer_source
-from rankwise.serve._log import logger
-from rankwise.serve._models.loaders.gguf import source_of
-from rankwise.serve._models.loaders.model_info import read_model
+from rankwise.serve._log import log, logger
 from rankwise.serve._models.loaders.weights import Weights
 from rankwise.serve._params import SamplingParams
 from rankwise.serve._reasoning import REASONING_PARSERS, Thinking, thinking_after, thinking_within
 
-# Real text averages far fewer, so a longer prompt is refused without tokenizing it.
-_MOST_CHARACTERS_PER_TOKEN = 32
 _USUAL_CHARACTERS_PER_TOKEN = 6  # or fewer
 _QUICK_CHARACTERS = 2**16  # few enough to tokenize whole
 _TAG_TOKENS = 16  # enough for a tag in bytes, and blank lines
@@ -42,28 +44,39 @@ _TAG_TOKENS = 16  # enough for a tag in bytes, and blank lines
 class Service:
     inputs: InputProcessor
 
-    def __init__(self, name: str, options: EngineOptions, engine_process: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        options: EngineOptions,
+        engine_process: bool = False,
+        lora_modules: Mapping[str, str] | None = None,
+    ) -> None:
+        """`lora_modules` has the path of each adapter that requests may name."""
         self.reasoning_parser = options.reasoning_parser
+        options = replace(options, enable_lora=True) if lora_modules else options
+        check_overrides(options.override_generation_config or {})
         with EngineLauncher(options, in_process=not engine_process) as launcher:
-            self.engine_client = EngineClient(self._read(name, options), launcher)
+            # All that a user can get wrong is checked first, before any weights are loaded.
+            files = find_model(name, options)
+            self._read(name, files, options)
+            plan = make_plan(self._read_adapters(files, options, lora_modules or {}), files.model)
+            self.engine_client = EngineClient(plan, launcher)
         # With `auto`, the context is known only once the engine has sized its cache.
         self.max_length = self.inputs.max_length = self.engine_client.engine.max_length
+        self.adapters = LoadedAdapters(self.engine_client.send)
+        for adapter in filter(None, [self._own_adapter, *self.named_adapters.values()]):
+            self.adapters.load(adapter)
+        self._embedder: Embedder | str = files.pooling if isinstance(files.pooling, str) else ""
+        if not isinstance(files.pooling, str):
+            width, is_chosen = files.model.spec.hidden_size, (options.max_model_len or 0) > 0
+            self._embedder = Embedder(
+                files.pooling, self.tokenizer, width, self.max_length, is_chosen
+            )
+            log(self._embedder.describe())
 
-    def _read(self, name: str, options: EngineOptions) -> EnginePlan:
-        """All that a user can get wrong is checked here, before any weights are loaded."""
-        is_dummy = options.load_format == "dummy"
-        check_overrides(overrides := options.override_generation_config or {})
-        source = source_of(
-            name,
-            options.revision,
-            has_weights=not is_dummy,
-            download_dir=options.download_dir,
-            token=options.hf_token,
-            overrides=options.hf_overrides,
-        )
-        model, config = read_model(source, options.trust_remote_code, partial(make_plan, options))
-        plan = make_plan(options, model)
-        self.weights = Weights(model, is_dummy)
+    def _read(self, name: str, files: ModelFiles, options: EngineOptions) -> None:
+        model, overrides = files.model, options.override_generation_config or {}
+        self.weights = Weights(model, options.load_format == "dummy")
         self.weights.check()
         if model.scheme and model.scheme.ignored:
             logger.warning(
@@ -71,20 +84,43 @@ class Service:
                 "the rest at least as precisely, so answers may differ slightly from vLLM's",
                 *(name, " and ".join(model.scheme.ignored)),
             )
-        self.max_length, vocab_size = plan.settings.max_length, model.spec.vocab_size
-        with tokenizer_folder(tokenizer_source(name, source, options)) as folder:
-            own_config = None if options.tokenizer or model.is_gguf else config
+        self.max_length, vocab_size = model.spec.max_positions, model.spec.vocab_size
+        with tokenizer_folder(files.tokenizer) as folder:
+            own_config = None if options.tokenizer or model.is_gguf else files.config
             self.tokenizer = Tokenizer(
                 folder, own_config, options.chat_template, options.trust_remote_code
             )
-        with generation_folder(source) as folder:
+        with generation_folder(model.source) as folder:
             self.sampling_defaults = sampling_defaults(folder, options.generation_config, overrides)
             ends = end_tokens(folder, self.tokenizer.end_token, vocab_size, options)
         # As in vLLM, the server's operator can set a limit, while the model's value is a default.
         self.max_tokens_cap: int | None = overrides.get("max_new_tokens")
         self.inputs = InputProcessor(self.max_length, vocab_size, ends, options.seed)
         self._has_sent_vocabulary = False
-        return plan
+
+    def _read_adapters(
+        self, files: ModelFiles, options: EngineOptions, lora_modules: Mapping[str, str]
+    ) -> EngineOptions:
+        """Returns the engine's options, with room for them."""
+        reader = AdapterReader(files.model, options, options.max_lora_rank or MAX_LORA_RANK)
+        self._own_adapter = reader.read(str(files.adapter)) if files.adapter else None
+        self.named_adapters = {name: reader.read(path) for name, path in lora_modules.items()}
+        settled = with_room_for(options, self._own_adapter, self.named_adapters.values())
+        self.adapter_reader = replace(reader, most_rank=settled.lora_rank)
+        return settled
+
+    def embedder(self) -> Embedder:
+        if isinstance(self._embedder, str):
+            raise RequestError(f"there are no embeddings here: {self._embedder}", "model")
+        return self._embedder
+
+    def check_generates(self) -> None:
+        if not self.weights.model.spec.has_head:
+            raise RequestError(
+                "the model only embeds, as it has no lm_head or was started with --runner "
+                "pooling; use /v1/embeddings or LLM.embed",
+                "model",
+            )
 
     def tokens_of(
         self,
@@ -95,7 +131,7 @@ class Service:
     ) -> list[int]:
         if not isinstance(prompt, str):
             return [operator.index(token) for token in prompt]
-        is_hopeless = len(prompt) > self.max_length * _MOST_CHARACTERS_PER_TOKEN
+        is_hopeless = len(prompt) > self.max_length * MOST_CHARACTERS_PER_TOKEN
         if is_hopeless or (must_fit and self._start_overflows(prompt, field)):
             raise RequestError(
                 f"{field} has {len(prompt)} characters, too many for a context of "
@@ -128,7 +164,7 @@ class Service:
             count = self.max_length - (1 if wanted is None or wanted >= self.max_length else wanted)
         first = []
         if isinstance(prompt, str):
-            most = self.max_length * _MOST_CHARACTERS_PER_TOKEN
+            most = self.max_length * MOST_CHARACTERS_PER_TOKEN
             prompt = prompt[:most] if keeps_start else prompt[-most:]
             first = self.tokenizer.encode("", add_special_tokens, field)[:1]
         tokens = self.tokens_of(prompt, add_special_tokens, field, must_fit=False)
@@ -235,7 +271,11 @@ class Service:
             vocabulary = Vocabulary(self.tokenizer.as_json, size, sorted(self.inputs.end_tokens))
             self.engine_client.send(vocabulary)
             self._has_sent_vocabulary = True
-        self.engine_client.add(generation.command, listener)
+        adapters = [each or self._own_adapter for each in generation.adapters]
+        with self.adapters.ids(filter(None, adapters)) as ids:
+            for request, adapter in zip(generation.command.requests, adapters, strict=True):
+                request.adapter = ids[adapter] if adapter else None
+            self.engine_client.add(generation.command, listener)
 
     def process(self, generation: Generation, event: RequestEvent) -> Delta | None:
         delta = generation.process(event)

@@ -58,13 +58,16 @@ def run_batch(
         api_options(model, defaults | flags),
         api_keys=[],  # the environment may have one
         max_queued_seqs=sys.maxsize,  # --max-inflight is the limit
+        updates_adapters=False,
         logs_requests=False,
         logs_stats=False,
     )
     with (
         input_lines(input_file) as lines,
         contextlib.closing(ResultFile(output_file, input_file)) as out,
-        running(Service(model, engine, engine_process=True), 128 + signal.SIGTERM) as service,
+        running(
+            Service(model, engine, True, options.lora_modules), 128 + signal.SIGTERM
+        ) as service,
     ):
         most, status = max_inflight or 2 * engine.max_num_seqs, None
         try:

@@ -78,6 +78,15 @@ def _with_files(model: ModelInfo) -> ModelInfo:
     return model
 
 
+def stores_head(model: ModelInfo) -> bool:
+    """Whether there are weights to generate with."""
+    if model.spec.tied_embeddings or not model.source.has_weights:
+        return True
+    family = model.family
+    head = family.short_name(f"{family.modules['head']}.weight")
+    return head in map(family.short_name, model.open().headers)
+
+
 def _has_own_head(family: Family, checkpoint: CheckpointReader) -> bool:
     """transformers unties a saved head that differs from the embedding, whatever the config."""
     keys = {family.short_name(key): key for key in checkpoint.headers}

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,11 @@ from rankwise.comm import SetupError
 from rankwise.comm.runtime.platform import Place
 from rankwise.serve._errors import reason_of
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "*.py"]
-_ADAPTER = "adapter_config.json"
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _INDEX = ".index.json"
 _PICKLED = "pytorch_model.bin"
 _SAFETENSORS = "model.safetensors"
@@ -56,7 +60,7 @@ class ModelSource:
         """Fetches the config alone."""
         if self.is_local:
             if not (path := Path(self.name, "config.json")).exists():
-                _refuse_adapter(path.parent)
+                _refuse_run_folder(path.parent)
                 self._refuse_gguf(each.name for each in path.parent.iterdir())
             return path
         import huggingface_hub as hub
@@ -68,7 +72,6 @@ class ModelSource:
                 )
             )
         except hub.errors.RemoteEntryNotFoundError as error:
-            _refuse_adapter(self._download([_ADAPTER]))
             self._refuse_gguf(self._hub_files())
             raise SetupError(f"{self.name} has no config.json; is it a model?") from error
         except (PermissionError, NotADirectoryError, FileExistsError) as error:
@@ -83,6 +86,23 @@ class ModelSource:
         self.revision = path.parent.name  # the commit, so that all ranks load the same one
         return path
 
+    def adapter_folder(self) -> Path | None:
+        """If there is a PEFT adapter here, fetches it and any tokenizer, but no other weights."""
+        if self.is_local:
+            return Path(self.name) if os.path.lexists(Path(self.name, ADAPTER_CONFIG)) else None
+        try:
+            folder = self._download([ADAPTER_CONFIG])
+        except SetupError:
+            self.config_path()  # whose error has the remedy
+            raise
+        if not (folder / ADAPTER_CONFIG).exists():
+            return None
+        self.revision = folder.name
+        self._download([*_SMALL_FILES, ADAPTER_WEIGHTS[0]])
+        if not (folder / ADAPTER_WEIGHTS[0]).exists():
+            self._download([ADAPTER_WEIGHTS[1]])
+        return folder
+
     def folder(self) -> Path:
         """Downloads what is missing."""
         if self.is_local:
@@ -93,7 +113,6 @@ class ModelSource:
         if host not in self._downloads:
             folder = self._download(_SMALL_FILES)
             if self.has_weights:
-                _refuse_adapter(folder)
                 for main in _main_files(folder, self.overrides):
                     # The single file first, since an index beside it may be stale.
                     self._complete(folder, [main])
@@ -147,7 +166,6 @@ class ModelSource:
 
 def weight_files(folder: Path, overrides: Mapping[str, Any]) -> list[str]:
     """The weight files that transformers would read."""
-    _refuse_adapter(folder)
     mains = _main_files(folder, overrides)
     for main in mains:
         if files := _files_of(folder, main):
@@ -167,38 +185,59 @@ def _files_of(folder: Path, main: str) -> list[str]:
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise SetupError(f"{index} has no weight_map; fetch it again")
-    return sorted({_inside_folder(name, index) for name in shards.values()})
+    return sorted({inside_folder(name, index) for name in shards.values()})
 
 
 def _main_files(folder: Path, overrides: Mapping[str, Any]) -> list[str]:
     config = folder / "config.json"
     named = {**read_json(config), **overrides}.get("transformers_weights")
-    return [_SAFETENSORS, _PICKLED] if named is None else [_inside_folder(named, config)]
+    return [_SAFETENSORS, _PICKLED] if named is None else [inside_folder(named, config)]
 
 
-def _inside_folder(name: object, named_in: Path) -> str:
+def inside_folder(name: object, named_in: Path) -> str:
     if not isinstance(name, str) or os.path.normpath(name).split("/")[0] in ("", ".", ".."):
         raise SetupError(f"{named_in} names {name!r:.200}, which is no file of its folder")
     return name
 
 
-def _refuse_adapter(folder: Path) -> None:
-    if (folder / _ADAPTER).exists():
-        raise SetupError(
-            f"{folder} has a PEFT adapter ({_ADAPTER}), which is not supported; merge it with "
-            "PEFT's merge_and_unload and save to a new folder, or move it away to serve without it"
-        )
+def holds_model(folder: Path) -> bool:
+    if not (folder / "config.json").exists():
+        return False
+    return any(_files_of(folder, main) for main in _main_files(folder, {}))
+
+
+def find_adapter(name: str, download_dir: str | None, token: str | None) -> Path:
+    """An adapter's folder, from its path or its name on the hub."""
+    try:
+        source = ModelSource(name, download_dir=download_dir, token=token)
+    except (OSError, ValueError, RuntimeError) as error:  # such as a name that is too long
+        raise SetupError(f"{name!r:.200} is no adapter's folder: {reason_of(error)}") from error
+    if not (source.is_local or _HUB_NAME.fullmatch(name)) or os.path.isfile(name):
+        raise SetupError(f"there is no folder {name}; name the one that has {ADAPTER_CONFIG}")
+    if (folder := source.adapter_folder()) is None:
+        _refuse_run_folder(Path(source.name))
+        raise SetupError(f"{name} has no {ADAPTER_CONFIG}; save the adapter with save_pretrained")
+    return folder
+
+
+def _refuse_run_folder(folder: Path) -> None:
+    saved = [each.parent for each in folder.glob("checkpoint-*/*config.json")]
+    if latest := max(saved, key=lambda each: (len(each.name), each.name), default=None):
+        raise SetupError(f"{folder} holds a Trainer's checkpoints; name one, such as {latest}")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json_value(path), dict):
+        raise SetupError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_json_value(path: Path) -> Any:
     try:
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise SetupError(
             f"cannot read {path}: {error.strerror}; is this a model's folder?"
         ) from error
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise SetupError(f"{path} must hold a JSON object")
-    return content
