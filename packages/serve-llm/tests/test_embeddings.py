@@ -83,6 +83,7 @@ def test_an_adapter_changes_embeddings_as_in_sentence_transformers(llm, publishe
     assert find_model(str(tmp_path), EngineOptions()).pooling.mode == "last"
 
 
+@pytest.mark.heavy
 def test_a_newly_saved_mean_goes_through_the_chat_template_and_cannot_generate(tmp_path):
     base = with_end_token("llama", tmp_path / "base")
     (base / "chat_template.jinja").write_text(

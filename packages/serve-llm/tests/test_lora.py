@@ -211,6 +211,7 @@ def test_the_forms_that_adapters_are_saved_in_give_the_same_bits(llm, adapters):
     assert rest == [first] * 4
 
 
+@pytest.mark.heavy
 def test_a_trainers_checkpoint_serves_on_its_base_with_its_own_tokenizer(llm, base, tmp_path):
     adapter = tiny_adapter(base, r=70)
     folder = shutil.copytree(adapter, tmp_path / "checkpoint-10")
