@@ -81,7 +81,7 @@ def converted_tensors(model, kind):
             for index, half in enumerate(["gate", "up"]):
                 stored[name.replace("gate_up", half)] = (halves[:, index].copy(), own)
         else:
-            stored[name] = (data[0] if "ffn_gate_inp_shexp" in name else data, own)
+            stored[name] = (data, own)
     for length in ("long", "short"):
         if factors := getattr(config, "rope_parameters", {}).get(f"{length}_factor"):
             data = torch.tensor(factors, dtype=torch.float32).numpy()

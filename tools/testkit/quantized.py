@@ -12,7 +12,10 @@ import numpy as np
 import torch
 import transformers
 
+from rankwise.serve._frontend.gguf_files import tokenizer_folder
+from rankwise.serve._frontend.tokenizer import Tokenizer
 from rankwise.serve._kernels.quantized import Coding, Format, Quantized, Rows, touched
+from rankwise.serve._models.loaders.gguf import source_of
 from rankwise.serve._models.loaders.gguf.blocks import BLOCK_TYPES, unpack
 from testkit.gguf_conversion import (
     architecture_of,
@@ -136,7 +139,10 @@ def write_gguf(folder, kind="F32", settings=None, tensors=None, name="model.gguf
     model, path = reference_model(folder), _new_folder() / name
     config, (stored, weights) = model.config, converted_tensors(model, kind)
     writer, own = gguf.GGUFWriter(path, architecture_of(config)), converted_settings(config)
-    for key, value in (own | _vocabulary(folder, config) | (settings or {})).items():
+    own |= gguf_vocabulary(
+        transformers.TokenizersBackend.from_pretrained(folder), config.vocab_size
+    )
+    for key, value in (own | (settings or {})).items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for key, tensor in (stored | (tensors or {})).items():
@@ -149,10 +155,14 @@ def write_gguf(folder, kind="F32", settings=None, tensors=None, name="model.gguf
     return path, weights
 
 
-def _vocabulary(folder, config):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+def gguf_tokenizer(path):
+    with tokenizer_folder(source_of(str(path))) as folder:
+        return Tokenizer(folder, None, None, False)
+
+
+def gguf_vocabulary(tokenizer, size):
     added = {i: 3 if token.special else 4 for i, token in tokenizer.added_tokens_decoder.items()}
-    ids = range(config.vocab_size)
+    ids = range(size)
     tokens = tokenizer.convert_ids_to_tokens(ids)
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     return {

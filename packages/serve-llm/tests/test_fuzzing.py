@@ -1,10 +1,13 @@
 """A damaged checkpoint gives a SetupError or logits. `test_sanitizer.py` tries many more."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
 import struct
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -15,7 +18,7 @@ from rankwise.serve._frontend.gguf_files import generation_folder, tokenizer_fol
 from rankwise.serve._frontend.tokenizer_files import load_tokenizer
 from rankwise.serve._models.loaders.gguf import source_of
 from testkit.layouts import lone_logits
-from testkit.quantized import DATA, MIXED
+from testkit.quantized import DATA, MIXED, gguf_sized, write_gguf
 
 fuzzing = settings(
     max_examples=int(os.environ.get("FUZZ_EXAMPLES", 60)),
@@ -66,6 +69,29 @@ def test_damaged_gguf(tmp_path, damage):
         source = source_of(str(tmp_path / MIXED.name))
         with generation_folder(source), tokenizer_folder(source) as folder:
             assert load_tokenizer(folder, None, False)
+
+
+@functools.cache
+def header_of(family):
+    return source_of(str(write_gguf(gguf_sized(family), "Q4_0")[0])).header
+
+
+@pytest.mark.heavy
+@fuzzing
+@given(st.sampled_from(["qwen2_moe", "granitemoe", "gemma3_text", "phi4", "smollm3"]), st.data())
+def test_gguf_keys_that_dont_fit_the_weights(family, data):
+    header = header_of(family)
+    name = header.metadata["general.architecture"]
+    keys = [key for key in header.metadata if key.startswith(name)]
+    keys += [f"{name}.attention.sliding_window_pattern", f"{name}.rope.scaling.type"]
+    values = [*NUMBERS, -1, 0.5, 1e38, float("nan"), True, [], [1, 2], "yarn", "longrope"]
+    changes = data.draw(st.dictionaries(st.sampled_from(keys), st.sampled_from(values), max_size=2))
+    changed = replace(header, metadata=header.metadata | changes)
+    reading = mock.patch(
+        "rankwise.serve._models.loaders.gguf.source.read_header", lambda _: changed
+    )
+    with reading, contextlib.suppress(SetupError):
+        assert len(lone_logits(header.path, [1, 256, 7])) == 3
 
 
 @fuzzing

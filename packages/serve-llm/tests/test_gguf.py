@@ -17,8 +17,7 @@ from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.cache_sizing import _weight_bytes
 from rankwise.serve._engine.sizing import make_plan
 from rankwise.serve._frontend.generation_config import end_tokens, sampling_defaults
-from rankwise.serve._frontend.gguf_files import generation_folder, tokenizer_folder
-from rankwise.serve._frontend.tokenizer import Tokenizer
+from rankwise.serve._frontend.gguf_files import generation_folder
 from rankwise.serve._kernels.memory import Arena
 from rankwise.serve._models.loaders.checkpoint import CheckpointReader
 from rankwise.serve._models.loaders.gguf import source_of
@@ -29,7 +28,15 @@ from rankwise.serve._worker.settings import WorkerContext
 from testkit.hub import local_hub
 from testkit.layouts import checked_model, loaded, lone_logits
 from testkit.models import END, SMOL, one_thread, random_tokens, reference_model
-from testkit.quantized import MIXED, gguf_sized, logits_of, mixed_reference, model_with, write_gguf
+from testkit.quantized import (
+    MIXED,
+    gguf_sized,
+    gguf_tokenizer,
+    logits_of,
+    mixed_reference,
+    model_with,
+    write_gguf,
+)
 
 TOKENS = random_tokens(100)
 PARTS = sorted(MIXED.parent.glob("*.gguf"))
@@ -112,13 +119,8 @@ def test_a_rank_reads_only_its_slice_and_keeps_it_quantised(monkeypatch):
             assert _weight_bytes(plan, plan.shards[0]) == pytest.approx(held, rel=0.25)
 
 
-def tokenizer_of(path):
-    with tokenizer_folder(source_of(str(path))) as folder:
-        return Tokenizer(folder, None, None, False)
-
-
 def test_a_sentencepiece_vocabulary_gives_llama_cpps_tokens():
-    tokenizer = tokenizer_of(MIXED)
+    tokenizer = gguf_tokenizer(MIXED)
     for text, tokens in json.loads((MIXED.parent / "tokens.json").read_text()).items():
         assert tokenizer.encode(text, True, "prompt") == tokens
         assert "<s>" in text or tokenizer.decode(tokens, skip_special_tokens=True) == text
@@ -138,7 +140,7 @@ def test_a_published_vocabulary_gives_the_tokens_of_its_own_tokenizer():
         "tokenizer.ggml.merges": [" ".join(pair) for pair in merges],
         "tokenizer.chat_template": theirs.chat_template,
     }
-    ours = tokenizer_of(llama(settings=settings))
+    ours = gguf_tokenizer(llama(settings=settings))
     own = transformers.TokenizersBackend.from_pretrained(SMOL)
     for text in ["In 1871,  it's   12.5%\n\n  x", "<|im_start|>é 日本 🙂<|im_end|>", "a  1"]:
         assert (tokens := ours.encode(text, True, "prompt")) == own.encode(text)
@@ -154,12 +156,13 @@ def test_a_published_vocabulary_gives_the_tokens_of_its_own_tokenizer():
         ("smollm", "I|'|M|Ġ|1|2|3|4|5|ĠcamelCase|!|ĊĊ"),
         ("llama-bpe", "I|'M|Ġ|123|45|ĠcamelCase|!ĊĊ"),
         ("qwen2", "I|'M|Ġ|1|2|3|4|5|ĠcamelCase|!ĊĊ"),
+        ("gpt-4o", "I'M|Ġ|123|45|Ġcamel|Case|!ĊĊ"),
         ("tekken", "I|'M|Ġ|1|2|3|4|5|Ġcamel|Case|!ĊĊ"),
     ],
 )
 def test_the_files_pre_tokenizer_decides_the_words_and_the_first_token(splitter, words):
     settings = {"tokenizer.ggml.pre": splitter, "tokenizer.ggml.bos_token_id": END}
-    tokenizer = tokenizer_of(llama(settings=settings))
+    tokenizer = gguf_tokenizer(llama(settings=settings))
     split = tokenizer.pretrained.backend_tokenizer.pre_tokenizer.pre_tokenize_str
     assert "|".join(word for word, _ in split("I'M 12345 camelCase!\n\n")) == words
     assert tokenizer.encode("", True, "prompt") == [END] * (splitter in ("llama-bpe", "tekken"))
@@ -172,14 +175,14 @@ def test_end_tokens_sampling_defaults_and_named_templates_come_from_the_file():
     with generation_folder(source_of(str(path))) as folder:
         assert sampling_defaults(folder, "auto") == {"temperature": 0.7, "top_k": 20}
         assert end_tokens(folder, None, 301) == {END, 10}
-    tokenizer = tokenizer_of(path)
+    tokenizer = gguf_tokenizer(path)
     assert (tokenizer.template([{}]), "messages" in tokenizer.template()) == ("{{ 1 }}", True)
 
 
 @pytest.mark.parametrize("changes", [{"tokenizer.ggml.pre": "x"}, {"tokenizer.ggml.model": "x"}])
 def test_an_unknown_tokenizer_is_refused_with_the_remedy(changes):
     with pytest.raises(SetupError, match=r"tokenizer 'x', .* give --tokenizer"):
-        tokenizer_of(llama(settings=changes))
+        gguf_tokenizer(llama(settings=changes))
 
 
 def blocks(kind, shape):
@@ -198,11 +201,17 @@ def floats(*shape, value=1.0):
         ({}, {"blk.0.ffn_up.weight": blocks("MXFP4", (288, 96))}, "type MXFP4, which is not"),
         ({"general.architecture": "rwkv6"}, {}, "architecture 'rwkv6', which is not supported"),
         ({"general.type": "adapter"}, {}, "not a model, but of type 'adapter'"),
-        ({"llama.expert_count": 8}, {}, "'llama.expert_count' set to 8, which is not"),
+        ({"llama.expert_count": 8}, {}, "lacks llama.expert_used_count"),
+        ({"llama.attention.head_count_kv": [3, 6]}, {}, r"head_count_kv as \[3, 6\]"),
+        ({"llama.attention.rope_pattern": [True, False]}, {}, "rope_pattern' set to"),
+        ({"llama.rope.scaling.attn_factor": 2.0}, {}, "attn_factor' set to 2.0"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "each frequency in rope_factors_long"),
+        ({}, {"blk.0.attn_qkv.weight": floats(192, 96)}, "blk.0.attn_q.weight twice"),
+        ({}, {"blk.0.attn_qkv.weight": floats(190, 96)}, "not as 192 rows"),
         ({"llama.rope.dimension_count": 8}, {}, "'llama.rope.dimension_count' set to 8"),
         ({"llama.attention.sliding_window": 64}, {}, "'llama.attention.sliding_window' set to 64"),
         ({"llama.logit_scale": 8.0}, {}, "'llama.logit_scale' set to 8.0"),
-        ({"llama.rope.scaling.type": "yarn"}, {}, "rope scaling of type 'yarn'"),
+        ({"llama.rope.scaling.type": "ntk"}, {}, "rope scaling of type 'ntk'"),
         ({"llama.block_count": None}, {}, "lacks llama.block_count"),
         ({"llama.block_count": "2"}, {}, "has llama.block_count as '2'"),
         ({"llama.block_count": 2**30}, {}, "too few weights for 1073741824 layers"),
@@ -220,6 +229,7 @@ def test_what_is_unsupported_or_inconsistent_is_named(settings, tensors, message
 
 def test_settings_that_change_nothing_are_accepted():
     settings = {"expert_count": 0, "attention.sliding_window": 512, "rope.dimension_count": 16}
+    settings |= {"attention.head_count_kv": [3, 3], "ssm.state_size": 8, "expert_group_count": 1}
     path = llama(settings={f"llama.{key}": value for key, value in settings.items()})
     assert checked_model(path).spec == checked_model(llama()).spec
 

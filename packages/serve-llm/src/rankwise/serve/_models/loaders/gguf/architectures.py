@@ -66,11 +66,9 @@ def _granite_moe(settings: GgufSettings) -> Config:
 def _qwen_experts(settings: GgufSettings, renormalises: bool) -> Config:
     settings.require("expert_weights_norm", renormalises)
     size = settings.count("feed_forward_length") // max(settings.count("expert_used_count"), 1)
-    layers, tensors = range(settings.count("block_count")), settings.header.tensors
     return _experts(settings, "num_experts") | {
         "moe_intermediate_size": settings.count("expert_feed_forward_length", 0) or size,
         "norm_topk_prob": renormalises,
-        "mlp_only_layers": [i for i in layers if f"blk.{i}.ffn_down.weight" in tensors],
     }
 
 

@@ -41,6 +41,7 @@ def config_of(header: GgufHeader) -> Config:
     window = settings.count("attention.sliding_window", 0)
     if "sliding_window" not in config and 0 < window < settings.count("context_length"):
         raise settings.refusal("attention.sliding_window")
+    settings.count("pooling_type", 0)  # `loaders/pooling.py` acts on it
     settings.refuse_others()
     return config
 

@@ -40,7 +40,7 @@ _EXPERT_MODULES = {
     # As the first files of Mixtral have them. `unstacked` brings later ones to this form.
     **{f"expert_{x}": f"blk.{{}}.ffn_{x}.{{}}" for x in ("gate", "up", "down")},
 }
-_EXPERTS = re.compile(r"(blk\.\d+)\.ffn_(gate|up|down|gate_up)_exps\.weight")
+_EXPERTS = re.compile(r"(blk\.\d+)\.ffn_(gate|up|down)_exps\.weight")
 _QKV = re.compile(r"(blk\.\d+)\.attn_qkv\.(weight|bias)")
 
 
@@ -107,12 +107,10 @@ def _weights_in(
 ) -> Iterator[tuple[str, GgufTensor]]:
     header, shape = settings.header, tensor.shape
     if (named := _EXPERTS.fullmatch(name)) and (count := settings.count("expert_count", 0)):
-        kinds = named[2].split("_")
-        if len(shape) != 3 or shape[0] != count or shape[1] % len(kinds):
+        if len(shape) != 3 or shape[0] != count:
             raise header.invalid(f"has {name} as {shape}, not as the matrices of {count} experts")
-        names = [f"{named[1]}.ffn_{kind}.{i}.weight" for i in range(count) for kind in kinds]
-        one = (shape[1] // len(kinds), shape[2])
-        yield from zip(names, _cut(tensor, [one] * len(names)), strict=True)
+        names = [f"{named[1]}.ffn_{named[2]}.{expert}.weight" for expert in range(count)]
+        yield from zip(names, _cut(tensor, [shape[1:]] * count), strict=True)
     elif (named := _QKV.fullmatch(name)) and not architecture_of(header).has_fused_qkv:
         queries, keys = (heads * head_size(settings) for heads in _heads(settings))
         if shape[:1] != (queries + 2 * keys,) or (len(shape) == 1 and tensor.size % shape[0]):
@@ -120,7 +118,7 @@ def _weights_in(
         names = [f"{named[1]}.attn_{kind}.{named[2]}" for kind in "qkv"]
         shapes = [(rows, *shape[1:]) for rows in (queries, keys, keys)]
         yield from zip(names, _cut(tensor, shapes), strict=True)
-    elif name.endswith(".ffn_gate_inp_shexp.weight") and len(shape) == 1:
+    elif name.endswith(".ffn_gate_inp_shexp.weight") and len(shape) == 1:  # in older files
         yield name, replace(tensor, shape=(1, *shape))
     else:
         yield name, tensor
