@@ -94,7 +94,7 @@ def test_an_unknown_field_is_ignored_and_logged_once(server):
 
 def test_an_unknown_route_lists_the_routes(server):
     for answer, status in [
-        (server.post("/v1/embeddings", {}), 404),
+        (server.post("/v1/audio/speech", {}), 404),
         (server.get("/tokenize"), 405),
     ]:
         assert answer.status_code == status

@@ -212,6 +212,15 @@ def test_server_flags_reach_their_options():
     assert options("m").listener == ListenerOptions()
 
 
+def test_adapters_are_named_in_any_of_vllms_forms(saved):
+    for line in (
+        """m --lora-modules a=x=1 '{"name": "b", "path": "y", "base_model_name": "m"}'""",
+        """--lora-modules '["a=x=1", {"name": "b", "path": "y"}]' m""",
+        "m " + saved("lora-modules:\n  - a=x=1\n  - {name: b, path: y}"),
+    ):
+        assert options(line).api.lora_modules == {"a": "x=1", "b": "y"}
+
+
 def test_the_environment_gives_the_key_and_level_that_no_flag_does(monkeypatch):
     assert options("m").level == logging.INFO
     monkeypatch.setenv("VLLM_API_KEY", "one key")
@@ -231,6 +240,9 @@ def test_the_environment_gives_the_key_and_level_that_no_flag_does(monkeypatch):
         ("m --enable-teleport", "'--enable-teleport' is unknown\n"),
         ("m --grpc --kv-cache-dtype fp8", "sockets; leave it out\n--kv-cache-dtype is not"),
         ("m --max-lora-rank 513", "at most 512"),
+        ("m --lora-modules a", "takes NAME=PATH"),
+        ("m --lora-modules a=b a=c", "two adapters named 'a'"),
+        ("m --lora-modules m=b", "is the model's name"),
         ("m --max-loras 0", "at least 1"),
         ("m --enable-lora --lora-target-modules q_proj", "applies all of an adapter"),
         ("m --task classify", "only generates and embeds"),

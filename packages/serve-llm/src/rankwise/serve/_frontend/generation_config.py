@@ -73,6 +73,12 @@ def end_tokens(
     ):
         written = read_json(path) if path.exists() else {}
         declared = {**written, **overrides}.get("eos_token_id")
+        if declared is None:  # a multimodal model may have it only in its text model's config
+            inner = [each.get("text_config") for each in (written, overrides)]
+            given = [
+                x["eos_token_id"] for x in inner if isinstance(x, dict) and "eos_token_id" in x
+            ]
+            declared = given[-1] if given else None
         found += declared if isinstance(declared, list) else [declared]
         if not all(isinstance(token, int | None) for token in found):
             source = flag if "eos_token_id" in overrides else path
