@@ -421,6 +421,7 @@ def check_against_a_fresh_server(server, folder, ranks, strategy, tmp_path):
         (FAMILIES[3], ("-tp", 3, JOINED), 4, "grid"),
         (FAMILIES[4], ("-tp", 2, "-pp", 2), 3, "fsdp"),
         (FAMILIES[5], ("-tp", 2, "-pp", 2), 4, "grid"),
+        ("granitemoe", ("-tp", 2, "-pp", 2, "--enable-expert-parallel"), 3, "fsdp"),
     ],
 )
 def test_families_and_layouts(family, flags, ranks, strategy, tmp_path):

@@ -15,11 +15,19 @@ from rankwise.serve._engine.sizing import make_plan
 from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
 from testkit.clusters import ray_cluster
-from testkit.models import FAMILIES, SMOL, random_tokens, reference_continuations, tiny_checkpoint
+from testkit.models import (
+    FAMILIES,
+    SMOL,
+    random_tokens,
+    reference_continuations,
+    reference_logits,
+    tiny_checkpoint,
+)
 from testkit.processes import run
 from testkit.servers import RANKWISE
 
 heavy = pytest.mark.heavy
+MODELS = [SMOL, *FAMILIES, "gemma3_text", "phi4", "qwen2_moe", "olmoe"]
 PROMPTS = ["The capital of France is", "def fibonacci(n):", "Once upon a time,"]
 # Over a block long, even in a real tokenizer's tokens.
 STORY = "On 3 May 1871 the river rose 12 feet, and by 9 at night 240 houses stood in it. Then"
@@ -27,6 +35,8 @@ SAMPLED = SamplingParams(seed=7, top_p=0.95, max_tokens=70, ignore_eos=True, log
 
 
 def checkpoint(model):
+    if model == "mistral":  # all its layers slide, so in a narrow window a sequence hardly grows
+        return tiny_checkpoint(model, sliding_window=70)
     return model if model == SMOL else tiny_checkpoint(model)
 
 
@@ -47,9 +57,9 @@ def sample(llm, others=0):
     return llm.generate([*prompts, STORY], [*params, SAMPLED], use_tqdm=False)[-1].outputs[0]
 
 
-def bytes_of_blocks(model, count):
+def bytes_of_blocks(model, count, pp=2, dtype="float16"):
     source = ModelSource(str(checkpoint(model)))
-    options = EngineOptions(pipeline_parallel_size=2, dtype="float16")
+    options = EngineOptions(pipeline_parallel_size=pp, dtype=dtype)
     plan = make_plan(options, read_model(source, trust_remote_code=True)[0])
     return count * max(block_bytes(plan, shard) for shard in plan.shards)
 
@@ -62,7 +72,7 @@ def alone(model):
 
 @pytest.mark.parametrize(
     "model",
-    ["mistral", *(pytest.param(f, marks=heavy) for f in (SMOL, *FAMILIES) if f != "mistral")],
+    ["qwen2", *(pytest.param(model, marks=heavy) for model in MODELS if model != "qwen2")],
 )
 def test_batching_chunking_caching_preemption_and_a_crash_change_no_bit(model, monkeypatch):
     expected = alone(model)
@@ -88,6 +98,40 @@ def test_batching_chunking_caching_preemption_and_a_crash_change_no_bit(model, m
         monkeypatch.setattr(llm, "_extend", crash_after_ten_tokens)
         assert sample(llm) == expected
         assert engine_client.engine.executor.group is not first_workers
+
+
+def greedy(llm, prompts, count):
+    params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logprobs=0)
+    results = llm.generate([{"prompt_token_ids": each} for each in prompts], params, use_tqdm=False)
+    return [result.outputs[0] for result in results]
+
+
+def assert_follows_transformers(model, prompt, output, every=1):
+    """Each token's reference is a pass of its own over all before it."""
+    for count in range(0, len(output.token_ids), every):
+        tokens, token = [*prompt, *output.token_ids[:count]], output.token_ids[count]
+        expected = reference_logits(checkpoint(model), tokens)[-1].log_softmax(0).max().item()
+        assert output.logprobs[count][token].logprob == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_sequence_that_grows_past_the_original_length_of_longrope_is_rotated_anew():
+    prompts = [random_tokens(100)[:length] for length in (40, 58, 64, 65)]  # the length is 64
+    with start("phi4", max_num_batched_tokens=50) as llm:
+        outputs = greedy(llm, prompts, 10)
+        assert greedy(llm, prompts, 10) == outputs  # from both kinds of cached prefix
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert_follows_transformers("phi4", prompt, output)
+
+
+@pytest.mark.parametrize(
+    ("model", "blocks"), [("mistral", 5), pytest.param("gemma3_text", 7, marks=heavy)]
+)
+def test_with_a_window_a_context_of_16_blocks_runs_in_far_fewer(model, blocks):
+    size, prompt = bytes_of_blocks(model, blocks, 1, "float32"), random_tokens(400)
+    options = {"max_model_len": 512, "max_num_batched_tokens": 32, "kv_cache_memory_bytes": size}
+    with start(model, **options) as llm:
+        (output,) = greedy(llm, [prompt], 100)
+    assert_follows_transformers(model, prompt, output, every=33)
 
 
 @pytest.fixture(scope="module")

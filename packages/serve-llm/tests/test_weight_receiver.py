@@ -22,10 +22,19 @@ from rankwise.serve._weight_update import receiver
 from rankwise.serve._weight_update.validation import validate_update
 from rankwise.serve._worker.worker import Worker, WorkerContext
 from testkit.layouts import checked_model
-from testkit.models import FAMILIES, random_tokens, tiny_checkpoint
+from testkit.models import (
+    FAMILIES,
+    MIXTURES,
+    MORE_DENSE,
+    random_tokens,
+    reference_model,
+    tiny_checkpoint,
+)
 from testkit.processes import eventually
 from testkit.pushes import other_weights, saved
 from testkit.quantized import DATA, MIXED
+
+heavy = pytest.mark.heavy
 
 
 @pytest.fixture(autouse=True)
@@ -54,21 +63,14 @@ def logits(worker):
     return worker._logits((), rows).clone()
 
 
-@pytest.mark.parametrize(
-    ("rank", "eager", "quantization"),
-    [(0, False, None), (2, False, None), (1, True, None), (2, False, "q4_0")],
-)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_pushed_slices_equal_loaded_ones(family, rank, eager, quantization, tmp_path):
-    folder, here = tiny_checkpoint(family), Place.here()
-    model, worker = lone_rank(folder, rank, eager, quantization=quantization)
-    before, weights = logits(worker), other_weights(folder, seed=1)
-
+def push_to(worker, model, weights):
+    here, before = Place.here(), logits(worker)
     held = local_shards(weights)
     push = validate_update(
         [UpdateRequest("job", 0, 1, 60, here, [h for h, _ in held])], Weights(model)
     )
-    ((chunks,),) = route(push.held, [worker.weight_receiver.wanted()], lambda *_: True)
+    names = {part.name for part in push.held[0]}
+    ((chunks,),) = route(push.held, [worker.weight_receiver.wanted(names)], lambda *_: True)
     addresses = worker.weight_receiver.open({0: (here, chunks)}, 60)
     plan = Routes("bfloat16", [Route(0, "the worker", addresses[0], chunks)])
     with sending([(h.box, tensor) for h, tensor in held], plan, Deadline(60)):
@@ -77,9 +79,42 @@ def test_pushed_slices_equal_loaded_ones(family, rank, eager, quantization, tmp_
     eventually(worker.weight_receiver.swap_some)
     worker.weight_receiver.close()
 
+
+@pytest.mark.parametrize(
+    ("rank", "eager", "quantization"),
+    [(0, False, None), (2, False, None), (1, True, None), (2, False, "q4_0")],
+)
+@pytest.mark.parametrize(
+    "family", [*FAMILIES, *(pytest.param(x, marks=heavy) for x in (*MORE_DENSE, *MIXTURES))]
+)
+def test_pushed_slices_equal_loaded_ones(family, rank, eager, quantization, tmp_path):
+    folder = tiny_checkpoint(family)
+    model, worker = lone_rank(folder, rank, eager, quantization=quantization)
+    before, weights = logits(worker), other_weights(folder, seed=1)
+    push_to(worker, model, weights)
     _, fresh = lone_rank(saved(weights, folder, tmp_path), rank, eager, quantization=quantization)
     assert torch.equal(logits(worker), logits(fresh))
     assert not torch.equal(logits(worker), before)
+
+
+@pytest.mark.parametrize(
+    ("family", "deals", "quantization"),
+    [
+        ("mixtral", False, "q8_0"),
+        ("qwen2_moe", True, None),
+        *(pytest.param(x, False, None, marks=heavy) for x in (*MIXTURES, "gemma3")),
+    ],
+)
+def test_a_live_model_is_pushed_under_its_own_names(family, deals, quantization, tmp_path):
+    """transformers fuses experts, and renames a multimodal model's parts, as it loads them."""
+    folder = tiny_checkpoint(family)
+    options = {"enable_expert_parallel": deals, "quantization": quantization}
+    model, worker = lone_rank(folder, 3, False, **options)
+    changed = saved(other_weights(folder, seed=1), folder, tmp_path)
+    live = reference_model(changed).state_dict()
+    assert live.keys() - other_weights(folder, seed=1).keys() - {"lm_head.weight"}
+    push_to(worker, model, live)
+    assert torch.equal(logits(worker), logits(lone_rank(changed, 3, False, **options)[1]))
 
 
 @pytest.mark.parametrize(("model", "named"), [(MIXED, "GGUF"), (DATA / "awq", "awq")])

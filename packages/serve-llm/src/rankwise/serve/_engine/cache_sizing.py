@@ -46,7 +46,8 @@ def cache_size(
         budgets = []
         for place, info in zip(places, memory, strict=True):
             shards = [x for x, at in zip(plan.shards, places, strict=True) if at == place]
-            taken = sum(_weight_bytes(plan, x) + _working_bytes(plan, x) for x in shards)
+            uses = _weight_bytes, _adapter_bytes, _working_bytes
+            taken = sum(use(plan, shard) for use in uses for shard in shards)
             budgets.append(_budget(plan, _cache_bytes(plan, info, taken), shards))
         more = "GPUs" if plan.settings.device == "cuda" else "machines"
         remedy = f"raise gpu_memory_utilization, free some memory or add {more}"
@@ -155,6 +156,16 @@ def _weight_bytes(plan: EnginePlan, shard: ModelShard) -> int:
     return settings.model.file_bytes * numbers // whole
 
 
+def _adapter_bytes(plan: EnginePlan, shard: ModelShard) -> int:
+    """With every slot full, at the highest rank. A GPU takes that much at the start."""
+    settings, spec = plan.settings, plan.settings.model.spec
+    attention = 2 * (len(shard.heads) + len(shard.kv_heads)) * spec.head_size + 4 * spec.hidden_size
+    mlp = (2 + spec.gated_mlp) * (len(shard.mlp) + spec.hidden_size)
+    sides = sum(attention + (0 if spec.experts_of(layer) else mlp) for layer in shard.layers)
+    numbers = settings.adapter_slots * settings.adapter_rank * sides
+    return numbers * _element_bytes(settings.widened_dtype or settings.weight_dtype)
+
+
 def _working_bytes(plan: EnginePlan, shard: ModelShard) -> int:
     """What a rank needs on a GPU beside its weights and its cache."""
     settings, spec = plan.settings, plan.settings.model.spec
@@ -163,10 +174,14 @@ def _working_bytes(plan: EnginePlan, shard: ModelShard) -> int:
     element = _element_bytes(settings.weight_dtype)
     attention = (3 * len(shard.heads) + 2 * len(shard.kv_heads)) * spec.head_size
     row = 6 * spec.hidden_size * 4 + (attention + 3 * len(shard.mlp)) * element
+    if experts := spec.experts:
+        row += experts.per_token * (len(shard.expert_mlp) * element + 4 * spec.hidden_size)
+        row += len(shard.shared_mlp) * element
     # Twice, because torch's allocator keeps blocks of sizes that no longer fit.
     step = 2 * settings.max_step_tokens * row
     step += shard.is_last * settings.logit_rows * spec.vocab_size * _BYTES_PER_LOGIT
     # A weight update needs room for one matrix at a time, and never during a step.
     matrix = max(len(shard.vocab), 2 * len(shard.mlp)) * spec.hidden_size * element
     peers = (not shard.is_first) + (len(plan.stages[0]) - 1 if shard.is_last else 1)
-    return _GPU_OVERHEAD_BYTES + peers * _PEER_BYTES + max(step, matrix)
+    rotations = 2 * settings.max_length * spec.head_size * 4  # no model has more tables
+    return _GPU_OVERHEAD_BYTES + peers * _PEER_BYTES + rotations + max(step, matrix)
