@@ -69,6 +69,13 @@ STAGES = [
     _both("kernel: norms", 12, _INTERPRETER, "test_norms and 4100", _KERNELS),
     _both("kernel: attention", 25, _INTERPRETER, "every_window and case4-150", _KERNELS),
     _both(
+        "kernel: experts and adapters",
+        12,
+        _INTERPRETER,
+        "test_a_graph_follows_new_routes",
+        _KERNELS,
+    ),
+    _both(
         "kernel: sampling",
         12,
         _INTERPRETER,
@@ -80,7 +87,7 @@ STAGES = [
         "tiny model, CUDA graphs on",
         25,
         f"{_INTERPRETER}, and a double of CUDA graphs",
-        "with_graphs and llama and float16 or waits_for_the_gpu",
+        "with_graphs and llama and float16 or waits_for_the_gpu and llama",
         _SERVING,
     ),
     _both("NCCL: collectives", 25, _DOUBLES, _COLLECTIVES, f"{_COMM}/test_conformance.py"),

@@ -16,6 +16,7 @@ from rankwise import comm
 
 # For a fixture's `params`, so that one body is tested in both ways.
 PLACES = ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
+HEAVY_PLACES = [pytest.param("interpreter", marks=pytest.mark.heavy), PLACES[1]]
 
 
 @contextlib.contextmanager

@@ -1,13 +1,15 @@
-"""`LLM(device="cuda")` against the CPU. In a file by itself, since an engine needs whole GPUs."""
+"""`LLM(device="cuda")` against references. In a file by itself, as an engine needs whole GPUs."""
 
 import sys
 
 import pytest
 import torch
 
-from rankwise.serve import LLM, SamplingParams, StructuredOutputsParams
-from testkit.gpus import environment
-from testkit.models import random_tokens, tiny_checkpoint
+from rankwise.serve import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
+from testkit.adapters import peft_logprobs, tiny_adapter
+from testkit.embedders import in_old_format, reference_embeddings, with_end_token
+from testkit.gpus import HEAVY_PLACES, environment
+from testkit.models import MIXTURES, random_tokens, tiny_checkpoint
 
 PROMPT = random_tokens(35)
 
@@ -58,3 +60,41 @@ def test_the_engine_answers_as_it_does_on_the_cpu(place, tp, pp, eager, capfd):
     their_tokens, their_logprobs = answers(device="cpu")
     assert tokens == their_tokens
     assert logprobs == [pytest.approx(each, abs=1e-3) for each in their_logprobs]
+
+
+@pytest.mark.parametrize("place", HEAVY_PLACES)
+@pytest.mark.parametrize(
+    ("family", "length", "layout"),
+    [
+        ("granitemoe", 35, {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ("gemma2", 56, {"tensor_parallel_size": 2}),  # blocks leave its window
+        ("phi4", 70, {"pipeline_parallel_size": 2}),  # only the longest takes the long factors
+    ],
+)
+def test_requests_with_and_without_adapters_score_as_in_peft(place, family, length, layout):
+    model, prompt = tiny_checkpoint(family, num_hidden_layers=2), random_tokens(length)
+    targets = {"target_modules": ["q_proj", "v_proj", "o_proj"]} if family in MIXTURES else {}
+    adapters = [tiny_adapter(model, **targets), None, tiny_adapter(model, seed=1, r=7, **targets)]
+    requests = [each and LoRARequest("adapter", 1, each) for each in adapters]
+    prompts = [{"prompt_token_ids": prompt[:count]} for count in (length, 3, 7)]
+    params = SamplingParams(temperature=0, max_tokens=3, logprobs=0, prompt_logprobs=0)
+    options = {"max_num_batched_tokens": 40, "max_num_seqs": 3, "enable_lora": True} | layout
+    with environment(place), LLM(model, device="cuda", **options) as llm:
+        results = llm.generate(prompts, params, use_tqdm=False, lora_request=requests)
+    for adapter, result in zip(adapters, results, strict=True):
+        tokens = [*result.prompt_token_ids, *result.outputs[0].token_ids]
+        scored = zip(
+            tokens[1:], [*result.prompt_logprobs[1:], *result.outputs[0].logprobs], strict=True
+        )
+        found = [each[token].logprob for token, each in scored]
+        assert found == pytest.approx(peft_logprobs(model, adapter, tokens), abs=1e-3)
+
+
+@pytest.mark.parametrize("place", HEAVY_PLACES)
+def test_embeddings_are_those_of_sentence_transformers(place, tmp_path):
+    folder = in_old_format(with_end_token("qwen3", tmp_path / "model", num_hidden_layers=1), "mean")
+    texts = ["a", "This one is cut into several chunks."]
+    options = {"max_num_batched_tokens": 24, "max_num_seqs": 2, "tensor_parallel_size": 2}
+    with environment(place), LLM(folder, device="cuda", **options) as llm:
+        found = torch.tensor([each.outputs.embedding for each in llm.embed(texts, use_tqdm=False)])
+    torch.testing.assert_close(found, reference_embeddings(folder, texts), atol=1e-4, rtol=0)

@@ -13,7 +13,7 @@ from rankwise.serve._kernels.ops import PLAIN, Attention, Branch, Heads, Mixture
 from rankwise.serve._kernels.reference import ReferenceOps
 from rankwise.serve._models.rope import rotation_table
 from rankwise.serve._step import BLOCK_TOKENS, Chunk
-from testkit.gpus import PLACES, gpu_worker
+from testkit.gpus import HEAVY_PLACES, PLACES, gpu_worker
 from testkit.layers import linear_layer, randn
 
 ROPE = {"rope_type": "default", "rope_theta": 100.0}
@@ -177,12 +177,7 @@ def test_attention(run, case, window):
     run(compare_attention, slice(1, None), *case, window)
 
 
-@pytest.mark.parametrize(
-    "run",
-    [pytest.param("interpreter", marks=pytest.mark.heavy), PLACES[1]],
-    indirect=True,
-    scope="module",
-)
+@pytest.mark.parametrize("run", HEAVY_PLACES, indirect=True, scope="module")
 @pytest.mark.parametrize("window", [1, 21, 64, 150])
 @pytest.mark.parametrize("case", HEADS)
 def test_attention_with_every_window_and_dtype(run, case, window):

@@ -21,7 +21,7 @@ from rankwise.serve._step import Chunk, SamplingMetadata, Scoring, Step
 from rankwise.serve._worker.settings import WorkerContext
 from rankwise.serve._worker.worker import Worker
 from testkit import pretend
-from testkit.gpus import PLACES, environment, gpu_worker
+from testkit.gpus import HEAVY_PLACES, PLACES, environment, gpu_worker
 from testkit.models import (
     FAMILIES,
     MIXTURES,
@@ -128,12 +128,7 @@ def test_each_further_dense_family_generates_with_graphs(run, family, dtype):
     check_model(run, tiny_checkpoint(family), dtype, graphs=True)
 
 
-@pytest.mark.parametrize(
-    "run",
-    [pytest.param("interpreter", marks=pytest.mark.heavy), PLACES[1]],
-    indirect=True,
-    scope="module",
-)
+@pytest.mark.parametrize("run", HEAVY_PLACES, indirect=True, scope="module")
 @pytest.mark.parametrize("family", MIXTURES)
 def test_each_mixture_generates_with_graphs(run, family):
     """In float32: rounding to 16 bits may turn a near tie to another expert."""
