@@ -87,9 +87,7 @@ def test_gguf_keys_that_dont_fit_the_weights(family, data):
     values = [*NUMBERS, -1, 0.5, 1e38, float("nan"), True, [], [1, 2], "yarn", "longrope"]
     changes = data.draw(st.dictionaries(st.sampled_from(keys), st.sampled_from(values), max_size=2))
     changed = replace(header, metadata=header.metadata | changes)
-    reading = mock.patch(
-        "rankwise.serve._models.loaders.gguf.source.read_header", lambda _: changed
-    )
+    reading = mock.patch(f"{source_of.__module__}.read_header", return_value=changed)
     with reading, contextlib.suppress(SetupError):
         assert len(lone_logits(header.path, [1, 256, 7])) == 3
 
