@@ -13,6 +13,7 @@ from rankwise.serve._models.loaders.pooling import PoolingSpec
 from testkit.embedders import edit, in_old_format, reference_embeddings, saved_anew, with_end_token
 from testkit.hub import local_hub
 from testkit.models import END, SMOL, tiny_checkpoint
+from testkit.quantized import gguf_sized, write_gguf
 
 TEXTS = ["a", " Zwölf Boxkämpfer \n", "The quick brown fox jumps over the lazy dog. " * 2]
 LONG = "0123456789 is longer than the model takes. " * 4
@@ -119,6 +120,15 @@ def test_the_runner_and_the_files_decide_what_a_model_does(published, tmp_path):
     assert found(bare) == (PoolingSpec(), False)
     with local_hub(published, tmp_path / "cache"):
         assert found("some/model") == (written, True)
+
+
+def test_a_gguf_file_says_how_it_pools():
+    def pooled(number):
+        return write_gguf(gguf_sized("qwen3"), settings={"qwen3.pooling_type": number})[0]
+
+    assert found(pooled(1))[0] == PoolingSpec(mode="mean")
+    with pytest.raises(SetupError, match="pooling mode 'cls'"):
+        found(pooled(2), runner="pooling")
 
 
 def file(name, **fields):

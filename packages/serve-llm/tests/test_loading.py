@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from rankwise.comm import RankwiseError
 from rankwise.serve import LLM, SamplingParams
+from rankwise.serve._config import EngineOptions
+from rankwise.serve._frontend.generation_config import end_tokens
 from rankwise.serve._frontend.tokenizer import Tokenizer
 from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.naming import WeightId
@@ -107,6 +109,13 @@ def test_weights_that_do_not_fit_are_refused(copy, edit, message):
     refused(folder, message)
 
 
+def test_a_multimodal_model_may_name_its_end_token_in_its_text_config(tmp_path):
+    (tmp_path / "config.json").write_text('{"text_config": {"eos_token_id": [1, 6]}}')
+    assert end_tokens(tmp_path, 2, 10) == {1, 2, 6}
+    options = EngineOptions(hf_overrides={"text_config": {"eos_token_id": 7}})
+    assert end_tokens(tmp_path, 2, 10, options) == {2, 7}
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -115,7 +124,7 @@ def test_weights_that_do_not_fit_are_refused(copy, edit, message):
         ({"hidden_act": "relu"}, "hidden_act set to 'relu'"),
         ({"num_key_value_heads": 2}, "KV heads"),
         ({"num_hidden_layers": "four"}, "not a valid config"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "rope scaling of type yarn"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "rope scaling of type proportional"),
     ],
 )
 def test_configs_that_cannot_be_served_are_refused(copy, settings, message):

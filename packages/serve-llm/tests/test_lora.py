@@ -16,6 +16,7 @@ from rankwise.serve._models.loaders.source import find_adapter
 from testkit.adapters import changed, peft_logprobs, tiny_adapter
 from testkit.hub import local_hub
 from testkit.models import random_tokens, tiny_checkpoint
+from testkit.quantized import gguf_sized, write_gguf
 
 PROMPT = random_tokens(70)
 SCORED = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0, prompt_logprobs=0)
@@ -276,6 +277,13 @@ ATTENTION = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
 def test_other_families_match_peft(family, config):
     adapter = tiny_adapter(base := tiny_checkpoint(family), **config)
     with LLM(base, enable_lora=True, tensor_parallel_size=2, enable_expert_parallel=True) as llm:
+        assert_as_peft(base, adapter, *scores(llm, [adapter]))
+
+
+@pytest.mark.heavy
+def test_an_adapter_fits_the_gguf_file_of_its_base_though_that_permutes_rows():
+    adapter = tiny_adapter(base := gguf_sized("llama"))
+    with LLM(write_gguf(base)[0], enable_lora=True, dtype="float32") as llm:
         assert_as_peft(base, adapter, *scores(llm, [adapter]))
 
 

@@ -91,7 +91,7 @@ class ModelSource:
         if self.is_local:
             return Path(self.name) if os.path.lexists(Path(self.name, ADAPTER_CONFIG)) else None
         try:
-            folder = self._download([ADAPTER_CONFIG])
+            folder = self._download([ADAPTER_CONFIG, "config.json"])  # it warns if none matches
         except SetupError:
             self.config_path()  # whose error has the remedy
             raise
