@@ -12,6 +12,7 @@ from rankwise.comm._collectives.connect import join
 from rankwise.comm.runtime.rendezvous.server import RendezvousServer
 from rankwise.comm.runtime.threads import gather
 from rankwise.serve._config import EngineOptions
+from rankwise.serve._engine.cache_sizing import CacheSize
 from rankwise.serve._engine.executor import Executor
 from rankwise.serve._engine.launch import resolve_device, start_workers
 from rankwise.serve._engine.sizing import make_plan
@@ -136,7 +137,7 @@ def test_ranks_share_a_gpu_as_their_communicators_see_it_and_need_no_cupy(gpus, 
     gpus(*ids)
     layout = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp}
     with on_pretend_gpus(remove_cupy, **layout) as executor:
-        assert executor.size_cache() > 0
+        assert executor.size_cache().blocks > 0
         assert "through host memory" in list(executor._describe())[-1]
         workers = executor.group.workers
         server = RendezvousServer([worker.place for worker in workers])
@@ -165,7 +166,7 @@ def test_restarted_workers_load_only_once_the_old_ones_memory_is_back(gpus):
             mock.patch.object(executor.group, "create", side_effect=InterruptedError),
             pytest.raises(InterruptedError),
         ):
-            executor.load(8, on_failure=int)
+            executor.load(CacheSize(8), on_failure=int)
         assert executor.group.execute(lambda: sys.rooms) == [[]]
 
 

@@ -13,6 +13,7 @@ from rankwise import comm
 from rankwise.comm.runtime.rendezvous.server import RendezvousServer
 from rankwise.comm.runtime.threads import gather
 from rankwise.serve._config import EngineOptions
+from rankwise.serve._engine.cache_sizing import CacheSize
 from rankwise.serve._engine.sizing import make_plan
 from rankwise.serve._engine.summary import summary
 from rankwise.serve._models.loaders.gguf import source_of
@@ -224,7 +225,7 @@ def generate_from_plan(_device, plan):
 
 def test_quantised_weights_are_dequantised_and_the_log_says_so(run):
     plan = plan_for(run.place, MIXED, enforce_eager=True)
-    assert "weights Q4_K_M dequantised to float16" in summary(plan, 1, ["Triton"])
+    assert "weights Q4_K_M dequantised to float16" in summary(plan, CacheSize(1), ["Triton"])
     tokens, logprobs = run(generate_from_plan, plan)
     expected = logits_of(mixed_reference(), tokens[:-1]).log_softmax(1)
     theirs = expected[range(len(expected)), tokens[1:]].tolist()

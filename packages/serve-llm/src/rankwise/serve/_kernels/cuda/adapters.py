@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rankwise.serve._adapter import LowRank
-from rankwise.serve._kernels.cuda.grouped import LEAST_SIDE, Groups, ProductTile, multiply
+from rankwise.serve._kernels.cuda.grouped import Groups, ProductTile, multiply
 from rankwise.serve._kernels.ops import Storage
 
 # The first product has few outputs, and the second few inputs.
@@ -20,10 +20,7 @@ class StackedAdapters:
     def __init__(
         self, storage: Storage, inputs: int, outputs: Sequence[int], device: torch.device
     ) -> None:
-        slots, rank = (
-            storage.adapter_slots,
-            storage.adapter_rank + -storage.adapter_rank % LEAST_SIDE,
-        )
+        slots, rank = storage.adapter_slots, storage.adapter_rank
         shape = (slots, len(outputs), rank, inputs)
         self._a = torch.zeros(shape, dtype=storage.weights, device=device)
         self._bs = [self._a.new_zeros((slots, size, rank)) for size in outputs]
