@@ -17,6 +17,7 @@ from rankwise.serve._frontend.generation_config import end_tokens
 from rankwise.serve._frontend.gguf_files import generation_folder
 from rankwise.serve._models.loaders.gguf import source_of
 from rankwise.serve._models.loaders.gguf.config import config_of
+from rankwise.serve._models.loaders.model_info import read_model
 from testkit.gguf_conversion import architecture_of, converted_settings
 from testkit.layouts import checked_model, logits, lone_logits
 from testkit.models import MIXTURES, random_tokens, reference_logits, reference_model
@@ -102,6 +103,16 @@ def test_the_largest_gemmas_scale_attention_by_the_hidden_size(family, layers):
     for count, scalar in ((layers, 96 // 6), (layers - 4, 32)):
         metadata = {**header.metadata, f"{name}.block_count": count}
         assert config_of(replace(header, metadata=metadata))["query_pre_attn_scalar"] == scalar
+
+
+def test_overrides_give_what_the_converter_leaves_out():
+    def spec_of(family, **overrides):
+        source = source_of(str(write_gguf(gguf_sized(family))[0]), overrides=overrides)
+        return read_model(source, False)[0].spec
+
+    assert not spec_of("qwen3_moe", norm_topk_prob=False).experts.renormalises
+    spec = spec_of("gemma2", query_pre_attn_scalar=4, layer_types=["sliding_attention"] * 2)
+    assert (spec.attention_multiplier, spec.windows) == (0.5, (21, 21))
 
 
 def rewritten(family, change):
