@@ -22,14 +22,14 @@ class StackedExperts(NamedTuple):
     down: Tensor  # [expert, width, inner size]
 
 
-class Routes(NamedTuple):
+class Routing(NamedTuple):
     """Each is [row, choice]."""
 
     chosen: Tensor  # among the experts that are held, or -1
     weights: Tensor
 
 
-def route(logits: Tensor, mixture: Mixture, positions: Tensor | None) -> Routes:
+def route(logits: Tensor, mixture: Mixture, positions: Tensor | None) -> Routing:
     """A row of padding, which has no position, goes to no expert."""
     (rows, count), padded = logits.shape, triton.next_power_of_2(logits.shape[1])
     weights = logits.new_empty((rows, mixture.per_token))
@@ -42,7 +42,7 @@ def route(logits: Tensor, mixture: Mixture, positions: Tensor | None) -> Routes:
         GATING=mixture.gating,
         ROWS=at_once,
     )
-    return Routes(chosen, weights)
+    return Routing(chosen, weights)
 
 
 @triton.jit(do_not_specialize=["rows", "first_held", "end_held"])
@@ -89,7 +89,7 @@ def _route(
 
 
 def add_routed(
-    total: Tensor, x: Tensor, experts: StackedExperts, routes: Routes, activation: Activation
+    total: Tensor, x: Tensor, experts: StackedExperts, routes: Routing, activation: Activation
 ) -> None:
     """Adds to each row of `total` the weighted outputs of the experts that are held."""
     (rows, width), groups = x.shape, grouped.group(routes.chosen, len(experts.down))
