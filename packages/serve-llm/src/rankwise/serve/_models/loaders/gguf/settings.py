@@ -30,18 +30,18 @@ class GgufSettings:
     def __init__(self, header: GgufHeader) -> None:
         self.header, self._prefix = header, header.get("general.architecture", str) + "."
         self._known = set(_WITHOUT_EFFECT.split())
-        self._values = {
+        self._by_key = {
             key.removeprefix(self._prefix): _same_for_all_layers(value)
             for key, value in header.metadata.items()
             if key.startswith(self._prefix)
         }
 
     def __contains__(self, key: str) -> bool:
-        return key in self._values
+        return key in self._by_key
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         self._known.add(key)
-        return self.header.checked(self._prefix + key, self._values.get(key, default), kind)
+        return self.header.checked(self._prefix + key, self._by_key.get(key, default), kind)
 
     def count(self, key: str, default: int | None = None) -> int:
         return self.get(key, int, default)
@@ -54,7 +54,7 @@ class GgufSettings:
     def pattern(self, key: str, period: int) -> list[bool]:
         """A flag for each layer. Given as a period, it is false for the last layer of each."""
         self._known.add(key)
-        layers, value = self.count("block_count"), self._values.get(key, period)
+        layers, value = self.count("block_count"), self._by_key.get(key, period)
         if isinstance(value, bool):
             return [value] * layers
         if isinstance(value, int):
@@ -66,21 +66,21 @@ class GgufSettings:
     def require(self, key: str, *supported: object) -> None:
         """The key may also be left out."""
         self._known.add(key)
-        if key in self and self._values[key] not in supported:
+        if key in self and self._by_key[key] not in supported:
             raise self.refusal(key)
 
     def refuse_others(self) -> None:
-        for key in [key for key in self._values if key not in self._known]:
+        for key in [key for key in self._by_key if key not in self._known]:
             self.require(key, *_NEUTRAL.get(key, ()))
 
     def refusal(self, key: str) -> SetupError:
-        return self.unsupported(f"{self._prefix + key!r:.200} set to {self._values[key]!r:.80}")
+        return self.unsupported(f"{self._prefix + key!r:.200} set to {self._by_key[key]!r:.80}")
 
     def unsupported(self, what: str) -> SetupError:
         return SetupError(f"{self.header.path} has {what}, which is not supported")
 
     def invalid(self, key: str) -> SetupError:
-        return self.header.invalid(f"has {self._prefix}{key} as {self._values[key]!r:.80}")
+        return self.header.invalid(f"has {self._prefix}{key} as {self._by_key[key]!r:.80}")
 
 
 def _same_for_all_layers(value: Any) -> Any:
