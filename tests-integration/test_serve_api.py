@@ -40,7 +40,7 @@ def test_models_version_and_health(server):
 
 def test_only_health_answers_without_the_key_and_only_loopback_listens(server):
     paths = [*server.get("/openapi.json").json()["paths"], "/openapi.json", "/health/", "/nowhere"]
-    assert len(paths) == 15
+    assert len(paths) == 16
     for path in paths:
         for headers in ({}, {"Authorization": "Bearer wrong"}):
             status = requests.get(server.url + path, headers=headers, timeout=10).status_code

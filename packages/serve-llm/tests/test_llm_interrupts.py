@@ -16,7 +16,6 @@ from rankwise.comm import ClosedError
 from rankwise.serve import LLM, SamplingParams
 from rankwise.serve._engine import engine, process
 from rankwise.serve._engine.launch import start_early
-from rankwise.serve._frontend.service import Service
 from testkit.interrupts import interrupt_at
 from testkit.models import random_tokens, reference_continuation, tiny_checkpoint
 from testkit.processes import await_end, eventually
@@ -154,7 +153,7 @@ def test_workers_that_start_while_the_model_is_read_end_if_that_fails(error, mon
         return group
 
     monkeypatch.setattr(process, "start_early", start)
-    monkeypatch.setattr(Service, "_read", mock.Mock(side_effect=error))
+    monkeypatch.setattr("rankwise.serve._frontend.service.find_model", mock.Mock(side_effect=error))
     with pytest.raises(error):
         LLM("model", device="cpu")
     may_start.set()

@@ -168,6 +168,7 @@ REFUSED = {
     "sets 'use_magic'": {"use_magic": True},
     r"not a valid config.*\$\.r": {"r": "4"},
     "not a valid config.*unterminated": {"rank_pattern": {"(": 2}},
+    "not a valid config.*null.*lora_alpha": {"lora_alpha": None},
     "rank below 1": {"r": 0},
     "lora_alpha .* not finite": {"lora_alpha": float("nan")},
     "a rank of 5 need": {"r": 5},

@@ -101,7 +101,7 @@ def read_adapter_config(folder: Path) -> AdapterConfig:
     if problem := _unsupported(written):
         raise SetupError(f"the PEFT adapter in {folder} {problem}")
     try:
-        given = {name: value for name, value in written.items() if value is not None}
+        given = {k: x for k, x in written.items() if x is not None or k in ("r", "lora_alpha")}
         config = msgspec.convert(given, AdapterConfig)
         for pattern in config.patterns():
             re.compile(pattern)
