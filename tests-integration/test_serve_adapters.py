@@ -94,6 +94,7 @@ def test_every_route_that_generates_takes_an_adapter(server):
     assert len(texts) == 2
 
 
+@pytest.mark.heavy
 def test_a_running_request_keeps_its_adapter_and_a_reloaded_name_starts_afresh(server, adapters):
     def complete(model, **options):
         settings = {"prompt": PROMPT, "temperature": 0, "extra_body": {"ignore_eos": True}}

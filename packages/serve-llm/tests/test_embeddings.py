@@ -43,6 +43,7 @@ def llm(published):
         yield llm
 
 
+@pytest.mark.heavy
 def test_the_last_token_matches_and_has_the_same_bits_alone_and_cached(llm, published):
     together = embed(llm, TEXTS)
     assert_close(together, reference_embeddings(published, TEXTS))
@@ -52,6 +53,7 @@ def test_the_last_token_matches_and_has_the_same_bits_alone_and_cached(llm, publ
     assert (result.num_cached_tokens, result.outputs.hidden_size) == (64, 90)
 
 
+@pytest.mark.heavy
 def test_a_long_text_is_refused_or_cut_before_its_end_token(llm, published):
     with pytest.raises(RequestError, match=r"at most 100 tokens.*truncate_prompt_tokens"):
         llm.embed(LONG)
@@ -60,6 +62,7 @@ def test_a_long_text_is_refused_or_cut_before_its_end_token(llm, published):
     assert llm.embed(LONG, truncate_prompt_tokens=3)[0].prompt_token_ids == [*b"01", END]
 
 
+@pytest.mark.heavy
 def test_dimensions_are_cut_and_then_normalised(llm, published):
     short = embed(llm, TEXTS, pooling_params=PoolingParams(dimensions=7))
     assert_close(
@@ -69,6 +72,7 @@ def test_dimensions_are_cut_and_then_normalised(llm, published):
         llm.embed("a", pooling_params=PoolingParams(dimensions=91))
 
 
+@pytest.mark.heavy
 def test_an_adapter_changes_embeddings_as_in_sentence_transformers(llm, published, tmp_path):
     from peft import LoraConfig
     from sentence_transformers import SentenceTransformer
