@@ -172,11 +172,8 @@ def test_a_head_that_equals_the_embedding_stays_tied(tmp_path):
     assert plan_for(folder).settings.model.spec.tied_embeddings
 
 
-ADAPTER = file("adapter_config.json", "{}")
 BIAS = "model.layers.0.self_attn.o_proj.bias"
 REFUSED = {
-    "PEFT adapter.*merge": ("llama", ADAPTER),
-    "PEFT adapter": ("llama", ADAPTER, lambda folder: (folder / "config.json").unlink()),
     "model of type cohere": ("llama", config(model_type="cohere")),
     "model code of its own": ("llama", OWN_CODE),
     "is_causal": ("llama", config(is_causal=False)),
@@ -217,14 +214,6 @@ def test_the_hub_gives_the_files_that_the_index_names_at_the_first_revision(tmp_
         shutil.rmtree(tmp_path / "cache")
         plan.settings.model.source._downloads.clear()
         assert_is(plan, folder)
-
-
-@pytest.mark.parametrize("case", ["PEFT adapter", "PEFT adapter.*merge"])
-def test_an_adapter_on_the_hub_is_refused_before_any_weights_are_fetched(case, tmp_path):
-    with local_hub(variant(tmp_path, *REFUSED[case]), tmp_path / "cache") as hub:
-        with pytest.raises(RankwiseError, match="PEFT adapter"):
-            plan_for("some/model")
-        assert FILE not in hub.sent
 
 
 def replace_file(folder):

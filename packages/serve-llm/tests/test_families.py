@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -63,6 +64,38 @@ def test_a_model_as_transformers_holds_it_is_the_same_model(family, tmp_path):
     if family in [*MIXTURES, "gemma3"]:
         assert len(load_file(published / FILE).keys() - model.state_dict().keys()) > 4
     assert torch.equal(lone_logits(tmp_path, TOKENS), lone_logits(published, TOKENS))
+
+
+def rounded(weight, kind):
+    """As the gguf package quantises it, with each row padded to whole blocks."""
+    width, kind = weight.shape[-1], gguf.GGMLQuantizationType[kind.upper()]
+    padded = torch.nn.functional.pad(weight, (0, -width % 32)).numpy()
+    values = gguf.dequantize(gguf.quantize(padded, kind), kind)
+    return torch.from_numpy(values[..., :width].copy())
+
+
+@pytest.mark.parametrize("kind", [pytest.param("q8_0", marks=pytest.mark.heavy), "q4_0"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(f, marks=() if f in ("granitemoe", "qwen2_moe", "phi3") else pytest.mark.heavy)
+        for f in MIXTURES + MORE_DENSE
+    ],
+)
+def test_quantising_at_load_rounds_every_matrix_but_the_routers(family, kind, tmp_path):
+    folder = tiny_checkpoint(family)
+    weights = load_file(folder / FILE)
+    for key, weight in weights.items():
+        is_router = key.endswith((".gate.weight", "_gate.weight", ".router.layer.weight"))
+        if weight.dim() > 1 and not is_router:
+            weights[key] = rounded(weight, kind if ".layers." in key else "q8_0")
+    save_file(weights, shutil.copytree(folder, tmp_path, dirs_exist_ok=True) / FILE)
+    expected, options = reference_logits(tmp_path, TOKENS), {"quantization": kind}
+    found = lone_logits(folder, TOKENS, enforce_eager=True, dtype="float32", **options)
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
+    # The native kernels round activations too, so a token between two experts may take the other.
+    lost = (lone_logits(folder, TOKENS, **options) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert lost.median() < 0.05
 
 
 VARIANTS = {

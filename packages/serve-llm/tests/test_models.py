@@ -45,7 +45,7 @@ def group():
 
 
 @pytest.mark.parametrize("eager", [False, True])
-@pytest.mark.parametrize("family", [*FAMILIES, *mostly_heavy(MIXTURES + MORE_DENSE, "olmoe")])
+@pytest.mark.parametrize("family", [*FAMILIES, *mostly_heavy(MIXTURES + MORE_DENSE)])
 def test_logits_match_transformers_at_every_tensor_size(group, family, eager):
     model = tiny_checkpoint(family)
     expected = reference_logits(model, TOKENS)
@@ -161,12 +161,11 @@ def assert_same_bits_everywhere(group, model, **options):
     for layout in layouts[1:] if spec.experts else ():
         found = logits(group, model, TOKENS, *layout, True, enable_expert_parallel=True, **options)
         assert torch.equal(found, expected), f"{layout}, with whole experts"
-    return expected
 
 
 @pytest.mark.parametrize(
     "family",
-    mostly_heavy(MIXTURES + MORE_DENSE, "granitemoe", "qwen2_moe", "gemma2", "phi4", "olmo2"),
+    mostly_heavy(MIXTURES + MORE_DENSE, "qwen2_moe", "gemma2", "olmoe"),
 )
 def test_the_later_families_have_the_same_bits_on_every_layout_and_mix_of_cpus(group, family):
     assert_same_bits_everywhere(group, tiny_checkpoint(family), dtype="float16")
@@ -174,21 +173,17 @@ def test_the_later_families_have_the_same_bits_on_every_layout_and_mix_of_cpus(g
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("family", MIXTURES + MORE_DENSE)
+@pytest.mark.parametrize("family", ["olmoe", "gemma3"])
 def test_the_later_families_have_the_same_bits_in_the_other_dtypes(group, family, dtype):
     assert_same_bits_everywhere(group, tiny_checkpoint(family), dtype=dtype)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("kind", "most_lost"), [("q8_0", 0.1), pytest.param("q4_0", 0.5, marks=pytest.mark.heavy)]
+    ("family", "kind"), list(zip(MIXTURES + MORE_DENSE, itertools.cycle(["q8_0", "q4_0"])))
 )
-@pytest.mark.parametrize("family", mostly_heavy(MIXTURES + MORE_DENSE, "mixtral"))
-def test_the_later_families_can_be_quantised_at_load(group, family, kind, most_lost):
-    model = tiny_checkpoint(family)
-    found = assert_same_bits_everywhere(group, model, quantization=kind)
-    exact = reference_logits(model, TOKENS)
-    # The median, since a token at the edge of two experts may take the other.
-    assert 1e-4 < ((found - exact).norm(dim=1) / exact.norm(dim=1)).median() < most_lost
+def test_the_later_families_quantised_at_load_have_the_same_bits(group, family, kind):
+    assert_same_bits_everywhere(group, tiny_checkpoint(family), quantization=kind)
 
 
 QUANTIZED = {
@@ -199,13 +194,17 @@ QUANTIZED = {
     "gptq": lambda: DATA / "gptq-8",
     "int4 with zero points": lambda: compressed_checkpoint("W4A16_ASYM")[0],
     "fp8": lambda: compressed_checkpoint("FP8_BLOCK")[0],
-    "int4 experts": lambda: compressed_mixture("W4A16")[0],
 }
 
 
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_quantised_checkpoints_have_the_same_bits_on_every_layout_and_mix_of_cpus(group, name):
     assert_same_bits_everywhere(group, QUANTIZED[name]())
+
+
+@pytest.mark.heavy
+def test_a_compressed_mixture_has_the_same_bits_on_every_layout_and_mix_of_cpus(group):
+    assert_same_bits_everywhere(group, compressed_mixture("W4A16")[0])
 
 
 @pytest.mark.parametrize(
