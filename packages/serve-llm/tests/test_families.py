@@ -152,6 +152,10 @@ VARIANTS = {
         {"layer_types": ALTERNATING, "sliding_window": 9, "no_rope_layers": [0, 1, 0, 1]},
     ),
     "a clip that OLMo 2 never reads": ("olmo2", {"clip_qkv": 0.1, "attention_bias": True}),
+    "settings that a linear rope never reads": (
+        "olmo2",
+        {"rope_scaling": {"type": "linear", "factor": 2.0, "attention_factor": 2.0, "note": "x"}},
+    ),
     "a partial rotation alone": ("phi3", {"partial_rotary_factor": 0.4}),
     "LongRoPE's first name": ("phi3", {"rope_scaling": LONGROPE | {"type": "su"}, TRAINED: 32}),
     "LongRoPE with a factor": ("olmo2", {"rope_scaling": LONGROPE | {"factor": 3.0, TRAINED: 32}}),
@@ -217,10 +221,6 @@ REFUSED = {
     "rope rope_theta of 1": ("olmo2", {"rope_scaling": YARN, "rope_theta": 1}),
     "long_factor other than 5": ("olmo2", {"rope_scaling": LONGROPE | {"long_factor": [1]}}),
     "short_factor other than 5": ("phi3", {"rope_scaling": LONGROPE | {"short_factor": [0] * 5}}),
-    "attention_factor in a rope of type linear": (
-        "olmo2",
-        {"rope_scaling": {"type": "linear", "factor": 2.0, "attention_factor": 2.0}},
-    ),
     "attn_factor in a rope of type longrope": (
         "phi3",
         {"rope_scaling": LONGROPE | {"attn_factor": 2.0}},

@@ -25,6 +25,9 @@ _SETTINGS = {
     "yarn": ("factor", _TRAINED),
     "longrope": ("factor", _TRAINED),
 }
+# Models bring variants of these two, so a setting that we don't know may well be arithmetic.
+# The other types read only their own settings, here as in transformers.
+_STRETCHING = ("yarn", "longrope")
 _OPTIONAL_NUMBERS = (
     "attention_factor",
     "attn_factor",
@@ -45,7 +48,7 @@ _KNOWN = {
 
 def with_factor(rope: dict[str, Any], max_positions: int) -> dict[str, Any]:
     """A scaling without a factor stretches the trained length to the config's."""
-    if rope.get("rope_type") in ("yarn", "longrope") and rope.get("factor") is None:
+    if rope.get("rope_type") in _STRETCHING and rope.get("factor") is None:
         return rope | {"factor": max_positions / rope[_TRAINED]}
     return rope
 
@@ -61,20 +64,18 @@ def longest_sequence(rope: dict[str, Any], max_positions: int) -> int:
 def unsupported_rope(rope: dict[str, Any], head_size: int) -> str | None:
     if (kind := rope["rope_type"]) not in _SETTINGS:
         return f"rope scaling of type {kind}"
-    if unknown := [key for key in rope if key not in _KNOWN and rope[key] is not None]:
-        return f"{unknown[0]!r:.80} among its rope parameters"
-    given = [key for key in ("partial_rotary_factor", *_OPTIONAL_NUMBERS) if rope.get(key)]
-    for key in ("rope_theta", *_SETTINGS[kind], *given):
+    given = ["partial_rotary_factor", *(_OPTIONAL_NUMBERS if kind in _STRETCHING else ())]
+    for key in ("rope_theta", *_SETTINGS[kind], *filter(rope.get, given)):
         if not _is_positive(rope.get(key)):
             return f"a rope {key} of {rope.get(key)!r:.80}"
-    if kind in ("yarn", "longrope"):
+    if kind in _STRETCHING:
+        if unknown := [key for key in rope if key not in _KNOWN and rope[key] is not None]:
+            return f"{unknown[0]!r:.80} among its rope parameters"
         if ones := [key for key in ("rope_theta", _TRAINED) if rope[key] <= 1]:
             return f"a rope {ones[0]} of {rope[ones[0]]}"  # its logarithm is a divisor
-    elif rope.get("attention_factor") not in (None, 1):
-        return f"an attention_factor in a rope of type {kind}"
-    if kind != "yarn" and rope.get("attn_factor") not in (None, 1):
-        return f"an attn_factor in a rope of type {kind}"
-    if rope.get("high_freq_factor", 1) < rope.get("low_freq_factor", 1):
+    if kind == "longrope" and rope.get("attn_factor") not in (None, 1):
+        return "an attn_factor in a rope of type longrope"
+    if kind == "llama3" and rope["high_freq_factor"] < rope["low_freq_factor"]:
         return "a rope high_freq_factor below its low_freq_factor"
     if (size := _rotated_size(rope, head_size)) % 2 or not 0 < size <= head_size:
         whole = f"the odd head size {head_size}"
@@ -110,9 +111,11 @@ def rotation_table(
 
 def _attention_factor(rope: dict[str, Any]) -> float:
     """Lengthens queries and keys, so that attention stays as sharp over more positions."""
+    if rope["rope_type"] not in _STRETCHING:
+        return 1.0
     if rope.get("attention_factor") is not None:
         return float(rope["attention_factor"])
-    if rope["rope_type"] not in ("yarn", "longrope") or rope["factor"] <= 1:
+    if rope["factor"] <= 1:
         return 1.0
     stretch = _log(rope["factor"])
     if rope["rope_type"] == "longrope":
