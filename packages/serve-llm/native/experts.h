@@ -12,7 +12,8 @@ enum { STRIPS_PER_THREAD = 4 };
 
 typedef struct {
     const experts_t *op;
-    int64_t rows, bands, gated_panels, strips;
+    int64_t rows, bands, strips;
+    int64_t gated_panels;      /* the most of any band, since experts may be stored in different ways */
     integer_job_t integers[2]; /* of the first expert's two ops */
 } experts_job_t;
 
@@ -91,17 +92,30 @@ INLINE void multiply_band(const experts_job_t *job, band_t band, int is_down, in
     else multiply_float_band(&op->matmul, op->kind, panel, band.first, band.rows, routes);
 }
 
+/* Whether rows that were rounded for one gated op serve the other too. */
+INLINE bool rounds_alike(const matmul_t *one, const matmul_t *other) {
+    bool is_alike = one->type == other->type;
+    for (int which = 0; which < 2; which++)
+        is_alike &= one->integers[which].coding == other->integers[which].coding &&
+                    one->integers[which].zero == other->integers[which].zero;
+    return is_alike;
+}
+
 TARGET static void gather_task(const void *argument, int64_t task, int thread) {
     (void)thread;
     const experts_job_t *job = argument;
     const experts_t *op = job->op;
     const band_t band = op->bands[task];
-    const matmul_t *gated = &matrix_of(job, band, 0)->matmul;
-    const int64_t pieces = job->integers->pieces;
+    const integer_job_t integers = integers_of(job, band, 0);
+    const matmul_t *gated = integers.op;
+    const int64_t pieces = integers.pieces;
+    const bool is_rounded = rounds_alike(gated, &op->matrices->matmul);
     for (int64_t i = 0; i < band.rows; i++) {
         int64_t row = op->routes[band.first + i].row;
         if (gated->type != INTEGER)
             memcpy((float *)gated->input + (band.first + i) * op->width, op->input + row * op->width, (size_t)op->width * sizeof(float));
+        else if (!is_rounded)
+            round_row(&integers, op->input + row * op->width, gated->activations + band.first * pieces + i, band.rows);
         else
             for (int64_t piece = 0; piece < pieces; piece++)
                 gated->activations[band.first * pieces + piece * band.rows + i] = op->rounded[row * pieces + piece];
@@ -111,7 +125,9 @@ TARGET static void gather_task(const void *argument, int64_t task, int thread) {
 TARGET static void gated_task(const void *argument, int64_t task, int thread) {
     (void)thread;
     const experts_job_t *job = argument;
-    multiply_band(job, job->op->bands[task / job->gated_panels], 0, task % job->gated_panels);
+    const band_t band = job->op->bands[task / job->gated_panels];
+    const int64_t panel = task % job->gated_panels;
+    if (panel < panels_of(matrix_of(job, band, 0))) multiply_band(job, band, 0, panel);
 }
 
 TARGET static void round_inner_task(const void *argument, int64_t task, int thread) {
@@ -140,9 +156,12 @@ TARGET static void run_experts(pool_t *pool, const experts_t *op, int64_t rows) 
     experts_job_t job = {op, rows, .strips = least(divide_up(op->width, PANEL), STRIPS_PER_THREAD * pool_threads(pool))};
     if (op->held) {
         job.integers[0] = integer_job(op->matrices), job.integers[1] = integer_job(op->matrices + 1);
-        job.gated_panels = panels_of(op->matrices);
         pool_run(pool, route_task, &job, divide_up(rows, ROUNDED_ROWS));
         job.bands = sort_by_expert(op, rows);
+        for (const band_t *band = op->bands; band < op->bands + job.bands; band++) {
+            int64_t panels = panels_of(matrix_of(&job, *band, 0));
+            job.gated_panels = panels > job.gated_panels ? panels : job.gated_panels;
+        }
         pool_run(pool, gather_task, &job, job.bands);
         pool_run(pool, gated_task, &job, job.bands * job.gated_panels);
         pool_run(pool, round_inner_task, &job, job.bands);

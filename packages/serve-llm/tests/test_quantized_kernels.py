@@ -220,3 +220,26 @@ def test_experts(kinds):
         assert torch.equal(program((), x[-2:].clone()), results[-1][-2:])
     assert all(torch.equal(other, results[0]) for other in results)
     assert (results[0] - expected).norm() < 0.02 * (expected - x).norm()  # inputs round to int8
+
+
+def test_an_experts_bits_do_not_depend_on_how_its_neighbours_are_stored():
+    """With expert parallelism a rank holds only some of them."""
+    gates = ["Q4_0", "Q8_0", "floats", "Q6_K", "fp8", "Q4_0"]
+    ups = [*gates[:-1], "floats"]
+
+    def matrix(outputs, inputs, seed):
+        kind = (gates, ups, gates)[seed % 3][seed // 3 % 6]
+        weight, values = random_weight(kind.replace("floats", "Q8_0"), outputs, range(inputs), seed)
+        return values if kind == "floats" else weight
+
+    def output(ops, held):
+        build = mixture_layer(96, 70, 6, 1, held, "softmax", matrix)
+        return ops.compile(build(ops), 96, len(x))((), x.clone())
+
+    x = randn(130, 96) / 8
+    for ops in backends():
+        together, none = output(ops, range(6)), output(ops, range(0))
+        for expert in range(6):
+            alone = output(ops, range(expert, expert + 1))
+            assert (routed := (alone != none).any(dim=1)).any()
+            assert torch.equal(alone[routed], together[routed])

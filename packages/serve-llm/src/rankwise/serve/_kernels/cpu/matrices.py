@@ -14,15 +14,7 @@ from rankwise.serve._kernels import _native
 from rankwise.serve._kernels._native import GROUP, PANEL
 from rankwise.serve._kernels.cpu.tape import Field
 from rankwise.serve._kernels.memory import bytes_of
-from rankwise.serve._kernels.quantized import (
-    Coding,
-    Format,
-    Quantized,
-    Rows,
-    Weight,
-    dequantize,
-    touched,
-)
+from rankwise.serve._kernels.quantized import Coding, Quantized, Rows, Weight, dequantize, touched
 
 # As in `native/ops.h`. Bytes are FP8's.
 TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.uint8: 3}
@@ -103,29 +95,33 @@ class Packer:
         for run in _runs(weights, self._dtype):
             outputs = sum(weight.shape[0] for weight in run)
             own_bias = None if bias is None else [bias[done : done + outputs]]
-            segments.append(self._segment([run], own_bias))
+            segments.append(self._segment([run], own_bias, self._dtype))
             done += outputs
         return PackedMatrix(segments, weights[0].shape[1], self._finish())
 
     def gated(self, gate: Weight, up: Weight, biases: Sequence[Tensor] | None) -> PackedMatrix:
-        if _kernel_of(gate) != _kernel_of(up):  # no quantiser does this unless it is told to
-            gate, up, self._dtype = dequantize(gate), dequantize(up), None
-        return PackedMatrix([self._segment([[gate], [up]], biases)], gate.shape[1], self._finish())
+        return PackedMatrix([self._gated_segment(gate, up, biases)], gate.shape[1], self._finish())
 
     def experts(self, experts: Sequence[tuple[Weight, Weight, Weight]]) -> PackedExperts:
-        """A row is rounded once for all its experts, so all gates and ups must be stored alike."""
-        formats = {(_format_of(gate), _format_of(up)) for gate, up, _ in experts}
-        if len(formats) > 1 or any(_kernel_of(gate) != _kernel_of(up) for gate, up, _ in experts):
-            experts = [(dequantize(gate), dequantize(up), down) for gate, up, down in experts]
-            self._dtype = None
+        """No expert's storage depends on another's, as ranks may hold different ones."""
         matrices = [
-            (self._segment([[gate], [up]], None), self._segment([[down]], None))
+            (self._gated_segment(gate, up, None), self._segment([[down]], None, self._dtype))
             for gate, up, down in experts
         ]
         return PackedExperts(matrices, self._finish())
 
+    def _gated_segment(
+        self, gate: Weight, up: Weight, biases: Sequence[Tensor] | None
+    ) -> MatrixSegment:
+        if _kernel_of(gate) != _kernel_of(up):  # no quantiser does this unless it is told to
+            return self._segment([[dequantize(gate)], [dequantize(up)]], biases, None)
+        return self._segment([[gate], [up]], biases, self._dtype)
+
     def _segment(
-        self, sides: Sequence[Sequence[Weight]], biases: Sequence[Tensor] | None
+        self,
+        sides: Sequence[Sequence[Weight]],
+        biases: Sequence[Tensor] | None,
+        dtype: torch.dtype | None,
     ) -> MatrixSegment:
         """One tile computes all sides, each a stack of weights, so each has a part of a panel."""
         first, outputs = sides[0][0], sum(weight.shape[0] for weight in sides[0])
@@ -135,7 +131,7 @@ class Packer:
         if isinstance(first, Tensor):
             floats = [[each for each in side if isinstance(each, Tensor)] for side in sides]
             is_mixed = any(each.dtype != first.dtype for side in floats for each in side)
-            dtype = self._dtype or (torch.float32 if is_mixed else first.dtype)
+            dtype = dtype or (torch.float32 if is_mixed else first.dtype)
             return MatrixSegment(outputs, bias, TYPES[dtype], self._side_by_side(floats, dtype))
         stacks = [[each for each in side if isinstance(each, Quantized)] for side in sides]
         start, span = first.inputs.start, first.format.span
@@ -210,10 +206,6 @@ def _pack_integers(panels: Tensor, offset: int, weight: Quantized, rows: Rows) -
     others = sum(each.size for each in arrays[1:] if each is not None)
     assert rows.codes.numel() * form.coding.bits // 8 + others == shape[0] * _row_bytes(weight)
     _native.pack_panels(panels.numpy(), offset, shape, *arrays)
-
-
-def _format_of(weight: Weight) -> Format | None:
-    return None if isinstance(weight, Tensor) else weight.format
 
 
 def _kernel_of(weight: Weight) -> object:
