@@ -247,6 +247,14 @@ def test_a_full_cache_preempts_the_youngest():
     assert list(simulation.scheduler.waiting) == simulation.sequences[1:]
 
 
+def test_a_long_prompt_waits_until_its_whole_window_fits():
+    simulation = roomy(pools=[PoolShape(6, window=100)], step_tokens=32, caches_prefixes=False)
+    simulation.add([0] * 70, 20)
+    simulation.add([1] * 150, 1)
+    simulation.run_dry()
+    assert simulation.scheduler.stats().preemptions == 0
+
+
 def test_a_prefix_is_reused_as_far_as_the_blocks_in_its_window_are_cached():
     simulation = roomy(pools=[PoolShape(64), PoolShape(4, window=40)], step_tokens=32)
 
@@ -262,8 +270,8 @@ def test_a_prefix_is_reused_as_far_as_the_blocks_in_its_window_are_cached():
 
 def test_adapters_share_a_step_in_groups_and_no_blocks():
     simulation = roomy(adapters=2)
-    for adapter in (2, None, 1, 2, 3):
+    for adapter in (2, 0, None, 2, 3):
         simulation.add([1] * 40, 5, adapter=adapter)
     batch = simulation.scheduler.schedule()
     found = [(sequence.request.adapter, len(chunk.tokens)) for sequence, chunk in batch.items()]
-    assert found == [(None, 40), (1, 40), (2, 40), (2, 8)]
+    assert found == [(None, 40), (0, 40), (2, 40), (2, 8)]

@@ -57,8 +57,12 @@ class KvCacheManager:
         hits = self._cached_blocks(digests)
         wanted = list(self._wanted(hits * BLOCK_TOKENS, length))
         cached = [pool.find(digests[span.start : hits]) for pool, span in wanted]
-        for (pool, span), shared in zip(wanted, cached, strict=True):
-            needed = len(span) - sum(block in pool.ref_counts for block in shared)
+        for (pool, span), shared, window in zip(wanted, cached, self._windows, strict=True):
+            # Room for its first chunk alone would let a long prompt preempt itself, over and over.
+            peak = blocks_for(length) - span.start
+            if window is not None:
+                peak = min(peak, most_window_blocks(window, self._step_tokens, length))
+            needed = peak - sum(block in pool.ref_counts for block in shared)
             if needed + spare > pool.num_free:
                 return None
         tables = []

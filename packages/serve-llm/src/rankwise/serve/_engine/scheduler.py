@@ -97,7 +97,7 @@ class Scheduler:
             self._add_chunk(batch, sequence, count)
             budget, share = budget - count, share - count
         if self._limits.adapters:  # neighbouring rows share a pass over their adapter
-            return {s: batch[s] for s in sorted(batch, key=lambda s: s.request.adapter or 0)}
+            return {sequence: batch[sequence] for sequence in sorted(batch, key=_adapter_order)}
         return batch
 
     def schedule_alone(self, sequence: Sequence) -> ScheduledBatch:
@@ -219,3 +219,7 @@ class Scheduler:
             self.cache.clear(sequence.tables)
             sequence.scheduled = 0
         return update
+
+
+def _adapter_order(sequence: Sequence) -> int:
+    return -1 if sequence.request.adapter is None else sequence.request.adapter
