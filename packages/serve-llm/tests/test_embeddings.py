@@ -8,8 +8,10 @@ import transformers
 
 from rankwise.serve import LLM, LoRARequest, PoolingParams, RequestError, SetupError
 from rankwise.serve._config import EngineOptions
+from rankwise.serve._frontend.adapters import AdapterReader
 from rankwise.serve._frontend.model_files import find_model
 from rankwise.serve._models.loaders.pooling import PoolingSpec
+from testkit.adapters import tiny_adapter
 from testkit.embedders import edit, in_old_format, reference_embeddings, saved_anew, with_end_token
 from testkit.hub import local_hub
 from testkit.models import END, SMOL, tiny_checkpoint
@@ -170,10 +172,18 @@ def test_what_would_change_the_embedding_is_refused_by_name(message, published, 
 
 def test_a_model_that_can_generate_still_does_if_its_pooling_is_refused(published, tmp_path):
     REFUSED["a Dense module"](folder := shutil.copytree(published, tmp_path / "model"))
-    why_not, has_head = found(folder)
-    assert ("a Dense module" in why_not, has_head) == (True, True)
-    with pytest.raises(SetupError, match=r"a Dense module.*--runner generate"):
-        found(edit(folder, "config.json", architectures=["Qwen3Model"]))
+    for architecture in ("Qwen3ForCausalLM", "Qwen3Model"):
+        why_not, has_head = found(edit(folder, "config.json", architectures=[architecture]))
+        assert ("a Dense module" in why_not, has_head) == (True, True)
+
+
+def test_an_adapter_that_pools_in_another_way_is_refused(published):
+    files = find_model(str(published), EngineOptions())
+    reader = AdapterReader(files.model, EngineOptions(), 64, files.pooling)
+    shutil.copy(published / "config.json", folder := tiny_adapter(tiny_checkpoint("qwen3")))
+    assert reader.read(str(in_old_format(folder, "lasttoken"))).weights
+    with pytest.raises(SetupError, match=r"mode 'mean'.*model has 'last'.*as the model"):
+        reader.read(str(in_old_format(folder, "mean")))
 
 
 @pytest.mark.parametrize(

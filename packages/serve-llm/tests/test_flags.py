@@ -219,6 +219,7 @@ def test_adapters_are_named_in_any_of_vllms_forms(saved):
         "m " + saved("lora-modules:\n  - a=x=1\n  - {name: b, path: y}"),
     ):
         assert options(line).api.lora_modules == {"a": "x=1", "b": "y"}
+    assert engine_options({"lora_modules": None}) == engine_options({"lora_modules": []})
 
 
 def test_the_environment_gives_the_key_and_level_that_no_flag_does(monkeypatch):
@@ -245,6 +246,7 @@ def test_the_environment_gives_the_key_and_level_that_no_flag_does(monkeypatch):
         ("m --lora-modules m=b", "is the model's name"),
         ("m --max-loras 0", "at least 1"),
         ("m --enable-lora --lora-target-modules q_proj", "applies all of an adapter"),
+        ("m --lora-modules a=b --lora-target-modules q_proj", "applies all of an adapter"),
         ("m --task classify", "only generates and embeds"),
         ("m --runner generate --convert embed", "--runner and --convert contradict"),
         ("m --kv-cache-dtype fp8", "leave it out, or give auto\n"),

@@ -230,12 +230,15 @@ def test_a_trainers_checkpoint_serves_on_its_base_with_its_own_tokenizer(llm, ba
             scores(tuned, [adapter])
 
 
-def test_an_adapter_finds_its_base_as_in_transformers(base, adapters, tmp_path):
+def test_an_adapter_finds_its_base_as_in_transformers(base, adapters, tmp_path, caplog):
     def found(name):
         files = find_model(str(name), EngineOptions())
         return files.model.source.name, files.tokenizer.name, files.adapter
 
     assert found(adapters["plain"]) == (str(base), str(base), adapters["plain"])
+    shutil.copy(base / "config.json", with_config := changed(adapters["plain"]))
+    assert found(with_config)[0] == str(base)
+    assert "is not read, but its base model's" in caplog.text
     moved = changed(adapters["plain"], base_model_name_or_path="/no/such/base")
     with pytest.raises(SetupError, match=r"adapter for /no/such/base.*--lora-modules"):
         found(moved)
@@ -259,6 +262,16 @@ def test_internlm2s_fused_rows_are_split_by_kv_head(base, adapters):
     read = read_adapter(folder, model_of(tiny_checkpoint("internlm2")))[1]
     for role, b in zip(("query", "key", "value"), parts, strict=True):
         assert (read[role].a.equal(a), read[role].b.equal(b), read[role].scale) == (True, True, 2)
+
+
+def test_the_gguf_file_of_a_gemma3_takes_an_adapter_of_the_multimodal_class():
+    plain = tiny_adapter(base := gguf_sized("gemma3_text"))
+    wrapped = changed(
+        plain, lambda w: {k.replace(".layers.", ".language_model.layers."): w[k] for k in w}
+    )
+    model = model_of(write_gguf(base)[0])
+    ours, expected = (read_adapter(each, model)[5]["down"] for each in (wrapped, plain))
+    assert (ours.a.equal(expected.a), ours.b.equal(expected.b)) == (True, True)
 
 
 ATTENTION = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}

@@ -6,14 +6,17 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from rankwise.comm import SetupError
 from rankwise.serve._adapter import AdapterWeights
 from rankwise.serve._config import MAX_LORA_RANK, EngineOptions
 from rankwise.serve._engine.protocol import EngineCommand, LoadAdapter, UnloadAdapter
 from rankwise.serve._errors import RequestError
+from rankwise.serve._models.loaders import pooling
 from rankwise.serve._models.loaders.adapter import highest_rank, read_adapter
 from rankwise.serve._models.loaders.model_info import ModelInfo
+from rankwise.serve._models.loaders.pooling import PoolingSpec
 from rankwise.serve._models.loaders.source import find_adapter
 
 
@@ -39,6 +42,7 @@ class AdapterReader:
     model: ModelInfo
     options: EngineOptions
     most_rank: int
+    pooling: PoolingSpec | str  # or why the model gives no embeddings
 
     def read_for(self, path: str, field: str) -> Adapter:
         """For an adapter that comes later. Errors blame `field`."""
@@ -60,7 +64,20 @@ class AdapterReader:
                 f"the adapter {path} has rank {rank}, and the limit is {self.most_rank}; "
                 + (remedy if rank <= MAX_LORA_RANK else "merge it into the model")
             )
+        if not isinstance(self.pooling, str) and (folder / pooling.MODULES).exists():
+            self._check_pooling(path, folder, self.pooling)
         return Adapter(path, weights)
+
+    def _check_pooling(self, path: str, folder: Path, served: PoolingSpec) -> None:
+        """Every adapter is pooled as the model is."""
+        overrides = pooling.pooler_overrides(self.options.pooler_config or {})
+        written = replace(pooling.read_pooling(folder, overrides.get("mode")), **overrides)
+        for name in ("mode", "normalises", "truncate_dim", "prompt", "message_format"):
+            if (its := getattr(written, name)) != (ours := getattr(served, name)):
+                raise SetupError(
+                    f"the adapter {path} embeds with the {name} {its!r:.80}, and the model has "
+                    f"{ours!r:.80}; serve the adapter as the model"
+                )
 
 
 class LoadedAdapters:

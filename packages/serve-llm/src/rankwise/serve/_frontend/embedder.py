@@ -59,12 +59,10 @@ class Embedder:
         keeps_start = (side or self._tokenizer.pretrained.truncation_side) == "right"
         too_long = f"the model embeds at most {most} tokens; shorten it, or set {_TRUNCATE}"
         if isinstance(given, str):
-            if len(given) > (characters := most * MOST_CHARACTERS_PER_TOKEN):
-                if count is None:
-                    raise RequestError(
-                        f"{field} has {len(given)} characters, and {too_long}", field
-                    )
-                given = given[:characters] if keeps_start else given[-characters:]
+            is_hopeless = len(given) > (characters := most * MOST_CHARACTERS_PER_TOKEN)
+            if count is None and (is_hopeless or self._tokenizer.overflows(given, most, field)):
+                raise RequestError(f"{field} has {len(given)} characters, and {too_long}", field)
+            given = given[:characters] if keeps_start else given[-characters:]
             tokens = self._encode(given, add_special_tokens, field)
         else:
             tokens = [operator.index(token) for token in given]

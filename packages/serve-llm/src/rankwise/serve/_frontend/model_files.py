@@ -15,7 +15,7 @@ from rankwise.serve._models.loaders import pooling
 from rankwise.serve._models.loaders.adapter_config import read_adapter_config
 from rankwise.serve._models.loaders.gguf import GgufSource, source_of
 from rankwise.serve._models.loaders.model_info import ModelInfo, read_model, stores_head
-from rankwise.serve._models.loaders.pooling import PoolingSpec, UnsupportedPooling
+from rankwise.serve._models.loaders.pooling import PoolingSpec
 from rankwise.serve._models.loaders.source import ModelSource, holds_model
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
@@ -65,6 +65,12 @@ def _read_base(
     config, remedy = read_adapter_config(adapter), "serve the base model with --lora-modules"
     if not (base := config.base_model_name_or_path):
         raise SetupError(f"{name} is a PEFT adapter with no base_model_name_or_path; {remedy}")
+    if (adapter / "config.json").exists():
+        logger.warning(
+            "The config.json of the adapter %r is not read, but its base model's; give any "
+            "difference with --hf-overrides",
+            name,
+        )
     try:
         source = find(base, None if Path(base).expanduser().exists() else config.revision)
         if not isinstance(source, GgufSource) and source.adapter_folder() is not None:
@@ -93,15 +99,8 @@ def _with_runner(
             return model, "the model is not an embedding model; to pool it, use --runner pooling"
         pooling.check_layers(config, model.family.has_remote_config)
     except SetupError as error:
-        has_head = stores_head(model)
-        if is_asked or not has_head:
+        if is_asked or not stores_head(model):
             raise
-        if (
-            is_bare
-            and isinstance(error, UnsupportedPooling)
-            and _pooling_folder(model.source, adapter)
-        ):
-            raise SetupError(f"{error}; to generate with it, use --runner generate") from error
         logger.warning("Serving no embeddings: %s", error)
         return model, str(error)
     spec = pooling.with_overrides(written or PoolingSpec(), overrides, model.spec.hidden_size)
@@ -109,12 +108,8 @@ def _with_runner(
     return replace(model, spec=replace(model.spec, has_head=has_head)), spec
 
 
-def _pooling_folder(source: ModelSource, adapter: Path | None) -> Path | None:
-    folders = [] if isinstance(source, GgufSource) else [source.folder()]
-    return next((x for x in (adapter, *folders) if x and (x / pooling.MODULES).exists()), None)
-
-
 def _written_pooling(source: ModelSource, adapter: Path | None, mode: Any) -> PoolingSpec | None:
-    if folder := _pooling_folder(source, adapter):
+    folders = [adapter, None if isinstance(source, GgufSource) else source.folder()]
+    if folder := next((x for x in folders if x and (x / pooling.MODULES).exists()), None):
         return pooling.read_pooling(folder, mode)
     return pooling.gguf_pooling(source.header, mode) if isinstance(source, GgufSource) else None

@@ -36,8 +36,6 @@ from rankwise.serve._models.loaders.weights import Weights
 from rankwise.serve._params import SamplingParams
 from rankwise.serve._reasoning import REASONING_PARSERS, Thinking, thinking_after, thinking_within
 
-_USUAL_CHARACTERS_PER_TOKEN = 6  # or fewer
-_QUICK_CHARACTERS = 2**16  # few enough to tokenize whole
 _TAG_TOKENS = 16  # enough for a tag in bytes, and blank lines
 
 
@@ -102,7 +100,8 @@ class Service:
         self, files: ModelFiles, options: EngineOptions, lora_modules: Mapping[str, str]
     ) -> EngineOptions:
         """Returns the engine's options, with room for them."""
-        reader = AdapterReader(files.model, options, options.max_lora_rank or MAX_LORA_RANK)
+        most_rank = options.max_lora_rank or MAX_LORA_RANK
+        reader = AdapterReader(files.model, options, most_rank, files.pooling)
         self._own_adapter = reader.read(str(files.adapter)) if files.adapter else None
         self.named_adapters = {name: reader.read(path) for name, path in lora_modules.items()}
         settled = with_room_for(options, self._own_adapter, self.named_adapters.values())
@@ -132,21 +131,13 @@ class Service:
         if not isinstance(prompt, str):
             return [operator.index(token) for token in prompt]
         is_hopeless = len(prompt) > self.max_length * MOST_CHARACTERS_PER_TOKEN
-        if is_hopeless or (must_fit and self._start_overflows(prompt, field)):
+        if is_hopeless or (must_fit and self.tokenizer.overflows(prompt, self.max_length, field)):
             raise RequestError(
                 f"{field} has {len(prompt)} characters, too many for a context of "
                 f"{self.max_length} tokens; shorten it",
                 field,
             )
         return self.tokenizer.encode(prompt, add_special_tokens, field)
-
-    def _start_overflows(self, text: str, field: str) -> bool:
-        """Tokenizes only the start of a long text, to refuse it without the cost of the rest."""
-        length = max(self.max_length * _USUAL_CHARACTERS_PER_TOKEN, _QUICK_CHARACTERS)
-        if len(text) <= length:
-            return False
-        # The margin is for the word that is cut in two.
-        return len(self.tokenizer.encode(text[:length], False, field)) > self.max_length + 256
 
     def truncated(
         self,

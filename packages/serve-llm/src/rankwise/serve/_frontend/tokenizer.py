@@ -16,6 +16,8 @@ from rankwise.serve._errors import RequestError, reason_of
 from rankwise.serve._frontend.detokenizer import REPLACEMENT, Detokenizer, TokenInfo
 from rankwise.serve._frontend.tokenizer_files import load_tokenizer
 
+_USUAL_CHARACTERS_PER_TOKEN = 6  # or fewer
+_QUICK_CHARACTERS = 2**16  # few enough to tokenize whole
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -56,6 +58,14 @@ class Tokenizer:
         return list(
             self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         )
+
+    def overflows(self, text: str, most_tokens: int, field: str) -> bool:
+        """Tokenizes only the start of a long text, to refuse it without the cost of the rest."""
+        length = max(most_tokens * _USUAL_CHARACTERS_PER_TOKEN, _QUICK_CHARACTERS)
+        if len(text) <= length:
+            return False
+        # The margin is for the word that is cut in two.
+        return len(self.encode(text[:length], False, field)) > most_tokens + 256
 
     def template(self, tools: object = None) -> str:
         if not self._tokenizer.chat_template:

@@ -141,14 +141,14 @@ def _unfolded(given: Mapping[str, Any]) -> dict[str, Any]:
         del flags["kv-cache-dtype"]
     if flags.get("distributed-executor-backend") == "uni":  # one worker, on this machine
         flags["distributed-executor-backend"] = "mp"
-    if flags.get("enable-lora") and flags.get("lora-target-modules"):
+    for name in ("pooler-config", "override-pooler-config", "lora-modules"):
+        if str(flags.get(name)).lower() in _LEFT_OUT:
+            flags.pop(name, None)
+    if flags.get("lora-target-modules") and (flags.get("enable-lora") or "lora-modules" in flags):
         raise FlagError(
             "--lora-target-modules is not supported: Rankwise applies all of an adapter; leave it "
             "out"
         )
-    for name in ("pooler-config", "override-pooler-config"):
-        if str(flags.get(name)).lower() in _LEFT_OUT:
-            flags.pop(name, None)
     if runner := _runner({name: flags.pop(name, None) for name in _RUNNERS}):
         flags["runner"] = runner
     return flags

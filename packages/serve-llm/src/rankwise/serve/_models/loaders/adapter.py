@@ -14,6 +14,7 @@ from rankwise.serve._log import logger
 from rankwise.serve._models.families import FAMILIES, Family
 from rankwise.serve._models.loaders.adapter_config import MERGE, AdapterConfig, read_adapter_config
 from rankwise.serve._models.loaders.checkpoint import as_setup_error
+from rankwise.serve._models.loaders.gguf import GgufSource
 from rankwise.serve._models.loaders.model_info import ModelInfo
 from rankwise.serve._models.loaders.naming import WeightId, roles
 from rankwise.serve._models.loaders.pickled import load_pickled
@@ -34,15 +35,23 @@ class _Misfit(Exception):
 
 def read_adapter(folder: Path, model: ModelInfo) -> AdapterWeights:
     config = read_adapter_config(folder)
-    # A GGUF model's own family has that format's names.
-    family = next(each for each in FAMILIES if each.model_type == model.family.model_type)
     try:
-        weights, warnings = _fitted(_tensors(folder), config, family, model.spec)
+        weights, warnings = _fitted(_tensors(folder), config, _trained_family(model), model.spec)
     except _Misfit as misfit:
         raise SetupError(f"the PEFT adapter in {folder} {misfit}") from None
     for warning in warnings:
         logger.warning("The PEFT adapter in %r %s", str(folder), warning)
     return weights
+
+
+def _trained_family(model: ModelInfo) -> Family:
+    """The one whose names adapters have. A GGUF model's own family has that format's."""
+    model_type = model.family.model_type
+    if isinstance(model.source, GgufSource):
+        architecture = model.source.header.get("general.architecture", str)
+        # These are served as another family. The multimodal Gemma 3 takes text-only names too.
+        model_type = architecture if architecture in ("gemma3", "internlm2") else model_type
+    return next(each for each in FAMILIES if each.model_type == model_type)
 
 
 def highest_rank(weights: AdapterWeights) -> int:
@@ -56,7 +65,7 @@ def _tensors(folder: Path) -> dict[str, Tensor]:
         with as_setup_error(safe, safetensors.SafetensorError, KeyError):  # an unknown dtype
             return safetensors.torch.load(safe.read_bytes())
     if pickled.is_file():
-        return {key: tensor.clone() for key, tensor in load_pickled(pickled).items()}
+        return load_pickled(pickled, maps=False)
     raise _Misfit(f"has no {safe.name} or {pickled.name}; save it with save_pretrained")
 
 

@@ -11,11 +11,11 @@ from rankwise.comm import SetupError
 from rankwise.serve._models.loaders.checkpoint import as_setup_error
 
 
-def load_pickled(path: Path) -> dict[str, Tensor]:
-    """The tensors are mapped, and not read, unless the file is from before torch 1.6."""
+def load_pickled(path: Path, maps: bool = True) -> dict[str, Tensor]:
+    """With `maps` the tensors are not read, unless the file is from before torch 1.6."""
     with as_setup_error(path, Exception):  # a damaged pickle may raise anything
         try:
-            is_mappable = zipfile.is_zipfile(path)
+            is_mappable = maps and zipfile.is_zipfile(path)
             content = torch.load(path, "cpu", weights_only=True, mmap=is_mappable)
         except pickle.UnpicklingError:  # its message advises to run the file's code
             content = None
