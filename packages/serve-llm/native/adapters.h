@@ -44,7 +44,7 @@ INLINE void expand(const adapters_t *op, const expansion_t *part, int64_t row, i
         tile.rows = summed, tile.stride = part->rank;
     }
     for (int64_t panel = first; panel < end; panel++) {
-        tile.panel = part->panels + panel * part->rank * line, tile.ahead = tile.panel + LOOKAHEAD_BYTES / 2;
+        tile.panel = part->panels + panel * part->rank * line, tile.ahead = tile.panel + FAR_BYTES / 2;
         multiply(&tile, rows, op->type);
         for (int64_t r = 0; r < rows; r++)
             add_expanded(op, (row + r) * op->stride + part->first_output + panel * PANEL, sums + r * PANEL,

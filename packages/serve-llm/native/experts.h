@@ -7,7 +7,8 @@
 #include "matmul.h"
 #include "rowwise.h"
 
-/* More tasks balance the threads better, and each reads all rows again. */
+/* More tasks balance the threads better, and each reads all rows again. A lone row waits for memory, and
+ * is faster in one long strip. */
 enum { STRIPS_PER_THREAD = 4 };
 
 typedef struct {
@@ -153,7 +154,8 @@ TARGET static void down_task(const void *argument, int64_t task, int thread) {
 }
 
 TARGET static void run_experts(pool_t *pool, const experts_t *op, int64_t rows) {
-    experts_job_t job = {op, rows, .strips = least(divide_up(op->width, PANEL), STRIPS_PER_THREAD * pool_threads(pool))};
+    const int64_t strips = (rows == 1 ? 1 : STRIPS_PER_THREAD) * pool_threads(pool);
+    experts_job_t job = {op, rows, .strips = least(divide_up(op->width, PANEL), strips)};
     if (op->held) {
         job.integers[0] = integer_job(op->matrices), job.integers[1] = integer_job(op->matrices + 1);
         pool_run(pool, route_task, &job, divide_up(rows, ROUNDED_ROWS));

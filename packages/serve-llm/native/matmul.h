@@ -1,9 +1,10 @@
 /* Linear layers of floats. A task is one panel against a band of rows that fits the second-level cache. */
 #pragma once
 #include "finish.h"
+#include "prefetch.h"
 #include "tile.h"
 
-enum { BAND_BYTES = 256 * 1024, LEAST_BAND_ROWS = 8 * TILE_ROWS, LOOKAHEAD_BYTES = 16384 };
+enum { BAND_BYTES = 256 * 1024, LEAST_BAND_ROWS = 8 * TILE_ROWS };
 
 typedef struct {
     const matmul_t *op;
@@ -55,7 +56,7 @@ TARGET static void multiply_float_band(const matmul_t *op, int64_t kind, int64_t
     /* One tile streams the weights. Several take turns to fetch the next panel. */
     tile_t tile = {.stride = op->depth, .panel = weights, .sums = sums,
                    .sums_stride = PANEL, .ahead_step = divide_up(line / 2, tiles) * 2,
-                   .ahead = weights + (band <= TILE_ROWS / 2 ? LOOKAHEAD_BYTES : op->depth * line)};
+                   .ahead = weights + (band == 1 ? lone_row_bytes : band <= TILE_ROWS / 2 ? FAR_BYTES : op->depth * line)};
     for (int64_t index = 0, row = first; index < tiles; index++) {
         int64_t rows = band / tiles + (index < band % tiles);
         tile.rows = op->input + row * op->depth;
