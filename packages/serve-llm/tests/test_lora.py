@@ -223,7 +223,7 @@ def test_a_trainers_checkpoint_serves_on_its_base_with_its_own_tokenizer(llm, ba
     (folder / "chat_template.jinja").write_text("tuned {{ messages[0].content }}")
     with pytest.raises(SetupError, match=r"name one, such as .*checkpoint-10"):
         find_model(str(tmp_path), EngineOptions())
-    with LLM(folder) as tuned:
+    with LLM(folder, max_loras=0) as tuned:  # which counts only with enable_lora
         assert_as_peft(base, adapter, *scores(tuned, [None]))
         assert tuned.chat([{"role": "user", "content": "hi"}])[0].prompt == "tuned hi"
         with pytest.raises(RequestError, match="enable_lora"):

@@ -40,9 +40,9 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 _COUNTS = {
     **dict.fromkeys(["tensor_parallel_size", "pipeline_parallel_size", "max_model_len"], 1),
     **dict.fromkeys(["max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"], 1),
-    **dict.fromkeys(["max_loras", "max_lora_rank"], 1),
     **dict.fromkeys(["max_restarts", "seed"], 0),
 }
+_LORA_COUNTS = {"max_loras": 1, "max_lora_rank": 1}  # without LoRA, any value is harmless
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,13 +95,14 @@ class EngineOptions:
         for name, choices in _CHOICES.items():
             named = " or ".join(str(choice) for choice in choices if choice is not None)
             self._require(name, getattr(self, name) in choices, named)
-        for name, least in _COUNTS.items():
+        for name, least in (_COUNTS | _LORA_COUNTS if self.enable_lora else _COUNTS).items():
             value = getattr(self, name)
             is_left_out = value is None and getattr(EngineOptions, name) is None
             is_auto = (name, value) == ("max_model_len", AUTO_LENGTH)
             holds = is_left_out or is_auto or (isinstance(value, int) and value >= least)
             self._require(name, holds, f"a whole number of at least {least}")
-        self._require("max_lora_rank", self.lora_rank <= MAX_LORA_RANK, f"at most {MAX_LORA_RANK}")
+        fits_kernels = not self.enable_lora or self.lora_rank <= MAX_LORA_RANK
+        self._require("max_lora_rank", fits_kernels, f"at most {MAX_LORA_RANK}")
         share = self.gpu_memory_utilization
         self._require("gpu_memory_utilization", share is None or 0 < share <= 1, "in (0, 1]")
         self._require("worker_timeout", 0 < self.worker_timeout < math.inf, "above 0 seconds")

@@ -26,7 +26,8 @@ Keep = Callable[[int, int, Delta], None]
 class BatchRunner:
     def __init__(self, service: Service) -> None:
         self._service, reader = service, service.adapter_reader
-        capacity = _ADAPTERS_KEPT_FOR_EACH_SLOT * reader.options.max_loras
+        slots = reader.options.max_loras if reader.options.enable_lora else 1
+        capacity = _ADAPTERS_KEPT_FOR_EACH_SLOT * slots
         self._recent = RecentAdapters(reader, service.adapters, capacity)
 
     def run(
