@@ -112,3 +112,12 @@ FASTCALL(py_collective) {
     handle->on_wait = NULL;
     return PyErr_Occurred() ? NULL : PyBool_FromLong(done);
 }
+
+#define METHOD(name) {#name, (PyCFunction)(void (*)(void))py_##name, METH_FASTCALL, NULL},
+
+int add_collectives(PyObject *module) {
+    static PyMethodDef methods[] = {METHOD(group_open) METHOD(group_wake) METHOD(group_calls)
+                                    METHOD(collective){NULL, NULL, 0, NULL}};
+    return PyModule_AddFunctions(module, methods) || PyModule_AddIntMacro(module, GROUP_HEADER_BYTES) ||
+           PyModule_AddIntMacro(module, SLOT_HEADER_BYTES);
+}

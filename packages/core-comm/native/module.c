@@ -3,7 +3,6 @@
 #include <signal.h>
 #include <sys/prctl.h>
 
-#include "group.h"
 #include "ring.h"
 
 FASTCALL(py_memory_at) {
@@ -32,9 +31,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_nativ
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddIntMacro(module, RING_HEADER_BYTES) ||
-                   PyModule_AddIntMacro(module, GROUP_HEADER_BYTES) ||
-                   PyModule_AddIntMacro(module, SLOT_HEADER_BYTES)))
+    if (module && (PyModule_AddIntMacro(module, RING_HEADER_BYTES) || add_collectives(module)))
         Py_CLEAR(module);
     return module;
 }

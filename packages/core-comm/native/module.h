@@ -9,11 +9,14 @@
 /* Function `name` is defined as `FASTCALL(py_name)`, and module.c exports it. */
 #define FOR_EACH_FUNCTION(X)                                                                  \
     X(ring_write) X(ring_read) X(ring_read_onto) X(ring_spill) X(ring_read_spilled)           \
-    X(ring_has_room) X(ring_has_message) X(ring_wake) X(group_open) X(group_wake)             \
-    X(group_calls) X(collective) X(reduce) X(memory_at) X(die_with_parent) X(now)
+    X(ring_has_room) X(ring_has_message) X(ring_wake)                                         \
+    X(reduce) X(memory_at) X(die_with_parent) X(now)
 
 #define DECLARE(name) FASTCALL(py_##name);
 FOR_EACH_FUNCTION(DECLARE)
+
+/* Adds what the communicators use. Returns nonzero on an error. */
+int add_collectives(PyObject *module);
 
 static inline bool has_arity(Py_ssize_t given, Py_ssize_t wanted) {
     if (given != wanted) PyErr_Format(PyExc_TypeError, "expected %zd arguments", wanted);

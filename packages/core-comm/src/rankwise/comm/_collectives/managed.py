@@ -279,6 +279,34 @@ class ManagedCommunicator(Communicator):
         """All-gathers a few integers. It works even if a user's backend lacks `allgather`."""
         return self._run(_COLLECTIVES, False, (), self._transport.gather, kind, numbers)
 
+    def if_agreed(
+        self,
+        digest: int,
+        kind: int,
+        send: Tensor | None = None,
+        recv: Tensor | None = None,
+        op: ReduceOp = ReduceOp.SUM,
+        root: int = 0,
+    ) -> bool:
+        """Runs a collective if every rank gave this `digest`, a positive number below 2**63.
+
+        If not, all ranks get False, nothing is written, and the communicator stays in step. Equal
+        digests must imply equal calls. A rank with nothing to give passes BARRIER and no tensors.
+        """
+        digests = self.gather_numbers(calls.GRAPH_NODE, [digest])
+        if digests.count([digest]) != self.world_size:
+            return False
+        if send is not None and recv is not None:
+            if kind == ALLREDUCE:
+                self.allreduce(send, recv, op)
+            elif kind == calls.REDUCESCATTER:
+                self.reducescatter(send, recv, op)
+            elif kind == calls.ALLGATHER:
+                self.allgather(send, recv)
+            else:
+                self.broadcast(recv, root)
+        return True
+
     def _check_peer(self, peer_rank: int) -> int:
         peer = checks.check_rank("peer_rank", peer_rank, self.world_size)
         if peer == self.rank:
