@@ -147,6 +147,14 @@ def test_a_dead_reader_is_noticed(new_reader, workers):
             write_for_ever()
 
 
+@pytest.mark.parametrize("ip", ["127.0.0.1", "::1"])
+def test_a_network_channel_listens_on_either_family_of_address(ip):
+    with channel(NetworkReader(WRITER, ip)) as (reader, writer):
+        assert urlsplit(reader.address.endpoint).hostname == ip
+        writer.send("hello")
+        assert reader.recv(5) == "hello"
+
+
 def test_a_peer_without_the_key_reaches_no_deserialiser():
     with channel(NetworkReader(WRITER, "127.0.0.1")) as (reader, writer):
         endpoint = reader.address.endpoint

@@ -35,7 +35,7 @@ _GOODBYE = [b""]  # no message starts with an empty frame
 # Sent as the last frame of a message that an interrupt cut short, so that the reader drops it.
 # ZeroMQ can't recall frames.
 _VOID = bytes.fromhex("9d3f6c0e5b7a41c2a8e4d1f07b2c6e95")
-_ENDPOINT = re.compile(r"tcp://[0-9.]+:[0-9]+")
+_ENDPOINT = re.compile(r"tcp://([0-9.]+|\[[0-9a-f:.]+\]):[0-9]+")
 
 _open_ends: "set[weakref.ref[_NetworkEnd]]" = set()
 _monitors = itertools.count()
@@ -129,7 +129,9 @@ class NetworkReader(_NetworkEnd, Reader):
     def __init__(self, writer: Peer, ip: str) -> None:
         super().__init__(writer, zmq.PULL)
         self._socket.curve_server = True
-        self._socket.bind(f"tcp://{ip}:0")
+        # Only for an IPv6 address: with the option on, ZeroMQ rewrites an IPv4 one as IPv6.
+        self._socket.ipv6 = is_ipv6 = ":" in ip
+        self._socket.bind(f"tcp://[{ip}]:0" if is_ipv6 else f"tcp://{ip}:0")
         self.address = NetworkAddress(self._socket.get_string(zmq.LAST_ENDPOINT), self._public_key)
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
@@ -190,6 +192,7 @@ class NetworkWriter(_NetworkEnd, Writer):
         self._is_in_message = False
         self._socket.curve_serverkey = address.key
         self._socket.reconnect_ivl = -1  # a new connection could not replay what the old one lost
+        self._socket.ipv6 = "[" in address.endpoint
         self._socket.connect(address.endpoint)
         try:
             self._await_handshake(address.endpoint)
