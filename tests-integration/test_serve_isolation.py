@@ -52,7 +52,7 @@ def assert_fails(server, prompt, seed, cause, **options):
 
 
 @pytest.mark.parametrize(
-    "place", ["SAMPLER", "STEP", "CHUNK", "ADVANCE", "ADMISSION", "SUBMISSION"]
+    "place", ["SAMPLER", "STEP", "CHUNK", "ADVANCE", "ADMISSION", "SUBMISSION", "FIRST_STAGE"]
 )
 def test_an_exception_fails_its_request_with_no_restart(server, place):
     seed = getattr(planted, place)
@@ -64,7 +64,7 @@ def test_an_exception_fails_its_request_with_no_restart(server, place):
         for failure in failures:
             failure.result()
     assert RESTART not in server.log
-    if place in ("STEP", "ADMISSION", "SUBMISSION"):  # which break a whole step
+    if place in ("STEP", "ADMISSION", "SUBMISSION", "FIRST_STAGE"):  # which break a whole step
         assert f"run alone: planted {seed}" in server.log
 
 

@@ -19,6 +19,7 @@ from rankwise.serve._engine.summary import summary
 from rankwise.serve._models.loaders.gguf import source_of
 from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._step import Chunk, SamplingMetadata, Scoring, Step
+from rankwise.serve._step_delta import StepEncoder
 from rankwise.serve._worker.settings import WorkerContext
 from rankwise.serve._worker.worker import Worker
 from testkit import pretend
@@ -75,9 +76,11 @@ def load(plan, graphs, rendezvous=None):
 def generate(worker, prompt, count):
     """The prompt and its continuation, and the logprobs of all but the first token."""
     chunk = functools.partial(Chunk, blocks=[2, 1], sampling=GREEDY, window_blocks=[3, 0])
-    samples = worker.step(Step([chunk(prompt, 0, scoring=Scoring(prompt[1:], 0))])).samples
+    steps = StepEncoder()
+    first = chunk(prompt, 0, scoring=Scoring(prompt[1:], 0))
+    samples = worker.step(steps.encode(Step([first]))).samples
     for position in range(len(prompt), len(prompt) + count - 1):
-        samples += worker.step(Step([chunk([samples[-1].token], position)])).samples
+        samples += worker.step(steps.encode(Step([chunk([samples[-1].token], position)]))).samples
     return [prompt[0], *(s.token for s in samples)], [s.logprobs[0][1] for s in samples]
 
 
@@ -185,7 +188,7 @@ def test_a_step_waits_for_the_gpu_once(run, family, graphs):
             torch.cuda.set_sync_debug_mode("error")
             try:
                 with mock.patch.object(torch.cuda.Stream, "synchronize", allowed_wait):
-                    assert worker.step(Step([chunk])).samples[0].token is not None
+                    assert worker.compute(Step([chunk])).samples[0].token is not None
             finally:
                 torch.cuda.set_sync_debug_mode("default")
             assert len(waits) == 1
@@ -209,7 +212,7 @@ def test_a_tensor_group_sums_and_gathers_through_the_nccl_communicator(family, d
         worker = load(plan, graphs=False, rendezvous=rendezvous)
         assert worker._group.backend == "nccl"
         chunks = [Chunk(PROMPT[:-1], 0, [2, 1], scoring=Scoring(PROMPT[1:], 0))]
-        return [sample.logprobs[0][1] for sample in worker.step(Step(chunks)).samples]
+        return [sample.logprobs[0][1] for sample in worker.compute(Step(chunks)).samples]
 
     with environment("interpreter"), comm.WorkerGroup(2, launcher="mp") as group:
         server = RendezvousServer([worker.place for worker in group.workers])

@@ -7,12 +7,14 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rankwise.comm.runtime.channels import decode, encode
 from rankwise.serve._engine.adapter_cache import AdapterCache
 from rankwise.serve._engine.kv_cache import PoolShape, most_window_blocks
 from rankwise.serve._engine.protocol import EngineRequest
 from rankwise.serve._engine.scheduler import Scheduler, SchedulerLimits
 from rankwise.serve._engine.sequence import Sequence
-from rankwise.serve._step import BLOCK_TOKENS, Sample, SamplingMetadata
+from rankwise.serve._step import BLOCK_TOKENS, Sample, SamplingMetadata, Step
+from rankwise.serve._step_delta import StepDecoder, StepEncoder
 
 CONTEXT = 5 * BLOCK_TOKENS
 ADAPTERS = (1, 2, 3)
@@ -40,13 +42,14 @@ class Simulation:
         self.adapters.weights = {each: {"id": each} for each in ADAPTERS}
         self.slots, self.adapter_slots, self.under_way = {}, {}, deque()
         self.sequences, self.updates, self.cancelled = [], {}, set()
+        self.encoder, self.decoder = StepEncoder(), StepDecoder()
 
     def add(self, prompt, count, kind=None, adapter=None):
         length = min(len(prompt) + count, CONTEXT)
         request = EngineRequest(
             len(self.sequences),
             prompt,
-            SamplingMetadata(),
+            SamplingMetadata(repetition_penalty=1.1, frequency_penalty=0.1),
             length,
             prompt_logprobs=0 if kind == "scores" else None,
             pooling=kind if kind in ("last", "mean") else None,
@@ -63,6 +66,7 @@ class Simulation:
 
     def crash(self):
         self.slots, self.adapter_slots, self.under_way = {}, {}, deque()
+        self.encoder = StepEncoder()
         self.scheduler.reset()
         self.adapters.forget_slots()
 
@@ -71,16 +75,27 @@ class Simulation:
             assert sum(len(chunk.tokens) for chunk in batch.values()) <= self.limits.step_tokens
             self.adapter_slots |= self.adapters.assign(batch, self.scheduler.running_adapters())
             assert len(self.adapter_slots) <= self.limits.adapters
+            received = self.send(batch)
             # As in the kernels, all of a step is written before any of it is read.
             for use in (self.slots.__setitem__, self.check_slot):
-                for sequence, chunk in batch.items():
+                for sequence, chunk in received.items():
                     self.visit(sequence, chunk, use)
-            samples = [sample for pair in batch.items() for sample in self.sample(*pair)]
-            pooled = [self.pool(s, chunk) for s, chunk in batch.items() if chunk.pooled_rows]
+            samples = [sample for pair in received.items() for sample in self.sample(*pair)]
+            pooled = [self.pool(s, chunk) for s, chunk in received.items() if chunk.pooled_rows]
             self.under_way.append((batch, samples, pooled))
         if self.under_way:
             for update in self.scheduler.complete(*self.under_way.popleft()):
                 self.updates[update.id].append(update)
+
+    def send(self, batch):
+        """The chunks as a worker rebuilds them."""
+        over = {sequence.request.id for sequence in self.sequences if sequence.is_over}
+        for each in over:
+            self.encoder.forget(each)
+        frames = encode(self.encoder.encode(Step(list(batch.values()))))
+        step = self.decoder.decode(decode(frames))
+        assert over.isdisjoint(self.decoder.held)
+        return dict(zip(batch, step.chunks, strict=True))
 
     def check_slot(self, place, content):
         assert self.slots[place] == content
@@ -102,6 +117,9 @@ class Simulation:
         for end, token in enumerate(chunk.scoring.tokens if chunk.scoring else [], chunk.start + 1):
             yield Sample(token, [(token, 0.0, fingerprint(sequence.tokens[:end]))])
         if chunk.sampling:
+            assert chunk.sampling == sequence.request.sampling
+            assert sorted(chunk.constraints.repeated) == sorted(set(sequence.tokens))
+            assert chunk.constraints.generated == sequence.tokens[len(sequence.request.prompt) :]
             yield Sample(fingerprint(sequence.tokens[: chunk.end]) % 2)
 
     def pool(self, sequence, chunk):

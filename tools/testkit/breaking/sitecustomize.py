@@ -8,7 +8,7 @@ import importlib.machinery
 import os
 import sys
 
-SAMPLER, STEP, DEATH, CHUNK, ADVANCE, ADMISSION, SUBMISSION = range(9001, 9008)
+SAMPLER, STEP, DEATH, CHUNK, ADVANCE, ADMISSION, SUBMISSION, FIRST_STAGE = range(9001, 9009)
 BROKEN_IF_EXISTS = "RANKWISE_TEST_BROKEN_IF_EXISTS"  # a path; from then on every step raises
 
 
@@ -40,9 +40,17 @@ def _check_step(_, step, rows):
     _raise_for(STEP, samplings)
 
 
+def _check_first_stage(_, step, rows):
+    if rows is None:
+        _raise_for(FIRST_STAGE, [chunk.sampling for chunk in step.chunks])
+
+
 _PLANTS = {
     "_worker.sampling": lambda m: _before(m, "sample", lambda _, d, *__: _raise_for(SAMPLER, [d])),
-    "_worker.worker": lambda m: _before(m.Worker, "_sample", _check_step),
+    "_worker.worker": lambda m: (
+        _before(m.Worker, "_sample", _check_step),
+        _before(m.Worker, "compute", _check_first_stage),
+    ),
     "_engine.sequence": lambda m: (
         _before(
             m.Sequence, "_constraints", lambda s: _raise_for(CHUNK, [s.request.sampling], Panic)

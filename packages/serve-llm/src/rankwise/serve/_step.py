@@ -1,5 +1,6 @@
 """What the engine and the workers tell each other about one step."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -33,8 +34,8 @@ class SamplingMetadata(msgspec.Struct, array_like=True, frozen=True):
     logit_bias: dict[int, float] = {}
 
 
-class LogitsConstraints(msgspec.Struct, array_like=True):
-    """Limits on the next token. Workers keep no state, so each step carries them."""
+class LogitsConstraints(msgspec.Struct):
+    """Limits on the next token."""
 
     repeated: list[int] = []  # for the repetition penalty
     generated: list[int] = []  # for the presence and frequency penalties
@@ -49,21 +50,26 @@ class Scoring(msgspec.Struct, array_like=True):
     top_logprobs: int
 
 
-class Chunk(msgspec.Struct, array_like=True):
-    """Consecutive tokens of one sequence, from position `start`."""
+class Chunk(msgspec.Struct):
+    """Consecutive tokens of one sequence, from position `start`.
+
+    A sequence's chunks may share their block tables and their constraints' lists. A shared list
+    may grow, but its items never change: `_step_delta` relies on that.
+    """
 
     tokens: list[int]
     start: int
-    blocks: list[int]
+    blocks: Sequence[int]
     sampling: SamplingMetadata | None = None  # only if these are the sequence's last known tokens
     constraints: LogitsConstraints | None = None
     scoring: Scoring | None = None
     # For the layers that slide, if those have blocks of their own. In either list, a block that no
     # token of the chunk sees is never read, and may be any.
-    window_blocks: list[int] | None = None
+    window_blocks: Sequence[int] | None = None
     adapter: int | None = None  # a LoRA adapter's slot
     is_long: bool = False  # whether LongRoPE takes its long factors
     pooled_rows: int = 0  # the last so many rows' hidden states are added up, for an embedding
+    sequence: int = -1  # its request's id
 
     @property
     def end(self) -> int:
@@ -75,9 +81,9 @@ def trial_chunk(tokens: int, sampling: SamplingMetadata | None) -> Chunk:
     return Chunk([0] * tokens, 0, [0], sampling, window_blocks=[0], pooled_rows=int(not sampling))
 
 
-class Step(Message):
+class Step(msgspec.Struct):
     chunks: list[Chunk]
-    adapters: dict[int, AdapterWeights] = {}  # noqa: RUF012 (to write first, by slot)
+    adapters: dict[int, AdapterWeights] = {}  # to write first, by slot
 
 
 # (token, logprob, rank): the chosen token's first, then the likeliest in order.

@@ -231,6 +231,7 @@ class Engine:
     def _remove(self, sequence: Sequence) -> None:
         del self._sequences[sequence.request.id]
         self._scheduler.remove(sequence)
+        self.executor.forget(sequence.request.id)
         self._quarantine.release(sequence)
         self._abandoned.discard(sequence)
 

@@ -25,6 +25,7 @@ from rankwise.serve._engine.sizing import EnginePlan
 from rankwise.serve._engine.watchdog import Watchdog
 from rankwise.serve._log import best_effort, log
 from rankwise.serve._step import SamplingMetadata, Step, StepResult, trial_chunk
+from rankwise.serve._step_delta import StepEncoder
 from rankwise.serve._worker.gpu_checks import gpu_memory
 from rankwise.serve._worker.model_runner import describe_kernels
 from rankwise.serve._worker.settings import WorkerContext
@@ -52,6 +53,7 @@ class Executor:
         self._plan = plan
         self._work_seconds = plan.options.worker_timeout * _WORK_TIMEOUT_FACTOR
         self._graph: dag.CompiledGraph | None = None
+        self._encoder = StepEncoder()
         self._step_deadline: Deadline | None = None
         self._closing = threading.Lock()
         self._is_sized = False
@@ -160,7 +162,10 @@ class Executor:
 
     def submit(self, step: Step) -> dag.ResultRef:
         assert self._graph is not None
-        return self._graph.execute(step)
+        return self._graph.execute(self._encoder.encode(step))
+
+    def forget(self, sequence: int) -> None:
+        self._encoder.forget(sequence)
 
     def collect(self, step: dag.ResultRef) -> StepResult | None:
         """The oldest step's result, or None after a short pause."""
@@ -180,10 +185,15 @@ class Executor:
         return result
 
     def try_step(self) -> None:
-        """Raises unless the workers can compute a plain step. It overwrites a block."""
-        self._step_deadline = None
+        """Raises unless the workers can compute a plain step. It overwrites a block.
+
+        They forget all sequences, so none is left behind by a failed step that it never got.
+        """
+        self._encoder, self._step_deadline = StepEncoder(), None
         has_head = self._plan.settings.model.spec.has_head
-        step = self.submit(Step([trial_chunk(1, SamplingMetadata() if has_head else None)]))
+        chunk = trial_chunk(1, SamplingMetadata() if has_head else None)
+        step = self.submit(Step([chunk]))
+        self.forget(chunk.sequence)
         while self.collect(step) is None:
             pass
 

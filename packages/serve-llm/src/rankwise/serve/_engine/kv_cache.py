@@ -19,7 +19,7 @@ class PoolShape:
 
 @dataclass
 class BlockTable:
-    blocks: list[int] = field(default_factory=list)  # by position
+    blocks: list[int] = field(default_factory=list)  # by position; it only grows, or is replaced
     first_held: int = 0  # those before it are only placeholders
 
     @property

@@ -18,9 +18,9 @@ from rankwise.serve._engine.protocol import (
     TokenUpdate,
 )
 from rankwise.serve._engine.thinking import ThinkingMatcher
-from rankwise.serve._engine.token_filter import BadWords, in_both, leaves_none
+from rankwise.serve._engine.token_filter import BadWords, DistinctTokens, in_both, leaves_none
 from rankwise.serve._errors import reason_of
-from rankwise.serve._step import BLOCK_TOKENS, Chunk, LogitsConstraints, Sample, Scoring, blocks_for
+from rankwise.serve._step import BLOCK_TOKENS, Chunk, LogitsConstraints, Sample, Scoring
 
 Matcher = LLMatcher | ThinkingMatcher
 
@@ -55,7 +55,9 @@ class Sequence:
         self._scores: list[Sample] = []  # of the prompt, from position 1 on
         self._pooled_sum: np.ndarray | float = 0.0
         self._make_matcher = make_matcher
-        # These two are made lazily: they take time and memory.
+        self._generated: list[int] = []
+        # These are made lazily: they take time and memory.
+        self._distinct: DistinctTokens | None = None
         self._matcher: Matcher | None = None
         self._bad_words: BadWords | None = None
         self._arrival = now()
@@ -100,9 +102,9 @@ class Sequence:
         start, end = self.scheduled, self.scheduled + count
         self._start = self._start or (now(), start)
         self.scheduled, self.awaits_sample = end, end == len(self.tokens)
-        blocks, *others = (table.blocks[: blocks_for(end)] for table in self.tables)
-        chunk = Chunk(self.tokens[start:end], start, blocks, is_long=self.is_long)
-        chunk.window_blocks = others[0] if others else None
+        chunk = Chunk(self.tokens[start:end], start, self.tables[0].blocks)
+        chunk.sequence, chunk.is_long = self.request.id, self.is_long
+        chunk.window_blocks = self.tables[1].blocks if len(self.tables) > 1 else None
         if self.request.pooling:
             chunk.pooled_rows = count if self.request.pooling == "mean" else int(self.awaits_sample)
             return chunk
@@ -116,15 +118,15 @@ class Sequence:
     def _constraints(self) -> LogitsConstraints | None:
         request, constraints = self.request, LogitsConstraints()
         if request.sampling.repetition_penalty != 1:
-            constraints.repeated = list(set(self.tokens))
+            self._distinct = self._distinct or DistinctTokens()
+            constraints.repeated = self._distinct.of(self.tokens)
         if request.sampling.presence_penalty or request.sampling.frequency_penalty:
-            constraints.generated = self.tokens[len(request.prompt) :]
+            constraints.generated = self._generated
         if len(self.tokens) < request.min_length:
             constraints.banned = list(request.stop_tokens)
         if request.bad_words:
             self._bad_words = self._bad_words or BadWords(request.bad_words)
-            generated = len(self.tokens) - len(request.prompt)
-            constraints.banned += self._bad_words.banned(self.tokens, generated)
+            constraints.banned += self._bad_words.banned(self.tokens, len(self._generated))
         constraints.allowed = request.allowed
         if self._make_matcher is not None:
             self._matcher = self._matcher or self._make_matcher()
@@ -165,6 +167,7 @@ class Sequence:
             prefill = self._prefill()
             self.tokens, self._digests = list(self.tokens), list(self._digests)
         self.tokens.append(sample.token)
+        self._generated.append(sample.token)
         if self.has_just_become_long:
             self._digests = []
         if self._matcher is not None:

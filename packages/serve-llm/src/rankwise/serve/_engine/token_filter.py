@@ -1,4 +1,4 @@
-"""Which tokens a request rules out for its next position."""
+"""Which tokens a request rules out or penalises at its next position."""
 
 from collections import defaultdict
 
@@ -14,6 +14,23 @@ class BadWords:
         """The tokens that would complete a word. Only the last `generated` can be part of one."""
         starts = (tuple(tokens[len(tokens) - n :]) for n in self._lengths if n <= generated)
         return [token for start in starts for token in self._endings.get(start, ())]
+
+
+class DistinctTokens:
+    """Those of a sequence that grows, in the order of their first use."""
+
+    def __init__(self) -> None:
+        self._read = 0
+        self._seen: set[int] = set()
+        self._listed: list[int] = []
+
+    def of(self, tokens: list[int]) -> list[int]:
+        """Always the same list, which only grows."""
+        new = [token for token in dict.fromkeys(tokens[self._read :]) if token not in self._seen]
+        self._read = len(tokens)
+        self._seen.update(new)
+        self._listed += new
+        return self._listed
 
 
 def in_both(one: bytes | None, other: bytes | None) -> bytes | None:

@@ -15,6 +15,7 @@ from rankwise.serve._models.loaders.checkpoint import Checksums
 from rankwise.serve._models.loaders.quantizer import Quantizer
 from rankwise.serve._models.loaders.weights import Weights
 from rankwise.serve._step import Chunk, SamplingMetadata, Step, StepResult, trial_chunk
+from rankwise.serve._step_delta import StepDecoder, StepDelta, StepEncoder
 from rankwise.serve._weight_update.receiver import WeightReceiver
 from rankwise.serve._worker.gpu_checks import require_triton
 from rankwise.serve._worker.model_runner import CpuModelRunner, ModelRunner, PendingSamples
@@ -31,6 +32,7 @@ class Worker:
     ) -> None:
         self._settings, self._context = settings, context
         self._shard = context.stage[context.tensor_rank]
+        self._steps = StepDecoder()
         self._group: Communicator | None = join(context.rendezvous) if context.rendezvous else None
         dtypes = getattr(torch, settings.weight_dtype), getattr(torch, settings.cache_dtype)
         adapters = settings.adapter_slots, settings.adapter_rank
@@ -87,24 +89,28 @@ class Worker:
         has_head = self._settings.model.spec.has_head
         chunks = [trial_chunk(count, sampling if has_head else None) for count in (length, 1)]
         rows = torch.zeros(length + 1, self._settings.model.spec.hidden_size)
-        self.step(Step(chunks), None if self._shard.is_first else rows)
+        self.step(StepEncoder().encode(Step(chunks)), None if self._shard.is_first else rows)
+        self._steps = StepDecoder()  # the engine's steps begin at 0
 
-    def step(self, step: Step, rows: Tensor | None = None) -> Tensor | StepResult:
-        """The rows for the next stage or, from the last stage, the samples."""
+    def step(self, delta: StepDelta, rows: Tensor | None = None) -> Tensor | StepResult:
         try:
-            with self._runner.stepping():
-                for slot, adapter in step.adapters.items():
-                    self._decoder.adapters.write(slot, adapter)
-                rows = self._layers(step.chunks, rows)
-                if not self._shard.is_last:
-                    return rows
-                pending, sums = self._sample(step, rows), self._pool(step, rows)
-            samples = [sample for read in pending for sample in read()]
-            return StepResult(samples, [total.cpu().numpy().tobytes() for total in sums])
+            return self.compute(self._steps.decode(delta), rows)
         except BaseException:
             if self._group is not None:
                 self._group.abort()  # the other ranks are waiting for this one
             raise
+
+    def compute(self, step: Step, rows: Tensor | None = None) -> Tensor | StepResult:
+        """The rows for the next stage or, from the last stage, the samples."""
+        with self._runner.stepping():
+            for slot, adapter in step.adapters.items():
+                self._decoder.adapters.write(slot, adapter)
+            rows = self._layers(step.chunks, rows)
+            if not self._shard.is_last:
+                return rows
+            pending, sums = self._sample(step, rows), self._pool(step, rows)
+        samples = [sample for read in pending for sample in read()]
+        return StepResult(samples, [total.cpu().numpy().tobytes() for total in sums])
 
     def _sample(self, step: Step, rows: Tensor) -> list[PendingSamples]:
         """Only the tensor group's first rank samples; the others return an empty list."""

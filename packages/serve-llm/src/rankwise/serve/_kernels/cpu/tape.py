@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rankwise.comm import Communicator
 from rankwise.serve._kernels import _native
+from rankwise.serve._kernels.block_tables import joined_tables
 from rankwise.serve._kernels.ops import Storage
 from rankwise.serve._step import Chunk, blocks_for
 
@@ -91,34 +92,26 @@ class Tape:
 
     def _pack(self, chunks: Sequence[Chunk], rows: int) -> tuple[int, bytes, bytes, bytes]:
         """The kernels trust this, so it is checked here."""
-        tokens, table, blocks = array("i"), array("i"), array("i")
-        for chunk in chunks:
+        tokens, table = array("i"), array("i")
+        counts = [blocks_for(chunk.end) if self.max_positions else 0 for chunk in chunks]
+        blocks = joined_tables([chunk.blocks for chunk in chunks], counts, self._storage.blocks)
+        to_window, listed_at = len(blocks), 0
+        if self.uses_window_blocks:
+            tables = [chunk.window_blocks or [] for chunk in chunks]
+            blocks += joined_tables(tables, counts, self._storage.window_blocks)
+        for chunk, count in zip(chunks, counts, strict=True):
             self._check(chunk)
-            table.extend((len(tokens), len(chunk.tokens), chunk.start, len(blocks)))
+            table.extend((len(tokens), len(chunk.tokens), chunk.start, listed_at))
+            slot = -1 if chunk.adapter is None else chunk.adapter
+            table.extend((listed_at + to_window, slot, chunk.is_long))
             tokens.extend(chunk.tokens)
-            blocks.extend(chunk.blocks)
-            table.extend(
-                (len(blocks), -1 if chunk.adapter is None else chunk.adapter, chunk.is_long)
-            )
-            blocks.extend(chunk.window_blocks or ())
+            listed_at += count
         if rows > self.max_rows or (len(tokens) != rows and (chunks or self.max_positions)):
             raise ValueError(f"{rows} rows for {len(tokens)} tokens, where {self.max_rows} fit")
         return rows, tokens.tobytes(), table.tobytes(), blocks.tobytes()
 
     def _check(self, chunk: Chunk) -> None:
-        storage = self._storage
-        if chunk.adapter is not None and not 0 <= chunk.adapter < storage.adapter_slots:
+        if chunk.adapter is not None and not 0 <= chunk.adapter < self._storage.adapter_slots:
             raise ValueError(f"there is no adapter slot {chunk.adapter}")
-        if self.max_positions is not None and not (
-            0 <= chunk.start < chunk.end <= self.max_positions
-            and _covers(chunk.blocks, chunk.end, storage.blocks)
-            and (
-                not self.uses_window_blocks
-                or _covers(chunk.window_blocks or [], chunk.end, storage.window_blocks)
-            )
-        ):
+        if self.max_positions and not 0 <= chunk.start < chunk.end <= self.max_positions:
             raise ValueError(f"{chunk} lies outside the KV cache")
-
-
-def _covers(blocks: list[int], tokens: int, cache_blocks: int) -> bool:
-    return len(blocks) >= blocks_for(tokens) and 0 <= min(blocks) <= max(blocks) < cache_blocks

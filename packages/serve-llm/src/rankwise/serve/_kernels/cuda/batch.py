@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rankwise.serve._kernels.block_tables import joined_tables
 from rankwise.serve._step import BLOCK_TOKENS, Chunk, blocks_for
 
 # A tile is (first row, count of rows, first position, where its sequence's blocks are listed, and
@@ -65,11 +66,11 @@ def pack(chunks: Sequence[Chunk], limits: KernelLimits, padding: int = 0) -> Pac
     by_row, (decodes, prefills, blocks) = parts[:_ROW_FIELDS], parts[_ROW_FIELDS:]
     tokens, positions, write_blocks, write_window_blocks, adapters, is_long = by_row
     counts = [blocks_for(chunk.end) for chunk in chunks]
-    blocks += _listed([chunk.blocks for chunk in chunks], counts, limits.cache_blocks)
+    blocks += joined_tables([chunk.blocks for chunk in chunks], counts, limits.cache_blocks)
     to_window = len(blocks) if limits.window_blocks else 0
     if limits.window_blocks:
         tables = [chunk.window_blocks or [] for chunk in chunks]
-        blocks += _listed(tables, counts, limits.window_blocks)
+        blocks += joined_tables(tables, counts, limits.window_blocks)
     for chunk, listed_at in zip(chunks, itertools.accumulate(counts, initial=0), strict=False):
         row, count, start = len(tokens), len(chunk.tokens), chunk.start
         if not 0 <= start < chunk.end <= limits.positions:
@@ -93,18 +94,6 @@ def pack(chunks: Sequence[Chunk], limits: KernelLimits, padding: int = 0) -> Pac
     for part in by_row:
         part.extend([NOWHERE] * padding)
     return _joined(parts)
-
-
-def _listed(tables: Sequence[list[int]], counts: Sequence[int], cache_blocks: int) -> "array[int]":
-    """So many blocks of each table, in turn."""
-    listed = array("i")
-    for table, count in zip(tables, counts, strict=True):
-        listed.fromlist(table[:count])
-    if len(listed) < sum(counts):
-        raise ValueError("a chunk has too few blocks, and lies outside the KV cache")
-    if listed and np.frombuffer(listed, np.uint32).max() >= cache_blocks:
-        raise ValueError("a block lies outside the KV cache")
-    return listed
 
 
 def _joined(parts: Sequence["array[int]"]) -> Packed:
