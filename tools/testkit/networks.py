@@ -6,13 +6,16 @@ process, so the kernel clears everything away however the test ends.
 """
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import cloudpickle
 import pytest
@@ -30,7 +33,20 @@ _HOST_SETUP = """
     [ ! -e /etc/resolv.conf ] || mount --bind /dev/shm/resolv.conf /etc/resolv.conf
     ip link set lo up
 """
-_SWITCH_SETUP = "ip link add switch up type bridge; ip link add probe type veth"
+# What is sent to `sink` goes no further.
+_SWITCH_SETUP = """
+    ip link add switch up type bridge
+    ip link add sink up type veth peer name drain
+    ip link set drain up
+"""
+# The bridge must not learn that the hosts are behind the relay, nor send it anything itself.
+_RELAY_SETUP = """
+    ip link set relay up txqueuelen 10000 master switch
+    bridge link set dev relay learning off flood off mcast_flood off
+"""
+# A host's traffic, as the filters on its port of the switch see it.
+_HOOKS = {"both": ("ingress", "egress"), "out": ("ingress",), "in": ("egress",)}
+_PRIORITIES = {"sink": 1, "relay": 2}
 # `ray start`, less its looks outwards: for a route to a public host, and for cloud metadata.
 _RAY = """
 import ray._private.node, ray._private.services, ray.scripts.scripts
@@ -41,9 +57,10 @@ ray.scripts.scripts.main()
 
 
 class Host:
-    def __init__(self, name, number, setup, owned):
-        self.name, self.ip, self.mac = name, f"10.77.0.{number}", f"02:00:00:00:00:{number:02x}"
-        self._owned = owned
+    def __init__(self, name, number, setup, owned, ipv6=False):
+        self.name, self.mac = name, f"02:00:00:00:00:{number:02x}"
+        self.ip = f"fd77::{number}" if ipv6 else f"10.77.0.{number}"
+        self._owned, self._pinning = owned, []
         self.environment = {
             **{k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")},
             "TMPDIR": "/dev/shm",
@@ -61,13 +78,20 @@ class Host:
         if not self._holder.stdout.readline():
             pytest.skip(f"this machine allows no namespaces: {self._holder.stderr.read().strip()}")
 
+    def address(self, port):
+        return f"[{self.ip}]:{port}" if ":" in self.ip else f"{self.ip}:{port}"
+
+    def pin(self, *cores):
+        """What starts here from now on runs on these cores. 0 is the first that we may use."""
+        allowed = sorted(os.sched_getaffinity(0))
+        self._pinning = ["taskset", "--cpu-list", ",".join(str(allowed[n]) for n in cores)]
+
     def start(self, *command, **options):
         """It ends with the host at the latest."""
         enter = ["nsenter", f"--target={self.pid}", "--net", "--uts", "--ipc", "--mount"]
         enter += [f"--pid=/proc/{self.pid}/ns/pid_for_children", f"--wd={os.getcwd()}"]
-        program = subprocess.Popen(
-            [*enter, *map(str, command)], env=self.environment, stdin=subprocess.DEVNULL, **options
-        )
+        options = {"env": self.environment, "stdin": subprocess.DEVNULL} | options
+        program = subprocess.Popen([*self._pinning, *enter, *map(str, command)], **options)
         self._owned.callback(program.wait)
         self._owned.callback(self._holder.stdin.close)
         return program
@@ -129,10 +153,21 @@ def timed_failure(function, *args):
     return caught.value, time.monotonic()
 
 
+@functools.cache
+def _build_relay():
+    """The folder lasts as long as this process."""
+    folder = tempfile.TemporaryDirectory(prefix="rankwise-relay-")
+    source = Path(__file__).with_name("relay.c")
+    subprocess.run(["cc", "-O2", "-Wall", source, "-o", f"{folder.name}/relay"], check=True)
+    return folder
+
+
 class Network:
-    def __init__(self, count, owned):
+    def __init__(self, count, owned, ipv6):
+        self._owned, self._relay = owned, None
+        self._redirected, self._is_limited = set(), False
         self._switch = Host("switch", 0, _SWITCH_SETUP, owned)
-        self.hosts = [Host(f"host-{n}", n + 1, _HOST_SETUP, owned) for n in range(count)]
+        self.hosts = [Host(f"host-{n}", n + 1, _HOST_SETUP, owned, ipv6) for n in range(count)]
         for host in self.hosts:
             peer = f"peer name eth0 address {host.mac} netns {host.pid}"
             # From outside the switch's PID namespace, where that number means something else.
@@ -140,7 +175,8 @@ class Network:
             subprocess.run(
                 ["nsenter", f"--target={self._switch.pid}", "--net", *link.split()], check=True
             )
-            steps = [f"ip address add {host.ip}/24 dev eth0", "ip link set eth0 up"]
+            address = f"{host.ip}/64 nodad" if ipv6 else f"{host.ip}/24"
+            steps = [f"ip address add {address} dev eth0", "ip link set eth0 up"]
             # Or a failing ARP would report a cut, as it does not beyond a router.
             steps += [
                 f"ip neighbour add {other.ip} lladdr {other.mac} dev eth0 nud permanent"
@@ -149,17 +185,70 @@ class Network:
             ]
             host.run("sh", "-ec", "; ".join(steps))
 
-    def cut(self, host):
-        """Its packets vanish both ways, while its interface stays up. Returns when."""
-        self._switch.run("ip", "link", "set", host.name, "nomaster")
+    def cut(self, host, direction="both"):
+        """Its packets vanish, while its interface stays up. Returns when.
+
+        With "in" it hears nothing and is still heard; with "out" it is the other way round.
+        """
+        for hook in _HOOKS[direction]:
+            self._redirect(host, hook, "sink", True)
         return time.monotonic()
 
     def mend(self, host):
-        self._switch.run("ip", "link", "set", host.name, "master", "switch")
+        for hook in _HOOKS["both"]:
+            self._redirect(host, hook, "sink", False)
+
+    def shape(self, delay=0.0, loss=0.0, rate=None, seed=0):
+        """Replaces the earlier shaping of all links, so `shape()` undoes it. Connections stay up.
+
+        `delay` is in seconds, one way. `loss` is the share of frames that vanish, where a frame is
+        a burst of up to 64 KiB. `rate` is the bits a second that each host can receive, behind a
+        queue of 50 ms.
+        """
+        if delay or loss:
+            self._relay = self._relay or self._start_relay()
+            print(round(delay * 1e9), loss, seed, file=self._relay.stdin, flush=True)
+            assert self._relay.stdout.readline(), "the relay has ended"
+        for host in self.hosts:
+            self._redirect(host, "ingress", "relay", bool(delay or loss))
+            if rate:
+                burst = max(round(rate / 8 * 0.005), 4000)
+                bucket = f"tbf rate {round(rate)}bit burst {burst} latency 50ms"
+                self._tc(f"qdisc replace dev {host.name} root {bucket}")
+            elif self._is_limited:
+                self._tc(f"qdisc delete dev {host.name} root")
+        self._is_limited = bool(rate)
+
+    def _start_relay(self):
+        if not os.path.exists("/dev/net/tun"):
+            pytest.skip("delay and loss need /dev/net/tun")
+        pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
+        relay = self._switch.start(f"{_build_relay().name}/relay", "relay", text=True, **pipes)
+        self._owned.enter_context(relay)
+        assert relay.stdout.readline(), "the relay did not start"
+        entries = [f"bridge fdb replace {h.mac} dev {h.name} master static" for h in self.hosts]
+        self._switch.run("sh", "-ec", _RELAY_SETUP + "; ".join(entries))
+        return relay
+
+    def _redirect(self, host, hook, device, is_wanted):
+        """Begins or ends sending all that passes a hook of the host's port to `device`."""
+        if is_wanted == ((key := (host, hook, device)) in self._redirected):
+            return
+        where = f"dev {host.name} {hook} priority {_PRIORITIES[device]}"
+        if is_wanted:
+            self._tc(f"qdisc replace dev {host.name} clsact")
+            action = f"action mirred egress redirect dev {device}"
+            self._tc(f"filter add {where} u32 match u32 0 0 {action}")
+        else:
+            self._tc(f"filter delete {where}")
+        self._redirected ^= {key}
+
+    def _tc(self, command):
+        self._switch.run("tc", *command.split())
 
     def start_ray(self, *cpus):
         """A node on each host, with these CPUs and the label `host`. The first is the head."""
-        address = f"{self.hosts[0].ip}:6379"
+        address = self.hosts[0].address(6379)
         for host, count in zip(self.hosts, cpus, strict=False):
             role = "--head --include-dashboard=false" if host is self.hosts[0] else ""
             flags = (
@@ -172,9 +261,9 @@ class Network:
 
 
 @contextlib.contextmanager
-def network(count):
-    """Skips the test, with the reason, on a machine that can't do it."""
-    if missing := [tool for tool in ("ip", "unshare", "nsenter") if not shutil.which(tool)]:
+def network(count, ipv6=False):
+    """With `ipv6`, only loopback has IPv4. Skips the test on a machine that can't do it."""
+    if missing := [tool for tool in ("ip", "tc", "unshare", "nsenter") if not shutil.which(tool)]:
         pytest.skip(f"needs {' and '.join(missing)}, from iproute2 and util-linux")
     with contextlib.ExitStack() as owned:
-        yield Network(count, owned)
+        yield Network(count, owned, ipv6)
