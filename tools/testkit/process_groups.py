@@ -13,7 +13,7 @@ import torch.distributed as dist
 from rankwise import comm
 
 # Each rank's node, which decides the communicator under the process group.
-LAYOUTS = {"shm": "aaa", "hierarchical": "aab", "gloo": "abc"}
+LAYOUTS = {"shm": "aaa", "hierarchical": "aab", "tcp": "abc"}
 
 
 @contextlib.contextmanager

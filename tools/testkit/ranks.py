@@ -13,7 +13,7 @@ from rankwise.comm.runtime.rendezvous.server import RendezvousServer
 from rankwise.comm.runtime.threads import gather
 from testkit import pretend
 
-BACKENDS = ["shm", "gloo", "hierarchical"]
+BACKENDS = ["shm", "tcp", "gloo", "hierarchical"]
 # Each worker has a pretend GPU.
 WITH_NCCL = [*BACKENDS, "nccl"]
 # The workers take turns at the real ones.
@@ -35,11 +35,11 @@ def real_gpu_workers(count):
 def start_ranks(workers, backend, function, *args, timeout=60, nodes=None):
     """A future for each worker's `function(communicator, *args)`.
 
-    `nodes` names each rank's node. By default shm has one, gloo one for each rank, and
+    `nodes` names each rank's node. By default shm has one, tcp and gloo one for each rank, and
     hierarchical two that take turns, so that ranks of one node are not neighbours.
     """
     size = len(workers)
-    count = {"gloo": size, "hierarchical": 2}.get(backend, 1)
+    count = {"tcp": size, "gloo": size, "hierarchical": 2}.get(backend, 1)
     nodes = nodes or [rank % count for rank in range(size)]
     on_gpus = backend == ON_GPUS.values[0]
     server = RendezvousServer([worker.place for worker in workers])

@@ -8,10 +8,8 @@
 #include <time.h>
 #include <unistd.h>
 
-/* Spinning is fastest when the peer has its own core, and yielding when it needs ours. Waking from
- * a sleep takes tens of microseconds, so we sleep only once that is small beside the wait. */
+/* Spinning is fastest when the peer has its own core, and yielding when it needs ours. */
 enum { SPINS_ALONE = 512, WAITS_PER_SAMPLE = 64 };
-static const double YIELD_SECONDS = 200e-6;
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the futex is the counter's low half");
 
@@ -23,7 +21,7 @@ static inline void relax(void) {
 #endif
 }
 
-static double now(void) {
+double monotonic_seconds(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
@@ -58,11 +56,11 @@ bool counter_wait(counter_t *counter, uint64_t target, double seconds) {
         relax();
         if (counter_value(counter) >= target) return true;
     }
-    double start = now(), waited = 0;
+    double start = monotonic_seconds(), waited = 0;
     while (waited < YIELD_SECONDS && waited < seconds) {
         sched_yield();
         if (counter_value(counter) >= target) return true;
-        waited = now() - start;
+        waited = monotonic_seconds() - start;
     }
     if (waited >= seconds) return false;
 

@@ -4,6 +4,11 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+/* Waking from a sleep takes tens of microseconds, so a wait sleeps only once that is small beside it. */
+#define YIELD_SECONDS 200e-6
+
+double monotonic_seconds(void);
+
 typedef struct {
     _Atomic uint64_t value;
     _Atomic uint32_t sleepers;

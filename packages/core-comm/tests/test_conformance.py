@@ -286,7 +286,7 @@ def test_bad_arguments_are_refused_and_break_nothing(run):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "backend"), [("aaa", "shm"), ("abc", "gloo"), ("aba", "hierarchical")]
+    ("nodes", "backend"), [("aaa", "shm"), ("abc", "tcp"), ("aba", "hierarchical")]
 )
 def test_auto_picks_from_the_layout(workers, nodes, backend):
     assert on_ranks(workers[:3], "auto", lambda c: c.backend, nodes=nodes) == [backend] * 3

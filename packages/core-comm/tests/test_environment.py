@@ -190,7 +190,7 @@ def test_an_odd_exception_inside_a_collective_reaches_the_peers(group, error):
     def work(c):
         if c.rank == 1:
             c._transport.collective = fail
-        c.broadcast(torch.ones(1), 0)
+        c.broadcast(torch.ones(2, 2).T, 0)  # not contiguous, so it reaches the transport
 
     peer, failed = (future.exception() for future in start_ranks(group.workers, "shm", work))
     assert type(failed) is type(error())

@@ -28,11 +28,13 @@ from testkit import processes
 from testkit.processes import eventually
 from testkit.ranks import BACKENDS, WITH_NCCL, on_ranks, start_ranks
 
+WITH_SHARED_MEMORY = [name for name in WITH_NCCL if name != "tcp"]
+
 
 @pytest.fixture(scope="module")
 def everyone():
     """Started together, because each start imports torch."""
-    with comm.WorkerGroup(16 + 20) as group:
+    with comm.WorkerGroup(20 + 25) as group:
         yield group.workers
 
 
@@ -44,7 +46,7 @@ def workers(everyone):
 @pytest.fixture(scope="module")
 def victims(everyone):
     """Workers to kill."""
-    return iter(everyone[16:])
+    return iter(everyone[20:])
 
 
 @pytest.fixture(params=WITH_NCCL)
@@ -325,6 +327,7 @@ def segments(pid):
     return {word for word in maps.split() if "rankwise-" in word and "memfd" in word}
 
 
+@pytest.mark.parametrize("backend", WITH_SHARED_MEMORY)
 def test_killing_every_rank_leaves_no_shared_memory(workers, victims, backend):
     doomed = [next(victims), next(victims)]
     pids = [worker.metadata.pid for worker in doomed]
@@ -377,6 +380,7 @@ def test_two_groups_start_at_once(workers, backend):
     assert [future.result() for future in futures] == [2, 2, 10, 10]
 
 
+@pytest.mark.parametrize("backend", WITH_SHARED_MEMORY)
 def test_a_shortage_of_shared_memory_gives_the_size(workers, backend):
     def limit_files(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
@@ -414,7 +418,7 @@ def test_a_bad_hostname_and_a_tiny_dev_shm_do_no_harm():
     """)
     shrink = ["sh", "-c", 'mount -t tmpfs -o size=64k none /dev/shm && exec "$@"', "-"]
     result = processes.run(["unshare", "--map-root-user", "--uts", "--mount", *shrink, *script])
-    assert result.stdout == f"{[[3.0] * 3] * 3}\n", result.stderr
+    assert result.stdout == f"{[[3.0] * 3] * len(BACKENDS)}\n", result.stderr
 
 
 def test_nothing_listens_beyond_loopback(workers, backend):

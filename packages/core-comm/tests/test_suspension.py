@@ -46,7 +46,7 @@ def test_a_wait_goes_on_after_a_longer_suspension(workers, tmp_path, place, seco
         processes.eventually(resumed.exists, 300)
 
     def work(c):
-        if c.rank == 1 and place == "inside" and c.backend in ("gloo", "hierarchical"):
+        if c.rank == 1 and place == "inside" and c.backend == "gloo":
             move = c._transport.backend.collective
             c._transport.backend.collective = lambda *args: hold_up(c) or move(*args)
         elif c.rank == 1:

@@ -25,7 +25,7 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatt
 SOON, LONG = timedelta(seconds=0.2), timedelta(seconds=60)
 EVERY_LAYOUT = pytest.mark.parametrize(
     "layout",
-    ["shm", *(pytest.param(name, marks=pytest.mark.heavy) for name in ("hierarchical", "gloo"))],
+    ["shm", *(pytest.param(name, marks=pytest.mark.heavy) for name in ("hierarchical", "tcp"))],
 )
 
 

@@ -1,11 +1,10 @@
 """Which backend serves a group of ranks."""
 
-import itertools
 from collections.abc import Sequence
 
 from rankwise.comm._errors import name_ranks
 
-BACKENDS = ("auto", "host", "shm", "gloo", "hierarchical", "nccl")
+BACKENDS = ("auto", "host", "shm", "tcp", "gloo", "hierarchical", "nccl")
 
 # Each rank's GPU, as `Gpu.global_id` names it, or None.
 GpuIds = Sequence[str | None]
@@ -23,7 +22,7 @@ def choose_backend(asked: str, ranks_per_node: list[int], gpu_ids: GpuIds) -> st
         return "nccl"
     if len(ranks_per_node) == 1:
         return "shm"
-    return "hierarchical" if max(ranks_per_node) > 1 else "gloo"
+    return "hierarchical" if max(ranks_per_node) > 1 else "tcp"
 
 
 def suits_nccl(gpu_ids: GpuIds) -> bool:
@@ -46,7 +45,8 @@ def check_nccl(gpu_ids: GpuIds, may_share: bool) -> None:
 
 def sharing(gpu_ids: GpuIds) -> str | None:
     """Names ranks that share a GPU, if any do."""
-    for first, second in itertools.combinations(range(len(gpu_ids)), 2):
-        if gpu_ids[first] is not None and gpu_ids[first] == gpu_ids[second]:
-            return f"ranks {first} and {second} share the GPU at {gpu_ids[first]}"
+    holders: dict[str | None, int] = {}
+    for rank, gpu_id in enumerate(gpu_ids):
+        if gpu_id is not None and (first := holders.setdefault(gpu_id, rank)) != rank:
+            return f"ranks {first} and {rank} share the GPU at {gpu_id}"
     return None

@@ -9,12 +9,12 @@ import torch.distributed as dist
 from rankwise.comm._collectives.backends.custom import CustomBackend
 from rankwise.comm._collectives.backends.gloo import GlooGroup
 from rankwise.comm._collectives.backends.guarded import GuardedTransport
-from rankwise.comm._collectives.backends.hierarchical import HierarchicalGroup
+from rankwise.comm._collectives.backends.native.communicator import NativeCommunicator
+from rankwise.comm._collectives.backends.native.transport import NativeTransport
 from rankwise.comm._collectives.backends.nccl.communicator import NcclCommunicator
 from rankwise.comm._collectives.backends.nccl.transport import NcclTransport
-from rankwise.comm._collectives.backends.shm.communicator import ShmCommunicator
-from rankwise.comm._collectives.backends.shm.group import share_memory
 from rankwise.comm._collectives.backends.shm.transport import ShmTransport
+from rankwise.comm._collectives.backends.tcp.transport import TcpTransport
 from rankwise.comm._collectives.checks import check_rank
 from rankwise.comm._collectives.choice import BACKENDS, check_nccl, choose_backend, sharing
 from rankwise.comm._collectives.communicator import Communicator
@@ -141,7 +141,7 @@ def _make(
         )
 
     transport = _start(name if isinstance(backend, str) else backend, rendezvous)
-    kind = ShmCommunicator if name == "shm" else ManagedCommunicator
+    kind = NativeCommunicator if isinstance(transport, NativeTransport) else ManagedCommunicator
     communicator = kind(rank, size, name, transport, subgroup)
     if asked == "auto" and size > 1:
         if not (shared := sharing(gpu_ids)):
@@ -154,6 +154,8 @@ def _make(
 def _start(backend: BackendSpec, rendezvous: Rendezvous) -> Transport:
     if backend == "shm":
         return ShmTransport(rendezvous)
+    if backend in ("tcp", "hierarchical"):
+        return TcpTransport(rendezvous, shares_memory=backend == "hierarchical")
     rank, size = rendezvous.rank, rendezvous.world_size
     store = dist.PrefixStore("backend", rendezvous.store)
     if callable(backend):
@@ -161,11 +163,6 @@ def _start(backend: BackendSpec, rendezvous: Rendezvous) -> Transport:
 
     places = [member.place for member in rendezvous.members]
     ip = places[rank].listen_address(places)
-    if backend == "gloo":
-        return GuardedTransport(
-            rendezvous, lambda watch: GlooGroup(store, rank, size, ip, watch.timeout)
-        )
-    memory = share_memory(rendezvous, next(node for node in rendezvous.nodes() if rank in node))
     return GuardedTransport(
-        rendezvous, lambda watch: HierarchicalGroup(rendezvous, memory, ip, watch)
+        rendezvous, lambda watch: GlooGroup(store, rank, size, ip, watch.timeout)
     )

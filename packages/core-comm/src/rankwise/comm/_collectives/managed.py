@@ -37,7 +37,7 @@ _COLLECTIVES = "collectives"
 SubgroupFactory = Callable[[str, int, int, LostRanks], Communicator]
 
 
-def _broken_by_interrupts(method: F) -> F:
+def broken_by_interrupts(method: F) -> F:
     """Makes Ctrl-C break the communicator. The caller can't know whether an interrupted call took
     place, and a wrong guess would pair its next call with the wrong call of its peers.
     """
@@ -80,7 +80,7 @@ class ManagedCommunicator(Communicator):
         self._pid = os.getpid()
         self._release = finalize(self, _release, transport, self._executors, self._pid)
 
-    @_broken_by_interrupts
+    @broken_by_interrupts
     def allreduce(
         self,
         send_buf: Tensor,
@@ -97,7 +97,7 @@ class ManagedCommunicator(Communicator):
             checks.check_pair(send_buf, recv_buf, count)
         return self._start(Call(ALLREDUCE, count, dtype, op), send_buf, recv_buf, async_op)
 
-    @_broken_by_interrupts
+    @broken_by_interrupts
     def reducescatter(
         self,
         send_buf: Tensor,
@@ -112,7 +112,7 @@ class ManagedCommunicator(Communicator):
         call = Call(calls.REDUCESCATTER, count, dtype, op)
         return self._start(call, send_buf, recv_buf, async_op)
 
-    @_broken_by_interrupts
+    @broken_by_interrupts
     def reduce(
         self, buf: Tensor, root: int, op: ReduceOp = ReduceOp.SUM, *, async_op: bool = False
     ) -> Work | None:
@@ -120,7 +120,7 @@ class ManagedCommunicator(Communicator):
         root = checks.check_rank("root", root, self.world_size)
         return self._start(Call(calls.REDUCE, buf.numel(), dtype, op, root), buf, buf, async_op)
 
-    @_broken_by_interrupts
+    @broken_by_interrupts
     def allgather(
         self, send_buf: Tensor, recv_buf: Tensor, *, async_op: bool = False
     ) -> Work | None:
@@ -129,13 +129,13 @@ class ManagedCommunicator(Communicator):
         call = Call(calls.ALLGATHER, send_buf.numel(), dtype)
         return self._start(call, send_buf, recv_buf, async_op)
 
-    @_broken_by_interrupts
+    @broken_by_interrupts
     def broadcast(self, buf: Tensor, root: int, *, async_op: bool = False) -> Work | None:
         dtype = checks.dtype_code(buf)
         root = checks.check_rank("root", root, self.world_size)
         return self._start(Call(calls.BROADCAST, buf.numel(), dtype, 0, root), buf, buf, async_op)
 
-    @_broken_by_interrupts
+    @broken_by_interrupts
     def alltoall(
         self,
         send_buf: Tensor,
@@ -160,11 +160,11 @@ class ManagedCommunicator(Communicator):
 
         return self._run(_COLLECTIVES, async_op, (send_buf, recv_buf), exchange)
 
-    @_broken_by_interrupts
+    @broken_by_interrupts
     def barrier(self, *, async_op: bool = False) -> Work | None:
         return self._start(Call(calls.BARRIER), _NOTHING, _NOTHING, async_op)
 
-    @_broken_by_interrupts
+    @broken_by_interrupts
     def send(self, value: Tensor, peer_rank: int, *, async_op: bool = False) -> Work | None:
         dtype = checks.dtype_code(value)
         call, peer = Call(calls.SEND, value.numel(), dtype), self._check_peer(peer_rank)
@@ -176,7 +176,7 @@ class ManagedCommunicator(Communicator):
             lambda: self._transport.send(call, self._stage(value), peer),
         )
 
-    @_broken_by_interrupts
+    @broken_by_interrupts
     def recv(
         self,
         shape: Sequence[int],
@@ -208,7 +208,7 @@ class ManagedCommunicator(Communicator):
 
         return self._run(f"recv-{peer}", async_op, (tensor,), receive)
 
-    @_broken_by_interrupts
+    @broken_by_interrupts
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
         choice = [int(color is not None), operator.index(color or 0), operator.index(key)]
         choices = self.gather_numbers(calls.SPLIT, choice)
@@ -306,6 +306,13 @@ class ManagedCommunicator(Communicator):
             else:
                 self.broadcast(recv, root)
         return True
+
+    def allreduce_capsule(self) -> object | None:
+        """Lets C code sum in place, as `native/allreduce.h` describes; None if the backend can't.
+
+        It does not wait for operations that were started with `async_op`.
+        """
+        return None
 
     def _check_peer(self, peer_rank: int) -> int:
         peer = checks.check_rank("peer_rank", peer_rank, self.world_size)

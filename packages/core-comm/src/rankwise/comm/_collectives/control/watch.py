@@ -119,8 +119,8 @@ class Watch(ABC):
 
     def check(
         self, call: Call, since: float, needed: Collection[int], missing: Callable[[], list[int]]
-    ) -> None:
-        """Raises if the wait that began at `since` should end."""
+    ) -> float:
+        """Raises if the wait that began at `since` should end. Returns when it now counts from."""
         self.check_open()
         # Statuses first: a peer that did its part and then exited must not count as missing.
         statuses = self.peer_statuses()
@@ -130,7 +130,11 @@ class Watch(ABC):
         if absent:
             self._wait = (since, now())
             if now() - since >= self.timeout:
-                raise self.timed_out(call, absent)
+                return self._on_timeout(call, absent)
+        return since
+
+    def _on_timeout(self, call: Call, absent: list[int]) -> float:
+        raise self.timed_out(call, absent)
 
     def abort(self) -> None:
         message = f"rank {self.rank} aborted the communicator; look for the cause in its output"

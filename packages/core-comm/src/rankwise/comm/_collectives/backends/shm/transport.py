@@ -1,11 +1,12 @@
 """The `shm` transport. Ranks report their failures through shared memory too."""
 
-from typing import NoReturn
-
 import msgspec
 
-from rankwise.comm._collectives.backends.shm.group import ShmGroup, share_memory
-from rankwise.comm._collectives.control.watch import PeerExit, PeerStatuses, Watch
+from rankwise.comm._collectives.backends.native.engine import Lane, LinkState, Pause, open_engine
+from rankwise.comm._collectives.backends.native.transport import NativeTransport
+from rankwise.comm._collectives.backends.shm.group import NodeMemory
+from rankwise.comm._collectives.calls import Call
+from rankwise.comm._collectives.control.watch import PeerExit, PeerStatuses
 from rankwise.comm.runtime.failures import Failure
 from rankwise.comm.runtime.rendezvous import Rendezvous
 
@@ -14,40 +15,43 @@ _OPEN, _LEFT, _BROKEN = range(3)
 _LENGTH, _FAILURE = slice(1, 5), 5
 
 
-class ShmTransport(Watch):
+class ShmTransport(NativeTransport):
     def __init__(self, rendezvous: Rendezvous) -> None:
-        super().__init__(rendezvous.rank, rendezvous.timeout)
+        super().__init__(rendezvous.rank, rendezvous.world_size, rendezvous.timeout)
         self._processes = [member.process for member in rendezvous.members]
-        memory = share_memory(rendezvous, list(range(rendezvous.world_size)))
-        self.group = group = ShmGroup(memory, self.rank, rendezvous.world_size, self.check)
-        self.collective, self.send, self.recv = group.collective, group.send, group.recv
+        self._memory = memory = NodeMemory(rendezvous, list(range(self.size)))
+        self._records = [memory.status_record(rank) for rank in memory.ranks]
+        self.engine = open_engine(self, self.rank, [memory.ranks], memory.view, tcp=False)
         rendezvous.on_give_up = self.break_with
 
-    @property
-    def watch(self) -> Watch:
-        return self
-
-    def gather(self, kind: int, numbers: list[int]) -> list[list[int]]:
-        return self.group.gather(kind, numbers)
-
     def has_message(self, peer: int, seconds: float) -> bool:
-        """Whether `peer` has begun a send, after a wait of at most `seconds`."""
-        return self.group.has_message(peer, seconds)
+        self.check_open()
+        self._memory.attach_ring(self.engine, Lane.INCOMING, peer)
+        return self.engine.incoming(peer, seconds) == LinkState.READABLE
+
+    def _pause(self, call: Call, reason: Pause, lane: Lane, peer: int, since: float) -> float:
+        if lane is Lane.COLLECTIVES:
+            return self.check(call, since, range(self.size), self.engine.absent)
+        if reason is Pause.UNCONNECTED:
+            self.check_open()
+            self._memory.attach_ring(self.engine, lane, peer)
+            return since
+
+        def missing() -> list[int]:
+            return [] if lane is Lane.INCOMING and self.has_message(peer, 0.0) else [peer]
+
+        return self.check(call, since, [peer], missing)
 
     def close(self) -> None:
-        # Dropped, not unmapped: another thread may be asleep in this memory.
-        del self.collective, self.send, self.recv, self.group
-
-    def __getattr__(self, name: str) -> NoReturn:
-        """Raises ClosedError in a thread that uses the transport after another has closed it."""
-        self.check_open()
-        raise AttributeError(name)
+        self.engine.close()
+        self._records = []
+        self._memory.close()
 
     def peer_statuses(self) -> PeerStatuses:
         statuses: dict[int, Failure | PeerExit] = {}
-        for rank, process in enumerate(self._processes):
-            # In this order, so that what a rank wrote before it exited is seen.
-            alive, record = process.is_alive(), self.group.status_record(rank)
+        for rank, record in enumerate(self._records):
+            # First, so that what a rank wrote before it exited is seen.
+            alive = self._processes[rank].is_alive()
             if record[0] == _BROKEN:
                 end = _FAILURE + int.from_bytes(record[_LENGTH])
                 statuses[rank] = msgspec.msgpack.decode(record[_FAILURE:end], type=Failure)
@@ -58,7 +62,7 @@ class ShmTransport(Watch):
         return statuses
 
     def _notify_peers(self, failure: Failure | None) -> None:
-        record = self.group.status_record(self.rank)
+        record = self._records[self.rank]
         if failure is None:
             record[0] = _LEFT
         else:
@@ -66,5 +70,5 @@ class ShmTransport(Watch):
             record[_LENGTH] = len(text).to_bytes(4)
             record[_FAILURE : _FAILURE + len(text)] = text
             record[0] = _BROKEN
-            self.group.mark_broken()
-        self.group.wake()
+            self._memory.mark_broken()
+        self.engine.raise_alarm()
