@@ -9,6 +9,7 @@ from typing import Any
 
 from rankwise.comm import WorkerGroup
 from rankwise.comm.runtime.failures import name_ranks
+from rankwise.comm.runtime.platform import address_family, join_host_port
 from rankwise.comm.runtime.threads import GatherTimeout, gather
 from rankwise.train._errors import logger
 
@@ -72,7 +73,7 @@ def reserve_port(ip: str) -> int:
     The socket stays bound but never listens. The kernel then gives the port to no other program,
     and a server that asks for it by number can still bind it.
     """
-    holder = socket.socket()
+    holder = socket.socket(address_family(ip))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind((ip, 0))
     _reserved_ports[:] = [holder]
@@ -84,4 +85,4 @@ def reserve_addresses(worker_group: WorkerGroup, count: int) -> list[str]:
     places = [worker.place for worker in worker_group.workers]
     ips = [place.listen_address(places) for place in places[:count]]
     ports = call_ranks(worker_group, reserve_port, [(ip,) for ip in ips])
-    return [f"{ip}:{port}" for ip, port in zip(ips, ports, strict=True)]
+    return [join_host_port(ip, port) for ip, port in zip(ips, ports, strict=True)]

@@ -14,7 +14,13 @@ import torch.distributed as dist
 
 from rankwise.comm import WorkerGroup
 from rankwise.comm.runtime.collectives import sharing
-from rankwise.comm.runtime.platform import Place, gpu_id_in_use, interface_with, own_devices
+from rankwise.comm.runtime.platform import (
+    Place,
+    gpu_id_in_use,
+    interface_with,
+    join_host_port,
+    own_devices,
+)
 from rankwise.comm.runtime.rendezvous import as_timedelta, forget_stores, host_store
 from rankwise.comm.runtime.workers import local_ranks
 from rankwise.train._backends.backend import Backend, BackendConfig, call_ranks, shut_down
@@ -112,7 +118,7 @@ def _join(name: str, config: TorchConfig, variables: dict[str, Any], ip: str) ->
         _undo.callback(os.environ.pop, "GLOO_SOCKET_IFNAME", None)
     if name == "nccl":  # for this thread; `_on_own_device` does it for the training thread
         torch.cuda.set_device(own_devices()[0])
-    address = f"tcp://{variables['MASTER_ADDR']}:{variables['MASTER_PORT']}"
+    address = "tcp://" + join_host_port(variables["MASTER_ADDR"], variables["MASTER_PORT"])
     timeout = as_timedelta(config.timeout_s)
     # Later groups, such as a device mesh's, use these defaults, not this group's timeout.
     for default in ("default_pg_timeout", "default_pg_nccl_timeout"):

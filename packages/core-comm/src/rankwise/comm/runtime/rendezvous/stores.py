@@ -1,17 +1,24 @@
 """TCP stores that listen on one address only, and store calls with a deadline."""
 
 import datetime
+import errno
 import os
 import socket
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from rankwise.comm._errors import CollectiveTimeoutError, RankwiseError
 from rankwise.comm.runtime.failures import Deadline
-from rankwise.comm.runtime.platform import raise_if_shortage
+from rankwise.comm.runtime.platform import (
+    address_family,
+    join_host_port,
+    raise_if_shortage,
+    resolve,
+)
 from rankwise.comm.runtime.threads import start_call, wait_for_futures
 
 T = TypeVar("T")
@@ -26,7 +33,10 @@ def as_timedelta(seconds: float) -> datetime.timedelta:
 
 def call_store(timeout: float, call: Callable[..., T], *args: Any) -> T:
     """Runs a store call with a deadline. A store's own timeout misses a frozen or cut-off host."""
-    answer = start_call("rankwise-store", call, *args)
+    return await_store(timeout, start_call("rankwise-store", call, *args))
+
+
+def await_store(timeout: float, answer: Future[T]) -> T:
     seconds = min(max(timeout, _SHORTEST_ANSWER_SECONDS), _LONGEST_TIMEOUT_SECONDS)
     if not wait_for_futures([answer], seconds):
         raise CollectiveTimeoutError(
@@ -40,11 +50,12 @@ def host_store(ip: str, timeout: float, port: int = 0) -> dist.TCPStore:
     # By default a TCPStore listens on every interface, so we give it a socket that is already
     # bound.
     try:
-        listener = socket.create_server((ip, port), backlog=socket.SOMAXCONN)
+        listener = _listen(ip, port)
     except OSError as error:
         raise_if_shortage(error)
         raise RankwiseError(
-            f"cannot listen on {ip}:{port} ({error}); choose another MASTER_ADDR or MASTER_PORT"
+            f"cannot listen on {join_host_port(ip, port)} ({error}); "
+            "choose another MASTER_ADDR or MASTER_PORT"
         ) from error
     return dist.TCPStore(
         ip,
@@ -54,6 +65,22 @@ def host_store(ip: str, timeout: float, port: int = 0) -> dist.TCPStore:
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """On the first of the host's addresses that this machine has."""
+    *others, last = resolve(host)
+    for ip in others:
+        try:
+            return _listen_at(ip, port)
+        except OSError as error:
+            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                raise
+    return _listen_at(last, port)
+
+
+def _listen_at(ip: str, port: int) -> socket.socket:
+    return socket.create_server((ip, port), family=address_family(ip), backlog=socket.SOMAXCONN)
 
 
 def join_store(host: str, port: int, timeout: float) -> dist.TCPStore:
@@ -67,8 +94,8 @@ def join_store(host: str, port: int, timeout: float) -> dist.TCPStore:
             raise_if_shortage(error)
             if deadline.passed():
                 raise CollectiveTimeoutError(
-                    f"no store answered at {host}:{port} for {timeout:g} s ({error}); "
-                    "check that rank 0 started, and that this is its address",
+                    f"no store answered at {join_host_port(host, port)} for {timeout:g} s "
+                    f"({error}); check that rank 0 started, and that this is its address",
                     [0],
                 ) from None
             time.sleep(deadline.pause())
@@ -83,7 +110,7 @@ def join_store(host: str, port: int, timeout: float) -> dist.TCPStore:
 
 def store_from_environment(rank: int, timeout: float) -> dist.Store:
     """The store that MASTER_ADDR and MASTER_PORT name, as torchrun sets them."""
-    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
+    host, port = os.environ.get("MASTER_ADDR", "").strip("[]"), os.environ.get("MASTER_PORT", "")
     if not host or not port.isdecimal():
         raise ValueError(
             "init() needs a store: use torchrun, set MASTER_ADDR and MASTER_PORT, or pass store="
