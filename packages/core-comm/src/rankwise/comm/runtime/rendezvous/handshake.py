@@ -18,15 +18,17 @@ from rankwise.comm._errors import (
 )
 from rankwise.comm.runtime.failures import Deadline, Failure
 from rankwise.comm.runtime.platform import Place, Process
-from rankwise.comm.runtime.rendezvous.stores import call_store
+from rankwise.comm.runtime.rendezvous.rows import StoreRows
+from rankwise.comm.runtime.rendezvous.stores import await_store, call_store
+from rankwise.comm.runtime.threads import SerialExecutor
 from rankwise.comm.runtime.version import FIRST_RELEASE, HOSTNAME, VERSION, describe_mismatch
 
 T = TypeVar("T")
 
-_FIRST_POLL_SECONDS = 0.0005
+# The first pause grows with the group, so that the store is polled no faster by more ranks.
+_FIRST_POLL_SECONDS_FOR_EACH_RANK = 0.0002
+_LIVENESS_SECONDS = 0.5  # between looks at the processes of this host's other ranks
 _FAILURE = "failure"
-# Marks a withdrawn key, and is invalid msgpack. Deleting the key would block a peer that reads it.
-_WITHDRAWN = b"\xc1"
 
 # When a communicator is split: lists the ranks that it knows will never join, the likeliest cause
 # first.
@@ -67,7 +69,7 @@ class Rendezvous:
 
         def withdraw() -> None:
             """Undoes this attempt, so that a retry meets the ranks that missed it."""
-            self.store.set(f"member/{rank}", _WITHDRAWN)  # type: ignore[arg-type]
+            StoreRows(self.store, "member", self.world_size).withdraw(rank)
             store.set(counter, str(earlier))
 
         try:
@@ -103,18 +105,24 @@ class Rendezvous:
 
     def gather(self, name: str, value: object, kind: type[T]) -> list[T]:
         """Every rank's value under `name`."""
-        keys = [f"{name}/{rank}" for rank in range(self.world_size)]
+        rows, thread = (
+            StoreRows(self.store, name, self.world_size),
+            SerialExecutor("rankwise-store"),
+        )
+
+        def ask(call: Callable[..., Any], *args: object) -> Any:
+            return await_store(self.timeout, thread.submit(call, *args))
+
         try:
-            call_store(self.timeout, self.store.set, keys[self.rank], msgspec.msgpack.encode(value))
-            values = [_WITHDRAWN]
-            while _WITHDRAWN in values:
-                self._await(keys)
-                values = call_store(self.timeout, lambda: [self.store.get(key) for key in keys])
+            ask(rows.put, self.rank, msgspec.msgpack.encode(value))
+            values = self._await(rows, ask)
         except dist.DistError as error:
             raise RankwiseError(
                 f"rank {self.rank} lost the store while the group formed ({error}); "
                 "check on the process that hosts it"
             ) from error
+        finally:
+            thread.stop()
         return [msgspec.msgpack.decode(value, type=kind) for value in values]
 
     def give_up(self, error: BaseException) -> None:
@@ -124,23 +132,27 @@ class Rendezvous:
         failure = msgspec.msgpack.encode(Failure.for_peers(error, self.rank))
         _best_effort(self.store.compare_set, _FAILURE, "", failure)
 
-    def _await(self, keys: list[str]) -> None:
-        deadline, pause = Deadline(self.timeout), _FIRST_POLL_SECONDS
-        missing = list(range(self.world_size))
+    def _await(self, rows: StoreRows, ask: Callable[..., Any]) -> list[bytes]:
+        deadline, liveness = Deadline(self.timeout), Deadline(_LIVENESS_SECONDS)
+        pause = _FIRST_POLL_SECONDS_FOR_EACH_RANK * self.world_size
         while True:
-            dead = [*filter(self._is_dead, missing), *self._gone()]
-            missing, failure = call_store(self.timeout, self._poll, keys, missing)
-            if not missing:
-                return
+            dead, is_last = list(self._gone()), deadline.passed()
+            if is_last or liveness.passed():
+                dead, liveness = self._dead_ranks() + dead, Deadline(_LIVENESS_SECONDS)
+            polled: tuple[bytes | None, list[bytes] | None] = ask(self._poll, rows)
+            failure, values = polled
+            if values is not None:
+                return values
             if failure:
                 raise msgspec.msgpack.decode(failure, type=Failure).error()
-            if lost := [rank for rank in dead if rank in missing]:
+            if dead and (missing := ask(rows.missing, dead)):
+                lost = min(missing, key=dead.index)
                 raise PeerLostError(
-                    f"rank {lost[0]} died or gave up while the group formed; "
+                    f"rank {lost} died or gave up while the group formed; "
                     "look for the cause in its output",
-                    lost[0],
+                    lost,
                 )
-            if deadline.passed():
+            if is_last and (missing := ask(rows.missing, range(self.world_size))):
                 raise CollectiveTimeoutError(
                     f"rank {self.rank} waited {self.timeout:g} s for {name_ranks(missing)} to "
                     "join the group; check that they started, or raise `timeout`",
@@ -149,20 +161,19 @@ class Rendezvous:
             time.sleep(min(pause, deadline.pause()))
             pause *= 1.3
 
-    def _poll(self, keys: list[str], ranks: list[int]) -> tuple[list[int], bytes | None]:
-        """The ranks that have not yet set their keys, and the failure that any rank has stored."""
+    def _poll(self, rows: StoreRows) -> tuple[bytes | None, list[bytes] | None]:
+        """The failure that any rank has stored, and the values if they are complete."""
         failure = self.store.get(_FAILURE) if self.store.check([_FAILURE]) else None
         # Read second, so that a rank that set its key and then failed doesn't count as missing.
-        return [rank for rank in ranks if not self._is_set(keys[rank])], failure
+        return failure, rows.poll()
 
-    def _is_set(self, key: str) -> bool:
-        return self.store.check([key]) and self.store.get(key) != _WITHDRAWN
-
-    def _is_dead(self, rank: int) -> bool:
-        if not self.members:
-            return False
-        member, me = self.members[rank], self.members[self.rank]
-        return member.place.host == me.place.host and not member.process.is_alive()
+    def _dead_ranks(self) -> list[int]:
+        return [
+            rank
+            for rank, member in enumerate(self.members)
+            if member.place.host == self.members[self.rank].place.host
+            and not member.process.is_alive()
+        ]
 
     def nodes(self) -> list[list[int]]:
         """The ranks of each node, nodes in order of first appearance."""

@@ -94,7 +94,8 @@ class ElasticWorkerGroup:
             ready = self.spares()
             # Ray's PACK strategy co-locates the first slots, so leave the last ones as spares.
             if request.gang and not self._has_formed:
-                ready = [w for w in ready if w in self.slots[: request.max_size]]
+                first = set(self.slots[: request.max_size])
+                ready = [w for w in ready if w in first]
             if (running := len(self.members) + len(ready)) < request.min_size:
                 self.on_waiting(running, platform.now() - start)
             else:
@@ -103,7 +104,9 @@ class ElasticWorkerGroup:
                     ready = ready[: request.max_size - len(self.members)]
                     newcomers = [ready[i] for i in rank_order([w.metadata for w in ready])]
                     return keep_ranks(self.members, newcomers, request.max_size)
-            wait_for_any(starting, PAUSE_SECONDS)
+            # Each turn looks at every slot, so don't wake for a start that can't fill the group.
+            lacking = min(request.max_size - running, len(starting))
+            wait_for_any(starting[max(lacking - 1, 0) :], PAUSE_SECONDS)
 
     def assign_ranks(self, workers: list[WorkerHandle]) -> None:
         self.members, self._has_formed = dict(enumerate(workers)), True
