@@ -57,6 +57,7 @@ TARGET static void multiply_float_band(const matmul_t *op, int64_t kind, int64_t
     tile_t tile = {.stride = op->depth, .panel = weights, .sums = sums,
                    .sums_stride = PANEL, .ahead_step = divide_up(line / 2, tiles) * 2,
                    .ahead = weights + (band == 1 ? lone_row_bytes : band <= TILE_ROWS / 2 ? FAR_BYTES : op->depth * line)};
+    if (direct_float_bytes && tiles == 1) tile.is_direct = true, tile.ahead = weights + direct_float_bytes;
     for (int64_t index = 0, row = first; index < tiles; index++) {
         int64_t rows = band / tiles + (index < band % tiles);
         tile.rows = op->input + row * op->depth;

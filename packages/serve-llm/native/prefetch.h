@@ -9,6 +9,8 @@ enum { FAR_BYTES = 16384, NEAR_BYTES = 2048 };
 static int direct_bytes;
 /* For one row of floats. Beside the tile's own fetch into the first-level cache, a far one slows Zen 3 by 6%. */
 static int lone_row_bytes = FAR_BYTES;
+/* Zen 5 also reads floats with one fetch, when a single tile streams them: 20% faster for one row. */
+static int direct_float_bytes;
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -19,7 +21,7 @@ __attribute__((constructor)) static void choose_prefetching(void) {
     __builtin_cpu_init();
     const unsigned family = __builtin_cpu_is("amd") ? (version >> 8 & 0xf) + (version >> 20 & 0xff) : 0;
     const bool is_zen_3 = family == 0x19 && !__builtin_cpu_supports("avx512f"); /* Zen 4 is of that family too */
-    if (family >= 0x1a) direct_bytes = 6144;
+    if (family >= 0x1a) direct_bytes = direct_float_bytes = 6144;
     if (is_zen_3) direct_bytes = NEAR_BYTES, lone_row_bytes = 1024;
 }
 #endif

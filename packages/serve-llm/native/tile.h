@@ -13,6 +13,7 @@ typedef struct {
     /* Memory that is needed soon, and how many bytes of it to ask for at each step. */
     const char *ahead;
     int64_t ahead_step;
+    bool is_direct; /* whether it goes straight into the first-level cache, and not the second */
 } tile_t;
 
 INLINE vector_t load_weights(const char *address, int type) {
@@ -28,6 +29,7 @@ INLINE void multiply_fixed(const tile_t *tile, const int rows, const int type) {
     const int64_t bytes = element_bytes(type), stride = tile->stride;
     const int64_t ahead_step = tile->ahead_step * width / PER_PANEL;
     const char *ahead = tile->ahead;
+    const bool is_direct = tile->is_direct;
 
     for (int column = 0; column < PANEL; column += width * LANES) {
         vector_t sums[TILE_ROWS][PER_PANEL];
@@ -39,9 +41,14 @@ INLINE void multiply_fixed(const tile_t *tile, const int rows, const int type) {
                                                 : vector_repeat(0);
         const char *weights = tile->panel + column * bytes;
         for (const float *x = tile->rows, *end = x + tile->depth; x < end; x++) {
-            __builtin_prefetch(ahead, 0, 2);
-            if (type == F32) __builtin_prefetch(ahead + 64, 0, 2);
-            if (rows == 1) __builtin_prefetch(weights + 1024, 0, 3); /* on into the first-level cache */
+            if (is_direct) {
+                __builtin_prefetch(ahead, 0, 3);
+                if (type == F32) __builtin_prefetch(ahead + 64, 0, 3);
+            } else {
+                __builtin_prefetch(ahead, 0, 2);
+                if (type == F32) __builtin_prefetch(ahead + 64, 0, 2);
+                if (rows == 1) __builtin_prefetch(weights + 1024, 0, 3); /* on into the first-level cache */
+            }
             EACH_SUM sums[row][v] = vector_fma(vector_repeat(x[row * stride]),
                                                load_weights(weights + v * LANES * bytes, type), sums[row][v]);
             weights += PANEL * bytes, ahead += ahead_step;
