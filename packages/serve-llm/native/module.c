@@ -3,6 +3,7 @@
 #include <Python.h>
 #include <stdbool.h>
 
+#include "allreduce.h"
 #include "codes.h"
 #include "ops.h"
 
@@ -45,23 +46,35 @@ static PyObject *open_machine(PyObject *module, PyObject *args) {
     return capsule;
 }
 
+/* False, with an exception set, if an all-reduce failed. */
+static bool run_ops(const machine_t *machine, const op_t *ops, size_t count, const batch_t *batch, allreduce_t *group) {
+    for (const op_t *op = ops; batch->rows > 0 && op < ops + count; op++) {
+        const collective_t *sum = &op->collective;
+        if (op->kind != ALLREDUCE) machine->kernels->run_op(machine->pool, op, batch);
+        else if (!group->sum(group, sum->data, (size_t)(batch->rows * sum->width), (int)sum->type)) return false;
+    }
+    return true;
+}
+
 static PyObject *run(PyObject *module, PyObject *args) {
     (void)module;
-    PyObject *capsule;
+    PyObject *capsule, *group_capsule;
     const char *ops, *tokens, *chunks, *blocks;
     Py_ssize_t ops_size, rows, chunks_size, unused;
-    if (!PyArg_ParseTuple(args, "Oy#(ny#y#y#)", &capsule, &ops, &ops_size, &rows, &tokens, &unused,
-                          &chunks, &chunks_size, &blocks, &unused))
+    if (!PyArg_ParseTuple(args, "Oy#(ny#y#y#)O", &capsule, &ops, &ops_size, &rows, &tokens, &unused,
+                          &chunks, &chunks_size, &blocks, &unused, &group_capsule))
         return NULL;
     machine_t *machine = PyCapsule_GetPointer(capsule, NULL);
     if (!machine) return NULL;
+    allreduce_t *group = NULL;
+    if (group_capsule != Py_None && !(group = PyCapsule_GetPointer(group_capsule, ALLREDUCE_CAPSULE))) return NULL;
     batch_t batch = {rows, chunks_size / (Py_ssize_t)sizeof(chunk_t), (const int32_t *)tokens,
                      (const int32_t *)blocks, (const chunk_t *)chunks};
+    bool finished;
     Py_BEGIN_ALLOW_THREADS
-    for (size_t index = 0; rows > 0 && index < (size_t)ops_size / sizeof(op_t); index++)
-        machine->kernels->run_op(machine->pool, (const op_t *)ops + index, &batch);
+    finished = run_ops(machine, (const op_t *)ops, (size_t)ops_size / sizeof(op_t), &batch, group);
     Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
+    return finished ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *exponentiate(PyObject *module, PyObject *args) {

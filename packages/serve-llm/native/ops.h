@@ -14,7 +14,7 @@ enum { F32, F16, BF16, F8, INTEGER };
 enum { INT4, INT5, INT6, INT8, NONLINEAR4 };
 enum {
     EMBED, ADD_POSITIONS, NORM, LAYER_NORM, LINEAR, GATED, ACTIVATED, EXACT_LINEAR, ADD_EXACT, ROTARY, ATTENTION,
-    SCALE, ACTIVATE, SQUARE_HEADS, NORM_ACROSS_HEADS, EXPERTS, SHRINK, EXPAND,
+    SCALE, ACTIVATE, SQUARE_HEADS, NORM_ACROSS_HEADS, EXPERTS, SHRINK, EXPAND, ALLREDUCE,
 };
 enum { SILU, GELU };
 enum { SOFTMAX, SOFTMAX_OF_CHOSEN, SIGMOID };
@@ -182,6 +182,12 @@ typedef struct {
     band_t *bands; /* scratch */
 } adapters_t;
 
+/* Sums over the tensor group, in place. It is no kernel: `module.c` hands it to the communicator. */
+typedef struct {
+    void *data; /* [rows][width] */
+    int64_t width, type; /* the type as `allreduce.h` has it */
+} collective_t;
+
 struct op {
     int64_t kind;
     union {
@@ -192,6 +198,7 @@ struct op {
         attention_t attention;
         experts_t experts;
         adapters_t adapters;
+        collective_t collective;
     };
 };
 

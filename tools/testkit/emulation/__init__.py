@@ -88,7 +88,7 @@ class EmulatedOps(NativeOps):
 
         return run
 
-    def _replay(self, tensors, _machine, ops, batch):
+    def _replay(self, tensors, _machine, ops, batch, _allreduce):
         image, regions, moved = bytearray(_ALIGNMENT), [], {}
 
         def append(data):

@@ -16,8 +16,17 @@ def can_run(instruction_set: str, /) -> bool: ...
 def open_machine(instruction_set: str, threads: int, /) -> Machine:
     """A thread pool and a choice of kernels, for one caller at a time."""
 
-def run(machine: Machine, ops: bytes, batch: tuple[int, bytes, bytes, bytes], /) -> None:
-    """`batch` is a row count, then int32 tokens, chunks and blocks. Nothing is checked."""
+def run(
+    machine: Machine,
+    ops: bytes,
+    batch: tuple[int, bytes, bytes, bytes],
+    allreduce: object | None,
+    /,
+) -> None:
+    """`batch` is a row count, then int32 tokens, chunks and blocks. Nothing is checked.
+
+    `allreduce` is a communicator's capsule, which ALLREDUCE ops need. Its errors are raised here.
+    """
 
 def exponentiate(instruction_set: str, floats: ndarray, /) -> None:
     """In place, on float32. Unlike NumPy's, it gives the same bits on every CPU."""

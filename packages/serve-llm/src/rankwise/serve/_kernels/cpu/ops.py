@@ -66,7 +66,7 @@ class NativeOps(Ops):
         self._machine = _native.open_machine(instruction_set or instruction_sets()[0], threads)
         self._arena = Arena()
         self._rewritten: deque[Tensor] = deque()  # for the next matrix, in place of new memory
-        self._tape = Tape(0, storage)
+        self._tape = Tape(0, storage, None)
         self._buffers: dict[tuple[object, ...], Tensor] = {}
 
     def stacked_matrix(self, weights: Sequence[Weight], bias: Tensor | None) -> PackedMatrix:
@@ -119,7 +119,7 @@ class NativeOps(Ops):
         return KvCache(attention, keys, values, self.storage.has_window_blocks(attention))
 
     def compile(self, forward: Forward, width: int, max_rows: int) -> Program:
-        self._tape, self._buffers = (tape := Tape(max_rows, self.storage)), {}
+        self._tape, self._buffers = (tape := Tape(max_rows, self.storage, self.tensor_group)), {}
         source = self._buffer("residual", width)
         result = forward(source)
 
@@ -127,7 +127,7 @@ class NativeOps(Ops):
             count = sum(len(chunk.tokens) for chunk in chunks) if rows is None else len(rows)
             if rows is not None:
                 source[:count] = rows
-            tape.replay(self._machine, self.tensor_group, chunks, count)
+            tape.replay(self._machine, chunks, count)
             return result[:count]
 
         return run

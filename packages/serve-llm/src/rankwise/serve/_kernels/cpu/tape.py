@@ -1,4 +1,8 @@
-"""A recorded forward pass, and its replay: one native call for each run of ops."""
+"""A recorded forward pass, and its replay.
+
+That is one native call, unless the tensor group's backend can be called only from Python. Then
+each all-reduce ends a run of ops.
+"""
 
 import enum
 import struct
@@ -10,6 +14,8 @@ import torch
 from torch import Tensor
 
 from rankwise.comm import Communicator
+from rankwise.comm.runtime.collectives import ManagedCommunicator
+from rankwise.comm.runtime.tensors import DTYPE_CODES
 from rankwise.serve._kernels import _native
 from rankwise.serve._kernels.block_tables import joined_tables
 from rankwise.serve._kernels.ops import Storage
@@ -23,7 +29,7 @@ class Kind(enum.IntEnum):
 
     EMBED, ADD_POSITIONS, NORM, LAYER_NORM, LINEAR, GATED, ACTIVATED = range(7)
     EXACT_LINEAR, ADD_EXACT, ROTARY, ATTENTION, SCALE, ACTIVATE = range(7, 13)
-    SQUARE_HEADS, NORM_ACROSS_HEADS, EXPERTS, SHRINK, EXPAND = range(13, 18)
+    SQUARE_HEADS, NORM_ACROSS_HEADS, EXPERTS, SHRINK, EXPAND, ALLREDUCE = range(13, 19)
 
 
 def as_struct(fields: Sequence[Field], size: int) -> bytes:
@@ -46,8 +52,11 @@ def as_tensor(structs: bytes) -> Tensor:
 
 
 class Tape:
-    def __init__(self, max_rows: int, storage: Storage) -> None:
-        self.max_rows, self._storage = max_rows, storage
+    def __init__(self, max_rows: int, storage: Storage, group: Communicator | None) -> None:
+        self.max_rows, self._storage, self._group = max_rows, storage, group
+        self._capsule = (
+            group.allreduce_capsule() if isinstance(group, ManagedCommunicator) else None
+        )
         # What the recorded ops can address. None: they don't use the batch's positions at all.
         self.max_positions: int | None = None
         self.uses_window_blocks = False
@@ -72,23 +81,18 @@ class Tape:
         self._runs[-1] = (self._runs[-1][0] + ops, None)
 
     def record_allreduce(self, buffer: Tensor) -> None:
-        self._runs[-1:] = [(self._runs[-1][0], buffer), (b"", None)]
+        assert buffer.dtype in (torch.float32, torch.float64)
+        if self._capsule is not None:
+            self.record(Kind.ALLREDUCE, buffer, buffer.shape[1], DTYPE_CODES[buffer.dtype])
+        else:
+            self._runs[-1:] = [(self._runs[-1][0], buffer), (b"", None)]
 
-    def replay(
-        self,
-        machine: "_native.Machine",
-        group: Communicator | None,
-        chunks: Sequence[Chunk],
-        rows: int,
-    ) -> None:
+    def replay(self, machine: "_native.Machine", chunks: Sequence[Chunk], rows: int) -> None:
         batch = self._pack(chunks, rows)
-        whole, used = None, None
         for ops, buffer in self._runs:
-            _native.run(machine, ops, batch)
-            if buffer is not None and group is not None:
-                if buffer is not whole or used is None:
-                    whole, used = buffer, buffer[:rows]
-                group.allreduce(used)
+            _native.run(machine, ops, batch, self._capsule)
+            if buffer is not None and self._group is not None:
+                self._group.allreduce(buffer[:rows])
 
     def _pack(self, chunks: Sequence[Chunk], rows: int) -> tuple[int, bytes, bytes, bytes]:
         """The kernels trust this, so it is checked here."""

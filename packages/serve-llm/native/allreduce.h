@@ -1,0 +1,1 @@
+../../core-comm/native/allreduce.h
