@@ -24,9 +24,14 @@ from rankwise import comm
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [4 * KIB, 64 * KIB, MIB, 16 * MIB]
 PLOTTED_SIZES = [64 * 4**power for power in range(10)]
-OTHERS = ["allgather", "reducescatter", "broadcast", "alltoall", "send and recv"]
+BACKENDS = ["shm", "tcp", "hierarchical", "gloo"]
+OTHERS = ["allgather", "reducescatter", "reduce", "broadcast", "alltoall", "send and recv"]
 # For the all-reduce on two ranks: the least speed-up over Gloo, and the most of MPI's time.
 TARGETS = dict(zip(SIZES, [(100, 1.5), (15, 0.8), (15, 0.8), (3, 1.0)], strict=True))
+HEADER = ["Rankwise µs", "Gloo µs", "Open MPI µs", "Speed-up over Gloo", "Time over MPI's"]
+
+Case = tuple[str, int]  # an operation and a size
+Times = dict[Case, dict[str, float]]
 
 
 def contenders(c: comm.Communicator, mpi: Any, operation: str, size: int) -> dict[str, Call]:
@@ -55,6 +60,12 @@ def contenders(c: comm.Communicator, mpi: Any, operation: str, size: int) -> dic
             bind(dist.reduce_scatter_single, part, whole),
             bind(world.Reduce_scatter_block, mpi_whole, mpi_part),
         ),
+        "reduce": (
+            bind(c.reduce, whole, 0),
+            bind(dist.reduce, whole, 0),
+            bind(world.Reduce, *(mpi_whole, None) if c.rank else (mpi.IN_PLACE, mpi_whole)),
+        ),
+        "barrier": (c.barrier, dist.barrier, world.Barrier),
         "broadcast": (
             bind(c.broadcast, whole, 0),
             bind(dist.broadcast, whole, 0),
@@ -77,7 +88,7 @@ def contenders(c: comm.Communicator, mpi: Any, operation: str, size: int) -> dic
     return dict(zip(["Rankwise", "Gloo", "Open MPI"], calls[operation], strict=True))
 
 
-def run_rank(folder: Path, cases: list[tuple[str, int]]) -> None:
+def run_rank(folder: Path, cases: list[Case]) -> None:
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
@@ -95,15 +106,19 @@ def run_rank(folder: Path, cases: list[tuple[str, int]]) -> None:
     dist.destroy_process_group()
 
 
-def measure(ranks: int, cases: list[tuple[str, int]]) -> dict[tuple[str, int], dict[str, float]]:
+def mpirun(ranks: int, hosts: str, transport: str) -> list[str]:
     # Told of the oversubscription, Open MPI yields where it would otherwise spin.
-    mpirun = ["mpirun", "--allow-run-as-root", "--host", f"localhost:{ranks}", "-n", str(ranks)]
+    command = ["mpirun", "--allow-run-as-root", "--host", hosts, "-n", str(ranks)]
     crowded = ranks > len(os.sched_getaffinity(0))
-    mpirun += ["--bind-to", "none", "--mca", "mpi_yield_when_idle", str(int(crowded))]
-    mpirun += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader"]
+    command += ["--bind-to", "none", "--mca", "mpi_yield_when_idle", str(int(crowded))]
+    return [*command, "--mca", "pml", "ob1", "--mca", "btl", f"self,{transport}"]
+
+
+def measure(ranks: int, cases: list[Case]) -> Times:
+    command = mpirun(ranks, f"localhost:{ranks}", "vader")
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(
-            [*mpirun, sys.executable, __file__, "--as-rank", folder, json.dumps(cases)],
+            [*command, sys.executable, __file__, "--as-rank", folder, json.dumps(cases)],
             env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
             check=True,
         )
@@ -135,7 +150,7 @@ def row(times: dict[str, float], least: float | None, most: float | None) -> lis
     ]
 
 
-def plot(times: dict[tuple[str, int], dict[str, float]], path: Path) -> None:
+def plot(times: Times, path: Path) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams["svg.fonttype"] = "none"
@@ -158,24 +173,24 @@ def main() -> None:
         return run_rank(Path(options.as_rank[0]), json.loads(options.as_rank[1]))
 
     print(describe_machine())
-    header = ["Rankwise µs", "Gloo µs", "Open MPI µs", "Speed-up over Gloo", "Time over MPI's"]
     others = [(operation, size) for operation in OTHERS for size in SIZES[::2]]
+    others.append(("barrier", 0))
     two = measure(
         2, [("allreduce", s) for s in (PLOTTED_SIZES if options.plot else SIZES)] + others
     )
     four = measure(4, [("allreduce", size) for size in SIZES])
     print_table(
         "All-reduce of float32",
-        ["Ranks", "Size", *header],
+        ["Ranks", "Size", *HEADER],
         [["2", size_name(s), *row(two["allreduce", s], *TARGETS[s])] for s in SIZES]
         + [["4", size_name(s), *row(four["allreduce", s], None, 1.5)] for s in SIZES],
     )
     print_table(
         "Other operations, on 2 ranks",
-        ["Operation", "Size", *header],
-        [[name, size_name(size), *row(two[name, size], None, None)] for name, size in others],
+        ["Operation", "Size", *HEADER],
+        [[name, size_name(size), *row(two[name, size], None, 1.0)] for name, size in others],
     )
-    costs = {b: comm.spawn(costs_of_a_rank, 2, backend=b)[0] for b in ("shm", "gloo")}
+    costs = {backend: comm.spawn(costs_of_a_rank, 2, backend=backend)[0] for backend in BACKENDS}
     print_table(
         "What a rank costs",
         ["Backend", "% of a core while waiting", "MiB added by a 512 MiB all-reduce"],
