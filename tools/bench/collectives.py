@@ -188,7 +188,10 @@ def main() -> None:
     print_table(
         "Other operations, on 2 ranks",
         ["Operation", "Size", *HEADER],
-        [[name, size_name(size), *row(two[name, size], None, 1.0)] for name, size in others],
+        [
+            [name, size_name(size), *row(two[name, size], None, 1.0 if size else None)]
+            for name, size in others
+        ],
     )
     costs = {backend: comm.spawn(costs_of_a_rank, 2, backend=backend)[0] for backend in BACKENDS}
     print_table(

@@ -10,8 +10,9 @@ import tempfile
 from pathlib import Path
 
 import collectives
-from benchkit import describe_machine, print_table
 from collectives import HEADER, OTHERS, SIZES, Case, Times, mpirun, row, size_name
+
+from benchkit import describe_machine, print_table
 from testkit.networks import network
 
 # The most of MPI's time, for the all-reduce on two hosts.

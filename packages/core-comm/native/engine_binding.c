@@ -119,7 +119,7 @@ static outcome_t run(handle_t *self, const operation_t *op, int peer) {
     }
     if (outcome == GAVE_UP || (outcome == DISAGREED && (peer >= 0 || !all_have_digests(engine)))) {
         PyGILState_STATE gil = PyGILState_Ensure();
-        if (!is_open) raise_through(self, "check_open", PyTuple_New(0));
+        if (!is_open) raise_through(self, "on_closed", PyTuple_New(0));
         else if (is_second) raise_through(self, "on_second_thread", PyTuple_New(0));
         else if (outcome == DISAGREED && peer >= 0) raise_mismatch(self, pair, (int[]){peer, engine->rank}, 2);
         else if (outcome == DISAGREED) raise_mismatch(self, engine->calls, NULL, engine->size);

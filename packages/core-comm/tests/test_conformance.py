@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from rankwise import comm
 from rankwise.comm import ReduceOp
+from rankwise.comm._collectives import calls
 from testkit.ranks import ON_GPUS, WITH_NCCL, on_ranks, real_gpu_workers
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -189,6 +190,52 @@ def test_alltoall_with_uneven_splits(run):
         recv = torch.empty_like(torch.cat(incoming))
         c.alltoall(torch.cat(outgoing), recv, list(map(len, outgoing)), list(map(len, incoming)))
         same(recv, torch.cat(incoming))
+
+    run(work)
+
+
+def test_an_equal_alltoall_may_be_asked_for_in_different_ways(run):
+    def work(c):
+        shape = (c.world_size, 5)
+        send, recv = data(c.rank, shape), torch.zeros(shape)
+        forms = [
+            lambda: c.alltoall(send, recv),
+            lambda: c.alltoall(send, recv, [1] * c.world_size, [1] * c.world_size),
+            lambda: c.alltoall(send.mT.contiguous().mT, recv),
+            lambda: c.alltoall(send, recv, async_op=True).wait(),
+        ]
+        for choices in itertools.product(forms, repeat=2):
+            recv.zero_()
+            choices[min(c.rank, 1)]()
+            same(recv, everyones(c, shape)[:, c.rank])
+
+    run(work)
+
+
+def test_a_lazily_negated_tensor_gives_its_values(run):
+    def work(c):
+        c.allreduce(data(c.rank, (9,))._neg_view(), total := torch.empty(9))
+        same(total, -reduced(everyones(c, (9,))))
+
+    run(work)
+
+
+def test_a_collective_with_digests_runs_only_if_they_agree(run):
+    def work(c):
+        size = c.world_size
+        values, rows = torch.ones(6), torch.zeros(size, 6)
+        if c.rank == 1:
+            assert not c.if_agreed(8, calls.BARRIER)
+        else:
+            assert not c.if_agreed(7, calls.ALLREDUCE, values, values)
+        assert not c.if_agreed(7 + c.rank, calls.ALLGATHER, values, rows)
+        assert (values.tolist(), rows.any().item()) == ([1] * 6, False)
+
+        assert c.if_agreed(7, calls.BARRIER)
+        assert c.if_agreed(7, calls.ALLREDUCE, values, values)
+        strided = torch.full((6, 2), float(size))[:, 0]
+        assert c.if_agreed(7, calls.ALLGATHER, strided if c.rank else values, rows)
+        same(rows, torch.full_like(rows, size))
 
     run(work)
 

@@ -9,7 +9,7 @@ from rankwise import comm
 
 _STEPS = 8
 _RANKS = {"mp": 4, "ray": 2}  # each of Ray's workers imports torch for itself
-_HOSTS = {"shm": 1, "gloo": 4, "hierarchical": 2}
+_HOSTS = {"shm": 1, "tcp": 4, "gloo": 4, "hierarchical": 2}
 
 
 def prepare() -> Workload:

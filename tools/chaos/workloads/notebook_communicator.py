@@ -18,7 +18,7 @@ from chaos.job import Job, Workload
 from rankwise import comm
 
 _RANKS = 3
-_HOSTS = {"shm": 1, "gloo": _RANKS, "hierarchical": 2}
+_HOSTS = {"shm": 1, "tcp": _RANKS, "gloo": _RANKS, "hierarchical": 2}
 
 
 def prepare() -> Workload:
@@ -35,7 +35,7 @@ class _Rank:
     def __init__(self, job: Job, rank: int) -> None:
         self._job, self._rank = job, rank
         self._backend = list(_HOSTS)[job.plan.variant % len(_HOSTS)]
-        self._size = (16, 100_000)[job.plan.variant % 2]
+        self._size = (16, 100_000)[job.plan.variant // len(_HOSTS) % 2]
         self._counts, self._generations = itertools.count(1), itertools.count()
         self._last_counts = torch.zeros(_RANKS)
         os.environ["RANKWISE_NODE_ID"] = f"host-{rank % _HOSTS[self._backend]}"

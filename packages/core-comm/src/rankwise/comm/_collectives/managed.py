@@ -31,7 +31,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NOTHING = torch.empty(0, device="cpu")
-_COLLECTIVES = "collectives"
+COLLECTIVES = "collectives"
 
 # Connects a subgroup, given its name, this rank in it, its size, and its lost ranks.
 SubgroupFactory = Callable[[str, int, int, LostRanks], Communicator]
@@ -158,7 +158,7 @@ class ManagedCommunicator(Communicator):
             slices = checks.slices(sent, expected, send_buf.element_size())
             self._collective(call, send_buf, recv_buf, slices)
 
-        return self._run(_COLLECTIVES, async_op, (send_buf, recv_buf), exchange)
+        return self._run(COLLECTIVES, async_op, (send_buf, recv_buf), exchange)
 
     @broken_by_interrupts
     def barrier(self, *, async_op: bool = False) -> Work | None:
@@ -277,7 +277,7 @@ class ManagedCommunicator(Communicator):
 
     def gather_numbers(self, kind: int, numbers: list[int]) -> list[list[int]]:
         """All-gathers a few integers. It works even if a user's backend lacks `allgather`."""
-        return self._run(_COLLECTIVES, False, (), self._transport.gather, kind, numbers)
+        return self._run(COLLECTIVES, False, (), self._transport.gather, kind, numbers)
 
     def if_agreed(
         self,
@@ -326,7 +326,7 @@ class ManagedCommunicator(Communicator):
         if call.kind != calls.BARRIER:
             self.check_devices(send, recv)
         return self._run(
-            _COLLECTIVES, async_op, (send, recv), self._collective, call, send, recv, None
+            COLLECTIVES, async_op, (send, recv), self._collective, call, send, recv, None
         )
 
     def _run(

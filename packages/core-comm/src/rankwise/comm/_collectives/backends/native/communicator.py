@@ -22,7 +22,11 @@ from rankwise.comm._collectives.calls import (
     ReduceOp,
 )
 from rankwise.comm._collectives.communicator import Allocator, Work
-from rankwise.comm._collectives.managed import ManagedCommunicator, broken_by_interrupts
+from rankwise.comm._collectives.managed import (
+    COLLECTIVES,
+    ManagedCommunicator,
+    broken_by_interrupts,
+)
 
 
 class NativeCommunicator(ManagedCommunicator):
@@ -132,12 +136,11 @@ class NativeCommunicator(ManagedCommunicator):
         op: ReduceOp = ReduceOp.SUM,
         root: int = 0,
     ) -> bool:
-        if self._executors.busy:
-            self._executors.drain()
         if done := self._natively(kind, send, recv, op, root, digest):
             return True
         if done is None:  # the peers may be in the native round, so this rank must join one
-            self._natively(BARRIER, None, None, None, 0, digest)
+            join = self._transport.engine.collective
+            self._run(COLLECTIVES, False, (), join, BARRIER, None, None, None, 0, digest)
         return super().if_agreed(digest, kind, send, recv, op, root)
 
     def allreduce_capsule(self) -> object:

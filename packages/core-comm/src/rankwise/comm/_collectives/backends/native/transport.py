@@ -14,6 +14,7 @@ from rankwise.comm._collectives import calls
 from rankwise.comm._collectives.backends.native.engine import CallFields, Engine, Lane, Pause
 from rankwise.comm._collectives.calls import Call, PeerSlice
 from rankwise.comm._collectives.control.watch import Watch
+from rankwise.comm._errors import ClosedError
 from rankwise.comm.runtime.platform import now
 from rankwise.comm.runtime.tensors import DTYPE_CODES, DTYPES
 
@@ -91,6 +92,10 @@ class NativeTransport(Watch):
 
     def on_mismatch(self, rows: list[tuple[int, CallFields]]) -> NoReturn:
         raise calls.mismatch({rank: Call(*fields) for rank, fields in rows})
+
+    def on_closed(self) -> NoReturn:
+        self.check_open()
+        raise ClosedError(f"a child of rank {self.rank} can't use its communicator; make a new one")
 
     def on_second_thread(self) -> NoReturn:
         self.check_open()

@@ -5,6 +5,7 @@ import math
 import os
 import socket
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from rankwise.comm._collectives.backends.native.engine import Engine, Lane
 from rankwise.comm._collectives.backends.tcp.connector import Connector, Endpoint
@@ -48,6 +49,7 @@ class LinkService:
         self._serials = itertools.count()
         self._answer_at, self._answered_at, self._asks = math.inf, -math.inf, False
         self._is_closing = False
+        self._ended: Future[None] | None = None
 
     def start(self, listener: socket.socket) -> None:
         self._loop.advance(self._connector.accept(listener))
@@ -69,8 +71,9 @@ class LinkService:
         self._loop.post(self.gossip.spread, notice)
 
     def close(self) -> None:
-        self._loop.post(setattr, self, "_is_closing", True)
-        if hasattr(self, "_ended"):
+        self._is_closing = True
+        self._loop.post(int)  # wakes it
+        if self._ended:
             wait_for_futures([self._ended], None)
         else:
             self._release()
@@ -94,6 +97,7 @@ class LinkService:
 
     def _linger(self) -> None:
         """The kernel would go on sending after a close, but not once the container has gone."""
+        self._turn(0.0)
         self.gossip.flush()
         for link in self._data_links:
             acknowledge(link)

@@ -1,0 +1,297 @@
+"""What is particular to `tcp`: its algorithms, its few connections, and who may make one."""
+
+import contextlib
+import hashlib
+import os
+import signal
+import socket
+import struct
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+from rankwise import comm
+from rankwise.comm import ReduceOp
+from rankwise.comm._collectives.backends.native.engine import Lane
+from rankwise.comm._collectives.backends.tcp import transport
+from rankwise.comm._collectives.backends.tcp.notices import Position, judge_roll_call, neighbours
+from testkit.processes import eventually
+from testkit.ranks import on_ranks, start_ranks
+
+NATIVE = ["shm", "tcp", "hierarchical"]
+# On 8 ranks, these have no link to rank 0 until they need one.
+FAR_FROM_0 = (3, 5)
+
+
+@pytest.fixture(scope="module")
+def everyone():
+    with comm.WorkerGroup(8 + 4) as group:
+        yield group.workers
+
+
+@pytest.fixture(scope="module")
+def workers(everyone):
+    return everyone[:8]
+
+
+@pytest.fixture(scope="module")
+def victims(everyone):
+    return iter(everyone[8:])
+
+
+def noise(rank, count, dtype=torch.float32):
+    return torch.randn(count, generator=torch.Generator().manual_seed(rank)).to(dtype)
+
+
+def failure_of(operation, *args):
+    with pytest.raises(comm.RankwiseError) as caught:
+        operation(*args)
+    return caught.value
+
+
+@pytest.mark.parametrize("size", [2, 3, 5, 8])
+def test_every_algorithm_gives_the_bits_of_shared_memory(workers, size):
+    def work(c):
+        digests = []
+        # Whole tensors, parts in logarithmic rounds, parts sent directly, and several pieces.
+        cases = [(n, torch.float32, ReduceOp.SUM) for n in (3, 1000, 30_001, 700_001)]
+        cases += [(n, torch.bfloat16, ReduceOp.AVG) for n in (1000, 60_001, 140_001)]
+        for count, dtype, op in [*cases, (40_001, torch.float64, ReduceOp.PRODUCT)]:
+            total, at_root = noise(c.rank, count, dtype), noise(c.rank, count, dtype)
+            part = torch.empty(count // size, dtype=dtype)
+            c.reducescatter(total[: len(part) * size], part, op)
+            c.allreduce(total, op=op)
+            c.reduce(at_root, 1, op)
+            for result in (total, at_root, part):
+                digests.append(hashlib.sha1(result.view(torch.uint8).numpy()).hexdigest())
+        return digests
+
+    assert on_ranks(workers[:size], "tcp", work) == on_ranks(workers[:size], "shm", work)
+
+
+@pytest.mark.parametrize("nodes", ["abcdefg", "aaabbcd", "abbbbbb"])
+def test_large_tensors_on_uneven_nodes(workers, nodes):
+    def work(c):
+        size, count = c.world_size, 160_003
+        rows = torch.stack([noise(rank, count).round() for rank in range(size)])
+        c.allgather(rows[c.rank], gathered := torch.empty_like(rows))
+        assert gathered.equal(rows)
+        for root in range(size):
+            c.broadcast(copy := rows + c.rank, root)
+            assert copy.equal(rows + root)
+        c.alltoall(rows + c.rank, gathered)
+        assert gathered.equal(rows[c.rank] + torch.arange(size)[:, None])
+        c.reduce(total := rows.repeat(2, 1), size - 1)
+        assert total.equal(rows.repeat(2, 1) * (size if c.rank == size - 1 else 1))
+
+    backend = "tcp" if len(set(nodes)) == len(nodes) else "hierarchical"
+    on_ranks(workers[:7], backend, work, nodes=nodes)
+
+
+def traffic(c):
+    """The kernel's counts for this rank's data links: segments of data, and bytes, sent."""
+    links = c._transport._service._data_links
+    infos = [link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 232) for link in links]
+    # `tcpi_data_segs_out`, `tcpi_bytes_sent` and `tcpi_bytes_retrans`
+    counts = torch.tensor([struct.unpack_from("156xI40x2Q", info) for info in infos]).sum(0)
+    return torch.stack([counts[0], counts[1] - counts[2]])
+
+
+def test_a_small_call_takes_logarithmic_rounds_on_few_links(workers):
+    def work(c):
+        before = traffic(c)
+        for _ in range(100):
+            c.allreduce(torch.ones(256))
+        return (traffic(c) - before)[0].item() // 100, len(c._transport._service._data_links)
+
+    assert on_ranks(workers, "tcp", work) == [(3, 5)] * 8
+
+
+@pytest.mark.parametrize("size", [3, 8])
+def test_the_bytes_that_a_rank_sends_do_not_grow_with_the_ranks(workers, size):
+    def work(c):
+        values, sent = torch.ones(size << 17), []
+        for operation in (c.allreduce, lambda x: c.broadcast(x, 0), lambda x: c.reduce(x, 0)):
+            before = traffic(c)
+            operation(values)
+            c.barrier()
+            sent.append((traffic(c) - before)[1].item() / values.nbytes)
+        return sent
+
+    for allreduce, broadcast, reduce in on_ranks(workers[:size], "tcp", work):
+        assert 1 < allreduce < 2
+        assert broadcast < 2
+        assert reduce < 1.01
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize("counts", [(8, 20_000), (20_000, 8), (20_000, 900_000), (900_000, 8)])
+def test_calls_that_would_take_different_algorithms_are_a_mismatch(workers, backend, counts):
+    def work(c):
+        values = torch.ones(counts[c.rank == 5])
+        return failure_of(c.allreduce, values), values.unique().tolist()
+
+    for error, values in on_ranks(workers[:7], backend, work):
+        assert type(error) is comm.CollectiveMismatchError
+        assert f"ranks 0, 1, 2, 3, 4, 6 called allreduce({counts[0]} x" in str(error)
+        assert f"rank 5 called allreduce({counts[1]} x" in str(error)
+        assert values == [1]
+
+
+@pytest.mark.parametrize("backend", ["tcp", "hierarchical"])
+def test_a_death_is_known_beyond_the_neighbours_while_they_compute(
+    workers, victims, backend, tmp_path
+):
+    def work(c):
+        if c.rank == 0:
+            threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGKILL]).start()
+        if c.rank != FAR_FROM_0[0]:
+            return eventually((tmp_path / "known").exists)
+        error = failure_of(c.barrier)
+        (tmp_path / "known").touch()
+        return error
+
+    futures = start_ranks([next(victims), *workers[1:]], backend, work)
+    error = [future.result() for future in futures[1:]][FAR_FROM_0[0] - 1]
+    assert (type(error), error.rank) == (comm.PeerLostError, 0)
+
+
+@pytest.mark.parametrize("backend", ["tcp", "hierarchical"])
+def test_a_timeout_blames_the_late_rank_and_not_those_that_it_holds_up(workers, backend, tmp_path):
+    def work(c):
+        if c.rank == 0:
+            return eventually(lambda: len(list(tmp_path.iterdir())) == 7)
+        error = failure_of(c.barrier)
+        (tmp_path / str(c.rank)).touch()
+        return error.missing_ranks
+
+    assert on_ranks(workers, backend, work, timeout=2)[1:] == [[0]] * 7
+
+
+def test_a_forked_child_does_not_hide_its_parents_death(workers, victims):
+    def work(c):
+        if c.rank == 0:
+            return failure_of(c.barrier)
+        reading, writing = os.pipe()
+        if not os.fork():
+            os.setsid()  # so that it outlives the worker
+            os.write(writing, str(failure_of(c.barrier)).encode())
+            time.sleep(5)
+            os._exit(0)
+        assert b"child of rank 1" in os.read(reading, 1000)
+        return os.kill(os.getpid(), signal.SIGKILL)
+
+    futures = start_ranks([workers[0], next(victims)], "tcp", work, timeout=3)
+    assert (type(futures[0].result()), futures[0].result().rank) == (comm.PeerLostError, 1)
+    assert "signal 9" in str(futures[1].exception())
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+def test_messages_outlive_their_sender(workers, backend, tmp_path):
+    def work(c):
+        if c.rank == 0:
+            for peer in FAR_FROM_0:
+                c.send(torch.arange(100), peer)
+            c.destroy()
+            (tmp_path / "left").touch()
+        eventually((tmp_path / "left").exists)
+        if c.rank in FAR_FROM_0:
+            assert c.recv((100,), torch.int64, 0).equal(torch.arange(100))
+            return failure_of(c.recv, (1,), torch.int64, 0).rank
+        return 0
+
+    assert on_ranks(workers, backend, work) == [0] * 8
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+def test_messages_from_two_threads_stay_whole(workers, backend):
+    def work(c):
+        count = 400_000
+        if c.rank == 1:
+            received = [c.recv((count,), torch.float32, 0).unique().item() for _ in range(8)]
+            return sorted(received)
+
+        def send(value):
+            for _ in range(4):
+                c.send(torch.full((count,), value), 1)
+
+        (other := threading.Thread(target=send, args=[1.0])).start()
+        send(2.0)
+        return other.join()
+
+    assert on_ranks(workers[:2], backend, work)[1] == [1.0] * 4 + [2.0] * 4
+
+
+def test_only_members_can_connect(workers):
+    def work(c):
+        own = c._transport._endpoints[c.rank]
+
+        def answer_to(greeting):
+            with socket.create_connection((own.ip, own.port), 30) as stranger:
+                stranger.sendall(greeting)
+                with contextlib.suppress(ConnectionResetError):
+                    return stranger.recv(100)
+            return b""
+
+        unused, used = (struct.pack("<IB", 0, lane) for lane in (Lane.INCOMING, Lane.COLLECTIVES))
+        if c.rank == 1:
+            others = c._transport._endpoints[0]
+            assert answer_to(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n" * 2) == b""
+            assert answer_to(unused + others.sign(b"call", unused)) == b""
+            assert answer_to(used + own.sign(b"call", used)) == b""  # as if overheard
+        with contextlib.ExitStack() as silent:
+            before = psutil.Process().num_fds()
+            for _ in range(300 * c.rank):
+                silent.enter_context(socket.create_connection((own.ip, own.port), 30))
+            c.barrier()
+            if c.rank == 0:
+                return c.send(torch.ones(3), 1)
+            received = c.recv((3,), torch.float32, 0).tolist()
+            eventually(lambda: psutil.Process().num_fds() - before < 300 + 100)
+            return received
+
+    assert on_ranks(workers[:2], "tcp", work)[1] == [1, 1, 1]
+
+
+def test_a_rank_that_cannot_be_reached_is_named_with_its_address(workers):
+    def work(c):
+        def listen_elsewhere(ip):
+            listener, endpoint = listen(ip)
+            return listener, type(endpoint)(ip, closed.getsockname()[1], endpoint.secret)
+
+        listen = transport.listen
+        with socket.socket() as closed, pytest.MonkeyPatch.context() as patch:
+            closed.bind(("127.0.0.1", 0))
+            if c.rank == 1:
+                patch.setattr(transport, "listen", listen_elsewhere)
+            return failure_of(c.split, 0)
+
+    for error in on_ranks(workers[:2], "tcp", work):
+        assert (type(error), error.rank) == (comm.PeerLostError, 1)
+        assert "rank 0 can't reach rank 1 at 127.0.0.1" in str(error)
+        assert "firewall" in str(error)
+
+
+def test_neighbours_are_few_and_mutual():
+    assert neighbours(0, 1) == set()
+    assert neighbours(0, 8) == set(range(1, 8)) - set(FAR_FROM_0)
+    assert len(neighbours(7, 1024)) == 19
+    assert all(rank in neighbours(peer, 13) for rank in range(13) for peer in neighbours(rank, 13))
+
+
+@pytest.mark.parametrize(
+    ("answers", "verdict"),
+    [
+        ({1: (4, None), 2: (4, 10.0), 3: None}, ([1, 3], None)),
+        ({1: (3, 10.0), 2: None}, ([2], None)),  # rank 1 is held up in the one before
+        ({1: (5, None), 2: (4, 10.0)}, ([], None)),  # rank 1 has finished
+        ({1: (4, 0.5), 2: None}, ([], 0.5)),
+        ({1: (4, 0.5), 2: (4, None)}, ([2], None)),
+    ],
+)
+def test_a_roll_call_blames_those_that_are_late_or_frozen(answers, verdict):
+    positions = {rank: at and Position(0, False, *at) for rank, at in answers.items()}
+    assert judge_roll_call(4, positions, 10.0) == verdict
