@@ -31,7 +31,8 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_nativ
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddIntMacro(module, RING_HEADER_BYTES) || add_collectives(module)))
+    if (module && (PyModule_AddIntMacro(module, RING_HEADER_BYTES) || add_collectives(module) ||
+                   add_channels(module) || add_driver(module)))
         Py_CLEAR(module);
     return module;
 }

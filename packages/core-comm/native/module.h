@@ -8,8 +8,7 @@
 
 /* Function `name` is defined as `FASTCALL(py_name)`, and module.c exports it. */
 #define FOR_EACH_FUNCTION(X)                                                                  \
-    X(ring_write) X(ring_read) X(ring_read_onto) X(ring_spill) X(ring_read_spilled)           \
-    X(ring_has_room) X(ring_has_message) X(ring_wake)                                         \
+    X(load_zeromq) X(set_codec) X(encode) X(decode) X(run_steps)                              \
     X(reduce) X(memory_at) X(die_with_parent) X(now)
 
 #define DECLARE(name) FASTCALL(py_##name);
@@ -17,6 +16,9 @@ FOR_EACH_FUNCTION(DECLARE)
 
 /* Adds what the communicators use. Returns nonzero on an error. */
 int add_collectives(PyObject *module);
+/* Likewise for the classes of the channels, and of a graph's driver. */
+int add_channels(PyObject *module);
+int add_driver(PyObject *module);
 
 static inline bool has_arity(Py_ssize_t given, Py_ssize_t wanted) {
     if (given != wanted) PyErr_Format(PyExc_TypeError, "expected %zd arguments", wanted);

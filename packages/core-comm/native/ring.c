@@ -1,29 +1,35 @@
-#include "module.h"
+#include "channel.h"
 
 #include <string.h>
 
 #include "ring.h"
 
-/* Copies shorter than this take less time than handing over the GIL. */
-enum { LONG_COPY = 32 * 1024, FEW_FRAMES = 8, SPILL_PIECE = 256 * 1024 };
+/* A channel's segment starts with the two ends' states, as ring.py lays them out. */
+enum { READER_CLOSED, WRITER_CLOSED, RING_OFFSET = 128, SPILL_PIECE = 256 * 1024 };
+/* A marker is an empty frame, and then these numbers. */
+enum { SPILL_OFFSET, SPILL_SIZE, SPILL_POSITION, SPILL_FRAMES };
 
 typedef struct {
-    Py_buffer memory;
     ring_header_t *header;
     char *data;
     uint64_t capacity;
 } ring_t;
 
-static bool ring_borrow(ring_t *ring, PyObject *memory) {
-    if (PyObject_GetBuffer(memory, &ring->memory, PyBUF_WRITABLE)) return false;
-    if (ring->memory.len <= RING_HEADER_BYTES) {
-        PyBuffer_Release(&ring->memory);
-        PyErr_SetString(PyExc_ValueError, "the memory is too small for a ring");
-        return false;
-    }
-    ring->header = ring->memory.buf;
-    ring->data = (char *)ring->memory.buf + RING_HEADER_BYTES;
-    ring->capacity = (uint64_t)ring->memory.len - RING_HEADER_BYTES;
+static ring_t ring_at(char *start, uint64_t size) {
+    return (ring_t){(ring_header_t *)start, start + RING_HEADER_BYTES, size - RING_HEADER_BYTES};
+}
+
+static bool borrow(Py_buffer *view, PyObject *memory, Py_ssize_t offset) {
+    if (PyObject_GetBuffer(memory, view, PyBUF_WRITABLE)) return false;
+    if (view->len > offset + RING_HEADER_BYTES) return true;
+    PyBuffer_Release(view);
+    PyErr_SetString(PyExc_ValueError, "the memory is too small for a ring");
+    return false;
+}
+
+static bool ring_borrow(ring_t *ring, Py_buffer *view, PyObject *memory) {
+    if (!borrow(view, memory, 0)) return false;
+    *ring = ring_at(view->buf, (uint64_t)view->len);
     return true;
 }
 
@@ -54,43 +60,8 @@ static bool has_room(ring_t *ring, uint64_t size, double seconds) {
     return end <= ring->capacity || reached(&ring->header->consumed, end - ring->capacity, seconds);
 }
 
-FASTCALL(py_ring_has_room) {
-    if (!has_arity(nargs, 3)) return NULL;
-    size_t size = PyLong_AsSize_t(args[1]);
-    double seconds = PyFloat_AsDouble(args[2]);
-    ring_t ring;
-    if (PyErr_Occurred() || !ring_borrow(&ring, args[0])) return NULL;
-    bool answer = has_room(&ring, size, seconds);
-    PyBuffer_Release(&ring.memory);
-    return PyBool_FromLong(answer);
-}
-
-/* A list of Python's buffers, held for as long as they are read. */
-typedef struct {
-    Py_buffer few[FEW_FRAMES], *items;
-    uint64_t count, message_bytes;
-} frames_t;
-
-static void frames_release(frames_t *frames) {
-    while (frames->count) PyBuffer_Release(&frames->items[--frames->count]);
-    if (frames->items != frames->few) PyMem_Free(frames->items);
-}
-
-static bool frames_borrow(frames_t *frames, PyObject *list) {
-    Py_ssize_t wanted = PyList_Size(list);
-    if (wanted < 0) return false;
-    frames->items = wanted <= FEW_FRAMES ? frames->few : PyMem_Calloc((size_t)wanted, sizeof(Py_buffer));
-    if (!frames->items) return PyErr_NoMemory() != NULL;
-    frames->message_bytes = sizeof(uint64_t);
-    for (frames->count = 0; frames->count < (uint64_t)wanted; frames->count++) {
-        Py_buffer *item = &frames->items[frames->count];
-        if (PyObject_GetBuffer(PyList_GetItem(list, (Py_ssize_t)frames->count), item, PyBUF_SIMPLE)) {
-            frames_release(frames);
-            return false;
-        }
-        frames->message_bytes += sizeof(uint64_t) + (uint64_t)item->len;
-    }
-    return true;
+static bool has_message(ring_t *ring, double seconds) {
+    return reached(&ring->header->written, counter_value(&ring->header->consumed) + 1, seconds);
 }
 
 /* The ring must have room. What is copied so far is published after each `piece` of a frame. */
@@ -110,51 +81,23 @@ static void write_frames(ring_t *ring, frames_t *frames, uint64_t piece) {
     counter_raise(&ring->header->written, position);
 }
 
-FASTCALL(py_ring_write) {
-    if (!has_arity(nargs, 3)) return NULL;
-    double seconds = PyFloat_AsDouble(args[2]);
-    ring_t ring;
-    if (PyErr_Occurred() || !ring_borrow(&ring, args[0])) return NULL;
-
-    frames_t frames;
-    PyObject *result = NULL;
-    if (frames_borrow(&frames, args[1])) {
-        bool fits = frames.message_bytes <= ring.capacity;
-        bool is_written = fits && has_room(&ring, frames.message_bytes, seconds);
-        if (is_written) write_frames(&ring, &frames, UINT64_MAX);
-        result = fits ? PyBool_FromLong(is_written) : PyLong_FromUnsignedLongLong(frames.message_bytes);
-        frames_release(&frames);
-    }
-    PyBuffer_Release(&ring.memory);
-    return result;
-}
-
-/* One call, so that no exception can come between a marker and its message. */
-FASTCALL(py_ring_spill) {
-    if (!has_arity(nargs, 6)) return NULL;
-    uint64_t marker[4] = {PyLong_AsSize_t(args[3]), PyLong_AsSize_t(args[4])};
-    double seconds = PyFloat_AsDouble(args[5]);
-    ring_t ring, spill;
-    if (PyErr_Occurred() || !ring_borrow(&ring, args[0])) return NULL;
-
-    frames_t frames;
-    PyObject *result = NULL;
-    if (ring_borrow(&spill, args[1])) {
-        if (frames_borrow(&frames, args[2])) {
-            marker[2] = counter_value(&spill.header->written), marker[3] = frames.count;
-            frames_t mark = {.few = {{.buf = marker}, {.buf = marker, .len = sizeof marker}}, .count = 2};
-            mark.items = mark.few;
-            bool can = frames.message_bytes <= spill.capacity &&
-                       has_room(&ring, 3 * sizeof(uint64_t) + sizeof marker, seconds) &&
-                       has_room(&spill, frames.message_bytes, seconds);
-            if (can) write_frames(&ring, &mark, UINT64_MAX), write_frames(&spill, &frames, SPILL_PIECE);
-            result = PyBool_FromLong(can);
-            frames_release(&frames);
+/* The ring must hold a message. */
+static PyObject *read_frames(ring_t *ring) {
+    uint64_t position = counter_value(&ring->header->consumed), count, length;
+    transfer(ring, &position, &count, sizeof count, false);
+    PyObject *frames = PyList_New((Py_ssize_t)count);
+    for (uint64_t i = 0; frames && i < count; i++) {
+        transfer(ring, &position, &length, sizeof length, false);
+        PyObject *frame = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)length);
+        if (!frame) {
+            Py_DECREF(frames);
+            return NULL;
         }
-        PyBuffer_Release(&spill.memory);
+        transfer(ring, &position, PyByteArray_AsString(frame), length, false);
+        PyList_SetItem(frames, (Py_ssize_t)i, frame);
     }
-    PyBuffer_Release(&ring.memory);
-    return result;
+    if (frames) counter_raise(&ring->header->consumed, position);
+    return frames;
 }
 
 /* Resumes where an earlier call stopped, which `frames` and the ring's counter record. */
@@ -185,89 +128,141 @@ static bool read_spilled(ring_t *ring, PyObject *frames, uint64_t position, Py_s
     return true;
 }
 
-FASTCALL(py_ring_read_spilled) {
-    if (!has_arity(nargs, 5)) return NULL;
-    uint64_t position = PyLong_AsSize_t(args[2]);
-    Py_ssize_t count = PyLong_AsSsize_t(args[3]);
-    double seconds = PyFloat_AsDouble(args[4]);
-    ring_t ring;
-    if (PyErr_Occurred() || PyList_Size(args[1]) < 0 || !ring_borrow(&ring, args[0])) return NULL;
-    bool is_whole = read_spilled(&ring, args[1], position, count, seconds);
-    PyBuffer_Release(&ring.memory);
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(is_whole);
+static ring_t ring_of(channel_t *channel) {
+    return ring_at(channel->ring.start + RING_OFFSET, channel->ring.size - RING_OFFSET);
 }
 
-static bool has_message(ring_t *ring, double seconds) {
-    return reached(&ring->header->written, counter_value(&ring->header->consumed) + 1, seconds);
+static bool is_set(channel_t *channel, int state) {
+    return atomic_load((_Atomic char *)channel->ring.start + state);
 }
 
-FASTCALL(py_ring_has_message) {
-    if (!has_arity(nargs, 2)) return NULL;
-    double seconds = PyFloat_AsDouble(args[1]);
-    ring_t ring;
-    if (PyErr_Occurred() || !ring_borrow(&ring, args[0])) return NULL;
-    bool answer = has_message(&ring, seconds);
-    PyBuffer_Release(&ring.memory);
-    return PyBool_FromLong(answer);
+/* The error for a peer that has closed or died, None for one that lives, or NULL. */
+static PyObject *peer_error(channel_t *channel) {
+    return PyObject_CallMethod((PyObject *)channel, "_peer_error", NULL);
 }
 
-static PyObject *read_frames(ring_t *ring, double seconds, PyObject *into, Py_buffer *target) {
-    if (!has_message(ring, seconds)) Py_RETURN_NONE;
-
-    uint64_t position = counter_value(&ring->header->consumed), count, length;
-    transfer(ring, &position, &count, sizeof count, false);
-    PyObject *frames = PyList_New((Py_ssize_t)count);
-    for (uint64_t i = 0; frames && i < count; i++) {
-        transfer(ring, &position, &length, sizeof length, false);
-        bool in_place = target && i + 1 == count && length == (uint64_t)target->len;
-        PyObject *frame = in_place ? Py_NewRef(into)
-                                   : PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)length);
-        if (!frame) {
-            Py_DECREF(frames);
-            return NULL;
+static PyObject *take_spilled(channel_t *channel, double seconds) {
+    unsigned long long offset = channel->ring.marker[SPILL_OFFSET], size = channel->ring.marker[SPILL_SIZE];
+    uint64_t position = channel->ring.marker[SPILL_POSITION];
+    Py_ssize_t count = (Py_ssize_t)channel->ring.marker[SPILL_FRAMES];
+    PyObject *frames = Py_NewRef(channel->spilled), *result = NULL;
+    PyObject *memory = PyObject_CallMethod((PyObject *)channel, "_spill_at", "KK", offset, size);
+    ring_t spill;
+    Py_buffer view;
+    if (memory && ring_borrow(&spill, &view, memory)) {
+        bool is_whole = read_spilled(&spill, frames, position, count, seconds);
+        PyObject *error = is_whole || PyErr_Occurred() ? NULL : peer_error(channel);
+        /* The writer may have written the rest before it ended. */
+        if (is_whole || (error && read_spilled(&spill, frames, position, count, 0))) {
+            Py_CLEAR(channel->spilled);
+            result = Py_NewRef(frames);
+        } else if (!PyErr_Occurred()) {
+            if (error == Py_None) result = Py_NewRef(Py_None);
+            else raise_error(Py_NewRef(error));
         }
-        transfer(ring, &position, in_place ? target->buf : PyByteArray_AsString(frame), length, false);
-        PyList_SetItem(frames, (Py_ssize_t)i, frame);
+        Py_XDECREF(error);
+        PyBuffer_Release(&view);
     }
-    if (frames) counter_raise(&ring->header->consumed, position);
-    return frames;
+    Py_XDECREF(memory);
+    Py_DECREF(frames);
+    return result;
 }
 
-FASTCALL(py_ring_read) {
-    if (!has_arity(nargs, 3)) return NULL;
-    double seconds = PyFloat_AsDouble(args[1]);
-    ring_t ring;
-    if (PyErr_Occurred() || !ring_borrow(&ring, args[0])) return NULL;
-
-    PyObject *frames = NULL;
-    Py_buffer target;
-    if (args[2] == Py_None) {
-        frames = read_frames(&ring, seconds, NULL, NULL);
-    } else if (!PyObject_GetBuffer(args[2], &target, PyBUF_WRITABLE)) {
-        frames = read_frames(&ring, seconds, args[2], &target);
-        PyBuffer_Release(&target);
+static PyObject *take_mapped(channel_t *channel, double seconds) {
+    if (channel->spilled) return take_spilled(channel, seconds);
+    ring_t ring = ring_of(channel);
+    if (!has_message(&ring, is_set(channel, WRITER_CLOSED) ? 0 : seconds)) {
+        PyObject *error = peer_error(channel);
+        if (!error || error == Py_None) return error;
+        if (!has_message(&ring, 0)) return raise_error(error), NULL;
+        Py_DECREF(error); /* it wrote before it ended */
     }
-    PyBuffer_Release(&ring.memory);
+    PyObject *frames = read_frames(&ring), *first = frames ? PyList_GetItem(frames, 0) : NULL;
+    if (first && PyByteArray_Size(first)) return frames;
+
+    PyObject *marker = first ? PyList_GetItem(frames, 1) : NULL;
+    if (marker && PyByteArray_Size(marker) != sizeof channel->ring.marker)
+        PyErr_SetString(PyExc_ValueError, "the ring holds neither a message nor a marker");
+    else if (marker) {
+        memcpy(channel->ring.marker, PyByteArray_AsString(marker), sizeof channel->ring.marker);
+        channel->spilled = PyList_New(0);
+    }
+    Py_XDECREF(frames);
+    return channel->spilled ? take_spilled(channel, seconds) : NULL;
+}
+
+/* Writes a marker to the ring and the message to the spill ring, or nothing if either is full. */
+static int put_spilled(channel_t *channel, frames_t *frames, uint64_t size, double seconds) {
+    PyObject *memory, *place = PyObject_CallMethod((PyObject *)channel, "_spill_for", "K", (unsigned long long)size);
+    unsigned long long marker[4];
+    ring_t ring = ring_of(channel), spill;
+    Py_buffer view;
+    int outcome = -1;
+    if (place && PyArg_ParseTuple(place, "KKO", &marker[SPILL_OFFSET], &marker[SPILL_SIZE], &memory) &&
+        ring_borrow(&spill, &view, memory)) {
+        marker[SPILL_POSITION] = counter_value(&spill.header->written), marker[SPILL_FRAMES] = frames->count;
+        frames_t mark = {.few = {{.buf = marker}, {.buf = marker, .len = sizeof marker}}, .count = 2};
+        mark.items = mark.few;
+        outcome = has_room(&ring, message_bytes(&mark), seconds) && has_room(&spill, size, seconds);
+        if (outcome) write_frames(&ring, &mark, UINT64_MAX), write_frames(&spill, frames, SPILL_PIECE);
+        PyBuffer_Release(&view);
+    }
+    Py_XDECREF(place);
+    return outcome;
+}
+
+static int put_mapped(channel_t *channel, frames_t *frames, double seconds) {
+    if (is_set(channel, READER_CLOSED)) return channel_raise(channel, "_left"), -1;
+    ring_t ring = ring_of(channel);
+    uint64_t size = message_bytes(frames);
+    int outcome;
+    if (size > ring.capacity) {
+        outcome = put_spilled(channel, frames, size, seconds);
+    } else {
+        outcome = counter_value(&ring.header->written) + size <= channel->ring.consumed + ring.capacity;
+        if (!outcome) {
+            outcome = has_room(&ring, size, seconds);
+            channel->ring.consumed = counter_value(&ring.header->consumed);
+        }
+        if (outcome) write_frames(&ring, frames, UINT64_MAX);
+    }
+    if (outcome) return outcome;
+    PyObject *error = peer_error(channel);
+    if (error != Py_None) return raise_error(error), -1;
+    Py_DECREF(error);
+    return 0;
+}
+
+/* These two keep the memory mapped while they wait, since another thread may close the end. */
+static PyObject *take(channel_t *channel, double seconds, bool Py_UNUSED(is_urgent)) {
+    PyObject *memory = Py_NewRef(channel->memory), *frames = take_mapped(channel, seconds);
+    Py_DECREF(memory);
     return frames;
 }
 
-/* One call, so that no exception can come between reading a message and keeping it. */
-FASTCALL(py_ring_read_onto) {
-    if (!has_arity(nargs, 3)) return NULL;
-    double seconds = PyFloat_AsDouble(args[1]);
-    ring_t ring;
-    if (PyErr_Occurred() || PyList_Size(args[2]) < 0 || !ring_borrow(&ring, args[0])) return NULL;
-    PyObject *frames = read_frames(&ring, seconds, NULL, NULL);
-    PyBuffer_Release(&ring.memory);
-    if (frames && frames != Py_None && PyList_Append(args[2], frames)) Py_CLEAR(frames);
-    return frames;
+static int put(channel_t *channel, frames_t *frames, double seconds) {
+    PyObject *memory = Py_NewRef(channel->memory);
+    int outcome = put_mapped(channel, frames, seconds);
+    Py_DECREF(memory);
+    return outcome;
 }
 
-FASTCALL(py_ring_wake) {
-    ring_t ring;
-    if (!has_arity(nargs, 1) || !ring_borrow(&ring, args[0])) return NULL;
-    counter_wake(&ring.header->written);
-    counter_wake(&ring.header->consumed);
-    PyBuffer_Release(&ring.memory);
+static void detach(channel_t *channel) {
+    atomic_store((_Atomic char *)channel->ring.start + (channel->ops->put ? WRITER_CLOSED : READER_CLOSED), 1);
+    channel->ops = NULL;
+    counter_wake(&ring_of(channel).header->written);
+    counter_wake(&ring_of(channel).header->consumed);
+    Py_CLEAR(channel->spilled);
+    Py_CLEAR(channel->memory);
+}
+
+PyObject *attach_ring(channel_t *channel, PyObject *const *args, Py_ssize_t nargs) {
+    static const channel_ops_t reader = {take, NULL, detach}, writer = {NULL, put, detach};
+    Py_buffer view;
+    if (!has_arity(nargs, 2) || !borrow(&view, args[0], RING_OFFSET)) return NULL;
+    channel->ring = (ring_end_t){.start = view.buf, .size = (uint64_t)view.len};
+    PyBuffer_Release(&view);
+    if (!(channel->memory = PyMemoryView_FromObject(args[0]))) return NULL;
+    channel->ops = args[1] == Py_True ? &writer : &reader;
     Py_RETURN_NONE;
 }

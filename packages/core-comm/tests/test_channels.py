@@ -1,19 +1,22 @@
 """The ring and the network channel, held to one interface."""
 
 import contextlib
+import gc
 import itertools
 import os
 import pickle
+import random
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+import numpy as np
 import pytest
 import torch
 import zmq
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rankwise import comm
@@ -23,6 +26,8 @@ from rankwise.comm.runtime.channels.factory import open_writer
 from rankwise.comm.runtime.channels.network import NetworkAddress, NetworkReader
 from rankwise.comm.runtime.channels.ring import RingReader
 from rankwise.comm.runtime.messages import Message
+from testkit.interrupts import interrupt_at
+from testkit.signals import alarm
 from testkit.values import assert_identical, awkward_values
 
 WRITER, READER = Peer(3, "the writer"), Peer(4, "the reader")
@@ -55,6 +60,21 @@ def test_values_keep_their_exact_types(new_reader):
         for value in awkward_values():
             writer.send(value)
             assert_identical(reader.recv(5), value)
+
+
+@given(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.binary() | st.text(st.characters())
+)
+@example(2**63)
+@example(-(2**63))
+@example(b"\x80\x05N.")
+def test_atoms_come_back_as_pickle_would_bring_them(value):
+    assert pickle.dumps(decode(snapshot(encode(value)))) == pickle.dumps(value)
+
+
+def test_subclasses_of_atoms_keep_their_types():
+    for value in (signal.SIGINT, np.float64(1.5), np.str_("a"), np.bytes_(b"a")):
+        assert_identical(decode(snapshot(encode(value))), value)
 
 
 class Order(Message):
@@ -117,6 +137,90 @@ def test_what_was_written_before_closing_arrives(new_reader):
             reader.recv(5)
         with pytest.raises(comm.ClosedError):
             writer.send(2)
+
+
+def test_a_message_that_would_look_like_a_marker_or_a_goodbye_is_refused(new_reader):
+    with channel(new_reader()) as (reader, writer):
+        for frames in ([], [b""], [b"", bytes(32)]):
+            with pytest.raises(ValueError, match="not empty"):
+                writer.put(frames, 0.0)
+        many = [b"a", *[b""] * 20, b"z"]
+        assert writer.put(many, 5.0)
+        assert next_message(reader) == many
+
+
+def test_closing_an_end_stops_the_thread_that_waits_on_it(new_reader):
+    with channel(new_reader()) as (reader, _), ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(reader.recv, 30)
+        time.sleep(0.05)
+        reader.close()
+        with pytest.raises(comm.ClosedError, match="is closed"):
+            waiting.result(10)
+
+
+def next_message(reader):
+    return next(filter(None, (reader.take(0.1) for _ in range(300))))
+
+
+@pytest.mark.parametrize("size", [1, 20_000])
+def test_an_interrupt_at_any_bytecode_leaves_messages_whole(new_reader, size):
+    whole, mark = [b"a", bytes(size), b"c"], [b"mark"]
+
+    def check_what_is_left():
+        assert writer.put(mark, 30)
+        left = [next_message(reader) for _ in range(writer.count - reader.count)]
+        assert left in ([mark], [whole, mark])
+
+    for step in itertools.count():
+        with channel(new_reader()) as (reader, writer):  # a new one has no spill ring yet
+            was_hit = interrupt_at(step, lambda: writer.put(whole, 30))
+            check_what_is_left()
+        with channel(new_reader()) as (reader, writer):
+            assert writer.put(whole, 30)
+            was_hit |= interrupt_at(step, lambda: reader.take(30))
+            check_what_is_left()
+        if not was_hit:
+            break
+    assert step > 5
+
+
+def test_real_signals_never_split_a_message(new_reader):
+    def exchange():
+        for _ in range(1_000_000):
+            while reader.count < writer.count:
+                assert reader.take(1.0) in (None, whole)
+            writer.put(whole, 1.0)
+
+    whole, moments = [b"%d" % index for index in range(50)], random.Random(0)
+    gc.collect()  # other tests' garbage may have finalisers
+    with channel(new_reader()) as (reader, writer):
+        for _ in range(100):
+            with (
+                pytest.raises(KeyboardInterrupt),
+                alarm(moments.uniform(0.001, 0.003), signal.default_int_handler),
+            ):
+                exchange()
+        writer.send("last")
+        assert all(next_message(reader) == whole for _ in range(writer.count - reader.count - 1))
+        assert reader.recv(5) == "last"
+
+
+def test_a_reader_understands_the_first_releases_writer():
+    """That one used pyzmq, and marked a message that an interrupt had cut short."""
+    with (
+        contextlib.closing(NetworkReader(WRITER, "127.0.0.1")) as reader,
+        zmq.Context() as context,
+        context.socket(zmq.PUSH) as old,
+    ):
+        old.curve_publickey, old.curve_secretkey = zmq.curve_keypair()
+        old.curve_serverkey = reader.address.key
+        old.connect(reader.address.endpoint)
+        old.send_multipart([b"half", bytes.fromhex("9d3f6c0e5b7a41c2a8e4d1f07b2c6e95")])
+        old.send_multipart([b"a", b"", b"whole"])
+        old.send(b"")
+        assert next_message(reader) == [b"a", b"", b"whole"]
+        with pytest.raises(comm.ClosedError, match="the writer closed"):
+            next_message(reader)
 
 
 def test_a_dead_writer_is_noticed(new_reader, workers):

@@ -1,6 +1,5 @@
 """Ctrl-C between any two bytecodes: it arrives, and the object then works or refuses by name."""
 
-import contextlib
 import functools
 import itertools
 import os
@@ -156,30 +155,6 @@ def test_a_call_says_when_it_waits_for_one_that_was_interrupted(group, caplog, m
         group.execute(interrupt_and_stay, os.getpid())
     assert group.execute(int) == [0, 0]
     assert "waits for rank 1 to finish the one that Ctrl-C left running" in caplog.text
-
-
-def test_a_network_channel_never_passes_on_part_of_a_message():
-    peer = Peer(0, "the peer")
-    with (
-        contextlib.closing(NetworkReader(peer, "127.0.0.1")) as reader,
-        contextlib.closing(open_writer(peer, reader.address)) as writer,
-    ):
-        whole, mark = [b"a", b"b", b"c"], [b"mark"]
-
-        def until_mark():
-            assert writer.put(mark, 30)
-            while (frames := reader.take(30)) != mark:
-                assert frames in (None, whole)
-
-        for step in itertools.count():
-            was_hit = interrupt_at(step, lambda: writer.put(whole, 30))
-            until_mark()
-            assert writer.put(whole, 30)
-            was_hit |= interrupt_at(step, lambda: reader.take(30))
-            until_mark()
-            if not was_hit:
-                break
-        assert step > 100
 
 
 def test_network_ends_that_were_never_closed_hold_no_other_up(group):

@@ -1,5 +1,6 @@
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NewType
+from typing import Any, NewType, NoReturn
 
 from typing_extensions import Buffer
 
@@ -9,31 +10,6 @@ SLOT_HEADER_BYTES: int
 
 Group = NewType("Group", object)
 
-def ring_write(ring: Buffer, frames: Sequence[Buffer], seconds: float, /) -> bool | int:
-    """True if written, False if still full, or the message's size if it can never fit."""
-
-def ring_read(ring: Buffer, seconds: float, into: Buffer | None, /) -> list[bytearray] | None:
-    """The next message, or None. Its last frame is read straight into `into` if the sizes match."""
-
-def ring_read_onto(ring: Buffer, seconds: float, held: list[Any], /) -> list[bytearray] | None:
-    """The next message, or None. It is also appended to `held`."""
-
-def ring_spill(
-    ring: Buffer, spill: Buffer, frames: Sequence[Buffer], offset: int, size: int, seconds: float, /
-) -> bool:
-    """Writes a marker to `ring` and the message to `spill`, or nothing if either lacks room.
-
-    The marker is an empty frame, then `offset`, `size`, the message's position and its frame count.
-    """
-
-def ring_read_spilled(
-    spill: Buffer, frames: list[bytearray], position: int, count: int, seconds: float, /
-) -> bool:
-    """Reads into `frames`, and returns whether the message is complete. If not, call again."""
-
-def ring_has_room(ring: Buffer, size: int, seconds: float, /) -> bool: ...
-def ring_has_message(ring: Buffer, seconds: float, /) -> bool: ...
-def ring_wake(ring: Buffer, /) -> None: ...
 def group_open(memory: Buffer, rank: int, size: int, slot_bytes: int, pause: float, /) -> Group: ...
 def group_wake(group: Group, /) -> None: ...
 def group_calls(group: Group, /) -> list[tuple[int, int, int, int, int] | None]:
@@ -65,3 +41,94 @@ def now() -> float:
 
     It stops while this process is suspended, bar 0.2 s, so that a suspended job doesn't time out.
     """
+
+class Channel:
+    """One end of a channel. No signal handler can make it lose or repeat part of a message.
+
+    It raises what the subclass's `_closed`, `_left` and `_lost` return. A ring also calls
+    `_peer_error` when a wait runs out, and `_spill_at` or `_spill_for` for a large message.
+    """
+
+    count: int  # of the messages taken or put
+
+    def take(self, seconds: float, /) -> list[bytearray] | None:
+        """A reader's next message, or None after at most `seconds`.
+
+        After the last message, raises ClosedError if the writer closed or PeerLostError if it died.
+        """
+
+    def put(self, frames: list[Any], seconds: float, /) -> bool:
+        """Writes a whole message, or nothing if there is no room after at most `seconds`.
+
+        A message of any size fits once the earlier ones have been read.
+        """
+
+    def _attach_ring(self, segment: Buffer, is_writer: bool, /) -> None: ...
+    def _attach_socket(self, socket: int, events: int, is_writer: bool, /) -> None: ...
+    def _detach(self) -> None: ...
+
+def load_zeromq(extension: bytes, /) -> bool:
+    """Whether libzmq's functions were found through this file of pyzmq, which must be loaded."""
+
+def set_codec(
+    encode_object: Callable[[object], list[Any]],
+    decode_object: Callable[[Sequence[bytearray]], Any],
+    /,
+) -> None: ...
+def encode(value: object, /) -> list[Any]:
+    """The frames may share memory with `value`, so send them before `value` changes."""
+
+def decode(frames: Sequence[bytearray], /) -> Any:
+    """The value takes over the frames' memory."""
+
+def run_steps(
+    steps: tuple[tuple[Any, ...], ...],
+    slots: list[Any],
+    hooks: object,
+    failure_type: type,
+    acquire: Callable[[], object],
+    release: Callable[[], object],
+    record: Callable[[int, int, int, int], None] | None,
+    pause: float,
+    /,
+) -> NoReturn: ...
+
+class Execution:
+    def __init__(self, collector: Any, /) -> None: ...
+
+class DriverEnds:
+    """The driver's channel ends. Nothing is sent or read once `failure` is set."""
+
+    writers: Sequence[Any]
+    readers: Sequence[Any]
+    failure: Exception | None
+    submitted: int
+
+class InputSender:
+    """Calls the subclass's `_drain`, `_put_failed` and `_reentered`. `lock` is an RLock."""
+
+    @property
+    def unsent(self) -> Execution | None:
+        """An execution that has reached only some of its actors."""
+
+    def __init__(
+        self, ends: DriverEnds, pending: deque[Any], lock: Any, pause: float, /
+    ) -> None: ...
+    def send(self, execution: Execution | None, messages: list[Any], /) -> None:
+        """Sends the rest of `unsent`, and then `messages`, one to each writer.
+
+        An execution joins `pending` once all of its messages have gone.
+        """
+
+class OutputReceiver:
+    """Calls the subclass's `_buffer`, `_finish`, `_out_of_step` and `_reentered`."""
+
+    def __init__(
+        self, ends: DriverEnds, pending: deque[Any], lock: Any, pause: float, /
+    ) -> None: ...
+    def collect(self, pause: float, wanted: Execution | None, is_delegate: bool, /) -> bool | None:
+        """Reads the outputs of the oldest pending execution, unless `wanted` is done.
+
+        False if `pause` runs out. If another thread is reading, a delegate waits for its turn,
+        and any other caller gets None.
+        """

@@ -1,6 +1,5 @@
 """The control messages between the driver and an actor's loop."""
 
-import struct
 from dataclasses import dataclass
 
 from rankwise.comm.runtime.channels import Address, Peer
@@ -12,9 +11,6 @@ from rankwise.dag._planning.steps import ActorStep
 
 # The control and status channels carry at most two messages each.
 SMALL_RING_BYTES = 8192
-
-# The last frame of each value on a channel is the number of its execution.
-EXECUTION = struct.Struct("<Q")
 
 # A traced step: its name, its start and duration in nanoseconds, and its execution's number.
 Span = tuple[str, int, int, int]

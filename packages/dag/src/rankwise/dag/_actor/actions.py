@@ -1,36 +1,37 @@
-"""Turns each step into an action: a closure over all that is the same in every execution.
+"""Turns each step of a plan into one that the native loop runs.
 
 An exception in a user's code or data becomes a `Failure`, which flows on like any value. An
-exception that escapes an action means that the graph itself is broken.
+exception that escapes a step means that the graph itself is broken.
 """
 
 import collections
 import functools
-import operator
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, cast
 
-from rankwise.comm import ClosedError, PeerLostError, RankwiseError
-from rankwise.comm.runtime.channels import Frames, Reader, TensorLayout, Writer, decode, encode
+from rankwise.comm import RankwiseError
+from rankwise.comm.runtime import graphs
+from rankwise.comm.runtime.channels import Reader, TensorLayout, Writer, decode, encode
 from rankwise.comm.runtime.collectives import ManagedCommunicator
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
+from rankwise.comm.runtime.graphs import NativeStep, Slots
 from rankwise.comm.runtime.threads import SerialExecutor
 from rankwise.dag._actor import tensor_edges
 from rankwise.dag._actor.collectives import CollectiveRunner
 from rankwise.dag._actor.context import ActorContext
-from rankwise.dag._actor.failures import failure_of
+from rankwise.dag._actor.failures import failure_of, is_lack_of_room
 from rankwise.dag._actor.tensor_edges import TensorSender
 from rankwise.dag._graph.containers import unflatten
 from rankwise.dag._planning import steps
 
-Slots = list[Any]  # the last holds the execution's number, as a frame
-Action = Callable[[Slots], None]
 # Reads a communication step's inputs, and returns a job that may run on another thread.
 PrepareJob = Callable[[Slots], Callable[[], list[Any]]]
 
 
 class ActionBuilder:
+    """It is also the `LoopHooks` of the steps that it builds."""
+
     def __init__(
         self,
         name: str,
@@ -42,16 +43,18 @@ class ActionBuilder:
     ) -> None:
         self._name, self._context = name, context
         self._readers, self._writers, self._communicators = readers, writers, communicators
-        self._check_stopped = check_stopped
+        self.check_stopped = check_stopped
         self._background: SerialExecutor | None = None
         self._in_flight = collections.deque[tuple[Future[list[Any]], tuple[int, ...]]]()
 
-    def for_step(self, step: steps.ActorStep) -> Action:
+    def for_step(self, step: steps.ActorStep) -> NativeStep:
         match step:
             case steps.Read():
-                return self._read(step)
+                return graphs.read_step(self._readers[step.port], step.slot)
             case steps.Write():
-                return self._write(step)
+                writers = [self._writers[port][0] for port in step.ports]
+                # An edge that carries no value is always its step's only edge.
+                return graphs.write_step(writers, step.slot, self._writers[step.ports[0]][1])
             case steps.Compute():
                 return self._compute(step)
             case steps.Collective():
@@ -62,112 +65,63 @@ class ActionBuilder:
             case steps.Receive():
                 return self._communicate(step, self._receive(step), step.group)
             case steps.Join():
-                return self._join
+                return graphs.call_step(self._join)
 
     def close(self) -> None:
         if self._background is not None:
             self._background.stop(wait_seconds=2.0)
 
-    def _take(self, reader: Reader) -> list[bytearray]:
-        while (frames := reader.take(PAUSE_SECONDS)) is None:
-            self._check_stopped()
-        return frames
+    def failure(self, error: BaseException, origin: str | None) -> Failure:
+        return failure_of(error, origin or self._name)
 
-    def _put(self, writer: Writer, frames: Frames) -> None:
-        while not writer.put(frames, PAUSE_SECONDS):
-            self._check_stopped()
+    def failure_if_no_room(self, error: BaseException, origin: None) -> Failure:
+        if not is_lack_of_room(error):
+            raise error
+        return self.failure(error, origin)
 
-    def _read(self, step: steps.Read) -> Action:
-        reader, slot, take = self._readers[step.port], step.slot, self._take
+    def out_of_step(self, reader: Reader) -> Exception:
+        return RankwiseError(f"{reader.peer.name} sent a value of another execution; compile again")
 
-        def read(slots: Slots) -> None:
-            frames = reader.take(PAUSE_SECONDS) or take(reader)
-            if frames.pop() != slots[-1]:
-                raise RankwiseError(
-                    f"{reader.peer.name} sent a value of another execution; compile again"
-                )
-            try:
-                slots[slot] = decode(frames)
-            except BaseException as error:
-                slots[slot] = failure_of(error, self._name)
-
-        return read
-
-    def _write(self, step: steps.Write) -> Action:
-        writers, slot, put = [self._writers[port] for port in step.ports], step.slot, self._put
-        # An edge that carries no value is always its step's only edge.
-        carries_value = writers[0][1]
-
-        def write(slots: Slots) -> None:
-            value = slots[slot]
-            try:
-                frames = encode(value if carries_value or type(value) is Failure else None)
-            except BaseException as error:
-                frames = encode(failure_of(error, self._name))
-            frames.append(slots[-1])
-            for writer, _ in writers:
-                try:
-                    if not writer.put(frames, PAUSE_SECONDS):
-                        put(writer, frames)
-                except (ClosedError, PeerLostError):
-                    raise
-                except (RankwiseError, MemoryError) as error:  # there is no room for this value
-                    put(writer, [*encode(failure_of(error, self._name)), slots[-1]])
-
-        return write
-
-    def _compute(self, step: steps.Compute) -> Action:
-        method, lock = self._context.method(step.method), self._context.lock
-        args, kwargs, inputs, outputs = step.args, step.kwargs, step.inputs, step.outputs
-        is_flat = not kwargs and all(type(argument) is int for argument in args)
-        # Fast paths: after a context switch the caches are cold, so every bytecode counts.
-        only: Any = args[0] if is_flat and len(args) == 1 else None
-        pick: Any = operator.itemgetter(*args) if is_flat and len(args) > 1 else None
+    def _compute(self, step: steps.Compute) -> NativeStep:
+        method, outputs = self._context.method(step.method), step.outputs
         origin, first = f"{self._name}, in {step.method}", outputs[0]
 
-        def compute(slots: Slots) -> None:
-            for slot in inputs:
-                if type(slots[slot]) is Failure:
-                    slots[first] = slots[slot]
-                    return
-            try:
-                with lock:
-                    if only is not None:
-                        slots[first] = method(slots[only])
-                    elif pick is not None:
-                        slots[first] = method(*pick(slots))
-                    else:
-                        slots[first] = _call(method, step, slots)
-            except BaseException as error:
-                slots[first] = failure_of(error, origin)
-
-        def compute_several(slots: Slots) -> None:
-            compute(slots)
+        def unpack(slots: Slots) -> None:
             _store(slots, outputs, _unpack(slots[first], len(outputs), origin))
 
-        return compute if len(outputs) == 1 else compute_several
+        args, then = None, unpack if len(outputs) > 1 else None
+        if step.kwargs or any(type(argument) is not int for argument in step.args):
+            method = functools.partial(_call, method, step)
+        else:
+            args = cast(tuple[int, ...], step.args)
+        return graphs.compute_step(method, args, step.inputs, first, origin, then)
 
-    def _communicate(self, step: steps.Communication, prepare: PrepareJob, group: int) -> Action:
+    def _communicate(
+        self, step: steps.Communication, prepare: PrepareJob, group: int
+    ) -> NativeStep:
         outputs = steps.slots_written(step)
         if not step.in_background:
-            return lambda slots: _store(slots, outputs, prepare(slots)())
+            return graphs.call_step(lambda slots: _store(slots, outputs, prepare(slots)()))
         self._background = background = self._background or SerialExecutor("rankwise-dag-comm")
 
         def run(job: Callable[[], list[Any]]) -> list[Any]:
             with self._context.entered():
                 return self._context.record_stream(job())
 
-        for_background = self._communicators[group].for_background
-        return lambda slots: self._in_flight.append(
-            (background.submit(run, for_background(prepare(slots))), outputs)
-        )
+        def start(slots: Slots) -> None:
+            job = self._communicators[group].for_background(prepare(slots))
+            self._in_flight.append((background.submit(run, job), outputs))
+
+        return graphs.call_step(start)
 
     def _join(self, slots: Slots) -> None:
         future, outputs = self._in_flight.popleft()
         _store(slots, outputs, future.result())
 
     def _post(self, port: int, message: object) -> None:
-        self._put(self._writers[port][0], encode(message))
+        frames = encode(message)
+        while not self._writers[port][0].put(frames, PAUSE_SECONDS):
+            self.check_stopped()
 
     def _send(self, step: steps.Send) -> PrepareJob:
         senders = [
@@ -202,7 +156,9 @@ class ActionBuilder:
         communicator = self._communicators[step.group]
 
         def receive() -> list[Any]:
-            header = decode(self._take(self._readers[step.port]))
+            while (frames := self._readers[step.port].take(PAUSE_SECONDS)) is None:
+                self.check_stopped()
+            header = decode(frames)
             tensors = tensor_edges.receive(header, communicator, step.rank)
             self._context.record_stream(tensors)
             try:

@@ -3,24 +3,23 @@
 import collections
 import contextlib
 import inspect
-import itertools
 import os
 import socket
 import threading
-import time
 from typing import NoReturn, cast
 
 from rankwise.comm import RankwiseError
 from rankwise.comm.runtime import platform
 from rankwise.comm.runtime.channels import Address, open_reader, open_writer
 from rankwise.comm.runtime.collectives import ManagedCommunicator, join
+from rankwise.comm.runtime.graphs import NativeStep, run_steps
 from rankwise.dag import _fd_limits, _protocol
-from rankwise.dag._actor.actions import Action, ActionBuilder
+from rankwise.dag._actor.actions import ActionBuilder
 from rankwise.dag._actor.context import ActorContext
 from rankwise.dag._actor.failures import failure_of
 from rankwise.dag._planning import steps
 from rankwise.dag._planning.plan import ProcessInfo
-from rankwise.dag._protocol import EXECUTION, SMALL_RING_BYTES, Span
+from rankwise.dag._protocol import SMALL_RING_BYTES, Span
 
 MAX_SPANS = 100_000
 
@@ -74,14 +73,14 @@ class ExecutionLoop:
         with self._owned:
             try:
                 with contextlib.ExitStack() as owned, self._context.entered():
-                    self._execute(self._start(owned))
+                    self._execute(*self._start(owned))
             except BaseException as error:
                 failure = failure_of(platform.explain_shortage(error), self._config.name)
                 stopped = _protocol.LoopStopped(failure, list(self._spans))
                 with contextlib.suppress(RankwiseError, TimeoutError):
                     self._status.send(stopped, timeout=1.0)
 
-    def _start(self, owned: contextlib.ExitStack) -> list[Action]:
+    def _start(self, owned: contextlib.ExitStack) -> tuple[list[NativeStep], ActionBuilder]:
         start: _protocol.StartLoop = self._control.recv(self._config.timeout)
         writers = []
         for peer, address, carries_value in start.targets:
@@ -105,31 +104,19 @@ class ExecutionLoop:
             owned.callback(communicator.leave)
         actions = [builder.for_step(step) for step in self._config.steps]
         self._status.send(_protocol.LoopReady(), self._config.timeout)
-        return actions
+        return actions, builder
 
     def _check_stopped(self) -> None:
         self._control.take(0.0)  # raises once the driver has closed the channel, or died
 
-    def _execute(self, actions: list[Action]) -> NoReturn:
-        initial = self._config.slots
-        if self._config.is_traced:
-            pairs = zip(actions, self._config.steps, strict=True)
-            actions = [self._traced(action, step) for action, step in pairs]
-        numbers = map(EXECUTION.pack, itertools.count())
-        while True:
-            slots = [*initial, next(numbers)]
-            for action in actions:
-                action(slots)
+    def _execute(self, actions: list[NativeStep], hooks: ActionBuilder) -> NoReturn:
+        config, names = self._config, [_span_name(step) for step in self._config.steps]
 
-    def _traced(self, action: Action, step: steps.ActorStep) -> Action:
-        name, executions = _span_name(step), itertools.count()
+        def record(step: int, start: int, duration: int, execution: int) -> None:
+            self._spans.append((names[step], start, duration, execution))
 
-        def traced(slots: list[object]) -> None:
-            start = time.time_ns()
-            action(slots)
-            self._spans.append((name, start, time.time_ns() - start, next(executions)))
-
-        return traced
+        lock = self._context.lock
+        run_steps(actions, config.slots, hooks, lock, record if config.is_traced else None)
 
 
 def _span_name(step: steps.ActorStep) -> str:

@@ -14,13 +14,14 @@ from concurrent.futures import Future
 from rankwise.comm import ClosedError, PeerLostError, RankwiseError
 from rankwise.comm.runtime.channels import Reader, Writer
 from rankwise.comm.runtime.failures import Deadline, Failure, describe, wait_until
+from rankwise.comm.runtime.graphs import DriverEnds
 from rankwise.comm.runtime.platform import explain_shortage
 from rankwise.comm.runtime.threads import Notifier, SafeFuture, start_call, wait_for_futures
 from rankwise.dag._driver.buffered_results import BufferedResults, first_failure, log_unread, logger
 from rankwise.dag._driver.executor import GraphExecutor
 from rankwise.dag._driver.interrupts import HelperThread, new_lock
 from rankwise.dag._planning.plan import Plan
-from rankwise.dag._protocol import EXECUTION, Span
+from rankwise.dag._protocol import Span
 
 TORN_DOWN = "the graph was torn down; compile it again"
 
@@ -30,8 +31,8 @@ _NOTICE_SECONDS = 0.5  # for a thread that uses the channels to notice the teard
 _POLL = object()
 
 
-class Monitor:
-    # These write and read the channels when a user's thread can't do so safely.
+class Monitor(DriverEnds):
+    # These write and read the channels when no user's thread can.
     sender: HelperThread
     receiver: HelperThread
 
@@ -41,9 +42,7 @@ class Monitor:
         self.writers: list[Writer] = []
         self.readers: list[Reader] = []
         self.reading = new_lock()
-        self.submitted = 0
-        self.last_read: dict[int, bytearray] = {}  # each reader's latest execution
-        self.failure: Exception | None = None
+        self.failure = None
         self.is_torn_down = False
         self.spans: dict[str, list[Span]] = {}
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
@@ -170,14 +169,12 @@ class Monitor:
         """Logs the failures still in the channels, and the executions still under way."""
         finished, failures = self.submitted, dict[bytes, Failure]()
         with contextlib.suppress(ClosedError, PeerLostError):  # the actors have already ended
-            for index, reader in enumerate(self.readers):
-                last = self.last_read.get(index)
-                while _count(last) < self.submitted and (frames := reader.peek(0.0)) is not None:
-                    last = frames[-1]
-                    if (failure := first_failure([frames[:-1]])) is not None:
-                        failures.setdefault(bytes(last), failure)
-                    reader.advance()
-                finished = min(finished, _count(last))
+            for reader in self.readers:
+                while reader.count < self.submitted and (frames := reader.take(0.0)) is not None:
+                    *message, number = frames
+                    if (failure := first_failure([message])) is not None:
+                        failures.setdefault(bytes(number), failure)
+                finished = min(finished, reader.count)
             if finished < self.submitted:
                 logger.warning(
                     "a graph was torn down or dropped with %d execution(s) under way, which may "
@@ -186,11 +183,6 @@ class Monitor:
                 )
         for failure in failures.values():
             log_unread(failure)
-
-
-def _count(last: bytearray | None) -> int:
-    """The number of executions up to and including `last`."""
-    return 0 if last is None else int(EXECUTION.unpack(last)[0]) + 1
 
 
 def _as_error(error: BaseException) -> Exception:

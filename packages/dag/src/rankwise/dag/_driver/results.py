@@ -1,7 +1,7 @@
 """Collecting results in order, for callers who ask in any order, from any thread.
 
-A plain `get` involves no other thread: the caller reads the rings, and buffers any earlier results
-that it finds there. See `interrupts` for the rules that this code follows.
+A plain `get` involves no other thread: the caller reads the channels, and buffers any earlier
+results that it finds there. See `interrupts` for the rules that this code follows.
 """
 
 import asyncio
@@ -13,33 +13,30 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from rankwise.comm import ClosedError, PeerLostError, RankwiseError
-from rankwise.comm.runtime.channels import decode
+from rankwise.comm.runtime.channels import Reader, decode
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Deadline, Failure
+from rankwise.comm.runtime.graphs import Execution, OutputReceiver
 from rankwise.comm.runtime.threads import Notifier, start_call
 from rankwise.dag._driver.buffered_results import first_failure
 from rankwise.dag._driver.interrupts import raise_if_caused_by_value, reentrancy_error
 from rankwise.dag._driver.monitor import Monitor
 from rankwise.dag._planning.plan import Plan
-from rankwise.dag._protocol import EXECUTION
 
 
-class ResultRef:
+class ResultRef(Execution):
     """The result of one execution. Call `get`, or await it; both can be repeated."""
 
-    __slots__ = (
-        *("__weakref__", "_collector", "_done", "_is_delegated", "_is_cancelled", "_messages"),
-        *("_is_buffered", "_number", "_outcomes", "_tag", "_waiters"),
-    )
-    _number: int
-    _tag: bytes  # the number, as a frame
-
-    def __init__(self, collector: "Collector") -> None:
-        self._collector = collector
-        self._messages: list[list[bytearray]] | None = []  # None once there is an outcome
-        # (value, error) pairs. Racing threads may each append one, and the first wins.
-        self._outcomes: list[tuple[Any, Exception | None]] = []
-        self._done = self._is_buffered = self._is_delegated = self._is_cancelled = False
-        self._waiters: list[Callable[[], None]] = []
+    __slots__ = ("__weakref__",)
+    # The native base class holds these, and starts them empty or false.
+    _collector: "Collector"
+    _messages: list[list[bytearray]] | None  # None once there is an outcome
+    # (value, error) pairs. Racing threads may each append one, and the first wins.
+    _outcomes: list[tuple[Any, Exception | None]]
+    _waiters: list[Callable[[], None]]
+    _done: bool
+    _is_buffered: bool
+    _is_delegated: bool
+    _is_cancelled: bool
 
     def get(self, timeout: float | None = None) -> Any:
         """Raises what the execution raised, or TimeoutError, after which it can be called again."""
@@ -73,18 +70,17 @@ def _wake(loop: asyncio.AbstractEventLoop, done: asyncio.Future[None]) -> None:
             raise
 
 
-class Collector:
+class Collector(OutputReceiver):
     def __init__(self, plan: Plan, monitor: Monitor) -> None:
         edges = [edge for edge in plan._edges if edge.target is None]
         position = {edge.node: index for index, edge in enumerate(edges)}
         self._output_indices = [position[node] for node in plan._outputs]  # into `readers`
         self._is_list = plan._returns_list
-        # An interrupt inside ZeroMQ's calls can lose a message, so the receiver thread reads.
-        self.is_remote = "zmq" in [edge.transport for edge in edges]
         self._monitor = monitor
-        # Oldest first. After an interrupt, a result may be here twice, or already be done.
+        # Oldest first. After an interrupt, a result here may already be done.
         self.pending: collections.deque[ResultRef] = collections.deque()
         self._finished = Notifier()
+        super().__init__(monitor, self.pending, monitor.reading, PAUSE_SECONDS)
 
     def wait_for(self, ref: ResultRef, timeout: float | None) -> None:
         deadline = None if timeout is None else Deadline(timeout)
@@ -93,7 +89,7 @@ class Collector:
             if self._monitor.failure is not None:
                 self._fail(ref)
                 return
-            progressed = None if self.is_remote else self._try_to_collect(pause, ref)
+            progressed = self._try_to_collect(pause, ref)
             if progressed is None:
                 self.delegate(ref)
                 self._finished.wait(pause, functools.partial(getattr, ref, "_done"))
@@ -130,14 +126,13 @@ class Collector:
         monitor = self._monitor
         try:
             while not ref._done and monitor.failure is None:
-                with monitor.reading:
-                    if not ref._done:
-                        self._collect(PAUSE_SECONDS, None)
+                if not self.collect(PAUSE_SECONDS, ref, True):
+                    monitor.request_poll()
         except Exception as error:
             monitor.report(error)
         if not ref._done:
             self._fail(ref)
-        elif not self.is_remote:
+        else:
             self._finish(ref)  # whoever read it may have been interrupted before waking anyone
 
     def drain(self) -> bool:
@@ -145,59 +140,29 @@ class Collector:
         if not self.pending:
             self._monitor.request_poll()
             return False
-        return not self.is_remote and self._try_to_collect(PAUSE_SECONDS, None) is not None
+        return self._try_to_collect(PAUSE_SECONDS, None) is not None
 
     def _try_to_collect(self, pause: float, wanted: ResultRef | None) -> bool | None:
-        """As `_collect`, or None if another thread is reading."""
-        lock = self._monitor.reading
-        if lock._is_owned():
-            raise reentrancy_error()
+        """False if `pause` runs out, and None if another thread is reading."""
         try:
-            progressed = None
-            if lock.acquire(False):
-                progressed = (wanted is not None and wanted._done) or self._collect(pause, wanted)
-                lock.release()
-        except BaseException:
-            try:  # noqa: SIM105 (a second interrupt could land in `suppress`)
-                lock.release()
-            except RuntimeError:  # it was not taken
-                pass
-            raise
+            progressed = self.collect(pause, wanted, False)
+        except (ClosedError, PeerLostError) as symptom:
+            self._monitor.report(symptom)
+            return True
+        if progressed is False:
+            self._monitor.request_poll()
         return progressed
 
-    def _collect(self, pause: float, wanted: ResultRef | None) -> bool:
-        """Reads the oldest execution's outputs, under `reading`. False if `pause` runs out."""
-        monitor = self._monitor
-        readers = monitor.readers
-        if monitor.failure is not None or not self.pending:
-            return True
-        ref = self.pending[0]
-        messages = ref._messages
-        if messages is not None and not ref._done:
-            while (index := len(messages)) < len(readers):
-                reader = readers[index]
-                try:
-                    frames = reader.peek(pause)
-                except (ClosedError, PeerLostError) as symptom:
-                    monitor.report(symptom)
-                    return True
-                if frames is None:
-                    monitor.request_poll()
-                    return False
-                monitor.last_read[index] = tag = frames[-1]
-                if tag == ref._tag:
-                    messages.append(frames[:-1])
-                elif EXECUTION.unpack(tag)[0] > ref._number:
-                    lost = f"the result of execution {ref._number} from {reader.peer.name} is lost"
-                    monitor.report(RankwiseError(f"{lost}; compile again"))
-                    return True
-                reader.advance()  # also skips an old message that an interrupt left behind
-            if ref is not wanted:
-                ref._is_buffered = True
-                monitor.buffered.add(ref, messages)
-        self._finish(ref)
-        self.pending.popleft()
-        return True
+    def _reentered(self) -> Exception:
+        return reentrancy_error()
+
+    def _out_of_step(self, reader: Reader, number: int) -> None:
+        lost = f"the result of execution {number} from {reader.peer.name} is lost"
+        self._monitor.report(RankwiseError(f"{lost}; compile again"))
+
+    def _buffer(self, ref: ResultRef, messages: list[list[bytearray]]) -> None:
+        ref._is_buffered = True
+        self._monitor.buffered.add(ref, messages)
 
     def _finish(self, ref: ResultRef) -> None:
         ref._done = True

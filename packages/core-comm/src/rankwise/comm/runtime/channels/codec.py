@@ -1,6 +1,7 @@
 """Values as frames of bytes: a tagged header, then one frame of raw memory for each array.
 
 Control messages (`Message`) are msgpack. Users' values are pickled, which keeps their exact types.
+Native code handles None, numbers, strings and bytes, and leaves the rest to the functions here.
 """
 
 import functools
@@ -16,6 +17,7 @@ import cloudpickle
 import msgspec
 import torch
 
+from rankwise.comm import _native
 from rankwise.comm.runtime.messages import Message, Pickle
 from rankwise.comm.runtime.platform import own_device
 from rankwise.comm.runtime.tensors import (
@@ -30,7 +32,6 @@ Frames = list[Any]
 
 _PICKLE = pickle.PROTO[0]  # the first byte of every pickle, which serves as its tag
 _TENSOR, _MESSAGE = b"TM"
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class TensorLayout(msgspec.Struct, array_like=True):
@@ -70,10 +71,7 @@ _encode_layout = msgspec.msgpack.Encoder().encode
 _decode_layout = msgspec.msgpack.Decoder(TensorLayout).decode
 
 
-def encode(value: object) -> Frames:
-    """The frames may share memory with `value`, so send them before `value` changes."""
-    if type(value) in _ATOMS:
-        return [pickle.dumps(value, 5)]
+def _encode_object(value: object) -> Frames:
     frames = _BorrowedFrames((b"",))
     frames.tensors = []
     if is_dense(value):
@@ -89,8 +87,7 @@ def encode(value: object) -> Frames:
     return frames
 
 
-def decode(frames: Sequence[bytearray]) -> Any:
-    """The value takes over the frames' memory."""
+def _decode_object(frames: Sequence[bytearray]) -> Any:
     head = frames[0]
     if head[0] == _PICKLE:
         return pickle.loads(head) if len(frames) == 1 else pickle.loads(head, buffers=frames[1:])
@@ -99,6 +96,10 @@ def decode(frames: Sequence[bytearray]) -> Any:
     name, _, body = head[1:].partition(b" ")
     hook = functools.partial(_decode_field, frames)
     return msgspec.msgpack.decode(body, type=_message_class(bytes(name)), dec_hook=hook)
+
+
+_native.set_codec(_encode_object, _decode_object)
+encode, decode = _native.encode, _native.decode
 
 
 def holds(frames: Sequence[bytearray], cls: type[Message]) -> bool:

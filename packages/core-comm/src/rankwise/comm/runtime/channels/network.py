@@ -2,6 +2,7 @@
 
 The reader makes a key pair for the channel. CURVE never sends the server's public key and drops a
 client that doesn't know it, so that key, handed to the writer alone, is the channel's password.
+The sockets are set up and closed here, and `native/zeromq.c` moves the messages.
 """
 
 import atexit
@@ -11,17 +12,17 @@ import itertools
 import math
 import os
 import re
+import sys
 import threading
 import weakref
-from collections.abc import Iterator
 
 import msgspec
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from rankwise.comm._errors import PeerLostError
+from rankwise.comm import _native
+from rankwise.comm._errors import PeerLostError, RankwiseError
 from rankwise.comm.runtime.channels.base import ChannelEnd, Peer, Reader, Writer
-from rankwise.comm.runtime.channels.codec import Frames
 from rankwise.comm.runtime.failures import wait_until
 from rankwise.comm.runtime.platform import explaining_shortages, prepare_process
 from rankwise.comm.runtime.threads import finalize
@@ -31,10 +32,7 @@ SILENT_LINK_SECONDS = 4
 _CONNECT_SECONDS = 30
 _QUEUED_MESSAGES = 16
 _LINGER_MS = 2000
-_GOODBYE = [b""]  # no message starts with an empty frame
-# Sent as the last frame of a message that an interrupt cut short, so that the reader drops it.
-# ZeroMQ can't recall frames.
-_VOID = bytes.fromhex("9d3f6c0e5b7a41c2a8e4d1f07b2c6e95")
+_GOODBYE = b""  # no message starts with an empty frame
 _ENDPOINT = re.compile(r"tcp://([0-9.]+|\[[0-9a-f:.]+\]):[0-9]+")
 
 _open_ends: "set[weakref.ref[_NetworkEnd]]" = set()
@@ -49,6 +47,12 @@ class NetworkAddress(msgspec.Struct, frozen=True, array_like=True, tag=True):
 @functools.cache
 def _context(pid: int) -> zmq.Context[zmq.Socket[bytes]]:
     """A ZeroMQ context for each process, since a context doesn't survive a fork."""
+    extension = sys.modules[zmq.backend.Socket.__module__].__file__ or ""
+    if not _native.load_zeromq(os.fsencode(extension)):
+        raise RankwiseError(
+            f"libzmq's functions can't be found through {extension}; install pyzmq's own wheel, "
+            "with `pip install --force-reinstall --only-binary pyzmq pyzmq`"
+        )
     context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, 65_535)
     atexit.register(_flush, context, pid)
@@ -97,31 +101,24 @@ class _NetworkEnd(ChannelEnd):
             | zmq.EVENT_CLOSED,
         )
         events.connect(monitor)
-        self._gone = False
-        # close() may come from another thread, and a ZeroMQ socket must not be in use then.
-        self._busy = threading.Lock()
+        self._closing = threading.Lock()
         _open_ends.add(weakref.ref(self, _open_ends.discard))
 
+    def _attach(self) -> None:
+        """From here until `close`, only native code uses the sockets."""
+        self._attach_socket(
+            self._socket.underlying, self._events.underlying, isinstance(self, Writer)
+        )
+
     def close(self) -> None:
-        with self._busy:
+        with self._closing:
+            super().close()
             if not self._socket.closed:
                 self._say_goodbye()
                 _close_sockets(self._socket, self._events, os.getpid())
 
     def _say_goodbye(self) -> None:
         pass
-
-    def _new_events(self) -> Iterator[tuple[int, int]]:
-        _skip_rest(self._events)
-        while self._events.poll(0):
-            event = recv_monitor_message(self._events)
-            yield event["event"], event["value"]
-
-
-def _skip_rest(socket: zmq.Socket[bytes]) -> None:
-    """Drops the rest of a half-read message, which would otherwise look like a whole one."""
-    while socket.get(zmq.RCVMORE):
-        socket.recv(copy=False)
 
 
 class NetworkReader(_NetworkEnd, Reader):
@@ -133,50 +130,7 @@ class NetworkReader(_NetworkEnd, Reader):
         self._socket.ipv6 = is_ipv6 = ":" in ip
         self._socket.bind(f"tcp://[{ip}]:0" if is_ipv6 else f"tcp://{ip}:0")
         self.address = NetworkAddress(self._socket.get_string(zmq.LAST_ENDPOINT), self._public_key)
-        self._poller = zmq.Poller()
-        self._poller.register(self._socket, zmq.POLLIN)
-        self._poller.register(self._events, zmq.POLLIN)
-        self._connections: set[int] = set()
-        self._maybe_writer: set[int] | None = None
-        self._writer_left = False
-
-    def take(self, seconds: float) -> list[bytearray] | None:
-        with self._busy:
-            if self._socket.closed:
-                raise self._closed()
-            _skip_rest(self._socket)
-            if not (self._gone or self._writer_left):
-                ready = dict(self._poller.poll(math.ceil(seconds * 1000)))
-                if self._events in ready:
-                    self._follow_connections()
-            try:
-                frames = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
-            except zmq.Again:
-                pass
-            else:
-                if frames[-1].buffer == _VOID:
-                    return None
-                if len(frames[0]):
-                    return [bytearray(frame.buffer) for frame in frames]
-                self._writer_left = True
-            if self._writer_left:
-                raise self._left()
-            if self._gone:
-                raise self._lost()
-            return None
-
-    def _follow_connections(self) -> None:
-        """Anyone may connect. The writer is among the connections open at a good handshake."""
-        for event, descriptor in self._new_events():
-            if event == zmq.EVENT_ACCEPTED:
-                self._connections.add(descriptor)
-            elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._maybe_writer = set(self._connections)
-            elif event == zmq.EVENT_DISCONNECTED:
-                self._connections.discard(descriptor)
-                if self._maybe_writer is not None:
-                    self._maybe_writer.discard(descriptor)
-                    self._gone = not self._maybe_writer
+        self._attach()
 
 
 class NetworkWriter(_NetworkEnd, Writer):
@@ -189,7 +143,6 @@ class NetworkWriter(_NetworkEnd, Writer):
                 reader.rank,
             )
         super().__init__(reader, zmq.PUSH)
-        self._is_in_message = False
         self._socket.curve_serverkey = address.key
         self._socket.reconnect_ivl = -1  # a new connection could not replay what the old one lost
         self._socket.ipv6 = "[" in address.endpoint
@@ -200,43 +153,21 @@ class NetworkWriter(_NetworkEnd, Writer):
             self._socket.linger = 0
             self.close()
             raise
+        self._attach()
 
     def _await_handshake(self, endpoint: str) -> None:
         """Before the handshake, the reader can't tell a dead writer from a silent one."""
         wait_until(lambda pause: self._events.poll(math.ceil(pause * 1000)), _CONNECT_SECONDS)
-        if any(event == zmq.EVENT_HANDSHAKE_SUCCEEDED for event, _ in self._new_events()):
-            return
+        while self._events.poll(0):
+            if recv_monitor_message(self._events)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                return
         raise PeerLostError(
             f"{self.peer.name} can't be reached at {endpoint}; check that it runs, and that no "
             "firewall stands between the hosts",
             self.peer.rank,
         )
 
-    def put(self, frames: Frames, seconds: float) -> bool:
-        with self._busy:
-            if self._socket.closed:
-                raise self._closed()
-            if not self._gone and self._socket.poll(math.ceil(seconds * 1000), zmq.POLLOUT):
-                with contextlib.suppress(zmq.Again):
-                    self._send(frames)
-                    return True
-            self._gone = self._gone or any(self._new_events())
-            if self._gone:
-                raise self._lost()
-            return False
-
-    def _send(self, frames: Frames) -> None:
-        if self._is_in_message:
-            self._socket.send(_VOID, zmq.NOBLOCK)
-        self._is_in_message = True
-        try:
-            self._socket.send_multipart(frames, zmq.NOBLOCK)
-        except zmq.Again:  # only the first frame can be refused, so nothing was sent
-            self._is_in_message = False
-            raise
-        self._is_in_message = False
-
     def _say_goodbye(self) -> None:
         self._socket.sndhwm = 0  # the goodbye must not wait for room
         with contextlib.suppress(zmq.Again):
-            self._send(_GOODBYE)
+            self._socket.send(_GOODBYE, zmq.NOBLOCK)

@@ -1,0 +1,6 @@
+/* Values as lists of frames. Atoms are handled here, and all else by the functions of codec.py. */
+#pragma once
+#include "module.h"
+
+PyObject *encode(PyObject *value);
+PyObject *decode(PyObject *frames);
