@@ -1,7 +1,7 @@
 """Running a collective node.
 
-The participants first exchange a digest of their inputs. If any input failed, or the inputs
-differ, all skip the operation and return the same failure, so the communicator stays in step.
+Each participant's call carries a digest of its inputs, and runs only if all digests agree. If not,
+they exchange the details and return the same failure, so the communicator stays in step.
 """
 
 import array
@@ -15,19 +15,28 @@ from torch import Tensor
 
 from rankwise.comm import CollectiveMismatchError
 from rankwise.comm.runtime.channels import TensorLayout, decode, encode
-from rankwise.comm.runtime.collectives import GRAPH_NODE, ManagedCommunicator, dtype_code
+from rankwise.comm.runtime.collectives import (
+    ALLGATHER,
+    ALLREDUCE,
+    BARRIER,
+    BROADCAST,
+    GRAPH_NODE,
+    REDUCESCATTER,
+    ManagedCommunicator,
+    dtype_code,
+)
 from rankwise.comm.runtime.failures import Failure
 from rankwise.comm.runtime.messages import Message
 from rankwise.comm.runtime.tensors import DTYPES, check_storage
 from rankwise.dag._actor.failures import failure_of
 from rankwise.dag._planning.steps import Collective
 
-# Up to this size, cloning and reducing in place is faster than reducing into a new tensor.
-_COPIED_BYTES = 32 * 1024
-
 
 class CollectiveMetadata(Message):
-    """One rank's inputs: their shapes and dtypes, or the failure that took their place."""
+    """One rank's inputs: their shapes and dtypes, or the failure that took their place.
+
+    It has both if the inputs were tensors, and the collective refused them.
+    """
 
     failure: Failure | None
     layouts: list[TensorLayout]
@@ -36,14 +45,14 @@ class CollectiveMetadata(Message):
 class _EncodedMetadata(NamedTuple):
     metadata: CollectiveMetadata
     data: bytes
-    summary: list[int]  # the length and the digest of `data`
+    digest: int
 
     @classmethod
-    def of(cls, failure: Failure | None, tensors: list[Tensor]) -> "_EncodedMetadata":
-        metadata = CollectiveMetadata(failure, [TensorLayout.of(tensor) for tensor in tensors])
+    def of(cls, failure: Failure | None, layouts: list[TensorLayout]) -> "_EncodedMetadata":
+        metadata = CollectiveMetadata(failure, layouts)
         (data,) = encode(metadata)
-        digest = int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())
-        return cls(metadata, data, [len(data), digest])
+        digest = 1 + int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())
+        return cls(metadata, data, digest)
 
 
 class CollectiveRunner:
@@ -54,6 +63,14 @@ class CollectiveRunner:
         # Inputs usually match the previous execution's, and then need no new checks or digest.
         self._last_specs: list[object] = []
         self._last_metadata = _EncodedMetadata.of(None, [])
+        # What a broadcast's receiver expects: the root's last metadata.
+        self._expected = self._last_metadata
+        self._operation: Callable[[_EncodedMetadata, list[Tensor]], list[Tensor] | None] = {
+            "allreduce": self._allreduce,
+            "allgather": self._allgather,
+            "reducescatter": self._reducescatter,
+            "broadcast": self._broadcast,
+        }[step.kind]
 
     def prepare(self, slots: list[Any]) -> Callable[[], list[Any]]:
         """Runs on the loop's thread. A background job gets copies, as methods may change inputs."""
@@ -78,7 +95,7 @@ class CollectiveRunner:
             failure = next((value for value in values if type(value) is Failure), None)
             values = _checked(self._step.kind, values) if self._is_source and not failure else []
             self._communicator.check_devices(*values)
-            self._last_metadata = _EncodedMetadata.of(failure, values)
+            self._last_metadata = _EncodedMetadata.of(failure, list(map(TensorLayout.of, values)))
             self._last_specs = specs if len(specs) == len(values) else []
         for tensor in values:
             check_storage(tensor)
@@ -90,79 +107,89 @@ class CollectiveRunner:
         return results
 
     def _run(self, own: _EncodedMetadata, tensors: list[Tensor]) -> list[Any]:
-        step = self._step
-        metadata = self._exchange(own)
-        failure = own.metadata.failure
-        if metadata is not None:
-            failure = next((each.failure for each in metadata if each.failure), None)
-        try:
-            if failure is None:
-                if step.kind == "broadcast":
-                    layouts = metadata[self._root].layouts if metadata else own.metadata.layouts
-                    return self._broadcast(tensors, layouts)
-                if metadata is not None:
-                    _check_alike(step, metadata)
-                if step.kind == "allreduce":
-                    return self._allreduce(tensors)
-                run = self._allgather if step.kind == "allgather" else self._reducescatter
-                return [run(tensor) for tensor in tensors]
-        except Exception as error:
-            if self._communicator.watch.closed_reason is not None:
-                raise
-            failure = Failure.of(error, self._name)  # a bad argument, which every rank refuses
-        return [failure] * len(step.outputs)
+        claim = own if self._is_source else self._expected
+        while (failure := own.metadata.failure) is None:
+            try:
+                if (results := self._operation(claim, tensors)) is not None:
+                    return results
+            except Exception as error:
+                if self._communicator.watch.closed_reason is not None:
+                    raise
+                # Either no peer has seen this call, or all have refused it alike.
+                own = _EncodedMetadata.of(Failure.of(error, self._name), own.metadata.layouts)
+                continue
+            metadata = self._exchange(own)
+            if (failure := _first_failure(self._step, metadata, self._name)) is not None:
+                break
+            # The inputs go together after all: a receiver guessed wrong, or the devices differ.
+            self._expected = claim = _EncodedMetadata.of(None, metadata[self._root].layouts)
+        else:
+            if not self._communicator.if_agreed(own.digest, BARRIER):
+                failure = _first_failure(self._step, self._exchange(own), self._name)
+        return [failure] * len(self._step.outputs)
 
-    def _exchange(self, own: _EncodedMetadata) -> list[CollectiveMetadata] | None:
-        """Every rank's metadata, or None if the digests show that all are the same."""
-        summaries = self._communicator.gather_numbers(GRAPH_NODE, own.summary)
-        if summaries.count(own.summary) == len(summaries):
-            return None
-        longest = -(-max(size for size, _ in summaries) // 8) * 8
-        padded = array.array("q", own.data.ljust(longest)).tolist()
+    def _exchange(self, own: _EncodedMetadata) -> list[CollectiveMetadata]:
+        sizes = [size for (size,) in self._communicator.gather_numbers(GRAPH_NODE, [len(own.data)])]
+        padded = array.array("q", own.data.ljust(-(-max(sizes) // 8) * 8)).tolist()
         gathered = self._communicator.gather_numbers(GRAPH_NODE, padded)
         return [
             decode([bytearray(array.array("q", words))[:size]])
-            for words, (size, _) in zip(gathered, summaries, strict=True)
+            for words, size in zip(gathered, sizes, strict=True)
         ]
 
-    def _allreduce(self, tensors: list[Tensor]) -> list[Tensor]:
-        communicator, op = self._communicator, self._step.op
+    # Each operation returns None if the ranks' claims differ.
+
+    def _allreduce(self, claim: _EncodedMetadata, tensors: list[Tensor]) -> list[Tensor] | None:
         if len(tensors) == 1:
-            if tensors[0].nbytes <= _COPIED_BYTES:
-                communicator.allreduce(result := tensors[0].clone(), None, op)
-            else:
-                result = torch.empty_like(tensors[0], memory_format=torch.contiguous_format)
-                communicator.allreduce(tensors[0], result, op)
+            send = tensors[0]
+            result = torch.empty_like(send, memory_format=torch.contiguous_format)
+        else:
+            send = result = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        if not self._communicator.if_agreed(claim.digest, ALLREDUCE, send, result, self._step.op):
+            return None
+        if len(tensors) == 1:
             return [result]
-        fused = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        communicator.allreduce(fused, None, op)
-        parts = fused.split([tensor.numel() for tensor in tensors])
+        parts = result.split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
-    def _allgather(self, tensor: Tensor) -> Tensor:
-        by_rank = tensor.new_empty(len(self._step.ranks), *tensor.shape)
-        self._communicator.allgather(tensor, by_rank)
-        as_bound = _reordered(by_rank, self._step.ranks)
-        return as_bound.flatten(0, 1) if tensor.dim() else as_bound
+    def _allgather(self, claim: _EncodedMetadata, tensors: list[Tensor]) -> list[Tensor] | None:
+        results = []
+        for tensor in tensors:
+            by_rank = tensor.new_empty(len(self._step.ranks), *tensor.shape)
+            if not self._communicator.if_agreed(claim.digest, ALLGATHER, tensor, by_rank):
+                return None
+            as_bound = _reordered(by_rank, self._step.ranks)
+            results.append(as_bound.flatten(0, 1) if tensor.dim() else as_bound)
+        return results
 
-    def _reducescatter(self, tensor: Tensor) -> Tensor:
-        ranks, size = self._step.ranks, len(self._step.ranks)
-        if not tensor.dim() or len(tensor) % size:
-            raise ValueError(
-                f"reducescatter can't cut shape {tuple(tensor.shape)} into {size} equal parts "
-                "along its first dimension"
-            )
-        parts = tensor.unflatten(0, (size, len(tensor) // size))
-        result = tensor.new_empty(parts.shape[1:])
-        by_rank = _reordered(parts, [ranks.index(rank) for rank in range(size)])
-        self._communicator.reducescatter(by_rank, result, self._step.op)
-        return result
+    def _reducescatter(self, claim: _EncodedMetadata, tensors: list[Tensor]) -> list[Tensor] | None:
+        ranks, size, op = self._step.ranks, len(self._step.ranks), self._step.op
+        results = []
+        for tensor in tensors:
+            if not tensor.dim() or len(tensor) % size:
+                raise ValueError(
+                    f"reducescatter can't cut shape {tuple(tensor.shape)} into {size} equal parts "
+                    "along its first dimension"
+                )
+            parts = tensor.unflatten(0, (size, len(tensor) // size))
+            results.append(result := tensor.new_empty(parts.shape[1:]))
+            by_rank = _reordered(parts, [ranks.index(rank) for rank in range(size)])
+            if not self._communicator.if_agreed(claim.digest, REDUCESCATTER, by_rank, result, op):
+                return None
+        return results
 
-    def _broadcast(self, tensors: list[Tensor], layouts: list[TensorLayout]) -> list[Tensor]:
+    def _broadcast(self, claim: _EncodedMetadata, tensors: list[Tensor]) -> list[Tensor] | None:
+        if not claim.metadata.layouts:  # a receiver that has nothing to expect yet
+            self._communicator.if_agreed(claim.digest, BARRIER)
+            return None
         copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
-        results = copies or [layout.empty() for layout in layouts]  # only the root has tensors
-        for result in results:
-            self._communicator.broadcast(result, self._root)
+        # Only the root has tensors.
+        results = copies or [layout.empty() for layout in claim.metadata.layouts]
+        for each in results:
+            if not self._communicator.if_agreed(
+                claim.digest, BROADCAST, each, each, root=self._root
+            ):
+                return None
         return results
 
 
@@ -184,14 +211,20 @@ def _checked(kind: str, values: list[Any]) -> list[Tensor]:
         return [Tensor.detach(value) for value in values]
 
 
-def _check_alike(step: Collective, metadata: list[CollectiveMetadata]) -> None:
+def _first_failure(
+    step: Collective, metadata: list[CollectiveMetadata], origin: str
+) -> Failure | None:
+    """A failed input, or else a mismatch, or else a refusal, which a mismatch might explain."""
+    failures = [each.failure for each in metadata if each.failure and not each.layouts]
     described = [
         " and ".join(f"{layout.shape} of {DTYPES[layout.dtype]}" for layout in each.layouts)
         for each in metadata
     ]
-    if len(set(described)) > 1:
+    if not failures and step.kind != "broadcast" and len(set(described)) > 1:
         given = "; ".join(f"input {i} is {described[r]}" for i, r in enumerate(step.ranks))
-        raise CollectiveMismatchError(f"{step.kind} needs tensors of one shape and dtype: {given}")
+        message = f"{step.kind} needs tensors of one shape and dtype: {given}"
+        return Failure.of(CollectiveMismatchError(message), origin)
+    return next(iter(failures or [each.failure for each in metadata if each.failure]), None)
 
 
 def _reordered(rows: Tensor, order: Sequence[int]) -> Tensor:
