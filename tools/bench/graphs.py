@@ -84,9 +84,7 @@ def graph_of(build: Build, workers: list[Any]) -> Any:
         return build(inp, workers)
 
 
-def compare(
-    name: str, build: Build, workers: list[Any], value: Any, least: float | None
-) -> list[str]:
+def compare(name: str, build: Build, workers: list[Any], value: Any, least: float) -> list[str]:
     times: dict[Any, list[float]] = {ours: [], rays: []}
     for system in [ours, rays] * (1 if torch.is_tensor(value) else TURNS):
         with system(graph_of(build, workers), value) as round_trip:
@@ -121,12 +119,12 @@ def main() -> None:
         ray.get([worker.pid.remote() for worker in (*near, far)])
         rows = [
             # Ray has a short cut for bytes, so they are the payload unless another is named.
-            compare("One actor", chain, near[:1], b"x", 10),
-            compare("One actor, with an int", chain, near[:1], 1, 10),
-            compare("Chain of 4", chain, near, b"x", 6),
+            compare("One actor", chain, near[:1], b"x", 20),
+            compare("One actor, with an int", chain, near[:1], 1, 20),
+            compare("Chain of 4", chain, near, b"x", 10),
             compare("Fan-out to 4", fan_out, near, b"x", 6),
-            compare("4 KiB all-reduce on 2 actors", allreduce, near[:2], b"x", 50),
-            compare("One actor on another node", chain, [far], b"x", None),
+            compare("4 KiB all-reduce on 2 actors", allreduce, near[:2], b"x", 100),
+            compare("One actor on another node", chain, [far], b"x", 8),
             compare("16 MiB through 2 actors", chain, near[2:], torch.ones(4 << 20), 5),
         ]
         print_table("Round trips", ["Graph", "Rankwise µs", "Ray µs", "Speed-up"], rows)
