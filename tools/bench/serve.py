@@ -84,14 +84,14 @@ def random_llama() -> Path:
     return folder
 
 
-def probe() -> list[float]:
-    """The three figures of `serve_limits.c`."""
+def probe(threads: int = 0) -> list[float]:
+    """The three figures of `serve_limits.c`, by default on all cores."""
     with tempfile.TemporaryDirectory() as scratch:
         source, program = Path(__file__).with_name("serve_limits.c"), Path(scratch, "limits")
         subprocess.run(
             ["cc", "-O3", "-march=native", "-fopenmp", source, "-o", program], check=True
         )
-        environment = os.environ | {"OMP_NUM_THREADS": str(usable_cores())}
+        environment = os.environ | {"OMP_NUM_THREADS": str(threads or usable_cores())}
         return list(map(float, subprocess.check_output([program], env=environment).split()))
 
 

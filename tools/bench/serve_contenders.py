@@ -67,6 +67,11 @@ class Rankwise:
         times = self._token_times([random_tokens(context)], self._decoded + 1)
         return self._decoded / (times[-1] - times[0])
 
+    def decode_together(self, streams: int) -> float:
+        """Their prompts are of one token, so every step is a decoding step."""
+        prompts = [prompt_of(1, 256, seed) for seed in range(streams)]
+        return streams * self._decoded / self._token_times(prompts, self._decoded)[-1]
+
     def prefill(self, length: int, vocab: int = 256) -> float:
         return length / self._token_times([prompt_of(length, vocab)], 1)[0]
 
