@@ -1,7 +1,8 @@
-"""A 2 x 2 server whose stages are on different hosts, and a client on yet another."""
+"""A server whose workers are on two hosts, and a client on yet another."""
 
 import contextlib
 import re
+import socket
 import time
 
 import openai
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise import comm
+from rankwise.serve import LLM, SamplingParams
 from testkit import greedy, models, processes, pushes
 from testkit.networks import NOTICED_SECONDS, network
 from testkit.servers import RANKWISE
@@ -102,3 +104,38 @@ def test_with_no_restarts_a_cut_ends_the_stream_and_the_server(model, tmp_path):
         assert "on host-1) died or can't be reached; check its machine" in error
         assert failed_at - cut_at < NOTICED_SECONDS
         assert server.wait(100) == 1
+
+
+def answers(llm):
+    """Seeded samples with their logprobs, for prompts of several lengths in one batch."""
+    prompts = [{"prompt_token_ids": PROMPT[:length]} for length in (1, 17, 40)]
+    penalties = {"repetition_penalty": 1.2, "frequency_penalty": 0.3}
+    params = SamplingParams(seed=5, max_tokens=40, ignore_eos=True, logprobs=3, **penalties)
+    return [result.outputs[0] for result in llm.generate(prompts, params, use_tqdm=False)]
+
+
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_two_hosts_give_the_bits_of_one_process_over_a_good_link_and_a_bad_one(model, split):
+    def serve():
+        with LLM(model, max_model_len=128, **{split: 2}) as llm:  # which a lost worker would end
+            workers = llm._service.engine_client.engine.executor.group
+            yield sorted(workers.execute(socket.gethostname))
+            while True:
+                yield answers(llm)
+
+    with LLM(model, max_model_len=128) as llm:
+        expected = answers(llm)
+    with network(3) as net:
+        net.start_ray(0, 1, 1)
+        server = net.hosts[0].drive(serve)
+        assert next(server) == ["host-1", "host-2"]
+        assert next(server) == expected
+        net.shape(delay=0.005, loss=0.01, rate=20e6)
+        enough = retransmissions(net) + 5
+        while retransmissions(net) < enough:
+            assert next(server) == expected
+
+
+def retransmissions(net):
+    tables = (re.findall(r"Tcp: (.*)", host.run("cat", "/proc/net/snmp")) for host in net.hosts)
+    return sum(int(counts.split()[names.split().index("RetransSegs")]) for names, counts in tables)
