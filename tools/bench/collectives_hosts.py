@@ -10,9 +10,8 @@ import tempfile
 from pathlib import Path
 
 import collectives
-from collectives import HEADER, OTHERS, SIZES, Case, Times, mpirun, row, size_name
-
 from benchkit import describe_machine, print_table
+from collectives import HEADER, OTHERS, SIZES, Case, Times, mpirun, row, size_name
 from testkit.networks import network
 
 # The most of MPI's time, for the all-reduce on two hosts.
