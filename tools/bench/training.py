@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -38,19 +39,16 @@ TARGETS = {
 FORMATS = [("start", 1, 1), ("recovery", 1, 2), ("report", 1e6, 0), ("step", 1e3, 1)]
 
 
-def train_loop(config: dict[str, str]) -> None:
-    """The same code for both systems."""
-    train = importlib.import_module(config["package"])
-    prepare_model = importlib.import_module(f"{config['package']}.torch").prepare_model
-    rank, notes = train.get_context().get_world_rank(), Path(config["notes"])
-
-    def note(name: str, value: float) -> None:
-        (notes / f"{name}-{rank}").write_text(repr(value))
-
+def new_model() -> torch.nn.Module:
     linear, relu = torch.nn.Linear, torch.nn.ReLU
     layers = [linear(512, 1024), relu(), linear(1024, 1024), relu(), linear(1024, 10)]
-    model = prepare_model(torch.nn.Sequential(*layers))
+    return torch.nn.Sequential(*layers)
+
+
+def stepper(model: torch.nn.Module, seed: int) -> Callable[[], float]:
+    """A function that trains on one batch, and returns the seconds that it took."""
     optimiser = torch.optim.SGD(model.parameters(), lr=0.01)
+    torch.manual_seed(seed)
     inputs, labels = torch.randn(16, 512), torch.randint(10, (16,))
 
     def step() -> float:
@@ -60,6 +58,19 @@ def train_loop(config: dict[str, str]) -> None:
         optimiser.step()
         return time.perf_counter() - start
 
+    return step
+
+
+def train_loop(config: dict[str, str]) -> None:
+    """The same code for both systems."""
+    train = importlib.import_module(config["package"])
+    prepare_model = importlib.import_module(f"{config['package']}.torch").prepare_model
+    rank, notes = train.get_context().get_world_rank(), Path(config["notes"])
+
+    def note(name: str, value: float) -> None:
+        (notes / f"{name}-{rank}").write_text(repr(value))
+
+    step = stepper(prepare_model(new_model()), seed=rank)
     step()
     if train.get_checkpoint():
         return note("recovered", time.time())
