@@ -20,6 +20,7 @@ from testkit.networks import NOTICED_SECONDS, network, timed_failure
 
 pytestmark = pytest.mark.timeout(600)
 heavy = pytest.mark.heavy
+LINKS = [{"delay": 0.01, "rate": 20e6}, {"delay": 0.001, "loss": 0.02}, {}]
 
 
 def exercise(c):
@@ -86,7 +87,8 @@ class Worker:
 
 
 @heavy
-def test_a_graph_works_across_ray_nodes_and_names_the_actor_that_is_cut_off():
+@pytest.mark.parametrize(("direction", "ipv6"), [("both", False), ("in", True), ("out", False)])
+def test_a_graph_works_on_poor_links_and_names_the_actor_that_is_cut_off(direction, ipv6):
     def drive():
         import ray
 
@@ -107,8 +109,10 @@ def test_a_graph_works_across_ray_nodes_and_names_the_actor_that_is_cut_off():
             assert scaled.equal(15 * x)
 
         with dag.compile(graph) as compiled:
-            for _ in range(5):
-                check(compiled)
+            for _ in LINKS:
+                yield
+                for _ in range(2):
+                    check(compiled)
             yield
             failure = timed_failure(check, compiled)
         yield failure
@@ -117,10 +121,13 @@ def test_a_graph_works_across_ray_nodes_and_names_the_actor_that_is_cut_off():
         with dag.compile(graph) as compiled:
             yield compiled.execute(6).get()
 
-    with network(3) as net:
+    with network(3, ipv6) as net:
         net.start_ray(0, 1, 1)
         next(driver := net.hosts[0].drive(drive))
-        cut_at = net.cut(net.hosts[2])
+        for link in LINKS:
+            net.shape(**link)
+            next(driver)
+        cut_at = net.cut(net.hosts[2], direction)
         error, failed_at = next(driver)
         assert isinstance(error, comm.PeerLostError), error
         assert "on host-2) died or can't be reached" in str(error)
@@ -129,9 +136,11 @@ def test_a_graph_works_across_ray_nodes_and_names_the_actor_that_is_cut_off():
 
 
 @heavy
-def test_both_sides_of_a_cut_name_the_other_under_torchrun(tmp_path):
+@pytest.mark.parametrize("ipv6", [False, True], ids=["ipv4", "ipv6"])
+@pytest.mark.parametrize(("asked", "chosen"), [("auto", "tcp"), ("gloo", "gloo")])
+def test_both_sides_of_a_cut_name_the_other_under_torchrun(tmp_path, asked, chosen, ipv6):
     def work():
-        c = comm.init()
+        c = comm.init(asked)
         exercise(c)
         c.barrier()
         (tmp_path / f"ready-{c.rank}").touch()
@@ -142,7 +151,7 @@ def test_both_sides_of_a_cut_name_the_other_under_torchrun(tmp_path):
     (tmp_path / "work.py").write_text(
         f"import pickle; pickle.load(open({str(tmp_path / 'work')!r}, 'rb'))()"
     )
-    with network(2) as net:
+    with network(2, ipv6) as net:
         for rank, host in enumerate(net.hosts):
             flags = f"--nnodes 2 --node-rank {rank} --master-addr {net.hosts[0].ip}"
             torchrun = [sys.executable, "-m", "torch.distributed.run", *flags.split()]
@@ -153,7 +162,7 @@ def test_both_sides_of_a_cut_name_the_other_under_torchrun(tmp_path):
             report = tmp_path / f"rank-{rank}"
             text = processes.eventually(lambda r=report: r.exists() and r.read_text(), 100)
             backend, blamed, failed_at = text.split()
-            assert (backend, int(blamed)) == ("gloo", 1 - rank)
+            assert (backend, int(blamed)) == (chosen, 1 - rank)
             assert float(failed_at) - cut_at < NOTICED_SECONDS
 
 

@@ -95,7 +95,7 @@ def test_one_connection_follows_changes_of_delay_and_rate(ipv6):
         server.resume()
         client = net.hosts[1].drive(echo, net.hosts[0].ip)
         net.shape(delay=0.3)
-        assert next(client) >= 0.6
+        assert next(client) >= 0.599
         net.shape(delay=0.001, loss=0.02)
         next(client)
         net.shape(rate=16e6)

@@ -47,11 +47,11 @@ def work(folder):
     return os.uname().nodename, first, model.weight.data
 
 
-def fit(folder, backend=None, workers=2, failures=0):
+def fit(folder, backend=None, workers=2, failures=0, init_method="env"):
     return TorchTrainer(
         lambda: work(folder),
         scaling_config=train.ScalingConfig(workers),
-        torch_config=TorchConfig(backend),
+        torch_config=TorchConfig(backend, init_method),
         run_config=train.RunConfig(
             storage_path=folder, failure_config=train.FailureConfig(max_failures=failures)
         ),
@@ -68,7 +68,7 @@ def assert_trained(result):
     return [(host, first) for host, first, _ in result]
 
 
-def cut_halfway(net, driver, folder, culprit):
+def cut_halfway(net, driver, folder, culprit, direction="both"):
     """Returns the host that is cut off, and when."""
     (folder / "hold").touch()
     driver.resume()
@@ -80,22 +80,35 @@ def cut_halfway(net, driver, folder, culprit):
         300,
     )
     (host,) = (each for each in net.hosts if (folder / f"waiting-{culprit}-{each.name}").exists())
-    cut_at = net.cut(host)
+    cut_at = net.cut(host, direction)
     (folder / "hold").unlink()
     return host, cut_at
 
 
-@pytest.mark.parametrize("backend", ["rankwise", "gloo"])
-def test_a_run_works_across_hosts_and_names_the_rank_that_is_cut_off(tmp_path, backend):
+@pytest.mark.parametrize(
+    ("backend", "direction", "ipv6"),
+    [
+        ("rankwise", "both", False),
+        ("rankwise", "in", True),
+        ("rankwise", "out", False),
+        ("gloo", "both", False),
+        ("gloo", "out", True),
+    ],
+)
+def test_a_run_works_on_a_poor_link_and_names_the_rank_that_is_cut_off(
+    tmp_path, backend, direction, ipv6
+):
     def drive():
-        yield fit(tmp_path / "whole", backend).return_values
+        yield fit(tmp_path / "whole", backend, init_method="tcp").return_values
         yield timed_failure(fit, tmp_path, backend)
 
-    with network(3) as net:
+    with network(3, ipv6) as net:
         net.start_ray(0, 1, 1)
         driver = net.hosts[0].drive(drive)
+        net.shape(delay=0.01, loss=0.02, rate=8e6)
         assert sorted(assert_trained(next(driver))) == [("host-1", 0), ("host-2", 0)]
-        host, cut_at = cut_halfway(net, driver, tmp_path, culprit=1)
+        net.shape()
+        host, cut_at = cut_halfway(net, driver, tmp_path, 1, direction)
         error, failed_at = driver.answer()
     assert isinstance(error, train.TrainingWorkerError), error
     assert str(error).startswith("rank 1 (pid")

@@ -204,6 +204,8 @@ class Network:
         `delay` is in seconds, one way. `loss` is the share of frames that vanish, where a frame is
         a burst of up to 64 KiB. `rate` is the bits a second that each host can receive, behind a
         queue of 50 ms.
+
+        To time a delay, connect after it is set: BBR goes by a shorter round trip for 10 s more.
         """
         if delay or loss:
             self._relay = self._relay or self._start_relay()

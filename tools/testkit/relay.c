@@ -23,6 +23,8 @@
 /* With segmentation offload a frame is a whole burst of up to 64 KiB, with its headers. */
 enum { LARGEST_FRAME = 65536 + 256 };
 static const int64_t SECOND = 1000000000;
+/* About what the relay's two wake-ups add to a frame's way, and so is taken off its delay. */
+static const int64_t OWN_DELAY = 30000;
 
 typedef struct Frame {
     struct Frame *next;
@@ -69,7 +71,7 @@ static void be_punctual(void) {
 /* Takes one frame, if there is one. */
 static int receive(int tap) {
     static Frame *frame;
-    int64_t due = now() + delay;
+    int64_t due = now() + delay - OWN_DELAY;
     require(frame || (frame = malloc(sizeof(Frame) + LARGEST_FRAME)), "malloc");
     ssize_t size = read(tap, frame->bytes, LARGEST_FRAME);
     if (size <= 0 || drand48() < loss)
