@@ -4,15 +4,15 @@
 
 PyTypeObject *channel_type;
 
-void frames_release(frames_t *frames) {
+static void frames_release(frames_t *frames) {
     while (frames->count) PyBuffer_Release(&frames->items[--frames->count]);
     if (frames->items != frames->few) PyMem_Free(frames->items);
 }
 
-bool frames_borrow(frames_t *frames, PyObject *list, uint64_t *number) {
+static bool frames_borrow(frames_t *frames, PyObject *list, uint64_t *number) {
     Py_ssize_t wanted = PyList_Size(list);
     if (wanted < 0) return false;
-    frames->items = wanted < FEW_FRAMES ? frames->few : PyMem_Calloc((size_t)wanted + 1, sizeof(Py_buffer));
+    frames->items = wanted <= FEW_FRAMES ? frames->few : PyMem_Calloc((size_t)wanted, sizeof(Py_buffer));
     if (!frames->items) return PyErr_NoMemory() != NULL;
     for (frames->count = 0; frames->count < (uint64_t)wanted; frames->count++) {
         PyObject *frame = PyList_GetItem(list, (Py_ssize_t)frames->count);
@@ -21,7 +21,7 @@ bool frames_borrow(frames_t *frames, PyObject *list, uint64_t *number) {
             return false;
         }
     }
-    if (number) frames->items[frames->count++] = (Py_buffer){.buf = number, .len = sizeof *number};
+    frames->number = number;
     return true;
 }
 
@@ -36,13 +36,13 @@ static PyObject *take(channel_t *channel, double seconds, bool is_urgent) {
 PyObject *channel_take(channel_t *channel, uint64_t number, double seconds) {
     PyObject *frames = take(channel, seconds, true);
     if (!frames || frames == Py_None) return frames;
-    Py_ssize_t last = PyList_Size(frames) - 1;
-    PyObject *tag = PyList_GetItem(frames, last);
-    if (PyByteArray_Size(tag) != sizeof number || memcmp(PyByteArray_AsString(tag), &number, sizeof number)) {
+    PyObject *last = PyList_GetItem(frames, PyList_Size(frames) - 1);
+    Py_ssize_t size = PyByteArray_Size(last) - (Py_ssize_t)sizeof number;
+    if (size < 0 || memcmp(PyByteArray_AsString(last) + size, &number, sizeof number)) {
         Py_DECREF(frames);
         Py_RETURN_FALSE;
     }
-    if (PyList_SetSlice(frames, last, last + 1, NULL)) Py_CLEAR(frames);
+    if (PyByteArray_Resize(last, size)) Py_CLEAR(frames);
     return frames;
 }
 

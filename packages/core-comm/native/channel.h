@@ -14,16 +14,17 @@ enum { LONG_COPY = 32 * 1024, FEW_FRAMES = 8 };
 typedef struct {
     Py_buffer few[FEW_FRAMES], *items;
     uint64_t count;
+    uint64_t *number; /* if there is one, it is sent as the end of the last frame */
 } frames_t;
 
-/* If `number` is given, it becomes one more frame. */
-bool frames_borrow(frames_t *frames, PyObject *list, uint64_t *number);
-void frames_release(frames_t *frames);
+static inline uint64_t trailer_bytes(frames_t *frames, uint64_t index) {
+    return frames->number && index + 1 == frames->count ? sizeof *frames->number : 0;
+}
 
 /* With the count and the sizes, as a ring holds it. */
 static inline uint64_t message_bytes(frames_t *frames) {
     uint64_t size = (1 + frames->count) * sizeof(uint64_t);
-    for (uint64_t i = 0; i < frames->count; i++) size += (uint64_t)frames->items[i].len;
+    for (uint64_t i = 0; i < frames->count; i++) size += (uint64_t)frames->items[i].len + trailer_bytes(frames, i);
     return size;
 }
 
@@ -72,8 +73,8 @@ static inline void channel_raise(channel_t *channel, const char *method) {
     raise_error(PyObject_CallMethod((PyObject *)channel, method, NULL));
 }
 
-/* In a graph, each message's last frame is the number of its execution. `channel_take` removes
- * that frame, and returns False if it holds another number. */
+/* In a graph, a message ends with the number of its execution, which as a frame of its own would
+ * be encrypted on its own. `channel_take` removes it, and returns False if it is not `number`. */
 PyObject *channel_take(channel_t *channel, uint64_t number, double seconds);
 int channel_put(channel_t *channel, PyObject *frames, uint64_t *number, double seconds);
 

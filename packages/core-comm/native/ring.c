@@ -70,13 +70,14 @@ static void write_frames(ring_t *ring, frames_t *frames, uint64_t piece) {
     transfer(ring, &position, &frames->count, sizeof frames->count, true);
     for (uint64_t i = 0; i < frames->count; i++) {
         char *cursor = frames->items[i].buf;
-        uint64_t length = (uint64_t)frames->items[i].len;
-        transfer(ring, &position, &length, sizeof length, true);
+        uint64_t length = (uint64_t)frames->items[i].len, size = length + trailer_bytes(frames, i);
+        transfer(ring, &position, &size, sizeof size, true);
         for (; length > piece; length -= piece, cursor += piece) {
             transfer(ring, &position, cursor, piece, true);
             counter_raise(&ring->header->written, position);
         }
         transfer(ring, &position, cursor, length, true);
+        transfer(ring, &position, frames->number, trailer_bytes(frames, i), true);
     }
     counter_raise(&ring->header->written, position);
 }

@@ -168,12 +168,19 @@ static PyObject *take(channel_t *channel, double seconds, bool is_urgent) {
     return channel_raise(channel, end->has_left ? "_left" : "_lost"), NULL;
 }
 
+static bool make_part(part_t *part, frames_t *frames, uint64_t index) {
+    size_t size = (size_t)frames->items[index].len, trailer = trailer_bytes(frames, index);
+    if (zmq.msg_init_size(part, size + trailer)) return false;
+    memcpy(zmq.msg_data(part), frames->items[index].buf, size);
+    if (trailer) memcpy((char *)zmq.msg_data(part) + size, frames->number, trailer);
+    return true;
+}
+
 /* Every part is made before any is sent, since ZeroMQ can't recall one. -1 if memory runs out. */
 static int send_message(void *socket, frames_t *frames) {
     part_t few[FEW_FRAMES], *parts = frames->count <= FEW_FRAMES ? few : calloc(frames->count, sizeof *parts);
     uint64_t made = 0, sent = 0;
-    for (; parts && made < frames->count && !zmq.msg_init_size(&parts[made], (size_t)frames->items[made].len); made++)
-        memcpy(zmq.msg_data(&parts[made]), frames->items[made].buf, (size_t)frames->items[made].len);
+    while (parts && made < frames->count && make_part(&parts[made], frames, made)) made++;
     int outcome = -1;
     if (made == frames->count) {
         /* Only the first part can be refused for lack of room. */

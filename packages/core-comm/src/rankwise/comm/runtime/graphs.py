@@ -12,6 +12,7 @@ from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
 Slots = list[Any]
 NativeStep = NewType("NativeStep", tuple[Any, ...])
 
+NUMBER_BYTES = 8  # each message on an edge ends with its execution's number
 _READ, _WRITE, _COMPUTE, _CALL = range(4)  # as in `native/steps.c`
 
 

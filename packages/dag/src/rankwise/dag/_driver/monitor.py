@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from rankwise.comm import ClosedError, PeerLostError, RankwiseError
 from rankwise.comm.runtime.channels import Reader, Writer
 from rankwise.comm.runtime.failures import Deadline, Failure, describe, wait_until
-from rankwise.comm.runtime.graphs import DriverEnds
+from rankwise.comm.runtime.graphs import NUMBER_BYTES, DriverEnds
 from rankwise.comm.runtime.platform import explain_shortage
 from rankwise.comm.runtime.threads import Notifier, SafeFuture, start_call, wait_for_futures
 from rankwise.dag._driver.buffered_results import BufferedResults, first_failure, log_unread, logger
@@ -167,13 +167,13 @@ class Monitor(DriverEnds):
 
     def _log_abandoned_work(self) -> None:
         """Logs the failures still in the channels, and the executions still under way."""
-        finished, failures = self.submitted, dict[bytes, Failure]()
+        finished, failures = self.submitted, dict[int, Failure]()
         with contextlib.suppress(ClosedError, PeerLostError):  # the actors have already ended
             for reader in self.readers:
                 while reader.count < self.submitted and (frames := reader.take(0.0)) is not None:
-                    *message, number = frames
-                    if (failure := first_failure([message])) is not None:
-                        failures.setdefault(bytes(number), failure)
+                    del frames[-1][-NUMBER_BYTES:]
+                    if (failure := first_failure([frames])) is not None:
+                        failures.setdefault(reader.count, failure)
                 finished = min(finished, reader.count)
             if finished < self.submitted:
                 logger.warning(
