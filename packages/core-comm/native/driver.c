@@ -4,6 +4,12 @@
  * says exactly what has been done, so that any thread can carry on from there. */
 #include "channel.h"
 
+#include <math.h>
+
+/* A socket looks full for a moment whenever ZeroMQ's thread is behind. So a sender that waits for
+ * a result instead comes back soon at first, and then less and less often. */
+static const double FIRST_DRAIN_SECONDS = 1e-3;
+
 typedef struct {
     PyObject_HEAD
     PyObject *collector, *messages, *outcomes, *waiters;
@@ -67,13 +73,6 @@ static int lock(side_t *self, bool waits) {
     return answer_of(PyObject_CallFunctionObjArgs(self->acquire, waits ? NULL : Py_False, NULL));
 }
 
-static void unlock(side_t *self) {
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    Py_XDECREF(PyObject_CallNoArgs(self->release));
-    PyErr_Restore(type, error, traceback);
-}
-
 /* The channel at `index`, or NULL. Teardown replaces the list, so the caller holds a reference. */
 static channel_t *channel_at(PyObject *channels, Py_ssize_t index) {
     PyObject *channel = PyList_GetItem(channels, index);
@@ -81,12 +80,12 @@ static channel_t *channel_at(PyObject *channels, Py_ssize_t index) {
 }
 
 /* Tries to send the next message, for at most a pause. The outcome is as `channel_put`'s. */
-static int send_next(side_t *self, uint64_t number) {
+static int send_next(side_t *self, uint64_t number, double drain_seconds) {
     channel_t *writer = channel_at(((ends_t *)self->ends)->writers, self->sent);
     PyObject *frames = writer ? Py_XNewRef(PyList_GetItem(self->inputs, self->sent)) : NULL;
     int outcome = frames ? channel_put(writer, frames, &number, 0) : -1, has_drained = 0;
     /* Actors can't take input while their results have nowhere to go. */
-    if (!outcome && !(has_drained = answer_of(PyObject_CallMethod((PyObject *)self, "_drain", NULL))))
+    if (!outcome && !(has_drained = answer_of(PyObject_CallMethod((PyObject *)self, "_drain", "d", drain_seconds))))
         outcome = channel_put(writer, frames, &number, self->pause);
     if (outcome < 0) {
         PyObject *error = catch_error();
@@ -104,8 +103,12 @@ static bool send_rest(side_t *self) {
     execution_t *execution = (execution_t *)self->unsent;
     Py_ssize_t count = PyList_Size(self->inputs);
     int outcome = 0;
-    while (outcome >= 0 && self->sent < count && !has_failed(self) && (self->sent || !execution->is_cancelled))
-        self->sent += (outcome = send_next(self, execution->number)) > 0;
+    double drain_seconds = FIRST_DRAIN_SECONDS;
+    while (outcome >= 0 && self->sent < count && !has_failed(self) && (self->sent || !execution->is_cancelled)) {
+        outcome = send_next(self, execution->number, drain_seconds);
+        self->sent += outcome > 0;
+        drain_seconds = fmin(2 * drain_seconds, self->pause);
+    }
     if (outcome < 0 && self->sent) return false;
     if (self->sent == count) {
         if (!succeeded(PyObject_CallMethodObjArgs(self->pending, append_name, execution, NULL))) return false;
@@ -126,7 +129,7 @@ static PyObject *py_send(side_t *self, PyObject *const *args, Py_ssize_t nargs) 
         self->unsent = Py_NewRef(args[0]), self->inputs = Py_NewRef(args[1]), self->sent = 0;
         is_sent = send_rest(self);
     }
-    unlock(self);
+    release_lock(self->release);
     return is_sent ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -175,8 +178,10 @@ static PyObject *py_collect(side_t *self, PyObject *const *args, Py_ssize_t narg
         bool is_wanted = oldest == args[1] && args[2] != Py_True;
         outcome = oldest && is_a(oldest, execution_type) ? finish(self, (execution_t *)oldest, is_wanted, pause) : -1;
         Py_XDECREF(oldest);
+        /* Under the lock, so that a handler that uses the graph is refused on any kind of edge. */
+        if (!outcome && PyErr_CheckSignals()) outcome = -1;
     }
-    unlock(self);
+    release_lock(self->release);
     return outcome < 0 ? NULL : PyBool_FromLong(outcome);
 }
 

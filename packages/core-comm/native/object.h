@@ -69,3 +69,11 @@ static inline PyObject *catch_error(void) {
     Py_XDECREF(traceback);
     return error;
 }
+
+/* Calls a lock's `release`, and leaves any exception that is being raised as it is. */
+static inline void release_lock(PyObject *release) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    Py_XDECREF(PyObject_CallNoArgs(release));
+    PyErr_Restore(type, error, traceback);
+}

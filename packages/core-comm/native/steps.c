@@ -130,10 +130,9 @@ static PyObject *computed(loop_t *loop, step_t *step) {
     }
     PyObject *arguments = arguments_of(loop, step), *result = NULL;
     if (arguments && succeeded(PyObject_CallNoArgs(loop->acquire))) {
-        if (!(result = PyObject_Call(step->function, arguments, NULL))) result = recover(loop, "failure", step->origin);
-        PyObject *error = result ? NULL : catch_error();
-        if (!succeeded(PyObject_CallNoArgs(loop->release))) Py_CLEAR(result);
-        raise_error(error);
+        result = PyObject_Call(step->function, arguments, NULL);
+        release_lock(loop->release);
+        if (!result) result = recover(loop, "failure", step->origin);
     }
     Py_XDECREF(arguments);
     return result;

@@ -197,8 +197,9 @@ static int put_locked(socket_end_t *end, frames_t *frames, double seconds) {
     /* A long message is copied only once there is room for it. */
     bool may_fit = message_bytes(frames) < LONG_COPY || zmq.poll(&room, 1, 0);
     int outcome = may_fit ? send_message(end->socket, frames) : 0;
-    if (!outcome && seconds > 0) {
-        sleep_until(end, WRITABLE, seconds);
+    if (!outcome) {
+        if (seconds > 0) sleep_until(end, WRITABLE, seconds);
+        /* A send looks for new room only once a millisecond, and a poll always does. */
         if (zmq.poll(&room, 1, 0)) outcome = send_message(end->socket, frames);
     }
     uint16_t event;

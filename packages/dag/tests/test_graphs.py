@@ -166,6 +166,35 @@ def test_unlike_shapes_fail_one_execution(actors, inp):
         assert running.execute((1,), (1,)).get() == [2, 2]
 
 
+def test_what_a_collective_refuses_fails_one_execution(actors, inp):
+    nodes = [actor.echo.bind(inp[index]) for index, actor in enumerate(actors[:2])]
+    good, odd, unordered = torch.ones(2), torch.ones(3), torch.ones(2, dtype=torch.complex64)
+    with compiled(dag.reducescatter.bind(nodes, op=comm.ReduceOp.MAX)) as running:
+        for given, error, text in [
+            ((odd, odd), ValueError, "2 equal parts"),
+            ((unordered, unordered), (TypeError, ValueError), "complex64"),
+            ((good, odd), comm.CollectiveMismatchError, "one shape and dtype"),
+            ((unordered, good), comm.CollectiveMismatchError, "one shape and dtype"),
+        ]:
+            with pytest.raises(error, match=text):
+                running.execute(*given).get(30)
+            assert running.execute(good, 2 * good).get(30) == [2, 2]
+
+
+def test_a_broadcast_follows_its_roots_shapes_and_failures(actors, inp):
+    nodes = [actor.call.bind(inp[index]) for index, actor in enumerate(actors)]
+    sent = [torch.rand(2, 3), torch.rand(2, 3), torch.rand(3, 2), torch.arange(6), torch.empty(0)]
+    with compiled(dag.broadcast.bind(nodes, root=1)) as running:
+        for tensor in sent:
+            assert_identical(running.execute(int, tensor.clone, int).get(30), [tensor] * 3)
+        for culprit in range(3):
+            makers = [int, sent[0].clone, int]
+            assert_identical(running.execute(*makers).get(30), [sent[0]] * 3)
+            makers[culprit] = lambda: 1 / 0
+            with pytest.raises(ZeroDivisionError):
+                running.execute(*makers).get(30)
+
+
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_a_participants_error_fails_its_execution_alone(actors, inp, culprit):
     nodes = [a.call.bind(fail_on, 2 if i == culprit else 0, inp) for i, a in enumerate(actors)]
@@ -243,6 +272,16 @@ def test_many_executions_are_submitted_and_then_read_in_reverse(actors, inp):
     with compiled(actors[1].add.bind(actors[0].echo.bind(inp), 1)) as running:
         refs = [running.execute(np.full(20_000, index)) for index in range(100)]
         assert [ref.get()[-1] for ref in reversed(refs)] == list(range(100, 0, -1))
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_submitting_more_than_the_channels_hold_drains_them(actors, inp, index):
+    with compiled(actors[index].echo.bind(inp)) as running:
+        values = [
+            bytes([number % 256]) * (100_000 if number % 10 == 0 else 1) for number in range(5000)
+        ]
+        refs = [running.execute(value) for value in values]
+        assert [ref.get(30) for ref in refs] == values
 
 
 def test_past_the_limit_on_unread_bytes_execute_raises(actors, inp):

@@ -94,7 +94,7 @@ def test_an_interrupted_execute_runs_on_all_actors_or_on_none(pair, size, every_
     interrupted, finished = [], []
     with dag.compile(graph_of(pair)) as running:
         every_step(attempt)
-        # Over ZeroMQ only the last few bytecodes come after the send, and a stride can skip them.
+        # Only the last few bytecodes come after the send, and a stride can skip them.
         all(map(attempt, range(interrupted[-1] + 1, finished[0])))
     first, second = (ask(actor, lambda box: box.log) for actor in pair)
     assert first == second
@@ -282,8 +282,8 @@ def test_a_signal_handler_may_tear_the_graph_down(pair):
     assert_nothing_is_left(pair)
 
 
-def test_a_signal_handler_that_reads_inside_a_get_is_refused(actors):
-    with dag.compile(actors[0].nap.bind(dag.InputNode())) as running:
+def test_a_signal_handler_that_reads_inside_a_get_is_refused(pair):
+    with dag.compile(pair[1].nap.bind(dag.InputNode())) as running:
         ref = running.execute(1)
         with (
             pytest.raises(comm.RankwiseError, match="signal handler"),

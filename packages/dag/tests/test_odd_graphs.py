@@ -178,6 +178,20 @@ def test_a_value_for_which_there_is_no_shared_memory_fails_one_execution(actors,
             ask(actors[0], limit, resource.RLIM_INFINITY)
 
 
+@pytest.mark.parametrize("large", [0, 1])
+def test_an_input_for_which_there_is_no_shared_memory_keeps_the_actors_in_step(actors, inp, large):
+    graph = dag.MultiOutputNode([actor.echo.bind(inp[i]) for i, actor in enumerate(actors)])
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with dag.compile(graph) as running:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10**7, before[1]))
+        try:
+            with pytest.raises(comm.RankwiseError, match="shared memory"):
+                running.execute(*[bytes(2 * 10**7 * (i == large)) for i in range(2)])
+            assert running.execute(1, 2).get(30) == [1, 2]
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_large_graphs_under_a_low_soft_and_then_a_low_hard_limit(is_remote):

@@ -135,12 +135,12 @@ class Collector(OutputReceiver):
         else:
             self._finish(ref)  # whoever read it may have been interrupted before waking anyone
 
-    def drain(self) -> bool:
+    def drain(self, seconds: float) -> bool:
         """Reads a result, so that full channels drain. False if this thread had none to read."""
         if not self.pending:
             self._monitor.request_poll()
             return False
-        return self._try_to_collect(PAUSE_SECONDS, None) is not None
+        return self._try_to_collect(seconds, None) is not None
 
     def _try_to_collect(self, pause: float, wanted: ResultRef | None) -> bool | None:
         """False if `pause` runs out, and None if another thread is reading."""

@@ -85,8 +85,8 @@ class Submitter(InputSender):
     def _reentered(self) -> Exception:
         return reentrancy_error()
 
-    def _drain(self) -> bool:
-        return self._collector.drain()
+    def _drain(self, seconds: float) -> bool:
+        return self._collector.drain(seconds)
 
     def _put_failed(self, error: BaseException, messages: list[Frames], port: int) -> None:
         """If the graph has failed, returns, and lets `get` raise."""
