@@ -63,7 +63,9 @@ int channel_put(channel_t *channel, PyObject *list, uint64_t *number, double sec
 static PyObject *py_take(channel_t *channel, PyObject *const *args, Py_ssize_t nargs) {
     if (!has_arity(nargs, 1)) return NULL;
     double seconds = PyFloat_AsDouble(args[0]);
-    return PyErr_Occurred() ? NULL : take(channel, seconds, false);
+    PyObject *frames = PyErr_Occurred() ? NULL : take(channel, seconds, false);
+    if (frames == Py_None && PyErr_CheckSignals()) Py_CLEAR(frames);
+    return frames;
 }
 
 static PyObject *py_put(channel_t *channel, PyObject *const *args, Py_ssize_t nargs) {

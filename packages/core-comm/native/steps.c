@@ -9,6 +9,8 @@
 #include "codec.h"
 
 enum { READ, WRITE, COMPUTE, CALL };
+/* If its input is always there and its methods are built in, the loop never lets go of the GIL. */
+enum { EXECUTIONS_PER_TURN = 64 };
 
 /* The objects are borrowed from the step's tuple, which runtime/graphs.py describes. */
 typedef struct {
@@ -179,6 +181,7 @@ FASTCALL(py_run_steps) {
         for (Py_ssize_t i = 0; is_running && i < count; i++)
             is_running = loop.record == Py_None ? run(&loop, &steps[i]) : run_traced(&loop, &steps[i], i);
         Py_DECREF(loop.slots);
+        if (loop.execution % EXECUTIONS_PER_TURN == 0) PyEval_RestoreThread(PyEval_SaveThread());
     }
     PyMem_Free(steps);
     return NULL;

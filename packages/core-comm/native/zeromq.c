@@ -142,9 +142,10 @@ static PyObject *take_locked(channel_t *channel, double seconds, bool is_urgent)
     part_t part;
     zmq.msg_init(&part);
     bool has_part = receive_now(end->socket, &part);
-    if (!has_part && seconds > 0 && !end->is_lost) {
+    if (!has_part && !end->is_lost) {
+        /* Even with no time to wait: a caller that polls must let the writer's thread run. */
         PyThreadState *thread = PyEval_SaveThread();
-        has_part = await_part(end, &part, seconds, is_urgent);
+        has_part = seconds > 0 && await_part(end, &part, seconds, is_urgent);
         PyEval_RestoreThread(thread);
     }
     /* The writer may have written before it was lost, so the events are read first. */
