@@ -24,12 +24,14 @@ from rankwise.serve._models.loaders.gguf import source_of
 from testkit.networks import Network, network
 from testkit.processes import eventually
 
+OPTIONS = ENGINE_OPTIONS | {"max_model_len": 512}
 LAYOUTS = {
     "One host": {"distributed_executor_backend": "mp"},
     "`-tp 2`": {"tensor_parallel_size": 2},
     "`-pp 2`": {"pipeline_parallel_size": 2},
 }
 ONE, TP, PP = LAYOUTS
+THREADS = "One process on both cores"
 # Seconds of delay each way, and bits a second.
 LINKS = {
     "No delay": {},
@@ -58,7 +60,7 @@ def start_layouts(
     """For each layout, a call that does the work once more."""
 
     def repeat(layout: dict[str, object]) -> Iterator[object]:
-        with LLM(model, **ENGINE_OPTIONS | layout | {"max_model_len": 512}) as llm:
+        with LLM(model, **OPTIONS | layout) as llm:
             ours = Rankwise(llm, decoded)
             workers = llm._service.engine_client.engine.executor.group.workers
             yield [worker.place.host for worker in workers]
@@ -103,10 +105,12 @@ def against_peers(net: Network, options: argparse.Namespace, gguf: Path) -> None
     contenders[theirs] = lambda: peer.decode(best)
     for cores in (1, 2):
         contenders[f"probe {cores}"] = lambda cores=cores: probe(cores)[2]
-    rates = take_turns(contenders, options.rounds)
+    with LLM(gguf, **OPTIONS | LAYOUTS[ONE]) as llm:  # the most that a split can get from the cores
+        contenders[THREADS] = functools.partial(Rankwise(llm, DECODED).decode, 1)
+        rates = take_turns(contenders, options.rounds)
     rows = [
         [name, *map(against, (rates[TP], rates[name])), against(rates[TP] / rates[name], least=x)]
-        for name, x in {ONE: 1.6, theirs: 1.5}.items()
+        for name, x in {ONE: 1.6, theirs: 1.5, THREADS: None}.items()
     ]
     print_table("Decode, in tokens a second", ["Baseline", TP, "Baseline", "Ratio"], rows)
     size = gguf.stat().st_size
@@ -155,6 +159,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     gguf = gguf_of(options.llama_cpp, source_of(options.model).folder(), options.type)
     print(f"{options.model} on {describe_machine()}; medians of {options.rounds} rounds")
     for part in options.only:
