@@ -1,6 +1,8 @@
 #include "links.h"
 
 #include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <sched.h>
 #include <sys/socket.h>
@@ -32,6 +34,13 @@ static ssize_t advance(int socket, transfer_t *transfer) {
         part->iov_len -= step, left -= step;
     }
     return moved;
+}
+
+size_t link_capacity(const link_t *link) {
+    enum { BYTES_PER_MICROSECOND = 12500 }; /* 100 Gbit/s */
+    struct tcp_info info = {0};
+    if (link->is_attached) getsockopt(link->socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    return (size_t)info.tcpi_rtt / 2 * BYTES_PER_MICROSECOND;
 }
 
 void await_diagnosis(int peer, waiter_t *waiter) {

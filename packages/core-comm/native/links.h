@@ -38,6 +38,9 @@ static inline transfer_t receiving(int peer, void *data, size_t size) {
 /* Advances all `count` transfers until the first `needed` are complete. False if it gave up. */
 bool transfer_until(link_t *lane, transfer_t *transfers, int count, int needed, waiter_t *waiter);
 
+/* About how many bytes are on their way when a fast link with this socket's delay is busy. */
+size_t link_capacity(const link_t *link);
+
 /* Waits for ever on a link that can't be used, so that the waiter can find out why. */
 void await_diagnosis(int peer, waiter_t *waiter);
 

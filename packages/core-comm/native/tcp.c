@@ -9,6 +9,7 @@ enum {
     WHOLE_BYTES = 32 * 1024,
     /* A large reduction receives about this much at a time, which stays in the second-level cache. */
     PIECE_BYTES = 256 * 1024,
+    PAIR_PIECE_BYTES = 128 * 1024,
     SMALLEST_PIECE_BYTES = 16 * 1024,
     /* A rank's share of each stage of a large `reduce`, which it may not keep in its own buffer. */
     SHARE_BYTES = 1024 * 1024,
@@ -44,6 +45,16 @@ typedef struct {
     uint64_t payload_bytes;
 } header_t;
 
+/* After a disagreement, reads past a payload while this rank's own goes out, to stay in step. */
+static bool discard(run_t *run, transfer_t both[2], size_t total) {
+    run->outcome = DISAGREED;
+    for (size_t start = 0; start < total; start += SHARE_BYTES) {
+        both[0] = receiving(both[0].peer, area(run, 2), portion(total, start, SHARE_BYTES));
+        if (!transfer(run, both, 2, 1)) return false;
+    }
+    return transfer(run, both, 2, 2);
+}
+
 /* Sends `first` and `rest` down by `distance`, and receives from as far above, into `incoming`. */
 static bool round_at(run_t *run, size_t distance, struct iovec first, struct iovec rest, char *incoming) {
     int from = run->group->ranks[above(run, distance)], to = run->group->ranks[below(run, distance)];
@@ -51,8 +62,8 @@ static bool round_at(run_t *run, size_t distance, struct iovec first, struct iov
     transfer_t both[] = {receiving(from, &theirs, sizeof theirs), {to, true, {{&ours, sizeof ours}, first, rest}}};
     if (run->outcome == DISAGREED) ours = (header_t){.call.kind = VETO}, both[1] = sending(to, &ours, sizeof ours);
     if (!transfer(run, both, 2, 1)) return false;
+    if (!calls_match(&theirs.call, &ours.call)) return discard(run, both, theirs.payload_bytes);
     if (theirs.payload_bytes > SHARE_BYTES) return await_diagnosis(from, run->waiter), run->outcome = GAVE_UP, false;
-    if (!calls_match(&theirs.call, &ours.call)) run->outcome = DISAGREED, incoming = area(run, 2);
     both[0] = receiving(from, incoming, theirs.payload_bytes);
     return transfer(run, both, 2, 2);
 }
@@ -92,6 +103,33 @@ static void reduce_blocks(run_t *run, char *result, const char *own, size_t bloc
     for (size_t j = 0; j < run->ranks; j++) sources[above(run, j)] = j ? area(run, 0) + j * block : own;
     const operation_t *op = run->op;
     reduce(result, sources, (int)run->ranks, size / op->element_bytes, op->call.type, op->call.op);
+}
+
+/* Two ranks swap whole tensors in their one round, which is no more bytes than parts would be. Each
+ * piece is reduced as it arrives, but not before this rank's own has gone out. */
+static void allreduce_pair(run_t *run, const char *send, char *recv, size_t total) {
+    int peer = run->group->ranks[above(run, 1)];
+    header_t ours = {run->op->signature, total}, theirs;
+    transfer_t both[] = {receiving(peer, &theirs, sizeof theirs), {peer, true, {{&ours, sizeof ours}, {(void *)send, 0}}}};
+    struct iovec *unsent = &both[1].parts[1];
+    /* Enough to keep the link busy, and no more, so that a piece is still in cache when it is reduced. */
+    size_t ahead = PAIR_PIECE_BYTES;
+    if (total > 2 * PAIR_PIECE_BYTES) ahead += link_capacity(run->group->lane + peer);
+#define SEND_UP_TO(end) \
+    (unsent->iov_len = portion(least(total, end), (size_t)((char *)unsent->iov_base - send), total))
+
+    SEND_UP_TO(PAIR_PIECE_BYTES + ahead);
+    if (!transfer(run, both, 2, 1)) return;
+    if (!calls_match(&theirs.call, &ours.call)) return SEND_UP_TO(total), (void)discard(run, both, theirs.payload_bytes);
+    for (size_t start = 0; start < total; start += PAIR_PIECE_BYTES) {
+        size_t size = portion(total, start, PAIR_PIECE_BYTES);
+        both[0] = receiving(peer, area(run, 0) + PAIR_PIECE_BYTES, size);
+        SEND_UP_TO(start + size + ahead);
+        if (!transfer(run, both, 2, 1)) return;
+        if (SEND_UP_TO(start + size) && !transfer(run, both, 2, 2)) return;
+        reduce_blocks(run, recv + start, send + start, PAIR_PIECE_BYTES, size);
+    }
+#undef SEND_UP_TO
 }
 
 /* A buffer of `total` bytes, cut into a part for each rank. The last parts may be short or empty. */
@@ -236,7 +274,9 @@ static void alltoall_large(run_t *run) {
 static void reduce_to(run_t *run, char *recv, size_t size) {
     const operation_t *op = run->op;
     parts_t parts = parts_of(run, size);
-    if (size * (run->ranks - 1) <= WHOLE_BYTES || (run->ranks == 2 && size <= SMALL_BYTES)) {
+    if (run->ranks == 2 && size && op->call.kind == ALLREDUCE) {
+        allreduce_pair(run, op->send, recv, size);
+    } else if (size * (run->ranks - 1) <= WHOLE_BYTES) {
         if (gather_blocks(run, op->send, size) && recv) reduce_blocks(run, recv, op->send, size, size);
     } else if (size <= SMALL_BYTES) {
         if (reducescatter_small(run, op->send, area(run, 1), parts)) allgather_small(run, area(run, 1), recv, parts);

@@ -141,6 +141,29 @@ def test_calls_that_would_take_different_algorithms_are_a_mismatch(workers, back
         assert values == [1]
 
 
+@pytest.mark.parametrize("counts", [(8, 3_000_000), (3_000_000, 2_000_000), (0, 100_000)])
+def test_two_ranks_that_stream_different_tensors_are_a_mismatch(workers, counts):
+    def work(c):
+        values = torch.ones(counts[c.rank])
+        return failure_of(c.allreduce, values), values.eq(1).all()
+
+    for error, is_unchanged in on_ranks(workers[:2], "tcp", work):
+        assert f"rank 1 called allreduce({counts[1]} x" in str(error)
+        assert is_unchanged
+
+
+def test_a_large_collective_makes_one_control_link_for_each_peer(workers):
+    def work(c):
+        c.allreduce(torch.ones(1_000_000))
+        links = c._transport._service.gossip.links
+        eventually(lambda: len(links) >= 7)
+        count = len(links)
+        c.barrier()
+        return count
+
+    assert on_ranks(workers, "tcp", work) == [7] * 8
+
+
 @pytest.mark.parametrize("backend", ["tcp", "hierarchical"])
 def test_a_death_is_known_beyond_the_neighbours_while_they_compute(
     workers, victims, backend, tmp_path

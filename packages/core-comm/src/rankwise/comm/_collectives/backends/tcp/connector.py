@@ -7,7 +7,6 @@ accepted once, so one that was overheard is of no use. What follows is not encry
 
 import contextlib
 import hmac
-import ipaddress
 import os
 import secrets
 import socket
@@ -19,6 +18,7 @@ import msgspec
 
 from rankwise.comm._collectives.backends.native.engine import Lane
 from rankwise.comm._collectives.backends.tcp.loop import SocketLoop, Task
+from rankwise.comm.runtime.platform import address_family
 
 # For a peer's kernel to acknowledge a byte, or a request to connect.
 SILENT_LINK_SECONDS = 3.5
@@ -40,13 +40,9 @@ class Endpoint(msgspec.Struct, frozen=True, array_like=True):
 
 
 def listen(ip: str) -> tuple[socket.socket, Endpoint]:
-    listener = socket.create_server((ip, 0), family=_family(ip), backlog=socket.SOMAXCONN)
+    listener = socket.create_server((ip, 0), family=address_family(ip), backlog=socket.SOMAXCONN)
     listener.setblocking(False)
     return listener, Endpoint(ip, listener.getsockname()[1], secrets.token_bytes(32))
-
-
-def _family(ip: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ipaddress.ip_address(ip).version == 6 else socket.AF_INET
 
 
 class Connector:
@@ -103,7 +99,7 @@ class Connector:
 
     def call(self, lane: Lane, peer: int) -> Task:
         theirs, claim = self._endpoints[peer], _CLAIM.pack(self._rank, _OTHER_END.get(lane, lane))
-        connection = socket.socket(_family(theirs.ip))
+        connection = socket.socket(address_family(theirs.ip))
         try:
             _configure(connection)
             connection.connect_ex((theirs.ip, theirs.port))

@@ -1,6 +1,6 @@
-"""The control links. Each rank passes on what is new to it, so a few links inform the whole group.
+"""The control links. Each rank passes news on to its neighbours, and so the whole group hears it.
 
-A heartbeat goes down every link once a second, only so that the kernel has something to deliver: it
+A heartbeat goes down a link once a second, only so that the kernel has something to deliver: it
 retransmits, and gives the link up if nothing is acknowledged. A frozen rank's kernel still answers.
 """
 
@@ -8,17 +8,19 @@ import contextlib
 import socket
 import struct
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from selectors import EVENT_READ
 
 import msgspec
 
 from rankwise.comm._collectives.backends.tcp.connector import SILENT_LINK_SECONDS
 from rankwise.comm._collectives.backends.tcp.loop import Task
-from rankwise.comm._collectives.backends.tcp.notices import Left, Lost, Notice, Position
+from rankwise.comm._collectives.backends.tcp.notices import Left, Lost, Notice, Position, neighbours
 from rankwise.comm.runtime.failures import Failure
-from rankwise.comm.runtime.platform import now
+from rankwise.comm.runtime.platform import now, unsent_bytes
 
 HEARTBEAT_SECONDS = 1.0
+_RETRY_SECONDS = 0.02
 
 _LENGTH = struct.Struct("<I")  # precedes each notice; a heartbeat is a length of zero
 # In the kernel's `tcp_info`: milliseconds since data came, and since an acknowledgement did.
@@ -26,27 +28,54 @@ _LAST_HEARD = struct.Struct("52x2I")
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Notice).decode
 
 
-class Gossip:
-    """Runs on the loop's thread. Other threads only read `endings` and `positions`."""
+@dataclass
+class ControlLink:
+    connection: socket.socket
+    peer: int
+    queued: bytearray  # notices, which wait until the link is known to work both ways
+    unsent: bytearray = field(default_factory=bytearray)
 
-    def __init__(self, on_news: Callable[[Notice], None]) -> None:
-        self._on_news = on_news
+    def flush(self, beats: bool) -> None:
+        # A rank that can send but not receive must not tell the others whom it blames.
+        if self.queued and self._was_heard_lately():
+            self.unsent += self.queued
+            self.queued.clear()
+        elif not self.unsent and (beats or (self.queued and not unsent_bytes(self.connection))):
+            self.unsent += _LENGTH.pack(0)
+        if self.unsent:
+            with contextlib.suppress(OSError):  # it is full; or broken, which `follow` will see
+                del self.unsent[: self.connection.send(self.unsent, socket.MSG_NOSIGNAL)]
+
+    def _was_heard_lately(self) -> bool:
+        info = self.connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_HEARD.size)
+        milliseconds: int = min(_LAST_HEARD.unpack(info))
+        return milliseconds < (SILENT_LINK_SECONDS - 0.5) * 1000
+
+    def undelivered_bytes(self) -> int:
+        return len(self.queued) + len(self.unsent) + unsent_bytes(self.connection)
+
+
+class Gossip:
+    """Runs on the loop's thread. Other threads read the news, and add to `awaited`."""
+
+    def __init__(self, rank: int, size: int, on_news: Callable[[Notice], None]) -> None:
+        self._rank, self._neighbours, self._on_news = rank, neighbours(rank, size), on_news
         self.endings: dict[int, Left | Lost | Failure] = {}
         self.positions: dict[int, tuple[Position, float]] = {}  # with when each was heard
-        self.peers: dict[socket.socket, int] = {}
-        self.unsent: dict[socket.socket, bytearray] = {}
+        self.links: dict[socket.socket, ControlLink] = {}
+        self.awaited: set[int] = set()  # these get the next heartbeat, as neighbours always do
         self._heartbeat_at = 0.0
+        self._has_backlog = False
 
-    def follow(self, peer: int, link: socket.socket) -> Task:
-        self.peers[link] = peer
-        # It may have missed these. `Lost` is left out, since a failed call is not passed on.
-        endings = [Notice(*each) for each in self.endings.items() if not isinstance(each[1], Lost)]
-        self.unsent[link], received = bytearray().join(map(_framed, endings)), bytearray()
-        with link:
+    def follow(self, peer: int, connection: socket.socket) -> Task:
+        missed = [Notice(rank, news) for rank, news in self.endings.items()]
+        link = ControlLink(connection, peer, bytearray().join(map(_framed, missed)))
+        self.links[connection], self._has_backlog, received = link, True, bytearray()
+        with connection:
             while True:
-                yield link, EVENT_READ
+                yield connection, EVENT_READ
                 try:
-                    data = link.recv(1 << 16)
+                    data = connection.recv(1 << 16)
                 except BlockingIOError:
                     continue
                 except OSError:
@@ -56,28 +85,21 @@ class Gossip:
                 received += data
                 for body in _take_frames(received):
                     self.spread(_decode(body), link)
-                    acknowledge(link)  # a rank that leaves waits for this
-            del self.peers[link], self.unsent[link]
-            if peer not in self.endings:
-                self._drop_silent_links()
-                self.spread(Notice(peer, Lost()))
+                acknowledge(connection)  # a rank that leaves waits for this
+            del self.links[connection]
+            self.spread(Notice(peer, Lost()))
 
-    def _drop_silent_links(self) -> None:
-        """A rank that can send but not receive would otherwise tell the others whom it blames."""
-        for link in self.peers:
-            with contextlib.suppress(OSError):
-                info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_HEARD.size)
-                if min(_LAST_HEARD.unpack(info)) > (SILENT_LINK_SECONDS - 0.5) * 1000:
-                    link.shutdown(socket.SHUT_RDWR)
+    def spread(self, notice: Notice, source: ControlLink | None = None) -> None:
+        """This rank's own news goes down every link, so that none closes without a word."""
+        if not self._learn(notice):
+            return
+        frame, is_own = _framed(notice), source is None and notice.rank == self._rank
+        for link in self.links.values():
+            if link is not source and (is_own or link.peer in self._neighbours):
+                link.queued += frame
+        self._has_backlog = True
 
-    def spread(self, notice: Notice, source: socket.socket | None = None) -> None:
-        if self.learn(notice):
-            frame = _framed(notice)
-            for link, unsent in self.unsent.items():
-                if link is not source:
-                    unsent += frame
-
-    def learn(self, notice: Notice) -> bool:
+    def _learn(self, notice: Notice) -> bool:
         """Returns whether the notice was new. A rank's own last word replaces `Lost`."""
         rank, news = notice.rank, notice.news
         if isinstance(news, Position):
@@ -94,17 +116,16 @@ class Gossip:
         return True
 
     def flush(self) -> float:
-        """Sends what it can, and a heartbeat if one is due. Returns the time until the next."""
-        moment = now()
-        if is_due := moment >= self._heartbeat_at:
+        """Sends what it can, and heartbeats if they are due. Returns how soon to call it again."""
+        moment, beaten = now(), set[int]()
+        if moment >= self._heartbeat_at:
             self._heartbeat_at = moment + HEARTBEAT_SECONDS
-        for link, unsent in self.unsent.items():
-            if is_due and not unsent:
-                unsent += _LENGTH.pack(0)
-            if unsent:
-                with contextlib.suppress(OSError):  # it is full; or broken, which `follow` will see
-                    del unsent[: link.send(unsent, socket.MSG_NOSIGNAL)]
-        return self._heartbeat_at - moment
+            beaten, self.awaited = self._neighbours | self.awaited.copy(), set()
+        if beaten or self._has_backlog:
+            for link in self.links.values():
+                link.flush(link.peer in beaten)
+            self._has_backlog = any(link.queued or link.unsent for link in self.links.values())
+        return _RETRY_SECONDS if self._has_backlog else self._heartbeat_at - moment
 
 
 def acknowledge(link: socket.socket) -> None:

@@ -42,7 +42,7 @@ class LinkService:
         self.unreachable: dict[int, str] = {}  # why a call to each failed
         self.linked: set[int] = set()  # the peers to which there has been a control link
         self._loop = SocketLoop()
-        self.gossip = Gossip(self._on_news)
+        self.gossip = Gossip(rank, len(endpoints), self._on_news)
         self._connector = Connector(self._loop, rank, endpoints, self._on_link, self._on_no_link)
         self._wanted: set[tuple[Lane, int]] = set()
         self._data_links: dict[socket.socket, int] = {}  # the engine owns their descriptors
@@ -108,11 +108,11 @@ class LinkService:
             self._turn(_LINGER_POLL_SECONDS)
 
     def _undelivered_bytes(self) -> int:
-        gossip, links = self.gossip, dict(self.gossip.peers)
-        if isinstance(gossip.endings.get(self._rank), Left):
-            links |= self._data_links
-        live = [link for link, peer in links.items() if peer not in gossip.endings]
-        return sum(unsent_bytes(link) + len(gossip.unsent.get(link, b"")) for link in live)
+        endings, links = self.gossip.endings, self.gossip.links.values()
+        counts = [(link.peer, link.undelivered_bytes()) for link in links]
+        if isinstance(endings.get(self._rank), Left):
+            counts += [(peer, unsent_bytes(link)) for link, peer in self._data_links.items()]
+        return sum(count for peer, count in counts if peer not in endings)
 
     def _release(self) -> None:
         _running.discard(self)
@@ -123,14 +123,12 @@ class LinkService:
 
     def _connect(self, lane: Lane, peer: int) -> None:
         """A sender opens its link, and the lower rank the one for collectives."""
-        calls = {Lane.OUTGOING: True, Lane.COLLECTIVES: self._rank < peer}
-        if lane is Lane.CONTROL:
-            if peer not in self.linked:
-                self._loop.advance(self._connector.call(lane, peer))
-        else:
+        if lane is Lane.COLLECTIVES and self._rank > peer:
+            return
+        if lane is not Lane.CONTROL:
             self.want(Lane.CONTROL, peer)
-            if calls.get(lane):
-                self._loop.advance(self._connector.call(lane, peer))
+        if lane is not Lane.INCOMING and not (lane is Lane.CONTROL and peer in self.linked):
+            self._loop.advance(self._connector.call(lane, peer))
 
     def _on_link(self, lane: Lane, peer: int, link: socket.socket) -> None:
         if lane is Lane.CONTROL:

@@ -87,6 +87,7 @@ class TcpTransport(NativeTransport):
 
     def has_message(self, peer: int, seconds: float) -> bool:
         self.check_open()
+        self._service.gossip.awaited.add(peer)
         if not self._await_link(Lane.INCOMING, peer, seconds):
             return False
         state = self.engine.incoming(peer, seconds)
@@ -107,6 +108,7 @@ class TcpTransport(NativeTransport):
         return False
 
     def _pause(self, call: Call, reason: Pause, lane: Lane, peer: int, since: float) -> float:
+        self._service.gossip.awaited.add(peer)
         if reason is Pause.UNCONNECTED:
             self._await_link(lane, peer, PAUSE_SECONDS)
         elif reason is Pause.HUNG_UP:  # its control link will say why
