@@ -5,6 +5,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "counter.h"
+
 /* Mirrors the kinds of call in `_collectives/calls.py`. */
 enum {
     ALLREDUCE, REDUCESCATTER, REDUCE, ALLGATHER, BROADCAST, ALLTOALL, BARRIER, ALLTOALL_SIZES, SPLIT,
@@ -58,9 +60,21 @@ typedef enum { ADVANCING, STALLED, UNCONNECTED, HUNG_UP } pause_t;
 typedef struct waiter {
     /* Checks deadlines, signals and the peers' health. Returns false to end the operation. */
     bool (*pause)(struct waiter *, pause_t reason, int peer);
-    double pause_seconds, next_pause; /* a busy socket pauses too, at `next_pause` if it is not 0 */
-    bool has_advanced; /* since the last pause */
+    double pause_seconds, next_pause; /* a busy operation pauses too, at `next_pause` if it is not 0 */
+    bool has_advanced;                /* since the last pause */
+    unsigned steps;
 } waiter_t;
+
+/* Call after each step in shared memory, so that a long operation can be interrupted even if no wait
+ * in it is long. A short one never reads the clock. Returns whether to go on. */
+static inline bool note_step(waiter_t *waiter) {
+    waiter->has_advanced = true;
+    if (++waiter->steps % 8) return true;
+    double now = monotonic_seconds();
+    bool is_due = waiter->next_pause && now >= waiter->next_pause;
+    if (is_due || !waiter->next_pause) waiter->next_pause = now + waiter->pause_seconds;
+    return !is_due || waiter->pause(waiter, ADVANCING, -1);
+}
 
 static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
 

@@ -23,12 +23,12 @@ bool engine_init(engine_t *engine, int rank, int size, const int *node_of, char 
     engine->local = (shm_group_t){memory, local, index_in_node[rank], node_sizes[node], 0};
     if (!uses_tcp) return true;
 
-    char *scratch = malloc(tcp_scratch_bytes(size));
+    char *scratch = calloc(1, tcp_scratch_bytes(size)); /* zeroed, since padding is sent too */
     engine->world = (tcp_group_t){engine->lanes[COLLECTIVES], everyone, rank, size, scratch};
     if (!scratch || !memory) return scratch;
     tcp_group_t among_leaders = {engine->lanes[COLLECTIVES], leaders, node, node_count, scratch};
     engine->hierarchy = (hierarchy_t){&engine->local, &engine->world, among_leaders, nodes, index_in_node, largest,
-                                      malloc(HIERARCHY_SCRATCH_BYTES)};
+                                      calloc(1, HIERARCHY_SCRATCH_BYTES)};
     return engine->hierarchy.scratch;
 }
 

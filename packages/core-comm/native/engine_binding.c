@@ -22,6 +22,7 @@ typedef struct {
     _Atomic unsigned users;
     _Atomic bool is_in_collective;
     _Atomic uint64_t finished;
+    _Atomic double entered_at; /* when the latest collective began; kept only for roll calls, over TCP */
 } handle_t;
 
 #define METHOD(name) static PyObject *name(handle_t *self, PyObject *const *args, Py_ssize_t nargs)
@@ -104,10 +105,11 @@ static bool all_have_digests(const engine_t *engine) {
 /* `peer` is negative for a collective. GAVE_UP: the communicator is broken, and an exception set. */
 static outcome_t run(handle_t *self, const operation_t *op, int peer) {
     engine_t *engine = &self->engine;
-    wait_t wait = {{ask_python, self->pause_seconds, 0, true}, self, &op->signature, 0};
+    wait_t wait = {{ask_python, self->pause_seconds, 0, true, 0}, self, &op->signature, 0};
     call_t pair[2] = {[1] = op->signature};
     bool is_open = enter(self), is_second = false;
     outcome_t outcome = GAVE_UP;
+    if (is_open && peer < 0 && engine->world.scratch) self->entered_at = monotonic_seconds();
     if (is_open && peer >= 0) {
         outcome = engine_message(engine, peer, op, pair, &wait.waiter);
     } else if (is_open && !(is_second = atomic_exchange(&self->is_in_collective, true))) {
@@ -276,7 +278,9 @@ static PyObject *absent(handle_t *self, PyObject *Py_UNUSED(args)) {
 }
 
 static PyObject *position(handle_t *self, PyObject *Py_UNUSED(args)) {
-    return Py_BuildValue("KN", (unsigned long long)self->finished, PyBool_FromLong(self->is_in_collective));
+    PyObject *seconds = self->is_in_collective ? PyFloat_FromDouble(monotonic_seconds() - self->entered_at)
+                                               : Py_NewRef(Py_None);
+    return Py_BuildValue("KN", (unsigned long long)self->finished, seconds);
 }
 
 static PyObject *raise_alarm(handle_t *self, PyObject *Py_UNUSED(args)) {

@@ -113,7 +113,7 @@ static void ring_copy(link_t *link, uint64_t position, char *outside, size_t siz
 static bool await_counter(counter_t *counter, uint64_t target, int peer, waiter_t *waiter) {
     while (!counter_wait(counter, target, waiter->pause_seconds))
         if (!waiter->pause(waiter, STALLED, peer)) return false;
-    return waiter->has_advanced = true;
+    return note_step(waiter);
 }
 
 static outcome_t ring_send(link_t *link, int peer, const operation_t *op, waiter_t *waiter) {

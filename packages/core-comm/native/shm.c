@@ -37,7 +37,7 @@ static bool sync_round(run_t *run) {
             if (!waiter->pause(waiter, STALLED, group->ranks[rank])) return run->outcome = GAVE_UP, false;
         if (!calls_match(&theirs->call, signature)) run->outcome = DISAGREED;
     }
-    waiter->has_advanced = true;
+    if (!note_step(waiter)) run->outcome = GAVE_UP;
     return run->outcome == DONE;
 }
 

@@ -5,7 +5,6 @@
  * so it refills one only after every peer has entered the next round, and is done reading it. */
 #pragma once
 #include "collective.h"
-#include "counter.h"
 
 enum { GROUP_HEADER_BYTES = 128, SLOT_HEADER_BYTES = 128, MAX_LOCAL_RANKS = 512 };
 /* A slot, its source and its destination fit the second-level cache together. */

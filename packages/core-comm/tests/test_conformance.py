@@ -232,6 +232,9 @@ def test_a_collective_with_digests_runs_only_if_they_agree(run):
         assert (values.tolist(), rows.any().item()) == ([1] * 6, False)
 
         assert c.if_agreed(7, calls.BARRIER)
+        pending = c.barrier(async_op=c.rank == 0)
+        assert c.if_agreed(7, calls.BARRIER)
+        assert pending is None or pending.is_completed()
         assert c.if_agreed(7, calls.ALLREDUCE, values, values)
         strided = torch.full((6, 2), float(size))[:, 0]
         assert c.if_agreed(7, calls.ALLGATHER, strided if c.rank else values, rows)

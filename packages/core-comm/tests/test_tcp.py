@@ -1,6 +1,7 @@
 """What is particular to `tcp`: its algorithms, its few connections, and who may make one."""
 
 import contextlib
+import ctypes
 import hashlib
 import os
 import signal
@@ -192,6 +193,55 @@ def test_a_timeout_blames_the_late_rank_and_not_those_that_it_holds_up(workers, 
         return error.missing_ranks
 
     assert on_ranks(workers, backend, work, timeout=2)[1:] == [[0]] * 7
+
+
+def test_ranks_that_held_the_gil_meanwhile_blame_the_one_that_died(workers, victims):
+    def work(c):
+        if c.rank == 3:
+            threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGKILL]).start()
+        ctypes.PyDLL(None).sleep(5) if c.rank < 3 else time.sleep(60)
+        return failure_of(c.barrier).rank
+
+    futures = start_ranks([*workers[:3], next(victims)], "tcp", work)
+    assert [future.result() for future in futures[:3]] == [3] * 3
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+def test_a_rank_stuck_in_a_signal_handler_inside_a_collective_is_late(workers, backend, tmp_path):
+    def work(c):
+        def reduce_for_ever(values):
+            while True:
+                c.allreduce(values)
+
+        def block(*_):
+            eventually(lambda: len(list(tmp_path.iterdir())) == 3)
+
+        before = signal.signal(signal.SIGALRM, block)
+        if c.rank == 1:
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+        error = failure_of(reduce_for_ever, torch.zeros(3_000_000))
+        signal.signal(signal.SIGALRM, before)
+        (tmp_path / str(c.rank)).touch()
+        return error
+
+    for error in on_ranks(workers[:4], backend, work, timeout=2)[::2]:
+        assert (type(error), error.missing_ranks) == (comm.CollectiveTimeoutError, [1])
+
+
+def test_threads_that_want_one_link_at_once_call_once(workers):
+    def work(c):
+        service, far = c._transport._service, FAR_FROM_0[0]
+        if c.rank == 0:
+            for _ in range(2):
+                service._wanted.clear()  # as the second thread finds it
+                service.want(Lane.OUTGOING, far)
+            c.send(torch.ones(1), far)
+        elif c.rank == far:
+            c.recv((1,), torch.float32, 0)
+        c.allreduce(torch.ones(1_000_000))
+        return service.unreachable
+
+    assert on_ranks(workers, "tcp", work) == [{}] * 8
 
 
 def test_a_forked_child_does_not_hide_its_parents_death(workers, victims):

@@ -18,10 +18,10 @@ class ReduceOp(enum.IntEnum):
     AVG = 4
 
 
-# Plain numbers, as in `native/group.h`: an enum's lookups would show in a 2 µs all-reduce.
+# Plain numbers, as in `native/collective.h`: an enum's lookups would show in a 2 µs all-reduce.
 ALLREDUCE, REDUCESCATTER, REDUCE, ALLGATHER, BROADCAST, ALLTOALL, BARRIER = range(7)
 ALLTOALL_SIZES, SPLIT, GRAPH_NODE = range(7, 10)  # all-gathers of a few integers
-SEND, RECV, CONNECT, DEVICE_WAIT = range(10, 14)  # not collectives, so unknown to C
+SEND, RECV, CONNECT, DEVICE_WAIT = range(10, 14)  # not collectives
 
 _FORMS = {
     ALLREDUCE: "allreduce({count} x {dtype}, op={op})",

@@ -140,7 +140,9 @@ class NativeCommunicator(ManagedCommunicator):
             return True
         if done is None:  # the peers may be in the native round, so this rank must join one
             join = self._transport.engine.collective
-            self._run(COLLECTIVES, False, (), join, BARRIER, None, None, None, 0, digest)
+            done = self._run(COLLECTIVES, False, (), join, BARRIER, None, None, None, 0, digest)
+            if done and kind == BARRIER:
+                return True
         return super().if_agreed(digest, kind, send, recv, op, root)
 
     def allreduce_capsule(self) -> object:

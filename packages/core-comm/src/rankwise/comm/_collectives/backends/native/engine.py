@@ -83,8 +83,8 @@ class Engine(Protocol):
     def absent(self) -> list[int]:
         """The ranks of this node that have not reached the current round in shared memory."""
 
-    def position(self) -> tuple[int, bool]:
-        """How many collectives this rank has finished, and whether it is in one."""
+    def position(self) -> tuple[int, float | None]:
+        """How many collectives this rank has finished, and for how long it has been in one."""
 
     def raise_alarm(self) -> None:
         """Makes collectives pause before they start, and wakes this node's sleepers."""

@@ -1,5 +1,6 @@
 """Runs checked calls on the engine, and answers it when an operation pauses or fails."""
 
+import math
 import struct
 from abc import abstractmethod
 from array import array
@@ -35,6 +36,7 @@ class NativeTransport(Watch):
         self.size = size
         # The collectives that were finished when one last advanced after a pause, and when it did.
         self.advanced = (-1, 0.0)
+        self.paused_at = -math.inf  # when a collective last showed that it is running
 
     @property
     def watch(self) -> Watch:
@@ -82,10 +84,11 @@ class NativeTransport(Watch):
         """`since` is what the last pause returned, or None if the operation has advanced."""
         call = Call(*fields)
         lane = _LANES.get(call.kind, Lane.COLLECTIVES)
-        if since is None:
-            since = now()
-            if lane is Lane.COLLECTIVES:
-                self.advanced = (self.engine.position()[0], since)
+        if lane is Lane.COLLECTIVES:
+            self.paused_at = now()
+            if since is None:
+                self.advanced = (self.engine.position()[0], self.paused_at)
+        since = now() if since is None else since
         if reason != Pause.ADVANCING:
             return self._pause(call, Pause(reason), lane, peer, since)
         return self.check(call, since, (), list)

@@ -64,12 +64,13 @@ class NodeMemory:
         size = whole_pages(max(_SMALLEST_RING_BYTES, _RING_BYTES_FOR_EACH_RANK // (count - 1)))
         index = sender * (count - 1) + receiver - (receiver > sender)
         offset = bytes_needed(count) + index * size
-        # If another thread has closed the segment, the caller's next check says so.
-        with contextlib.suppress(ValueError):
+        try:
             self._segment.reserve(offset, size)
             engine.attach(lane, peer, memoryview(self._segment.map(offset, size)))
+        except ValueError:
+            if self.view:  # or else another thread has closed it, as the next check will say
+                raise
 
     def close(self) -> None:
+        self.view = memoryview(b"")  # dropped, not unmapped: another thread may be in this memory
         self._segment.close()
-        # Dropped, not unmapped: another thread may be in this memory.
-        vars(self).pop("view", None)

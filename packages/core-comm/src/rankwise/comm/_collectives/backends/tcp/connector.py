@@ -27,6 +27,7 @@ _CLAIM = struct.Struct("<IB")  # the caller's rank, and the lane as the called r
 _SIGNATURE_BYTES = 32
 # Beyond what the ranks themselves may have open, a new connection displaces the oldest silent one.
 _SPARE_GREETINGS = 64
+_LATE_PROBES = 10  # one a second, after as many seconds of silence
 _OTHER_END = {Lane.OUTGOING: Lane.INCOMING}
 
 
@@ -117,10 +118,14 @@ class Connector:
             self._hand_over(lane, peer, connection)
 
     def _hand_over(self, lane: Lane, peer: int, connection: socket.socket) -> None:
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
-        if lane is not Lane.CONTROL:
+        if lane is Lane.CONTROL:  # it has heartbeats, which survive more loss than probes do
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 0)
+        else:
             # Or the kernel would also give up on a peer that is merely late in reading.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+            # For a host that vanishes after its rank has left, with bytes still undelivered.
+            for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPCNT):
+                connection.setsockopt(socket.IPPROTO_TCP, option, _LATE_PROBES)
         self._on_link(lane, peer, connection)
 
 

@@ -3,7 +3,6 @@
 Not asyncio: a forked child that collects its tasks would unregister the parent's sockets.
 """
 
-import contextlib
 import queue
 import selectors
 import socket
@@ -26,8 +25,11 @@ class SocketLoop:
 
     def post(self, function: Callable[..., object], *args: Any) -> None:
         self._calls.put((function, args))
-        with contextlib.suppress(OSError):  # it is awake already, or closed
+        try:
             self._waker.send(b"\0")
+        except OSError as error:  # the loop is awake already, or closed
+            if error.errno is None:  # raised by a signal handler, as a TimeoutError may be
+                raise
 
     def _clear_wake_ups(self) -> Task:
         while True:

@@ -45,6 +45,7 @@ class LinkService:
         self.gossip = Gossip(rank, len(endpoints), self._on_news)
         self._connector = Connector(self._loop, rank, endpoints, self._on_link, self._on_no_link)
         self._wanted: set[tuple[Lane, int]] = set()
+        self._called: set[tuple[Lane, int]] = set()  # two threads may both find a wish new
         self._data_links: dict[socket.socket, int] = {}  # the engine owns their descriptors
         self._serials = itertools.count()
         self._answer_at, self._answered_at, self._asks = math.inf, -math.inf, False
@@ -123,10 +124,11 @@ class LinkService:
 
     def _connect(self, lane: Lane, peer: int) -> None:
         """A sender opens its link, and the lower rank the one for collectives."""
-        if lane is Lane.COLLECTIVES and self._rank > peer:
+        if (lane, peer) in self._called or (lane is Lane.COLLECTIVES and self._rank > peer):
             return
+        self._called.add((lane, peer))
         if lane is not Lane.CONTROL:
-            self.want(Lane.CONTROL, peer)
+            self._connect(Lane.CONTROL, peer)
         if lane is not Lane.INCOMING and not (lane is Lane.CONTROL and peer in self.linked):
             self._loop.advance(self._connector.call(lane, peer))
 

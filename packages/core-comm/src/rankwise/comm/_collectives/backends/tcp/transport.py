@@ -23,6 +23,8 @@ from rankwise.comm.runtime.rendezvous import Rendezvous
 
 # A roll call ends once no answer has come for this long.
 _ANSWER_SECONDS = 1.0
+# A collective pauses ten times a second, whether it waits or works.
+_STUCK_SECONDS = 1.0
 # A peer that refuses a call may have left in good order, with its notice still on the way.
 _NOTICE_SECONDS = 1.0
 
@@ -134,12 +136,14 @@ class TcpTransport(NativeTransport):
         finished, endings = self.engine.position()[0], self._service.gossip.endings.copy()
         left = {rank: end.finished for rank, end in endings.items() if isinstance(end, Left)}
         early = [rank for rank, count in left.items() if count <= finished]
-        # The last bytes of a peer that finished and left are on their way, so this rank stands in.
+        # A peer that finished and left is not missing: its last bytes are on their way. This rank's
+        # own number then keeps the list from being empty, so that the timeout still runs.
         return [*early, peer if has_hung_up or peer not in left else self.rank]
 
     def _idle_seconds(self) -> float | None:
-        (finished, is_running), (earlier, since) = self.engine.position(), self.advanced
-        if not is_running:
+        """None unless the rank is in a collective, and not stuck there, as in a signal handler."""
+        (finished, seconds), (earlier, since) = self.engine.position(), self.advanced
+        if seconds is None or min(seconds, now() - self.paused_at) > _STUCK_SECONDS:
             return None
         return now() - since if earlier == finished else 0.0
 
@@ -160,6 +164,7 @@ class TcpTransport(NativeTransport):
             return sum(answer is None for answer in answers().values())
 
         def another_answers(pause: float) -> bool:
+            self.paused_at = now()
             self.check(call, asked_at, (), list)
             service.changed.wait(pause, lambda: silent() < count)
             return silent() < count
