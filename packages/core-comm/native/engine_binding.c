@@ -1,4 +1,4 @@
-/* An engine as Python holds it. `Engine` in `_collectives/backends/native/engine.py` documents it. */
+/* An engine as Python holds it. `NativeEngine` in `_collectives/backends/native/engine.py` documents it. */
 #define PY_SSIZE_T_CLEAN
 #include "module.h"
 
@@ -378,9 +378,9 @@ int add_collectives(PyObject *module) {
     };
     PyType_Slot slots[] = {{Py_tp_new, create}, {Py_tp_dealloc, destroy}, {Py_tp_traverse, traverse},
                            {Py_tp_methods, methods}, {0, NULL}};
-    PyType_Spec spec = {"rankwise.comm._native.Engine", sizeof(handle_t), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
+    PyType_Spec spec = {"rankwise.comm._native.NativeEngine", sizeof(handle_t), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
     PyObject *type = PyType_FromSpec(&spec);
-    int failed = !type || PyModule_AddObjectRef(module, "Engine", type) ||
+    int failed = !type || PyModule_AddObjectRef(module, "NativeEngine", type) ||
                  PyModule_AddIntMacro(module, GROUP_HEADER_BYTES) ||
                  PyModule_AddIntConstant(module, "SLOT_BYTES", sizeof(slot_t));
     Py_XDECREF(type);

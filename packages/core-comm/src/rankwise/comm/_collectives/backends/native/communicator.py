@@ -157,7 +157,7 @@ class NativeCommunicator(ManagedCommunicator):
         root: int = 0,
         digest: int = 0,
     ) -> bool | None:
-        """As `Engine.collective`."""
+        """As `NativeEngine.collective`."""
         if self._executors.busy or self.watch.closed_reason:
             return None
         try:

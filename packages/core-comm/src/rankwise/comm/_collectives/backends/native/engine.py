@@ -41,7 +41,7 @@ class LinkState(enum.IntEnum):
     EMPTY, READABLE, ENDED = range(3)
 
 
-class Engine(Protocol):
+class NativeEngine(Protocol):
     """An operation releases the GIL, and calls its owner, a NativeTransport, at every pause.
 
     It returns True once done, or False if the ranks' calls differ but all have a digest. Before it
@@ -98,9 +98,9 @@ class Engine(Protocol):
 
 def open_engine(
     owner: object, rank: int, nodes: Sequence[Sequence[int]], memory: memoryview | None, tcp: bool
-) -> Engine:
+) -> NativeEngine:
     """`memory` is what the ranks of this rank's node share."""
     node_of = {each: node for node, ranks in enumerate(nodes) for each in ranks}
     table = array("i", [node_of[each] for each in range(len(node_of))]).tobytes()
-    engine = _native.Engine(owner, rank, table, memory, tcp, PAUSE_SECONDS, _TENSOR_API)  # type: ignore[attr-defined]
-    return cast(Engine, engine)
+    engine = _native.NativeEngine(owner, rank, table, memory, tcp, PAUSE_SECONDS, _TENSOR_API)  # type: ignore[attr-defined]
+    return cast(NativeEngine, engine)

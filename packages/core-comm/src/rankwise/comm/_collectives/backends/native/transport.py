@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rankwise.comm._collectives import calls
-from rankwise.comm._collectives.backends.native.engine import CallFields, Engine, Lane, Pause
+from rankwise.comm._collectives.backends.native.engine import CallFields, Lane, NativeEngine, Pause
 from rankwise.comm._collectives.calls import Call, PeerSlice
 from rankwise.comm._collectives.control.watch import Watch
 from rankwise.comm._errors import ClosedError
@@ -29,7 +29,7 @@ _LANES = {calls.SEND: Lane.OUTGOING, calls.RECV: Lane.INCOMING}
 
 
 class NativeTransport(Watch):
-    engine: Engine
+    engine: NativeEngine
 
     def __init__(self, rank: int, size: int, timeout: float) -> None:
         super().__init__(rank, timeout)

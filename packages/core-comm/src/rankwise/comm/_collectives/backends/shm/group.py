@@ -7,7 +7,7 @@ pair of ranks, which is reserved and mapped only when the pair first uses it.
 import contextlib
 
 from rankwise.comm import _native
-from rankwise.comm._collectives.backends.native.engine import Engine, Lane
+from rankwise.comm._collectives.backends.native.engine import Lane, NativeEngine
 from rankwise.comm._errors import PeerLostError
 from rankwise.comm.runtime.platform import Segment, SegmentAddress, whole_pages
 from rankwise.comm.runtime.rendezvous import Rendezvous
@@ -55,7 +55,7 @@ class NodeMemory:
         """Makes every rank pause before its next collective."""
         self.view[0] = 1
 
-    def attach_ring(self, engine: Engine, lane: Lane, peer: int) -> None:
+    def attach_ring(self, engine: NativeEngine, lane: Lane, peer: int) -> None:
         if engine.is_attached(lane, peer):
             return
         count = len(self.ranks)

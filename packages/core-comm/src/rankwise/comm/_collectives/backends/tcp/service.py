@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from rankwise.comm._collectives.backends.native.engine import Engine, Lane
+from rankwise.comm._collectives.backends.native.engine import Lane, NativeEngine
 from rankwise.comm._collectives.backends.tcp.connector import Connector, Endpoint
 from rankwise.comm._collectives.backends.tcp.gossip import Gossip, acknowledge
 from rankwise.comm._collectives.backends.tcp.loop import SocketLoop
@@ -32,7 +32,7 @@ class LinkService:
         self,
         rank: int,
         endpoints: list[Endpoint],
-        engine: Engine,
+        engine: NativeEngine,
         idle_seconds: Callable[[], float | None],
         on_error: Callable[[Exception], None],
     ) -> None:
