@@ -170,14 +170,14 @@ def test_what_a_collective_refuses_fails_one_execution(actors, inp):
     nodes = [actor.echo.bind(inp[index]) for index, actor in enumerate(actors[:2])]
     good, odd, unordered = torch.ones(2), torch.ones(3), torch.ones(2, dtype=torch.complex64)
     with compiled(dag.reducescatter.bind(nodes, op=comm.ReduceOp.MAX)) as running:
-        for given, error, text in [
+        for tensors, error, text in [
             ((odd, odd), ValueError, "2 equal parts"),
             ((unordered, unordered), (TypeError, ValueError), "complex64"),
             ((good, odd), comm.CollectiveMismatchError, "one shape and dtype"),
             ((unordered, good), comm.CollectiveMismatchError, "one shape and dtype"),
         ]:
             with pytest.raises(error, match=text):
-                running.execute(*given).get(30)
+                running.execute(*tensors).get(30)
             assert running.execute(good, 2 * good).get(30) == [2, 2]
 
 
