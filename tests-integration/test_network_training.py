@@ -6,7 +6,7 @@ import tempfile
 import pytest
 import torch
 
-from rankwise import train
+from rankwise import comm, train
 from rankwise.train.torch import TorchConfig, TorchTrainer, prepare_model
 from testkit import processes
 from testkit.networks import NOTICED_SECONDS, network, timed_failure
@@ -114,6 +114,31 @@ def test_a_run_works_on_a_poor_link_and_names_the_rank_that_is_cut_off(
     assert str(error).startswith("rank 1 (pid")
     assert f"on {host.name}) died or can't be reached" in str(error)
     assert failed_at - cut_at < NOTICED_SECONDS
+
+
+def test_a_cut_that_a_peer_notices_first_is_still_blamed_on_the_rank_that_is_cut_off(tmp_path):
+    def notice_at_once():
+        (tmp_path / f"waiting-{rank()}-{os.uname().nodename}").touch()
+        train.report({})
+        processes.eventually(lambda: rank() == 0 and (tmp_path / "cut").exists(), 300)
+        raise comm.PeerLostError("rank 1 is gone", 1)
+
+    def drive():
+        scaling, run = train.ScalingConfig(2), train.RunConfig(storage_path=tmp_path)
+        yield timed_failure(
+            TorchTrainer(notice_at_once, scaling_config=scaling, run_config=run).fit
+        )
+
+    with network(3) as net:
+        net.start_ray(0, 1, 1)
+        driver = net.hosts[0].drive(drive).resume()
+        processes.eventually(lambda: any(map(os.path.getsize, tmp_path.glob("*/*.jsonl"))), 300)
+        (host,) = (each for each in net.hosts if (tmp_path / f"waiting-1-{each.name}").exists())
+        net.cut(host, "out")
+        (tmp_path / "cut").touch()
+        error, _ = driver.answer()
+    assert isinstance(error, train.TrainingWorkerError), error
+    assert str(error).startswith("rank 1 (pid")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,14 @@ from concurrent.futures import Future
 from typing import Any, NoReturn
 
 from rankwise.comm import ClosedError, WorkerDiedError
-from rankwise.comm.runtime.failures import PAUSE_SECONDS, Deadline, Failure, diagnose, root_cause
+from rankwise.comm.runtime.failures import (
+    PAUSE_SECONDS,
+    Deadline,
+    Failure,
+    diagnose,
+    root_cause,
+    wait_until,
+)
 from rankwise.comm.runtime.threads import gather, wait_for_futures
 from rankwise.comm.runtime.workers import local_ranks
 from rankwise.train._config import FailureConfig
@@ -21,6 +28,8 @@ from rankwise.train._worker import protocol, session
 _ANSWER_SECONDS = 2.0
 _PREEMPTION_ANSWER_SECONDS = 5.0
 _DRAIN_SECONDS = 0.5
+# A rank may notice that its peer is cut off some seconds before the driver does.
+_SILENT_RANK_SECONDS = 5.0
 
 
 class Attempt:
@@ -143,7 +152,14 @@ class Attempt:
             deaths = [self._death(rank, answers[rank]) for rank in self._dead_ranks]
             return [*deaths, *self._failures.values()]
 
+        def is_explained(pause: float) -> bool:
+            """Not while there are only echoes, and some rank is silent."""
+            if poll(pause) or self._dead_ranks:
+                return True
+            return not all(failure.is_echo for failure in self._failures.values())
+
         diagnose(poll)
+        wait_until(is_explained, _SILENT_RANK_SECONDS)
         if dead := sorted(self._dead_ranks):
             wait_for_futures([answers[rank] for rank in dead], PAUSE_SECONDS)
             deaths = {rank: self._death(rank, answers[rank]) for rank in dead}
