@@ -26,6 +26,12 @@ static PyObject *atom(char tag, const void *data, Py_ssize_t size) {
     return frames;
 }
 
+bool holds_atom(PyObject *frames) {
+    PyObject *head = PyList_Size(frames) == 1 ? PyList_GetItem(frames, 0) : NULL;
+    static const char tags[] = {NONE, BOOL, INT, FLOAT, STR, BYTES};
+    return head && PyByteArray_CheckExact(head) && memchr(tags, PyByteArray_AsString(head)[0], sizeof tags);
+}
+
 PyObject *encode(PyObject *value) {
     if (value == Py_None) return atom(NONE, "", 0);
     if (PyBool_Check(value)) return atom(BOOL, &(char){value == Py_True}, 1);

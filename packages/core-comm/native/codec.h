@@ -4,3 +4,6 @@
 
 PyObject *encode(PyObject *value);
 PyObject *decode(PyObject *frames);
+
+/* Whether a list of frames that was read decodes without running any Python. */
+bool holds_atom(PyObject *frames);

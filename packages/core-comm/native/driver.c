@@ -3,6 +3,7 @@
  * A signal handler can run only where this code calls Python, or waits. At those points the state
  * says exactly what has been done, so that any thread can carry on from there. */
 #include "channel.h"
+#include "codec.h"
 
 #include <math.h>
 
@@ -30,6 +31,7 @@ typedef struct {
     PyObject *unsent, *inputs; /* a sender's execution under way, and a message for each writer */
     Py_ssize_t sent;           /* how many of those have gone */
     double pause;
+    char has_lone_output; /* a receiver's result is its one output, and not a list */
 } side_t;
 
 static PyTypeObject *execution_type, *ends_type;
@@ -151,12 +153,25 @@ static int read_outputs(side_t *self, uint64_t number, PyObject *messages, doubl
     return 0;
 }
 
+/* Decoding an atom runs no user's code, so a lone one is decoded here, which saves Python's loop. */
+static bool decode_lone_atom(execution_t *execution, PyObject *messages) {
+    if (PyList_Size(messages) != 1 || !holds_atom(PyList_GetItem(messages, 0))) return true;
+    PyObject *outcome = Py_BuildValue("NO", decode(PyList_GetItem(messages, 0)), Py_None);
+    bool is_kept = outcome && !PyList_Append(execution->outcomes, outcome);
+    Py_XDECREF(outcome);
+    if (is_kept) Py_DECREF(execution->messages), execution->messages = Py_NewRef(Py_None);
+    return is_kept;
+}
+
 /* Finishes the oldest execution. The outcome is as `read_outputs`'s. */
 static int finish(side_t *self, execution_t *execution, bool is_wanted, double pause) {
     if (!execution->is_done && execution->messages && execution->messages != Py_None) {
         PyObject *messages = Py_NewRef(execution->messages);
         int outcome = read_outputs(self, execution->number, messages, pause);
         if (outcome > 0 && !is_wanted && !succeeded(PyObject_CallMethod((PyObject *)self, "_buffer", "OO", execution, messages)))
+            outcome = -1;
+        if (outcome > 0 && is_wanted && self->has_lone_output && !execution->is_buffered &&
+            !decode_lone_atom(execution, messages))
             outcome = -1;
         Py_DECREF(messages);
         if (outcome <= 0) return outcome;
@@ -195,6 +210,7 @@ int add_driver(PyObject *module) {
         MEMBER(ends, writers, T_OBJECT_EX, "writers"), MEMBER(ends, readers, T_OBJECT_EX, "readers"),
         MEMBER(ends, failure, T_OBJECT_EX, "failure"), MEMBER(ends, submitted, T_ULONGLONG, "submitted"), {0}};
     static PyMemberDef sender_members[] = {{"unsent", T_OBJECT, offsetof(side_t, unsent), READONLY, NULL}, {0}};
+    static PyMemberDef receiver_members[] = {MEMBER(side, has_lone_output, T_BOOL, "has_lone_output"), {0}};
     static PyMethodDef sender_methods[] = {FAST_METHOD("send", py_send), {0}};
     static PyMethodDef receiver_methods[] = {FAST_METHOD("collect", py_collect), {0}};
 
@@ -202,7 +218,8 @@ int add_driver(PyObject *module) {
     PyType_Slot ends[] = {GC_SLOTS(ends), {Py_tp_members, ends_members}, {0}};
     PyType_Slot sender[] = {GC_SLOTS(side), {Py_tp_init, side_init}, {Py_tp_methods, sender_methods},
                             {Py_tp_members, sender_members}, {0}};
-    PyType_Slot receiver[] = {GC_SLOTS(side), {Py_tp_init, side_init}, {Py_tp_methods, receiver_methods}, {0}};
+    PyType_Slot receiver[] = {GC_SLOTS(side), {Py_tp_init, side_init}, {Py_tp_methods, receiver_methods},
+                              {Py_tp_members, receiver_members}, {0}};
     return !((append_name = PyUnicode_InternFromString("append")) &&
              (popleft_name = PyUnicode_InternFromString("popleft")) &&
              (execution_type = add_class(module, "rankwise.comm._native.Execution", sizeof(execution_t), execution)) &&

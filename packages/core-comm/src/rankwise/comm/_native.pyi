@@ -1,35 +1,14 @@
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NewType, NoReturn
+from typing import Any, NoReturn
 
 from typing_extensions import Buffer
 
 RING_HEADER_BYTES: int
 GROUP_HEADER_BYTES: int
-SLOT_HEADER_BYTES: int
+SLOT_BYTES: int
 
-Group = NewType("Group", object)
-
-def group_open(memory: Buffer, rank: int, size: int, slot_bytes: int, pause: float, /) -> Group: ...
-def group_wake(group: Group, /) -> None: ...
-def group_calls(group: Group, /) -> list[tuple[int, int, int, int, int] | None]:
-    """Each rank's call in the current round, or None if it has yet to arrive."""
-
-def collective(
-    group: Group,
-    on_wait: Callable[[int], None],
-    kind: int,
-    count: int,
-    dtype: int,
-    op: int,
-    root: int,
-    element_bytes: int,
-    send: int,
-    recv: int,
-    slices: bytes | None,
-    /,
-) -> bool:
-    """False if the ranks' calls differ. `on_wait(round)` runs at each pause, and may raise."""
+NativeEngine: Callable[..., Any]  # `_collectives/backends/native/engine.py` documents it
 
 def reduce(result: int, sources: list[int], count: int, dtype: int, op: int, /) -> None: ...
 def memory_at(address: int, size: int, /) -> memoryview:
@@ -122,6 +101,8 @@ class InputSender:
 
 class OutputReceiver:
     """Calls the subclass's `_buffer`, `_finish`, `_out_of_step` and `_reentered`."""
+
+    has_lone_output: bool  # if so, `collect` decodes a wanted output that is a simple value
 
     def __init__(
         self, ends: DriverEnds, pending: deque[Any], lock: Any, pause: float, /

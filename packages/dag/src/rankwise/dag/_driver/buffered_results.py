@@ -20,7 +20,7 @@ class BufferedResults:
 
     def __init__(self, on_failure_dropped: Callable[[object], None]) -> None:
         self._on_failure_dropped = on_failure_dropped
-        self._sizes: dict[weakref.ref[object], int] = {}
+        self.sizes: dict[weakref.ref[object], int] = {}
         self._added_bytes = self._released_bytes = 0
 
     def add(self, result: object, messages: list[list[bytearray]]) -> None:
@@ -28,7 +28,7 @@ class BufferedResults:
         size = 0
         for frames in messages:
             size += sum(map(len, frames))
-        self._sizes[weakref.ref(result, self._sizes.pop)] = size
+        self.sizes[weakref.ref(result, self.sizes.pop)] = size
         self._added_bytes += size
         if (failure := first_failure(messages)) is not None:
             _failures[weakref.ref(result, self._on_failure_dropped)] = failure, self
@@ -36,14 +36,14 @@ class BufferedResults:
     def remove(self, result: object) -> None:
         key = weakref.ref(result)
         _failures.pop(key, None)
-        self._sizes.pop(key, None)
+        self.sizes.pop(key, None)
 
     def size_if_over(self, limit: int) -> int:
         """The total bytes if over `limit`, else 0. Sums them only when they may be over."""
         added = self._added_bytes
         if added - self._released_bytes <= limit:
             return 0
-        size = sum(self._sizes.values())
+        size = sum(self.sizes.values())
         self._released_bytes = added - size
         return size if size > limit else 0
 

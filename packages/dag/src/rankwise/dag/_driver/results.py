@@ -81,6 +81,7 @@ class Collector(OutputReceiver):
         self.pending: collections.deque[ResultRef] = collections.deque()
         self._finished = Notifier()
         super().__init__(monitor, self.pending, monitor.reading, PAUSE_SECONDS)
+        self.has_lone_output = len(edges) == 1 and not self._is_list
 
     def wait_for(self, ref: ResultRef, timeout: float | None) -> None:
         deadline = None if timeout is None else Deadline(timeout)

@@ -40,7 +40,9 @@ class Submitter(InputSender):
         messages, monitor = self._inputs.encode(args, kwargs), self._monitor
         if monitor.is_torn_down:
             raise ClosedError(TORN_DOWN)
-        if size := monitor.buffered.size_if_over(self._max_unread_bytes):
+        if monitor.buffered.sizes and (
+            size := monitor.buffered.size_if_over(self._max_unread_bytes)
+        ):
             raise RankwiseError(
                 f"unread results take {size:,} bytes, over the limit of "
                 f"{self._max_unread_bytes:,}; get() or drop some, or raise max_unread_bytes"

@@ -102,5 +102,5 @@ def open_engine(
     """`memory` is what the ranks of this rank's node share."""
     node_of = {each: node for node, ranks in enumerate(nodes) for each in ranks}
     table = array("i", [node_of[each] for each in range(len(node_of))]).tobytes()
-    engine = _native.NativeEngine(owner, rank, table, memory, tcp, PAUSE_SECONDS, _TENSOR_API)  # type: ignore[attr-defined]
+    engine = _native.NativeEngine(owner, rank, table, memory, tcp, PAUSE_SECONDS, _TENSOR_API)
     return cast(NativeEngine, engine)

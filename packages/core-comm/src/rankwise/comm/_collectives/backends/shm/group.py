@@ -18,7 +18,7 @@ _SMALLEST_RING_BYTES = 16 * 1024
 
 
 def _slots_bytes(ranks: int) -> int:
-    return _native.GROUP_HEADER_BYTES + 2 * ranks * _native.SLOT_BYTES  # type: ignore[attr-defined,no-any-return]
+    return _native.GROUP_HEADER_BYTES + 2 * ranks * _native.SLOT_BYTES
 
 
 def bytes_needed(ranks: int) -> int:
