@@ -1,12 +1,15 @@
 """Collectives on links that are slow, lossy or cut one way, and on IPv6."""
 
 import os
+import signal
+import threading
 import time
 
 import pytest
 import torch
 
 from rankwise import comm
+from rankwise.comm.runtime.channels import NetworkReader, Peer, open_writer
 from testkit.networks import NOTICED_SECONDS, network, timed_failure
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(600)]
@@ -140,6 +143,71 @@ def test_a_cut_one_way_fails_every_rank_and_the_healthy_blame_that_host(
         assert isinstance(error, comm.PeerLostError), error
         assert is_cut[error.rank] != is_cut[rank], f"rank {rank}: {error}"
         assert failed_at - cut_at < NOTICED_SECONDS
+
+
+def test_ctrl_c_ends_a_long_collective_in_which_no_wait_is_long():
+    """Rank 1 only shares memory with its leader, and the signal reaches another of its threads."""
+
+    def work(c):
+        def interrupt():
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+        values = torch.zeros(400 << 20, dtype=torch.uint8)
+        c.barrier()
+        if c.rank == 1:
+            threading.Timer(0.3, interrupt).start()
+        with pytest.raises((KeyboardInterrupt, comm.PeerLostError)) as caught:
+            c.broadcast(values, 0)
+        yield caught.type
+
+    with hosts_for("hierarchical") as net:
+        ranks = start_ranks(net, "hierarchical", work)
+        net.shape(rate=8e8)
+        assert in_step(ranks) == [comm.PeerLostError, KeyboardInterrupt, *[comm.PeerLostError] * 3]
+
+
+def test_a_receiver_learns_that_a_host_has_gone_with_a_message_undelivered():
+    def work(c):
+        if c.rank == 0:
+            c.send(torch.ones(1), 1)
+        elif c.rank == 1:
+            c.recv((1,), torch.float32, 0)
+        yield
+        if c.rank == 0:
+            c.send(torch.ones(5000), 1)  # the kernel takes it at once
+            c.destroy()
+        yield
+        yield timed_failure(c.recv, (5000,), torch.float32, 0)
+
+    with hosts_for("tcp") as net:
+        in_step(ranks := start_ranks(net, "tcp", work))
+        # Rank 0's notice that it has left is small enough to pass, and its message is not.
+        net.drop_large_frames(net.hosts[1])
+        in_step(ranks)
+        cut_at = net.cut(net.hosts[0])
+        error, failed_at = next(ranks[1])
+    assert (type(error), error.rank) == (comm.PeerLostError, 0)
+    assert failed_at - cut_at < NOTICED_SECONDS
+
+
+def test_a_channels_reader_notices_a_cut_just_after_the_handshake():
+    def read(ip):
+        reader = NetworkReader(Peer(1, "the writer"), ip)
+        yield reader.address
+        yield timed_failure(reader.recv, 2 * NOTICED_SECONDS)
+
+    def write(address):
+        yield bool(writer := open_writer(Peer(0, "the reader"), address))
+        writer.close()
+
+    with network(2) as net:
+        net.shape(delay=0.4)  # so the cut comes before the writer's last acknowledgement
+        reader = net.hosts[0].drive(read, net.hosts[0].ip)
+        assert next(net.hosts[1].drive(write, next(reader)))
+        cut_at = net.cut(net.hosts[0])
+        error, failed_at = next(reader)
+    assert type(error) is comm.PeerLostError
+    assert failed_at - cut_at < NOTICED_SECONDS
 
 
 @pytest.mark.parametrize(

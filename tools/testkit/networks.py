@@ -194,6 +194,10 @@ class Network:
             self._redirect(host, hook, "sink", True)
         return time.monotonic()
 
+    def drop_large_frames(self, host):
+        """From now on the host receives only frames of a few hundred bytes."""
+        self._tc(f"qdisc replace dev {host.name} root tbf rate 1gbit burst 600 limit 100000")
+
     def mend(self, host):
         for hook in _HOOKS["both"]:
             self._redirect(host, hook, "sink", False)

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise import comm
-from rankwise.comm._collectives.backends.shm.group import bytes_needed
+from rankwise.comm._collectives.backends.shm.memory import bytes_needed
 from rankwise.comm._collectives.control.watch import PeerExit, by_blame
 from rankwise.comm.runtime.failures.deadlines import Deadline
 from rankwise.comm.runtime.failures.failure import Failure

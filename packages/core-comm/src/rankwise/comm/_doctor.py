@@ -10,7 +10,7 @@ import torch
 import typer
 
 from rankwise.comm._collectives.backends.nccl import library
-from rankwise.comm._collectives.backends.shm.group import bytes_needed
+from rankwise.comm._collectives.backends.shm.memory import bytes_needed
 from rankwise.comm._collectives.communicator import Communicator
 from rankwise.comm._errors import RankwiseError
 from rankwise.comm._spawn import spawn

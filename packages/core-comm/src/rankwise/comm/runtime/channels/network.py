@@ -126,6 +126,8 @@ class NetworkReader(_NetworkEnd, Reader):
     def __init__(self, writer: Peer, ip: str) -> None:
         super().__init__(writer, zmq.PULL)
         self._socket.curve_server = True
+        # Keepalive waits while the handshake's last bytes are unacknowledged. Nothing follows them.
+        self._socket.tcp_maxrt = SILENT_LINK_SECONDS * 1000
         # Only for an IPv6 address: with the option on, ZeroMQ rewrites an IPv4 one as IPv6.
         self._socket.ipv6 = is_ipv6 = ":" in ip
         self._socket.bind(f"tcp://[{ip}]:0" if is_ipv6 else f"tcp://{ip}:0")

@@ -4,7 +4,7 @@ import msgspec
 
 from rankwise.comm._collectives.backends.native.engine import Lane, LinkState, Pause, open_engine
 from rankwise.comm._collectives.backends.native.transport import NativeTransport
-from rankwise.comm._collectives.backends.shm.group import NodeMemory
+from rankwise.comm._collectives.backends.shm.memory import NodeMemory
 from rankwise.comm._collectives.calls import Call
 from rankwise.comm._collectives.control.watch import PeerExit, PeerStatuses
 from rankwise.comm.runtime.failures import Failure

@@ -4,7 +4,7 @@ import contextlib
 
 from rankwise.comm._collectives.backends.native.engine import Lane, LinkState, Pause, open_engine
 from rankwise.comm._collectives.backends.native.transport import NativeTransport
-from rankwise.comm._collectives.backends.shm.group import NodeMemory
+from rankwise.comm._collectives.backends.shm.memory import NodeMemory
 from rankwise.comm._collectives.backends.tcp.connector import SILENT_LINK_SECONDS, Endpoint, listen
 from rankwise.comm._collectives.backends.tcp.notices import (
     Left,
