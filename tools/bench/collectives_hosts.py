@@ -3,6 +3,7 @@
 The hosts are network namespaces. Needs root, and Open MPI 5's `mpirun` on PATH.
 """
 
+import argparse
 import json
 import os
 import sys
@@ -20,12 +21,14 @@ TARGETS = dict(zip(SIZES, [1.0, 1.0, 1.0, 0.8], strict=True))
 _AGENT = '#!/bin/sh\npipe="$(dirname "$0")/$1"; shift; echo "$@" >"$pipe"\n'
 
 
-def measure(count: int, cases: list[Case]) -> Times:
+def measure(count: int, cases: list[Case], congestion_control: str | None) -> Times:
     with tempfile.TemporaryDirectory() as folder, network(count) as net:
         (agent := Path(folder, "agent")).write_text(_AGENT)
         agent.chmod(0o700)
         for host in net.hosts:
             host.environment["GLOO_SOCKET_IFNAME"] = "eth0"
+            if congestion_control:
+                host.use_congestion_control(congestion_control)
         for host in net.hosts[1:]:
             os.mkfifo(pipe := Path(folder, host.ip))
             host.start("sh", "-c", 'sh <"$0"', pipe)
@@ -38,10 +41,13 @@ def measure(count: int, cases: list[Case]) -> Times:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--congestion-control", help="such as reno; by default the machine's")
+    choice = parser.parse_args().congestion_control
     print(describe_machine())
     sums = [("allreduce", size) for size in SIZES]
     others = [(operation, size) for operation in OTHERS for size in SIZES[::2]]
-    two, four = measure(2, sums + others), measure(4, sums)
+    two, four = measure(2, sums + others, choice), measure(4, sums, choice)
     print_table(
         "All-reduce of float32",
         ["Hosts", "Size", *HEADER],

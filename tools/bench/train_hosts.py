@@ -62,9 +62,7 @@ def measure(delay: float, rounds: int, congestion_control: str | None) -> dict[s
             host.pin(rank)
             host.environment["PYTHONPATH"] = os.pathsep.join(sys.path)
             if congestion_control:
-                host.run(
-                    *f"ip route replace 10.77.0.0/24 dev eth0 congctl {congestion_control}".split()
-                )
+                host.use_congestion_control(congestion_control)
             ranks.append(host.drive(run_rank, rank, net.hosts[0].ip, rounds).resume())
         times, _ = [rank.answer() for rank in ranks]
     return times
@@ -74,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--delays", type=float, nargs="+", default=[0, 0.1, 1, 10], help="in ms")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--congestion-control", help="such as cubic; by default the machine's")
+    parser.add_argument("--congestion-control", help="such as reno; by default the machine's")
     options = parser.parse_args()
     print(describe_machine())
     rows = []

@@ -81,6 +81,10 @@ class Host:
     def address(self, port):
         return f"[{self.ip}]:{port}" if ":" in self.ip else f"{self.ip}:{port}"
 
+    def use_congestion_control(self, name):
+        """For the connections that are made from now on."""
+        self.run("sh", "-c", 'echo "$0" >/proc/sys/net/ipv4/tcp_congestion_control', name)
+
     def pin(self, *cores):
         """What starts here from now on runs on these cores. 0 is the first that we may use."""
         allowed = sorted(os.sched_getaffinity(0))

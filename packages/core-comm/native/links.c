@@ -8,9 +8,6 @@
 #include <sys/socket.h>
 
 enum { PARTS = sizeof ((transfer_t *)0)->parts / sizeof(struct iovec) };
-/* Sends and receives alternate in steps of this size, with room for a header. The kernel's buffers
- * then stay in cache, and the peer can start on the first bytes. */
-enum { STEP_BYTES = 128 * 1024 + CACHE_LINE };
 
 static bool is_complete(const transfer_t *transfer) {
     for (int part = 0; part < PARTS; part++)
@@ -21,7 +18,7 @@ static bool is_complete(const transfer_t *transfer) {
 /* Moves what the socket can take or give now. Returns the bytes moved, or -1 if the link is gone. */
 static ssize_t advance(int socket, transfer_t *transfer) {
     struct iovec parts[PARTS];
-    for (size_t part = 0, room = STEP_BYTES; part < PARTS; room -= parts[part++].iov_len)
+    for (size_t part = 0, room = STEP_BYTES + CACHE_LINE /* for a header */; part < PARTS; room -= parts[part++].iov_len)
         parts[part] = (struct iovec){transfer->parts[part].iov_base, least(room, transfer->parts[part].iov_len)};
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = PARTS};
     ssize_t moved = transfer->is_send ? sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL)

@@ -20,6 +20,10 @@ typedef struct {
 
 /* A lane is an array of links, by the peer's rank. */
 
+/* Sends and receives alternate in steps of this size, so that the kernel's buffers stay in cache.
+ * It just fits four of the kernel's bursts; 256 KiB would need a fifth for its last bytes. */
+enum { STEP_BYTES = 254 * 1024 };
+
 /* Bytes to move on one socket. The parts shrink as they are moved. */
 typedef struct {
     int peer;

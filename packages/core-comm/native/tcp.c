@@ -9,7 +9,6 @@ enum {
     WHOLE_BYTES = 32 * 1024,
     /* A large reduction receives about this much at a time, which stays in the second-level cache. */
     PIECE_BYTES = 256 * 1024,
-    PAIR_PIECE_BYTES = 128 * 1024,
     SMALLEST_PIECE_BYTES = 16 * 1024,
     /* A rank's share of each stage of a large `reduce`, which it may not keep in its own buffer. */
     SHARE_BYTES = 1024 * 1024,
@@ -105,6 +104,11 @@ static void reduce_blocks(run_t *run, char *result, const char *own, size_t bloc
     reduce(result, sources, (int)run->ranks, size / op->element_bytes, op->call.type, op->call.op);
 }
 
+/* Lets a send of `total` bytes from `data` go on as far as `end`. Returns how many that leaves to send. */
+static size_t send_up_to(struct iovec *unsent, const char *data, size_t total, size_t end) {
+    return unsent->iov_len = portion(least(total, end), (size_t)((char *)unsent->iov_base - data), total);
+}
+
 /* Two ranks swap whole tensors in their one round, which is no more bytes than parts would be. Each
  * piece is reduced as it arrives, but not before this rank's own has gone out. */
 static void allreduce_pair(run_t *run, const char *send, char *recv, size_t total) {
@@ -113,23 +117,23 @@ static void allreduce_pair(run_t *run, const char *send, char *recv, size_t tota
     transfer_t both[] = {receiving(peer, &theirs, sizeof theirs), {peer, true, {{&ours, sizeof ours}, {(void *)send, 0}}}};
     struct iovec *unsent = &both[1].parts[1];
     /* Enough to keep the link busy, and no more, so that a piece is still in cache when it is reduced. */
-    size_t ahead = PAIR_PIECE_BYTES;
-    if (total > 2 * PAIR_PIECE_BYTES) ahead += link_capacity(run->group->lane + peer);
-#define SEND_UP_TO(end) \
-    (unsent->iov_len = portion(least(total, end), (size_t)((char *)unsent->iov_base - send), total))
+    size_t ahead = total > STEP_BYTES ? link_capacity(run->group->lane + peer) : 0;
 
-    SEND_UP_TO(PAIR_PIECE_BYTES + ahead);
+    send_up_to(unsent, send, total, STEP_BYTES + ahead);
     if (!transfer(run, both, 2, 1)) return;
-    if (!calls_match(&theirs.call, &ours.call)) return SEND_UP_TO(total), (void)discard(run, both, theirs.payload_bytes);
-    for (size_t start = 0; start < total; start += PAIR_PIECE_BYTES) {
-        size_t size = portion(total, start, PAIR_PIECE_BYTES);
-        both[0] = receiving(peer, area(run, 0) + PAIR_PIECE_BYTES, size);
-        SEND_UP_TO(start + size + ahead);
-        if (!transfer(run, both, 2, 1)) return;
-        if (SEND_UP_TO(start + size) && !transfer(run, both, 2, 2)) return;
-        reduce_blocks(run, recv + start, send + start, PAIR_PIECE_BYTES, size);
+    if (!calls_match(&theirs.call, &ours.call)) {
+        send_up_to(unsent, send, total, total);
+        discard(run, both, theirs.payload_bytes);
+        return;
     }
-#undef SEND_UP_TO
+    for (size_t start = 0; start < total; start += STEP_BYTES) {
+        size_t size = portion(total, start, STEP_BYTES);
+        both[0] = receiving(peer, area(run, 0) + STEP_BYTES, size);
+        send_up_to(unsent, send, total, start + size + ahead);
+        if (!transfer(run, both, 2, 1)) return;
+        if (send_up_to(unsent, send, total, start + size) && !transfer(run, both, 2, 2)) return;
+        reduce_blocks(run, recv + start, send + start, STEP_BYTES, size);
+    }
 }
 
 /* A buffer of `total` bytes, cut into a part for each rank. The last parts may be short or empty. */

@@ -9,6 +9,7 @@ import socket
 import struct
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -296,6 +297,16 @@ def test_messages_from_two_threads_stay_whole(workers, backend):
         return other.join()
 
     assert on_ranks(workers[:2], backend, work)[1] == [1.0] * 4 + [2.0] * 4
+
+
+def test_a_short_link_keeps_the_systems_congestion_control_unless_that_is_bbr(workers):
+    def work(c):
+        (link,) = c._transport._service._data_links
+        return link.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).rstrip(b"\0").decode()
+
+    default = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
+    expected = "reno" if default.startswith("bbr") else default
+    assert on_ranks(workers[:2], "tcp", work) == [expected] * 2
 
 
 def test_only_members_can_connect(workers):

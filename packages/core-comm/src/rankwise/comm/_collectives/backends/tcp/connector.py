@@ -6,6 +6,7 @@ accepted once, so one that was overheard is of no use. What follows is not encry
 """
 
 import contextlib
+import functools
 import hmac
 import os
 import secrets
@@ -28,6 +29,8 @@ _SIGNATURE_BYTES = 32
 # Beyond what the ranks themselves may have open, a new connection displaces the oldest silent one.
 _SPARE_GREETINGS = 64
 _LATE_PROBES = 10  # one a second, after as many seconds of silence
+_SHORTEST_ROUND_TRIP = struct.Struct("148xI")  # in the kernel's `tcp_info`, in microseconds
+_NEAR_MICROSECONDS = 1000
 _OTHER_END = {Lane.OUTGOING: Lane.INCOMING}
 
 
@@ -126,6 +129,7 @@ class Connector:
             # For a host that vanishes after its rank has left, with bytes still undelivered.
             for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPCNT):
                 connection.setsockopt(socket.IPPROTO_TCP, option, _LATE_PROBES)
+            _avoid_pacing(connection)
         self._on_link(lane, peer, connection)
 
 
@@ -137,6 +141,16 @@ def _configure(connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, option, 1)
     milliseconds = int(SILENT_LINK_SECONDS * 1000)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+
+
+def _avoid_pacing(connection: socket.socket) -> None:
+    """BBR spreads a burst out in time. That suits long paths, and can double a collective's time on
+    a short one. Any other choice of the system's, such as DCTCP, is left alone.
+    """
+    get = functools.partial(connection.getsockopt, socket.IPPROTO_TCP)
+    (round_trip,) = _SHORTEST_ROUND_TRIP.unpack(get(socket.TCP_INFO, _SHORTEST_ROUND_TRIP.size))
+    if round_trip < _NEAR_MICROSECONDS and get(socket.TCP_CONGESTION, 16).startswith(b"bbr"):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")  # always allowed
 
 
 def _read(
