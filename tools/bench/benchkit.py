@@ -44,6 +44,7 @@ def race(
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
+            agree(0)  # MPI may still owe a peer bytes, which it sends only inside its own calls
             call()
             times[name].append(seconds_per_call(call, agree(repeats[name])))
     return {name: statistics.median(each) for name, each in times.items()}
