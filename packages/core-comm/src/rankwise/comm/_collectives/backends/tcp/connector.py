@@ -6,7 +6,6 @@ accepted once, so one that was overheard is of no use. What follows is not encry
 """
 
 import contextlib
-import functools
 import hmac
 import os
 import secrets
@@ -147,9 +146,9 @@ def _avoid_pacing(connection: socket.socket) -> None:
     """BBR spreads a burst out in time. That suits long paths, and can double a collective's time on
     a short one. Any other choice of the system's, such as DCTCP, is left alone.
     """
-    get = functools.partial(connection.getsockopt, socket.IPPROTO_TCP)
-    (round_trip,) = _SHORTEST_ROUND_TRIP.unpack(get(socket.TCP_INFO, _SHORTEST_ROUND_TRIP.size))
-    if round_trip < _NEAR_MICROSECONDS and get(socket.TCP_CONGESTION, 16).startswith(b"bbr"):
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SHORTEST_ROUND_TRIP.size)
+    name = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)
+    if name.startswith(b"bbr") and _SHORTEST_ROUND_TRIP.unpack(info)[0] < _NEAR_MICROSECONDS:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")  # always allowed
 
 
