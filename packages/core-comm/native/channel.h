@@ -46,7 +46,11 @@ typedef struct {
     uint64_t marker[4];
 } ring_end_t;
 
+typedef struct { _Alignas(void *) unsigned char opaque[64]; } part_t; /* libzmq's `zmq_msg_t` */
+
 typedef struct {
+    part_t part;
+    bool holds_part; /* there was no memory for its frame, so the next `take` goes on from it */
     void *socket, *events;
     pthread_mutex_t in_use; /* the end may be closed from another thread */
     bool is_lost, has_left;
@@ -55,7 +59,7 @@ typedef struct {
 struct channel {
     PyObject_HEAD
     PyObject *memory;       /* keeps a ring mapped */
-    PyObject *spilled;      /* the frames read so far of the message that `ring.marker` announced */
+    PyObject *spilled;      /* the frames read so far of a message that is not yet whole */
     PyObject *connections;  /* the descriptors that a socket has accepted */
     PyObject *maybe_writer; /* those that were open at the last good handshake */
     const channel_ops_t *ops; /* NULL once closed */

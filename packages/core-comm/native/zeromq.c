@@ -20,7 +20,6 @@ enum { MESSAGES_PER_LOOK = 64 };
 /* An earlier release ends a message with this frame if an interrupt has cut it short. */
 static const char VOID[16] = "\x9d\x3f\x6c\x0e\x5b\x7a\x41\xc2\xa8\xe4\xd1\xf0\x7b\x2c\x6e\x95";
 
-typedef struct { _Alignas(void *) unsigned char opaque[64]; } part_t;
 typedef struct { void *socket; int descriptor; short events, ready; } poll_item_t;
 
 #define FOR_EACH_SYMBOL(X)                                                          \
@@ -115,17 +114,23 @@ static PyObject *frame_of(part_t *part) {
     return frame;
 }
 
-/* The message that starts with `part`, which has arrived whole. None if it is a goodbye or void. */
-static PyObject *read_message(socket_end_t *end, part_t *part) {
-    end->has_left = !zmq.msg_size(part);
-    PyObject *frames = PyList_New(0);
+/* The message of the end's part, which has arrived whole. None if it is a goodbye or void. */
+static PyObject *read_message(channel_t *channel) {
+    socket_end_t *end = &channel->socket;
+    part_t *part = &end->part;
+    if (!end->holds_part) end->has_left = !zmq.msg_size(part);
+    end->holds_part = true;
+    if (!channel->spilled && !(channel->spilled = PyList_New(0))) return NULL;
     do {
-        PyObject *frame = frames ? frame_of(part) : NULL;
-        if (!frame || PyList_Append(frames, frame)) Py_CLEAR(frames);
+        PyObject *frame = frame_of(part);
+        bool is_kept = frame && !PyList_Append(channel->spilled, frame);
         Py_XDECREF(frame);
+        if (!is_kept) return NULL;
     } while (zmq.msg_more(part) && receive_now(end->socket, part));
+    PyObject *frames = channel->spilled;
+    channel->spilled = NULL, end->holds_part = false;
     bool is_void = zmq.msg_size(part) == sizeof VOID && !memcmp(zmq.msg_data(part), VOID, sizeof VOID);
-    if (!frames || !(is_void || end->has_left)) return frames;
+    if (!(is_void || end->has_left)) return frames;
     Py_DECREF(frames);
     Py_RETURN_NONE;
 }
@@ -139,19 +144,19 @@ static void lock(socket_end_t *end) {
 
 static PyObject *take_locked(channel_t *channel, double seconds, bool is_urgent) {
     socket_end_t *end = &channel->socket;
-    part_t part;
-    zmq.msg_init(&part);
-    bool has_part = receive_now(end->socket, &part);
+    part_t *part = &end->part;
+    if (!end->holds_part) zmq.msg_init(part);
+    bool has_part = end->holds_part || receive_now(end->socket, part);
     if (!has_part && !end->is_lost) {
         /* Even with no time to wait: a caller that polls must let the writer's thread run. */
         PyThreadState *thread = PyEval_SaveThread();
-        has_part = seconds > 0 && await_part(end, &part, seconds, is_urgent);
+        has_part = seconds > 0 && await_part(end, part, seconds, is_urgent);
         PyEval_RestoreThread(thread);
     }
     /* The writer may have written before it was lost, so the events are read first. */
-    if (!has_part && follow_connections(channel) && end->is_lost) has_part = receive_now(end->socket, &part);
-    PyObject *frames = has_part ? read_message(end, &part) : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-    zmq.msg_close(&part);
+    if (!has_part && follow_connections(channel) && end->is_lost) has_part = receive_now(end->socket, part);
+    PyObject *frames = has_part ? read_message(channel) : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    if (!end->holds_part) zmq.msg_close(part);
     if (frames && has_part && channel->count % MESSAGES_PER_LOOK == MESSAGES_PER_LOOK - 1 &&
         !follow_connections(channel))
         Py_CLEAR(frames);
@@ -228,6 +233,8 @@ static int put(channel_t *channel, frames_t *frames, double seconds) {
 static void detach(channel_t *channel) {
     channel->ops = NULL; /* first, or a thread that waits again and again would keep the lock */
     lock(&channel->socket);
+    if (channel->socket.holds_part) zmq.msg_close(&channel->socket.part);
+    channel->socket.holds_part = false;
     pthread_mutex_unlock(&channel->socket.in_use);
 }
 

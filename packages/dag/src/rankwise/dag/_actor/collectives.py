@@ -62,9 +62,9 @@ class CollectiveRunner:
         self._is_source = step.kind != "broadcast" or communicator.rank == self._root
         # Inputs usually match the previous execution's, and then need no new checks or digest.
         self._last_specs: list[object] = []
-        self._last_metadata = _EncodedMetadata.of(None, [])
+        self._last_metadata = self._nothing = _EncodedMetadata.of(None, [])
         # What a broadcast's receiver expects: the root's last metadata.
-        self._expected = self._last_metadata
+        self._expected = self._nothing
         self._operation: Callable[[_EncodedMetadata, list[Tensor]], list[Tensor] | None] = {
             "allreduce": self._allreduce,
             "allgather": self._allgather,
@@ -108,16 +108,23 @@ class CollectiveRunner:
 
     def _run(self, own: _EncodedMetadata, tensors: list[Tensor]) -> list[Any]:
         claim = own if self._is_source else self._expected
+        is_guess = not self._is_source and claim is not self._nothing
         while (failure := own.metadata.failure) is None:
             try:
-                if (results := self._operation(claim, tensors)) is not None:
-                    return results
+                results = self._operation(claim, tensors)
             except Exception as error:
                 if self._communicator.watch.closed_reason is not None:
                     raise
                 # Either no peer has seen this call, or all have refused it alike.
-                own = _EncodedMetadata.of(Failure.of(error, self._name), own.metadata.layouts)
+                if is_guess:  # there is no room for the last shapes, which may have changed
+                    self._expected = claim = self._nothing
+                else:
+                    own = _EncodedMetadata.of(Failure.of(error, self._name), own.metadata.layouts)
                 continue
+            finally:
+                is_guess = False
+            if results is not None:
+                return self._arranged(results, tensors)
             metadata = self._exchange(own)
             if (failure := _first_failure(self._step, metadata, self._name)) is not None:
                 break
@@ -128,6 +135,20 @@ class CollectiveRunner:
                 failure = _first_failure(self._step, self._exchange(own), self._name)
         return [failure] * len(self._step.outputs)
 
+    def _arranged(self, results: list[Tensor], tensors: list[Tensor]) -> list[Any]:
+        """The peers have gone on by now, so a failure here is this rank's alone."""
+        step = self._step
+        try:
+            if step.kind == "allgather":
+                rows = [_reordered(by_rank, step.ranks) for by_rank in results]
+                return [each.flatten(0, 1) if each.dim() > 1 else each for each in rows]
+            if step.kind == "allreduce" and len(tensors) > 1:
+                parts = results[0].split([tensor.numel() for tensor in tensors])
+                return [part.view(each.shape) for part, each in zip(parts, tensors, strict=True)]
+        except Exception as error:
+            return [Failure.of(error, self._name)] * len(step.outputs)
+        return results
+
     def _exchange(self, own: _EncodedMetadata) -> list[CollectiveMetadata]:
         sizes = [size for (size,) in self._communicator.gather_numbers(GRAPH_NODE, [len(own.data)])]
         padded = array.array("q", own.data.ljust(-(-max(sizes) // 8) * 8)).tolist()
@@ -137,7 +158,7 @@ class CollectiveRunner:
             for words, size in zip(gathered, sizes, strict=True)
         ]
 
-    # Each operation returns None if the ranks' claims differ.
+    # Each operation returns None if the ranks' claims differ. Nothing may fail after its last call.
 
     def _allreduce(self, claim: _EncodedMetadata, tensors: list[Tensor]) -> list[Tensor] | None:
         if len(tensors) == 1:
@@ -147,10 +168,7 @@ class CollectiveRunner:
             send = result = torch.cat([tensor.reshape(-1) for tensor in tensors])
         if not self._communicator.if_agreed(claim.digest, ALLREDUCE, send, result, self._step.op):
             return None
-        if len(tensors) == 1:
-            return [result]
-        parts = result.split([tensor.numel() for tensor in tensors])
-        return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+        return [result]
 
     def _allgather(self, claim: _EncodedMetadata, tensors: list[Tensor]) -> list[Tensor] | None:
         results = []
@@ -158,8 +176,7 @@ class CollectiveRunner:
             by_rank = tensor.new_empty(len(self._step.ranks), *tensor.shape)
             if not self._communicator.if_agreed(claim.digest, ALLGATHER, tensor, by_rank):
                 return None
-            as_bound = _reordered(by_rank, self._step.ranks)
-            results.append(as_bound.flatten(0, 1) if tensor.dim() else as_bound)
+            results.append(by_rank)
         return results
 
     def _reducescatter(self, claim: _EncodedMetadata, tensors: list[Tensor]) -> list[Tensor] | None:

@@ -35,6 +35,9 @@ class Submitter(InputSender):
         self._nccl_lock = NcclSubmitLock(on_nccl, collector) if on_nccl else nullcontext()
         # The NCCL lock isn't safe to interrupt, so the sender thread takes it.
         self._is_relayed = bool(on_nccl)
+        self._has_remote_outputs = any(
+            e.target is None and e.transport == "zmq" for e in plan._edges
+        )
 
     def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ResultRef:
         messages, monitor = self._inputs.encode(args, kwargs), self._monitor
@@ -61,6 +64,9 @@ class Submitter(InputSender):
                     frames[:] = snapshot(frames)
                 monitor.sender.post(self._run_relayed, None, [], queue.SimpleQueue())
             raise
+        # One result never blocks its writer. More are read ahead, so that far actors keep working.
+        if self._has_remote_outputs and len(self._collector.pending) > 1:
+            self._collector.delegate(ref)
         return ref
 
     def _relay(self, ref: ResultRef, messages: list[Frames]) -> None:
