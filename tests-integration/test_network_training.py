@@ -6,7 +6,7 @@ import tempfile
 import pytest
 import torch
 
-from rankwise import comm, train
+from rankwise import train
 from rankwise.train.torch import TorchConfig, TorchTrainer, prepare_model
 from testkit import processes
 from testkit.networks import NOTICED_SECONDS, network, timed_failure
@@ -121,7 +121,7 @@ def test_a_cut_that_a_peer_notices_first_is_still_blamed_on_the_rank_that_is_cut
         (tmp_path / f"waiting-{rank()}-{os.uname().nodename}").touch()
         train.report({})
         processes.eventually(lambda: rank() == 0 and (tmp_path / "cut").exists(), 300)
-        raise comm.PeerLostError("rank 1 is gone", 1)
+        raise RuntimeError("rank 1 is gone")  # as DDP and Gloo do
 
     def drive():
         scaling, run = train.ScalingConfig(2), train.RunConfig(storage_path=tmp_path)

@@ -14,6 +14,7 @@ from rankwise.comm.runtime.failures import (
     root_cause,
     wait_until,
 )
+from rankwise.comm.runtime.platform import Place
 from rankwise.comm.runtime.threads import gather, wait_for_futures
 from rankwise.comm.runtime.workers import local_ranks
 from rankwise.train._config import FailureConfig
@@ -153,11 +154,14 @@ class Attempt:
             return [*deaths, *self._failures.values()]
 
         def is_explained(pause: float) -> bool:
-            """Not while there are only echoes, and some rank is silent."""
-            if poll(pause) or self._dead_ranks:
-                return True
-            return not all(failure.is_echo for failure in self._failures.values())
+            """Not while a rank on another host is silent, whatever was raised: DDP and Gloo
+            report a lost peer as a plain RuntimeError.
+            """
+            poll(pause)
+            return bool(self._dead_ranks) or all(answers[rank].done() for rank in far - self.lost)
 
+        network = Place.here().network
+        far = {rank for rank in self._ranks if self._workers[rank].place.network != network}
         diagnose(poll)
         wait_until(is_explained, _SILENT_RANK_SECONDS)
         if dead := sorted(self._dead_ranks):
