@@ -56,7 +56,11 @@ class WorkerHandle:
             ) from None
         finally:
             self._in_call = False
-        return rpc.outcome(reply, self.name)
+        try:
+            return rpc.outcome(reply, self.name)
+        except Exception:
+            self._check_open()  # Ray ends an actor by raising SystemExit in its call
+            raise
 
     def _check_open(self) -> None:
         if self._closed:
