@@ -102,7 +102,9 @@ def test_the_same_graph_gives_the_same_results(ray, pair, make):
         results = [ours.execute(value, key=3).get() for value in (7, 11)]
     theirs = build().experimental_compile()
     try:
-        assert_close(results, [ray.get(theirs.execute(value, key=3)) for value in (7, 11)])
+        # Ray's first all-reduce starts an actor, which can outlast its default of 10 s.
+        expected = [ray.get(theirs.execute(value, key=3), timeout=120) for value in (7, 11)]
+        assert_close(results, expected)
     finally:
         theirs.teardown()
 
