@@ -9,7 +9,13 @@ from rankwise.comm import ClosedError, RankwiseError, WorkerDiedError, WorkerGro
 from rankwise.comm.runtime import channels
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
 from rankwise.comm.runtime.platform import LOOPBACK
-from rankwise.comm.runtime.threads import GatherTimeout, SerialExecutor, gather, wait_for_futures
+from rankwise.comm.runtime.threads import (
+    GatherTimeout,
+    SerialExecutor,
+    gather,
+    settle,
+    wait_for_futures,
+)
 from rankwise.comm.runtime.workers import fork_supervisor
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.engine import Engine, ReportCallback
@@ -41,7 +47,7 @@ class EngineLauncher:
     def __init__(self, options: EngineOptions, in_process: bool) -> None:
         self._in_process, self._starter = in_process, ThreadPoolExecutor(1)
         self._host: Future[Any] | None = None
-        self._group = self._starter.submit(start_early if in_process else self._start_host, options)
+        self._options, self._group = options, Future[WorkerGroup | None]()
 
     def _start_host(self, options: EngineOptions) -> WorkerGroup:
         try:
@@ -62,6 +68,12 @@ class EngineLauncher:
         return EngineProcess(group, self._host.result()[0], plan, on_report)
 
     def __enter__(self) -> Self:
+        start = start_early if self._in_process else self._start_host
+        try:
+            self._starter.submit(settle, self._group, start, self._options)
+        except BaseException as error:  # Ctrl-C, perhaps once the start is under way
+            self.__exit__(type(error))
+            raise
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
