@@ -25,15 +25,8 @@ from .limits import (
     raise_if_shortage,
 )
 from .memory import MemoryInfo, anonymous_memory, free_memory, host_memory
-from .network import (
-    LOOPBACK,
-    Place,
-    address_family,
-    interface_with,
-    join_host_port,
-    resolve,
-    unsent_bytes,
-)
+from .network import LOOPBACK, Place, address_family, interface_with, join_host_port, resolve
 from .processes import Process, kill_when_this_process_ends, signal_on_input
 from .ray_context import connected_ray, ray_is_in_use
 from .shared_memory import Segment, SegmentAddress, release_pages, whole_pages
+from .tcp_state import shortest_round_trip, silent_seconds, unsent_bytes

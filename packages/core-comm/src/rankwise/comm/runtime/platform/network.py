@@ -1,12 +1,9 @@
 """Where a process runs, and so how it can reach another."""
 
 import contextlib
-import fcntl
 import ipaddress
 import os
 import socket
-import sys
-import termios
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -129,8 +126,3 @@ def _interfaces() -> dict[str, list[str]]:
         firsts = {each.family: each.address for each in reversed(found) if "%" not in each.address}
         interfaces[name] = [firsts[f] for f in (socket.AF_INET, socket.AF_INET6) if f in firsts]
     return interfaces
-
-
-def unsent_bytes(connection: socket.socket) -> int:
-    """The bytes in the socket's send queue that the peer has not yet acknowledged."""
-    return int.from_bytes(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4)), sys.byteorder)

@@ -1,6 +1,5 @@
 """Runs checked calls on the engine, and answers it when an operation pauses or fails."""
 
-import math
 import struct
 from abc import abstractmethod
 from array import array
@@ -34,9 +33,6 @@ class NativeTransport(Watch):
     def __init__(self, rank: int, size: int, timeout: float) -> None:
         super().__init__(rank, timeout)
         self.size = size
-        # The collectives that were finished when one last advanced after a pause, and when it did.
-        self.advanced = (-1, 0.0)
-        self.paused_at = -math.inf  # when a collective last showed that it is running
 
     @property
     def watch(self) -> Watch:
@@ -82,15 +78,9 @@ class NativeTransport(Watch):
 
     def on_pause(self, fields: CallFields, reason: int, peer: int, since: float | None) -> float:
         """`since` is what the last pause returned, or None if the operation has advanced."""
-        call = Call(*fields)
-        lane = _LANES.get(call.kind, Lane.COLLECTIVES)
-        if lane is Lane.COLLECTIVES:
-            self.paused_at = now()
-            if since is None:
-                self.advanced = (self.engine.position()[0], self.paused_at)
-        since = now() if since is None else since
+        call, since = Call(*fields), now() if since is None else since
         if reason != Pause.ADVANCING:
-            return self._pause(call, Pause(reason), lane, peer, since)
+            return self._pause(call, Pause(reason), lane_of(call.kind), peer, since)
         return self.check(call, since, (), list)
 
     def on_mismatch(self, rows: list[tuple[int, CallFields]]) -> NoReturn:
@@ -106,6 +96,10 @@ class NativeTransport(Watch):
             "two threads are in a collective on one communicator; give each thread its own, "
             "from split()"
         )
+
+
+def lane_of(kind: int) -> Lane:
+    return _LANES.get(kind, Lane.COLLECTIVES)
 
 
 def _pack(slices: Sequence[PeerSlice]) -> bytes:

@@ -18,18 +18,17 @@ import msgspec
 
 from rankwise.comm._collectives.backends.native.engine import Lane
 from rankwise.comm._collectives.backends.tcp.loop import SocketLoop, Task
-from rankwise.comm.runtime.platform import address_family
+from rankwise.comm.runtime.platform import address_family, shortest_round_trip
 
 # For a peer's kernel to acknowledge a byte, or a request to connect.
-SILENT_LINK_SECONDS = 3.5
+ACKNOWLEDGE_SECONDS = 3.5
 
 _CLAIM = struct.Struct("<IB")  # the caller's rank, and the lane as the called rank sees it
 _SIGNATURE_BYTES = 32
 # Beyond what the ranks themselves may have open, a new connection displaces the oldest silent one.
 _SPARE_GREETINGS = 64
 _LATE_PROBES = 10  # one a second, after as many seconds of silence
-_SHORTEST_ROUND_TRIP = struct.Struct("148xI")  # in the kernel's `tcp_info`, in microseconds
-_NEAR_MICROSECONDS = 1000
+_NEAR_SECONDS = 0.001  # for a round trip
 _OTHER_END = {Lane.OUTGOING: Lane.INCOMING}
 
 
@@ -138,7 +137,7 @@ def _configure(connection: socket.socket) -> None:
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option in (socket.TCP_NODELAY, socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
         connection.setsockopt(socket.IPPROTO_TCP, option, 1)
-    milliseconds = int(SILENT_LINK_SECONDS * 1000)
+    milliseconds = int(ACKNOWLEDGE_SECONDS * 1000)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
 
@@ -146,9 +145,8 @@ def _avoid_pacing(connection: socket.socket) -> None:
     """BBR spreads a burst out in time. That suits long paths, and can double a collective's time on
     a short one. Any other choice of the system's, such as DCTCP, is left alone.
     """
-    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SHORTEST_ROUND_TRIP.size)
     name = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)
-    if name.startswith(b"bbr") and _SHORTEST_ROUND_TRIP.unpack(info)[0] < _NEAR_MICROSECONDS:
+    if name.startswith(b"bbr") and shortest_round_trip(connection) < _NEAR_SECONDS:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")  # always allowed
 
 

@@ -13,18 +13,17 @@ from selectors import EVENT_READ
 
 import msgspec
 
-from rankwise.comm._collectives.backends.tcp.connector import SILENT_LINK_SECONDS
+from rankwise.comm._collectives.backends.tcp.connector import ACKNOWLEDGE_SECONDS
 from rankwise.comm._collectives.backends.tcp.loop import Task
 from rankwise.comm._collectives.backends.tcp.notices import Left, Lost, Notice, Position, neighbours
 from rankwise.comm.runtime.failures import Failure
-from rankwise.comm.runtime.platform import now, unsent_bytes
+from rankwise.comm.runtime.platform import now, silent_seconds, unsent_bytes
 
 HEARTBEAT_SECONDS = 1.0
 _RETRY_SECONDS = 0.02
+_HEARD_SECONDS = ACKNOWLEDGE_SECONDS - 0.5  # a link that has been silent for longer may be cut
 
 _LENGTH = struct.Struct("<I")  # precedes each notice; a heartbeat is a length of zero
-# In the kernel's `tcp_info`: milliseconds since data came, and since an acknowledgement did.
-_LAST_HEARD = struct.Struct("52x2I")
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Notice).decode
 
 
@@ -37,7 +36,7 @@ class ControlLink:
 
     def flush(self, beats: bool) -> None:
         # A rank that can send but not receive must not tell the others whom it blames.
-        if self.queued and self._was_heard_lately():
+        if self.queued and silent_seconds(self.connection) < _HEARD_SECONDS:
             self.unsent += self.queued
             self.queued.clear()
         elif not self.unsent and (beats or (self.queued and not unsent_bytes(self.connection))):
@@ -45,11 +44,6 @@ class ControlLink:
         if self.unsent:
             with contextlib.suppress(OSError):  # it is full; or broken, which `follow` will see
                 del self.unsent[: self.connection.send(self.unsent, socket.MSG_NOSIGNAL)]
-
-    def _was_heard_lately(self) -> bool:
-        info = self.connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_HEARD.size)
-        milliseconds: int = min(_LAST_HEARD.unpack(info))
-        return milliseconds < (SILENT_LINK_SECONDS - 0.5) * 1000
 
     def undelivered_bytes(self) -> int:
         return len(self.queued) + len(self.unsent) + unsent_bytes(self.connection)

@@ -44,8 +44,10 @@ class LinkService:
         self._loop = SocketLoop()
         self.gossip = Gossip(rank, len(endpoints), self._on_news)
         self._connector = Connector(self._loop, rank, endpoints, self._on_link, self._on_no_link)
+        # Callers add to the first only after posting, so that an interrupt loses no request. Two
+        # may then post the same one, and the second set, the loop's own, drops the repeat.
         self._wanted: set[tuple[Lane, int]] = set()
-        self._called: set[tuple[Lane, int]] = set()  # two threads may both find a wish new
+        self._called: set[tuple[Lane, int]] = set()
         self._data_links: dict[socket.socket, int] = {}  # the engine owns their descriptors
         self._serials = itertools.count()
         self._answer_at, self._answered_at, self._asks = math.inf, -math.inf, False

@@ -1,11 +1,18 @@
 """The `tcp` and `hierarchical` transport: forms the group, and decides when a wait should end."""
 
 import contextlib
+import math
 
-from rankwise.comm._collectives.backends.native.engine import Lane, LinkState, Pause, open_engine
-from rankwise.comm._collectives.backends.native.transport import NativeTransport
+from rankwise.comm._collectives.backends.native.engine import (
+    CallFields,
+    Lane,
+    LinkState,
+    Pause,
+    open_engine,
+)
+from rankwise.comm._collectives.backends.native.transport import NativeTransport, lane_of
 from rankwise.comm._collectives.backends.shm.memory import NodeMemory
-from rankwise.comm._collectives.backends.tcp.connector import SILENT_LINK_SECONDS, Endpoint, listen
+from rankwise.comm._collectives.backends.tcp.connector import ACKNOWLEDGE_SECONDS, Endpoint, listen
 from rankwise.comm._collectives.backends.tcp.notices import (
     Left,
     Position,
@@ -35,6 +42,9 @@ class TcpTransport(NativeTransport):
         places, nodes = [member.place for member in rendezvous.members], rendezvous.nodes()
         self._memory: NodeMemory | None = None
         self._suspects: dict[int, Deadline] = {}  # each counts as dead once its deadline passes
+        # The collectives that were finished when one last advanced after a pause, and when it did.
+        self._advanced = (-1, 0.0)
+        self._paused_at = -math.inf  # when a collective last showed that it is running
         with contextlib.ExitStack() as undo:
             if shares_memory:
                 self._memory = NodeMemory(rendezvous, next(n for n in nodes if self.rank in n))
@@ -109,12 +119,19 @@ class TcpTransport(NativeTransport):
             self._service.changed.wait(seconds, lambda: self.engine.is_attached(lane, peer))
         return False
 
+    def on_pause(self, fields: CallFields, reason: int, peer: int, since: float | None) -> float:
+        if lane_of(Call(*fields).kind) is Lane.COLLECTIVES:
+            self._paused_at = now()
+            if since is None:
+                self._advanced = (self.engine.position()[0], self._paused_at)
+        return super().on_pause(fields, reason, peer, since)
+
     def _pause(self, call: Call, reason: Pause, lane: Lane, peer: int, since: float) -> float:
         self._service.gossip.awaited.add(peer)
         if reason is Pause.UNCONNECTED:
             self._await_link(lane, peer, PAUSE_SECONDS)
         elif reason is Pause.HUNG_UP:  # its control link will say why
-            self._suspects.setdefault(peer, Deadline(SILENT_LINK_SECONDS))
+            self._suspects.setdefault(peer, Deadline(ACKNOWLEDGE_SECONDS))
             self._service.changed.wait(PAUSE_SECONDS, lambda: peer in self.peer_statuses())
 
         def missing() -> list[int]:
@@ -142,8 +159,8 @@ class TcpTransport(NativeTransport):
 
     def _idle_seconds(self) -> float | None:
         """None unless the rank is in a collective, and not stuck there, as in a signal handler."""
-        (finished, seconds), (earlier, since) = self.engine.position(), self.advanced
-        if seconds is None or min(seconds, now() - self.paused_at) > _STUCK_SECONDS:
+        (finished, seconds), (earlier, since) = self.engine.position(), self._advanced
+        if seconds is None or min(seconds, now() - self._paused_at) > _STUCK_SECONDS:
             return None
         return now() - since if earlier == finished else 0.0
 
@@ -164,7 +181,7 @@ class TcpTransport(NativeTransport):
             return sum(answer is None for answer in answers().values())
 
         def another_answers(pause: float) -> bool:
-            self.paused_at = now()
+            self._paused_at = now()
             self.check(call, asked_at, (), list)
             service.changed.wait(pause, lambda: silent() < count)
             return silent() < count
