@@ -78,7 +78,7 @@ int plain_rank(PyObject *number, int size) {
     return rank >= 0 && rank < size ? (int)rank : -1;
 }
 
-/* Buffers may overlap only in the in-place form, where the smaller is this rank's part of the larger. */
+/* The rule of `overlaps_unsafely` in checks.py. */
 static bool may_overlap(long kind, const buffer_t *send, const buffer_t *recv, size_t rank) {
     size_t send_bytes = send->count * send->element_bytes, recv_bytes = recv->count * recv->element_bytes;
     if (send->data + send_bytes <= recv->data || recv->data + recv_bytes <= send->data) return true;

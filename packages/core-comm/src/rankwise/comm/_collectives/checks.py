@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rankwise.comm._collectives.calls import PeerSlice, ReduceOp
+from rankwise.comm._collectives.calls import ALLGATHER, ALLTOALL, REDUCESCATTER, PeerSlice, ReduceOp
 from rankwise.comm._errors import CollectiveMismatchError
 from rankwise.comm.runtime.tensors import DTYPE_CODES, REDUCIBLE_DTYPES
 
@@ -56,6 +56,20 @@ def check_writable(tensor: Tensor) -> None:
         size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     ):
         raise ValueError("the result can't go into a tensor made by expand(); clone() it first")
+
+
+def overlaps_unsafely(kind: int, send: Tensor, recv: Tensor, rank: int) -> bool:
+    """Buffers may overlap only in the in-place form, where the smaller is this rank's part of the
+    larger. `may_overlap` in `native/arguments.c` has the same rule.
+    """
+    offset = recv.data_ptr() - send.data_ptr()
+    if not -recv.nbytes < offset < send.nbytes:
+        return False
+    if kind == REDUCESCATTER:
+        return offset != rank * recv.nbytes
+    if kind == ALLGATHER:
+        return -offset != rank * send.nbytes
+    return offset != 0 or kind == ALLTOALL
 
 
 def check_rank(name: str, rank: int, world_size: int) -> int:

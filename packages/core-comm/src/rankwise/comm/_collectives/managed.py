@@ -364,7 +364,7 @@ class ManagedCommunicator(Communicator):
             self._transport.collective(call, send, recv, None)
             return
         source = target if send is recv else self._stage(send)
-        if _overlap(source, target) and not _overlap_is_safe(call, source, target, self.rank):
+        if checks.overlaps_unsafely(call.kind, source, target, self.rank):
             source = source.detach().clone()
         self._transport.collective(call, source, target, slices)
         if call.writes_on(self.rank):
@@ -383,20 +383,6 @@ class ManagedCommunicator(Communicator):
         if staged is not tensor:
             with torch.inference_mode():
                 tensor.copy_(staged)
-
-
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    return -b.nbytes < b.data_ptr() - a.data_ptr() < a.nbytes
-
-
-def _overlap_is_safe(call: Call, send: Tensor, recv: Tensor, rank: int) -> bool:
-    """True for the in-place form, where the smaller buffer is this rank's part of the larger."""
-    offset = recv.data_ptr() - send.data_ptr()
-    if call.kind == calls.REDUCESCATTER:
-        return offset == rank * recv.nbytes
-    if call.kind == calls.ALLGATHER:
-        return -offset == rank * send.nbytes
-    return offset == 0 and call.kind != calls.ALLTOALL
 
 
 def _release(transport: Transport, executors: SerialExecutors, pid: int) -> None:

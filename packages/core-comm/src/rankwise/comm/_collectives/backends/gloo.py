@@ -56,7 +56,7 @@ class GlooGroup:
         send, recv = flat(send), flat(recv)
         if call.kind == calls.ALLTOALL:
             assert slices is not None
-            self.alltoall(send, recv, dict(enumerate(slices)))
+            self.alltoall(send, recv, slices)
         elif call.kind == calls.ALLGATHER:
             self.allgather(send, recv.view(self.size, call.count).unbind())
         elif call.kind == calls.BROADCAST:
@@ -106,14 +106,13 @@ class GlooGroup:
             self._gloo.broadcast([data[piece]], options).wait()
             self.progress += 1
 
-    def alltoall(self, send: Tensor, recv: Tensor, slices: Mapping[int, PeerSlice]) -> None:
+    def alltoall(self, send: Tensor, recv: Tensor, slices: Sequence[PeerSlice]) -> None:
         source, target = flat_bytes(send), flat_bytes(recv)
         outgoing, incoming = {}, {}
-        for peer, part in slices.items():
+        for peer, part in enumerate(slices):
             outgoing[peer] = source.narrow(0, part.send_offset, part.send_size)
             incoming[peer] = target.narrow(0, part.recv_offset, part.recv_size)
-        if self.rank in slices:
-            _copy(incoming.pop(self.rank), outgoing.pop(self.rank))
+        _copy(incoming.pop(self.rank), outgoing.pop(self.rank))
         self._exchange(outgoing, incoming)
 
     def send(self, call: Call, tensor: Tensor, peer: int) -> None:
