@@ -7,6 +7,7 @@ import gc
 import os
 import threading
 import time
+from unittest import mock
 
 import psutil
 import torch
@@ -54,6 +55,14 @@ class AsyncBox(Box):
 def local_actors(count, cls=Box):
     with comm.WorkerGroup(count, launcher="mp") as group:
         yield [dag.actor(handle) for handle in group.create(cls)]
+
+
+@contextlib.contextmanager
+def actors_on_two_nodes(count):
+    """The last actor is on another node, as far as the driver can tell."""
+    with local_actors(count) as actors, mock.patch.dict(os.environ, RANKWISE_NODE_ID="near"):
+        ask(actors[-1], lambda _: os.environ.update(RANKWISE_NODE_ID="far"))
+        yield actors
 
 
 def ray_actors(count, cls=Box, **options):

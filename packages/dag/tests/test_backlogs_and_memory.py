@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rankwise import dag
-from testkit.actors import ask, local_actors
+from testkit.actors import actors_on_two_nodes, ask
 from testkit.processes import eventually
 
 MIB = 2**20
@@ -17,10 +17,7 @@ MIB = 2**20
 
 @pytest.fixture(scope="module")
 def actors():
-    """The last actor is on another node, as far as the driver can tell."""
-    with local_actors(3) as actors, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RANKWISE_NODE_ID", "near")
-        ask(actors[2], lambda _: os.environ.update(RANKWISE_NODE_ID="far"))
+    with actors_on_two_nodes(3) as actors:
         yield actors
 
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import itertools
-import os
 import random
 import signal
 import threading
@@ -17,7 +16,7 @@ import torch
 
 from rankwise import comm, dag
 from testkit import processes
-from testkit.actors import ask, local_actors, loops
+from testkit.actors import actors_on_two_nodes, ask, loops
 from testkit.interrupts import interrupt_at
 from testkit.processes import eventually
 from testkit.signals import alarm
@@ -28,10 +27,7 @@ LARGE = 32_767
 
 @pytest.fixture(scope="module")
 def actors():
-    """The last actor is on another node, as far as the driver can tell."""
-    with local_actors(3) as actors, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RANKWISE_NODE_ID", "near")
-        ask(actors[2], lambda _: os.environ.update(RANKWISE_NODE_ID="far"))
+    with actors_on_two_nodes(3) as actors:
         yield actors
 
 
