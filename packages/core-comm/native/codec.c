@@ -26,6 +26,11 @@ static PyObject *atom(char tag, const void *data, Py_ssize_t size) {
     return frames;
 }
 
+bool is_atom(PyObject *value) {
+    return value == Py_None || PyBool_Check(value) || PyBytes_CheckExact(value) || PyFloat_CheckExact(value) ||
+           PyLong_CheckExact(value) || PyUnicode_CheckExact(value);
+}
+
 bool holds_atom(PyObject *frames) {
     PyObject *head = PyList_Size(frames) == 1 ? PyList_GetItem(frames, 0) : NULL;
     static const char tags[] = {NONE, BOOL, INT, FLOAT, STR, BYTES};

@@ -5,5 +5,7 @@
 PyObject *encode(PyObject *value);
 PyObject *decode(PyObject *frames);
 
+/* Whether the value encodes without running any of a user's code. */
+bool is_atom(PyObject *value);
 /* Whether a list of frames that was read decodes without running any Python. */
 bool holds_atom(PyObject *frames);

@@ -28,6 +28,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     PyObject *ends, *pending, *is_owned, *acquire, *release;
+    PyObject *execution_class, *collector, *unread; /* a sender has these if it takes plain calls */
     PyObject *unsent, *inputs; /* a sender's execution under way, and a message for each writer */
     Py_ssize_t sent;           /* how many of those have gone */
     double pause;
@@ -41,12 +42,15 @@ DEFINE_GC(execution, waiters)
 DEFINE_GC(ends, failure)
 DEFINE_GC(side, inputs)
 
+static bool fill_execution(execution_t *self, PyObject *collector) {
+    self->collector = Py_NewRef(collector);
+    return (self->messages = PyList_New(0)) && (self->outcomes = PyList_New(0)) && (self->waiters = PyList_New(0));
+}
+
 static int execution_init(execution_t *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *collector = PyTuple_GetItem(args, 0);
-    if (!collector) return -1;
     execution_clear((PyObject *)self);
-    self->collector = Py_NewRef(collector);
-    return (self->messages = PyList_New(0)) && (self->outcomes = PyList_New(0)) && (self->waiters = PyList_New(0)) ? 0 : -1;
+    return collector && fill_execution(self, collector) ? 0 : -1;
 }
 
 static int side_init(side_t *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -121,18 +125,46 @@ static bool send_rest(side_t *self) {
     return outcome >= 0;
 }
 
-static PyObject *py_send(side_t *self, PyObject *const *args, Py_ssize_t nargs) {
-    if (!has_arity(nargs, 2) || (args[0] != Py_None && !is_a(args[0], execution_type)) ||
-        !is_a(args[1], &PyList_Type) || lock(self, true) < 0)
-        return NULL;
+static bool send_execution(side_t *self, PyObject *execution, PyObject *inputs) {
+    if (lock(self, true) < 0) return false;
     bool is_sent = !self->unsent || send_rest(self);
-    if (is_sent && args[0] != Py_None) {
-        ((execution_t *)args[0])->number = ((ends_t *)self->ends)->submitted;
-        self->unsent = Py_NewRef(args[0]), self->inputs = Py_NewRef(args[1]), self->sent = 0;
+    if (is_sent && execution != Py_None) {
+        ((execution_t *)execution)->number = ((ends_t *)self->ends)->submitted;
+        self->unsent = Py_NewRef(execution), self->inputs = Py_NewRef(inputs), self->sent = 0;
         is_sent = send_rest(self);
     }
     release_lock(self->release);
-    return is_sent ? Py_NewRef(Py_None) : NULL;
+    return is_sent;
+}
+
+static PyObject *py_send(side_t *self, PyObject *const *args, Py_ssize_t nargs) {
+    bool is_valid = has_arity(nargs, 2) && (args[0] == Py_None || is_a(args[0], execution_type)) && is_a(args[1], &PyList_Type);
+    return is_valid && send_execution(self, args[0], args[1]) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *py_allow_plain(side_t *self, PyObject *args) {
+    PyObject *class, *collector, *unread;
+    if (!PyArg_ParseTuple(args, "O!OO!", &PyType_Type, &class, &collector, &PyDict_Type, &unread)) return NULL;
+    if (self->execution_class || !PyType_IsSubtype((PyTypeObject *)class, execution_type))
+        return PyErr_Format(PyExc_TypeError, "expected one call, with a subclass of %R", execution_type);
+    self->execution_class = Py_NewRef(class), self->collector = Py_NewRef(collector), self->unread = Py_NewRef(unread);
+    Py_RETURN_NONE;
+}
+
+/* One message goes whole or not at all, so an error leaves nothing for the caller to finish. */
+static PyObject *py_send_plain(side_t *self, PyObject *const *args, Py_ssize_t nargs) {
+    if (!has_arity(nargs, 2) || !is_a(args[0], &PyTuple_Type) || !is_a(args[1], &PyDict_Type)) return NULL;
+    if (!self->execution_class || PyTuple_Size(args[0]) != 1 || PyDict_Size(args[1]) ||
+        !is_atom(PyTuple_GetItem(args[0], 0)) || has_failed(self) || PyDict_Size(self->unread))
+        Py_RETURN_NONE;
+    PyObject *frames = encode(PyTuple_GetItem(args[0], 0)), *inputs = frames ? PyList_New(1) : NULL;
+    if (inputs) PyList_SetItem(inputs, 0, Py_NewRef(frames));
+    PyObject *execution = inputs ? PyType_GenericAlloc((PyTypeObject *)self->execution_class, 0) : NULL;
+    if (execution && !(fill_execution((execution_t *)execution, self->collector) && send_execution(self, execution, inputs)))
+        Py_CLEAR(execution);
+    Py_XDECREF(inputs);
+    Py_XDECREF(frames);
+    return execution;
 }
 
 /* 1 once all outputs are in `messages`, 0 if a pause ran out or the graph failed, or -1. */
@@ -156,7 +188,8 @@ static int read_outputs(side_t *self, uint64_t number, PyObject *messages, doubl
 /* Decoding an atom runs no user's code, so a lone one is decoded here, which saves Python's loop. */
 static bool decode_lone_atom(execution_t *execution, PyObject *messages) {
     if (PyList_Size(messages) != 1 || !holds_atom(PyList_GetItem(messages, 0))) return true;
-    PyObject *outcome = Py_BuildValue("NO", decode(PyList_GetItem(messages, 0)), Py_None);
+    PyObject *value = decode(PyList_GetItem(messages, 0)), *outcome = value ? PyTuple_Pack(2, value, Py_None) : NULL;
+    Py_XDECREF(value);
     bool is_kept = outcome && !PyList_Append(execution->outcomes, outcome);
     Py_XDECREF(outcome);
     if (is_kept) Py_DECREF(execution->messages), execution->messages = Py_NewRef(Py_None);
@@ -211,7 +244,8 @@ int add_driver(PyObject *module) {
         MEMBER(ends, failure, T_OBJECT_EX, "failure"), MEMBER(ends, submitted, T_ULONGLONG, "submitted"), {0}};
     static PyMemberDef sender_members[] = {{"unsent", T_OBJECT, offsetof(side_t, unsent), READONLY, NULL}, {0}};
     static PyMemberDef receiver_members[] = {MEMBER(side, has_lone_output, T_BOOL, "has_lone_output"), {0}};
-    static PyMethodDef sender_methods[] = {FAST_METHOD("send", py_send), {0}};
+    static PyMethodDef sender_methods[] = {FAST_METHOD("send", py_send), FAST_METHOD("send_plain", py_send_plain),
+                                           {"allow_plain", (PyCFunction)py_allow_plain, METH_VARARGS, NULL}, {0}};
     static PyMethodDef receiver_methods[] = {FAST_METHOD("collect", py_collect), {0}};
 
     PyType_Slot execution[] = {GC_SLOTS(execution), {Py_tp_init, execution_init}, {Py_tp_members, execution_members}, {0}};

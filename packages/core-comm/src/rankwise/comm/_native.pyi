@@ -99,6 +99,17 @@ class InputSender:
         An execution joins `pending` once all of its messages have gone.
         """
 
+    def allow_plain(
+        self, execution_class: type[Execution], collector: Any, unread: dict[Any, int], /
+    ) -> None:
+        """For a graph with one writer, which takes the one argument."""
+
+    def send_plain(self, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any:
+        """Encodes and sends a lone simple value, and returns its new execution.
+
+        For any other call, after a failure, or while `unread` has entries, it returns None.
+        """
+
 class OutputReceiver:
     """Calls the subclass's `_buffer`, `_finish`, `_out_of_step` and `_reentered`."""
 

@@ -28,7 +28,7 @@ class CompiledGraph:
 
     def execute(self, /, *args: Any, **kwargs: Any) -> ResultRef:
         """Starts an execution, and returns at once unless the graph's channels are full."""
-        return self._submitter.submit(args, kwargs)
+        return self._submitter.send_plain(args, kwargs) or self._submitter.submit(args, kwargs)
 
     def visualize(self, filename: str | Path | None = None, *, format: str | None = None) -> str:
         """Draws the graph as "text" or "svg", and writes it to `filename`. ".svg" implies SVG."""

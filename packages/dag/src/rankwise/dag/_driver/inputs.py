@@ -8,8 +8,6 @@ from rankwise.dag._driver.interrupts import raise_if_caused_by_value
 from rankwise.dag._graph.nodes import InputPart
 from rankwise.dag._planning.plan import Edge
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})  # encoding these runs no user's code
-
 
 class InputEncoder:
     def __init__(self, edges: Sequence[Edge]) -> None:
@@ -23,13 +21,10 @@ class InputEncoder:
         self._signals = [encode(None) for _ in edges]
         self._positions = 1 + max((key for key in ports if isinstance(key, int)), default=-1)
         self._names = {key for key in ports if isinstance(key, str)}
-        # The commonest graph gives its one argument to every port, and then this is their count.
-        self._copies = len(edges) if len(ports.get(0, ())) == len(edges) else 0
+        self.takes_one_value = len(edges) == 1 and list(ports) == [0]
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Frames]:
         """A message for each port. None is sent yet, so a bad argument leaves the graph intact."""
-        if self._copies and len(args) == 1 and not kwargs and type(args[0]) in _ATOMS:
-            return [encode(args[0])] * self._copies
         if len(args) != self._positions or kwargs.keys() != self._names:
             raise ValueError(
                 f"the graph takes {_signature(self._positions, self._names)}, "

@@ -38,6 +38,8 @@ class Submitter(InputSender):
         self._has_remote_outputs = any(
             e.target is None and e.transport == "zmq" for e in plan._edges
         )
+        if self._inputs.takes_one_value and not (self._is_relayed or self._has_remote_outputs):
+            self.allow_plain(ResultRef, collector, monitor.buffered.sizes)
 
     def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ResultRef:
         messages, monitor = self._inputs.encode(args, kwargs), self._monitor
