@@ -250,14 +250,22 @@ def test_real_signals_beside_another_thread(pair, kind):
     assert ask(pair[0], lambda box: box.log) == ask(pair[1], lambda box: box.log)
 
 
-def test_ctrl_c_in_a_blocked_execute_withdraws_it(pair, tmp_path):
+@pytest.mark.parametrize("is_bytes", [False, True])
+def test_ctrl_c_in_a_blocked_execute_withdraws_it(pair, is_bytes, tmp_path):
     def fill_up():
         for number in itertools.count():
-            refs.append(running.execute(torch.full((LARGE,), number)))
+            tensor = torch.full((LARGE,), number)
+            refs.append(running.execute(tensor.numpy().tobytes() if is_bytes else tensor))
+
+    def hold(value):
+        eventually(gate.exists)
+        if isinstance(value, bytes):
+            return torch.frombuffer(bytearray(value), dtype=torch.int64)
+        return value
 
     refs, gate = [], tmp_path / "open"
     with dag.InputNode() as inp:
-        held = pair[1].call.bind(lambda x: eventually(gate.exists) and x, inp)
+        held = pair[1].call.bind(hold, inp)
     with dag.compile(pair[1].with_self.bind(note, held)) as running:
         with pytest.raises(KeyboardInterrupt), alarm(1.0, signal.default_int_handler):
             fill_up()
