@@ -287,12 +287,16 @@ def test_a_disk_that_fills_costs_no_whole_checkpoint(tmp_path):
                     with open(disk / "other", "wb", 0) as file:
                         file.write(bytes(2**21))
                     (HERE / "filled").touch()
+                if metrics[0]["step"] == 299:
+                    (HERE / "logged").touch()
 
         def work():
             save({"step": 0}, {f"{rank()}": 0})
             eventually((HERE / "filled").exists)
             for step in range(1, 300):
                 train.report({"step": step})
+            # Or one rank could fail before the other had reported, with nothing yet to log.
+            eventually((HERE / "logged").exists)
             save({"step": 300}, {f"{rank()}": 300})
 
         try:
