@@ -12,8 +12,9 @@ from unittest import mock
 import psutil
 import pytest
 
-from rankwise.comm import ClosedError
+from rankwise.comm import ClosedError, WorkerGroup
 from rankwise.serve import LLM, SamplingParams
+from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine import engine, process
 from rankwise.serve._engine.launch import start_early
 from testkit.interrupts import interrupt_at
@@ -158,3 +159,19 @@ def test_workers_that_start_while_the_model_is_read_end_if_that_fails(error, mon
         LLM("model", device="cpu")
     may_start.set()
     await_end(eventually(lambda: workers, 60))
+
+
+def test_a_servers_engine_process_ends_if_ctrl_c_comes_while_it_starts(monkeypatch):
+    may_start, groups = threading.Event(), []  # kept, so that no finaliser ends the process
+
+    def start(*args, **kwargs):
+        assert may_start.wait(60)
+        groups.append(WorkerGroup(*args, **kwargs))
+        return groups[0]
+
+    launcher = process.EngineLauncher(EngineOptions(), in_process=False)
+    monkeypatch.setattr(process, "WorkerGroup", start)
+    with pytest.raises(KeyboardInterrupt), launcher:
+        raise KeyboardInterrupt
+    may_start.set()
+    await_end([eventually(lambda: groups, 60)[0].workers[0].metadata.pid])

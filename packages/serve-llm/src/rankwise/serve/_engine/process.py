@@ -56,8 +56,12 @@ class EngineLauncher:
             raise RankwiseError(f"the engine process did not start: {death}") from None
         worker = process.workers[0]
         worker.name = f"the engine process (pid {worker.metadata.pid})"
-        self._host = self._starter.submit(process.create, _Host, options, configured_level())
         return process
+
+    def _create_host(self) -> Any:
+        group = self._group.result()
+        assert group is not None
+        return group.create(_Host, self._options, configured_level())[0]
 
     def launch(self, plan: EnginePlan, on_report: ReportCallback) -> "Engine | EngineProcess":
         group = self._group.result()
@@ -65,12 +69,14 @@ class EngineLauncher:
             return Engine(plan, on_report, group)
         assert group is not None
         assert self._host is not None
-        return EngineProcess(group, self._host.result()[0], plan, on_report)
+        return EngineProcess(group, self._host.result(), plan, on_report)
 
     def __enter__(self) -> Self:
         start = start_early if self._in_process else self._start_host
         try:
             self._starter.submit(settle, self._group, start, self._options)
+            if not self._in_process:  # now, since the starter takes no more work after `__exit__`
+                self._host = self._starter.submit(self._create_host)
         except BaseException as error:  # Ctrl-C, perhaps once the start is under way
             self.__exit__(type(error))
             raise
