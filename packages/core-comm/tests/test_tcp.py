@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import hashlib
+import itertools
 import os
 import signal
 import socket
@@ -10,6 +11,7 @@ import struct
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -17,9 +19,11 @@ import torch
 
 from rankwise import comm
 from rankwise.comm import ReduceOp
+from rankwise.comm._collectives import connect
 from rankwise.comm._collectives.backends.native.engine import Lane
 from rankwise.comm._collectives.backends.tcp import transport
 from rankwise.comm._collectives.backends.tcp.notices import Position, judge_roll_call, neighbours
+from rankwise.comm.runtime.rendezvous import Rendezvous
 from testkit.processes import eventually
 from testkit.ranks import on_ranks, start_ranks
 
@@ -357,6 +361,79 @@ def test_a_rank_that_cannot_be_reached_is_named_with_its_address(workers):
         assert (type(error), error.rank) == (comm.PeerLostError, 1)
         assert "rank 0 can't reach rank 1 at 127.0.0.1" in str(error)
         assert "firewall" in str(error)
+
+
+def assert_rank_2_is_blamed_alone(workers, work, backend="tcp"):
+    def work_with_short_timeout(c):
+        def connect_subgroup(backend, rank, size, store, _timeout, *rest):
+            return connect_group(backend, rank, size, store, 2, *rest)
+
+        connect_group = connect._connect
+        with mock.patch.object(connect, "_connect", connect_subgroup):
+            return work(c)
+
+    futures = start_ranks(workers[:4], backend, work_with_short_timeout, timeout=2)
+    try:
+        errors = [futures[rank].result(20) for rank in (0, 1, 3)]
+    finally:
+        os.kill(workers[2].metadata.pid, signal.SIGCONT)
+        futures[2].exception(60)
+    assert {type(error) for error in errors} == {comm.CollectiveTimeoutError}, errors
+    assert [error.missing_ranks for error in errors] == [[2]] * 3, errors
+
+
+@pytest.mark.parametrize("delay", [0.3, 1.7], ids=["others time out first", "rank 0 does"])
+@pytest.mark.parametrize(
+    "colors", [(0, 0, 1, 0), pytest.param((0, 0, 0, 0), marks=pytest.mark.heavy)]
+)
+def test_a_rank_that_freezes_inside_a_split_is_blamed_alone(workers, colors, delay):
+    """Ranks 1 and 3 learn all the colours. Rank 0 needs a second message from rank 2 for that."""
+    pid = workers[2].metadata.pid
+
+    def work(c):
+        if c.rank == 2:
+            engine = c._transport.engine
+
+            def freeze():
+                eventually(lambda: (engine.position()[1] or 0) > 0.1)
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+            threading.Thread(target=freeze).start()
+        elif c.rank == 3:
+            eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+            time.sleep(delay)
+        try:
+            return c.split(colors[c.rank]) and None
+        except comm.RankwiseError as error:
+            return error
+
+    assert_rank_2_is_blamed_alone(workers, work)
+
+
+@pytest.mark.parametrize(
+    ("backend", "step"),
+    [
+        pytest.param(
+            backend, step, marks=() if (backend, step) == ("tcp", 1) else pytest.mark.heavy
+        )
+        for backend, steps in (("tcp", 3), ("hierarchical", 5))
+        for step in range(steps)
+    ],
+)
+def test_so_is_one_that_freezes_at_any_step_while_a_group_forms(workers, backend, step):
+    def work(c):
+        def gather_and_freeze(*args, **kwargs):
+            rows = gather(*args, **kwargs)
+            if c.rank == 2 and next(steps) == step:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            return rows
+
+        gather, steps = Rendezvous.gather, itertools.count()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Rendezvous, "gather", gather_and_freeze)
+            return failure_of(lambda: c.split(0).barrier())
+
+    assert_rank_2_is_blamed_alone(workers, work, backend)
 
 
 def test_neighbours_are_few_and_mutual():

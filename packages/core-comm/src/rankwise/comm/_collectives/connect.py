@@ -18,7 +18,8 @@ from rankwise.comm._collectives.backends.tcp.transport import TcpTransport
 from rankwise.comm._collectives.checks import check_rank
 from rankwise.comm._collectives.choice import BACKENDS, check_nccl, choose_backend, sharing
 from rankwise.comm._collectives.communicator import Communicator
-from rankwise.comm._collectives.managed import ManagedCommunicator, SubgroupFactory
+from rankwise.comm._collectives.managed import ManagedCommunicator
+from rankwise.comm._collectives.subgroups import SubgroupFactory
 from rankwise.comm._collectives.transport import Transport
 from rankwise.comm.runtime.failures import DEFAULT_TIMEOUT_SECONDS, check_timeout
 from rankwise.comm.runtime.platform import (

@@ -20,10 +20,9 @@ from rankwise.comm._collectives.calls import ALLREDUCE, Call, PeerSlice, ReduceO
 from rankwise.comm._collectives.communicator import Allocator, Communicator, Work
 from rankwise.comm._collectives.control.watch import INTERRUPTED
 from rankwise.comm._collectives.streams import after_queued_work, gpus_of
+from rankwise.comm._collectives.subgroups import SubgroupFactory, join_subgroup
 from rankwise.comm._collectives.transport import Transport
-from rankwise.comm._errors import CollectiveTimeoutError, PeerLostError, name_ranks
 from rankwise.comm.runtime.platform import Gpu
-from rankwise.comm.runtime.rendezvous import LostRanks
 from rankwise.comm.runtime.tensors import to_plain_memory
 from rankwise.comm.runtime.threads import SerialExecutors, finalize
 
@@ -32,9 +31,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _NOTHING = torch.empty(0, device="cpu")
 COLLECTIVES = "collectives"
-
-# Connects a subgroup, given its name, this rank in it, its size, and its lost ranks.
-SubgroupFactory = Callable[[str, int, int, LostRanks], Communicator]
 
 
 def broken_by_interrupts(method: F) -> F:
@@ -217,25 +213,8 @@ class ManagedCommunicator(Communicator):
             return None
         members = [rank for rank, c in enumerate(choices) if c[:2] == choice[:2]]
         members.sort(key=lambda rank: choices[rank][2])
-        name, watch = f"split-{self._splits}-{choice[1]}", self.watch
-
-        def gone() -> list[int]:
-            return [members.index(peer) for peer in watch.gone() if peer in members]
-
-        # The caller doesn't know the new group's numbering yet, so errors use this group's.
-        try:
-            return self._subgroup(name, members.index(self.rank), len(members), gone)
-        except PeerLostError as error:
-            if error.rank < 0:
-                raise
-            lost = members[error.rank]
-            message = f"split() lost rank {lost}. In the new group's numbering: {error}"
-            raise PeerLostError(message, lost) from None
-        except CollectiveTimeoutError as error:
-            if not (late := sorted(members[rank] for rank in error.missing_ranks)):
-                raise
-            message = f"split() timed out on {name_ranks(late)}. In the new group's numbering: "
-            raise CollectiveTimeoutError(f"{message}{error}", late) from None
+        name = f"split-{self._splits}-{choice[1]}"
+        return join_subgroup(self._subgroup, name, members, self.watch)
 
     def abort(self) -> None:
         self.watch.abort()

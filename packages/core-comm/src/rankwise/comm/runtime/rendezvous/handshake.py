@@ -103,8 +103,12 @@ class Rendezvous:
                 raise error
         return msgspec.convert(rows, list[Member])
 
-    def gather(self, name: str, value: object, kind: type[T]) -> list[T]:
-        """Every rank's value under `name`."""
+    def gather(self, name: str, value: object, kind: type[T], grace: float = 0.0) -> list[T]:
+        """Every rank's value under `name`.
+
+        If a missing rank may itself be waiting for another, `grace` lets it time out first, and
+        name the one at fault.
+        """
         rows, thread = (
             StoreRows(self.store, name, self.world_size),
             SerialExecutor("rankwise-store"),
@@ -115,7 +119,7 @@ class Rendezvous:
 
         try:
             ask(rows.put, self.rank, msgspec.msgpack.encode(value))
-            values = self._await(rows, ask)
+            values = self._await(rows, ask, grace)
         except dist.DistError as error:
             raise RankwiseError(
                 f"rank {self.rank} lost the store while the group formed ({error}); "
@@ -132,8 +136,8 @@ class Rendezvous:
         failure = msgspec.msgpack.encode(Failure.for_peers(error, self.rank))
         _best_effort(self.store.compare_set, _FAILURE, "", failure)
 
-    def _await(self, rows: StoreRows, ask: Callable[..., Any]) -> list[bytes]:
-        deadline, liveness = Deadline(self.timeout), Deadline(_LIVENESS_SECONDS)
+    def _await(self, rows: StoreRows, ask: Callable[..., Any], grace: float) -> list[bytes]:
+        deadline, liveness = Deadline(self.timeout + grace), Deadline(_LIVENESS_SECONDS)
         pause = _FIRST_POLL_SECONDS_FOR_EACH_RANK * self.world_size
         while True:
             dead, is_last = list(self._gone()), deadline.passed()

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from rankwise.comm._collectives.backends.nccl.transport import NcclTransport
-from rankwise.comm._collectives.managed import ManagedCommunicator, SubgroupFactory
+from rankwise.comm._collectives.managed import ManagedCommunicator
+from rankwise.comm._collectives.subgroups import SubgroupFactory
 from rankwise.comm.runtime.platform import Gpu
 from rankwise.comm.runtime.threads import finalize
 

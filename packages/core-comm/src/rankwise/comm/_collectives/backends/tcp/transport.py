@@ -84,7 +84,8 @@ class TcpTransport(NativeTransport):
             service.changed.wait(PAUSE_SECONDS, lambda: not unanswered())
             self.check(start, since, (), unanswered)
         # Through the store, which says why if a peer refused the call because it has given up.
-        failures = rendezvous.gather("connected", service.unreachable.copy(), dict[int, str])
+        own = service.unreachable.copy()
+        failures = rendezvous.gather("connected", own, dict[int, str], grace=_ANSWER_SECONDS)
         for rank, reasons in enumerate(failures):
             for peer, reason in reasons.items():
                 raise self._unreachable(rank, peer, reason)
