@@ -34,7 +34,7 @@ WITH_SHARED_MEMORY = [name for name in WITH_NCCL if name != "tcp"]
 @pytest.fixture(scope="module")
 def everyone():
     """Started together, because each start imports torch."""
-    with comm.WorkerGroup(20 + 25) as group:
+    with comm.WorkerGroup(20 + 26) as group:
         yield group.workers
 
 
@@ -94,6 +94,26 @@ def test_a_rank_killed_inside_a_collective_is_named(workers, victims, backend, e
         assert (type(error), error.rank) == (comm.PeerLostError, 1)
         assert "rank 1" in str(error)
         assert moment - float((tmp_path / "killed").read_text()) < 2
+
+
+def test_a_peer_that_is_lost_with_its_last_bytes_undelivered_is_named(workers, victims):
+    """As when a cut comes between a rank's word that it has finished and the end of its data."""
+
+    def work(c):
+        if c.rank == 1:
+            c._transport.backend.collective = lambda *_: None  # Gloo sends nothing
+            c.allreduce(torch.ones(1))
+            signal_soon(signal.SIGKILL)
+            time.sleep(60)
+        ended = threading.Event()
+        c._transport.backend.collective = lambda *_: ended.wait(60)  # nor learns of the loss
+        try:
+            return outcome(c.allreduce, torch.ones(1))[0]
+        finally:
+            ended.set()
+
+    error = start_ranks([workers[0], next(victims)], "gloo", work, timeout=10)[0].result()
+    assert (type(error), error.rank) == (comm.PeerLostError, 1)
 
 
 def test_a_dead_peer_ends_a_recv_and_a_send(workers, victims, backend):

@@ -26,6 +26,9 @@ from rankwise.comm.runtime.threads import SerialExecutors, wait_for_any
 T = TypeVar("T")
 
 _CLOSE_SECONDS = 2.0
+# A peer that did its part and was then lost may have left bytes on the way. If nothing arrives for
+# this long, they were lost with it.
+_LAST_BYTES_SECONDS = 1.5
 
 
 class GuardedTransport:
@@ -111,7 +114,9 @@ class GuardedTransport:
             if future.done():
                 return []
             if peer is None:
-                return agreement.silent(agreement.unfinished())
+                is_stalled = now() - since >= _LAST_BYTES_SECONDS
+                lost = [rank for rank in needed if connections[rank].status is PeerExit.DIED]
+                return lost if lost and is_stalled else agreement.silent(agreement.unfinished())
             # A peer that has left may have done its part; if not, the backend fails by itself.
             return [] if connections[peer].status is PeerExit.LEFT else [peer]
 
