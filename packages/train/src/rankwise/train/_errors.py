@@ -25,7 +25,11 @@ class TrainingFailedError(RankwiseError):
         self.worker_failures = dict(worker_failures or {})
 
 
-class TrainingWorkerError(TrainingFailedError):
+class WorkerGroupError(TrainingFailedError):
+    """The workers failed. `worker_failures` has their errors, by rank."""
+
+
+class TrainingWorkerError(WorkerGroupError):
     """A worker died, or is stuck."""
 
 

@@ -23,12 +23,13 @@ from rankwise.train._controller.events import EventQueue
 from rankwise.train._controller.progress import print_line
 from rankwise.train._controller.rounds import Rounds
 from rankwise.train._controller.worker_group import TrainingGroup
-from rankwise.train._errors import TrainingFailedError, TrainingWorkerError
+from rankwise.train._errors import TrainingFailedError, TrainingWorkerError, WorkerGroupError
 from rankwise.train._worker import protocol, session
 
 _ANSWER_SECONDS = 2.0
 _PREEMPTION_ANSWER_SECONDS = 5.0
 _DRAIN_SECONDS = 0.5
+_INTERRUPTED_UNWIND_SECONDS = 1.0
 # A rank may notice that its peer is cut off some seconds before the driver does.
 _SILENT_RANK_SECONDS = 5.0
 
@@ -173,7 +174,7 @@ class Attempt:
         rank, failure = next(each for each in self._failures.items() if each[1] is first)
         cause = failure.error()
         self.raised = rank, failure
-        error = TrainingFailedError(f"{failure.origin} raised {failure.message}", {rank: cause})
+        error = WorkerGroupError(f"{failure.origin} raised {failure.message}", {rank: cause})
         if "time" in failure.message.lower():  # every backend words a timeout in its own way
             for other in sorted(self._ranks - self._failures.keys()):
                 status = stalls.answered(answers[other])
@@ -220,6 +221,10 @@ class Attempt:
             self._handle_event(0.002)
         ended = {rank for rank, end in ends.items() if stalls.answered(end)}
         return self._ranks - (ended - self.lost - self.preempted)
+
+    def await_interrupted(self) -> set[int]:
+        """As `await_end`, after Ctrl-C."""
+        return self.await_end(_INTERRUPTED_UNWIND_SECONDS)
 
     def close(self) -> None:
         self._events.close()

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,6 @@ from rankwise.train._controller.progress import Progress
 from rankwise.train._controller.publisher import Publisher
 from rankwise.train._controller.run_folder import RunFolder
 from rankwise.train._controller.worker_group import TrainingGroup
-from rankwise.train._data.shards import shards_by_rank
 from rankwise.train._errors import (
     StorageAccessError,
     StorageError,
@@ -38,7 +37,6 @@ from rankwise.train._worker.protocol import TrainTask
 _MOST_CHECKPOINTS_AHEAD = 4
 # How long Ctrl-C waits for a checkpoint to be published, or for the workers to end.
 CLOSING_SECONDS = 10.0
-_INTERRUPTED_UNWIND_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -61,14 +59,15 @@ class Controller:
     def __init__(
         self,
         function: Callable[[], Any],
-        datasets: Mapping[str, Any],
+        shards_for: Callable[[list[str]], list[dict[str, Any]]],
         context: RunContext,
         group: TrainingGroup,
         run: RunFolder,
         progress: Progress,
         interrupts: DeferredInterrupts,
     ) -> None:
-        self._function, self._datasets, self._context = function, datasets, context
+        """`shards_for` splits the datasets, given each rank's node."""
+        self._function, self._shards_for, self._context = function, shards_for, context
         self._group, self._run, self._progress = group, run, progress
         self._config = context.run_config.failure_config or FailureConfig()
         self._callbacks = context.run_config.callbacks or ()
@@ -107,7 +106,7 @@ class Controller:
             self._group.kill_unusable(list(self._group.members))
             return
         try:
-            self._group.kill_unusable(gone | attempt.await_end(_INTERRUPTED_UNWIND_SECONDS))
+            self._group.kill_unusable(gone | attempt.await_interrupted())
             self._group.close()
         finally:
             attempt.drain_to_end()
@@ -198,7 +197,7 @@ class Controller:
         ahead = _MOST_CHECKPOINTS_AHEAD if retention and retention.num_to_keep else None
         task = TrainTask(self._function, context, self._run.location, checkpoint, first, ahead)
         self._attempt = Attempt(self._group, self._config, first)
-        self._attempt.begin(task, shards_by_rank(self._datasets, nodes))
+        self._attempt.begin(task, self._shards_for(nodes))
         self._publisher = Publisher(self._run, self._progress, len(nodes))
         return self._attempt, self._publisher
 

@@ -15,7 +15,7 @@ from rankwise.train._controller.interrupts import DeferredInterrupts
 from rankwise.train._controller.progress import Progress
 from rankwise.train._controller.run_folder import RunFolder
 from rankwise.train._controller.worker_group import TrainingGroup
-from rankwise.train._data.shards import check_datasets, is_ray_dataset
+from rankwise.train._data.shards import check_datasets, is_ray_dataset, shards_by_rank
 from rankwise.train._errors import StorageAccessError, logger
 from rankwise.train._result import Result
 from rankwise.train._storage.checkpoint import Checkpoint
@@ -84,8 +84,9 @@ class DataParallelTrainer:
             group = TrainingGroup(context.scaling_config, context.backend_config, failures)
             owned.callback(close, group)
             progress.note(f"saving to {run.location}")
+            shards_for = functools.partial(shards_by_rank, self._datasets)
             values = Controller(
-                self._function, self._datasets, context, group, run, progress, interrupts
+                self._function, shards_for, context, group, run, progress, interrupts
             ).run()
         metric = retention.checkpoint_score_attribute
         score = (metric, retention.checkpoint_score_order) if metric else None
