@@ -198,7 +198,7 @@ class Controller:
         task = TrainTask(self._function, context, self._run.location, checkpoint, first, ahead)
         self._attempt = Attempt(self._group, self._config, first)
         self._attempt.begin(task, self._shards_for(nodes))
-        self._publisher = Publisher(self._run, self._progress, len(nodes))
+        self._publisher = Publisher(self._run, self._progress, self._group.worker_group.workers)
         return self._attempt, self._publisher
 
     def _monitor(self, attempt: Attempt, publisher: Publisher) -> _Ending:

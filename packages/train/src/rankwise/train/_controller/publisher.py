@@ -2,9 +2,11 @@
 
 import collections
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from rankwise.comm.runtime.failures import name_ranks
+from rankwise.comm.runtime.workers import WorkerHandle
 from rankwise.train._controller.progress import Progress
 from rankwise.train._controller.rounds import Round, shard_ranks, why_unpublishable
 from rankwise.train._controller.run_folder import RunFolder
@@ -17,11 +19,11 @@ from rankwise.train._storage.manifest import Manifest
 class Publisher:
     """Lives for one attempt."""
 
-    def __init__(self, run: RunFolder, progress: Progress, world_size: int) -> None:
+    def __init__(self, run: RunFolder, progress: Progress, workers: Sequence[WorkerHandle]) -> None:
         self._run, self._progress = run, progress
         resumed = run.published[-1].manifest if run.published else None
         self._shard_ranks: set[int] | None = None
-        if resumed and resumed.world_size == world_size:
+        if resumed and resumed.world_size == len(workers):
             self._shard_ranks = set(resumed.shard_ranks)
         self.checkpointed_round = -1
 
