@@ -6,11 +6,13 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 from rankwise import comm
+from rankwise.comm.runtime.workers import ElasticWorkerGroup, WorkerRequest
 from testkit import processes
 from testkit.clusters import ray_cluster
 from testkit.values import assert_identical, awkward_values
@@ -177,3 +179,44 @@ def test_a_group_that_was_shut_down_holds_nothing_of_rays(cluster, tmp_path, is_
     assert isinstance(call[0].exception(), comm.ClosedError) == is_in_a_call
     held = {each for each, counts in references().items() if counts["local"]}
     assert held <= before
+
+
+@pytest.mark.heavy
+def test_env_vars_are_set_before_anything_is_imported(launcher, tmp_path):
+    (tmp_path / "only_there.py").write_text("ANSWER = 42")
+    variables = {
+        "OMP_NUM_THREADS": "3",
+        "MKL_DYNAMIC": "FALSE",
+        "PYTHONPATH": f"{tmp_path}:${{PYTHONPATH}}",
+        "JOINED": "${HOME} ${NOT_SET}$NOT_SET",
+    }
+
+    def look():
+        import only_there
+
+        return only_there.ANSWER, torch.get_num_threads(), os.environ["JOINED"]
+
+    group = ElasticWorkerGroup(WorkerRequest(1, {}, runtime_env={"env_vars": variables}), launcher)
+    try:
+        for _ in ("the first worker", "its replacement"):
+            group.assign_ranks(group.await_workers())
+            assert group.members[0].execute(look) == (42, 3, f"{Path.home()} $NOT_SET")
+            group.replace_ranks([0])
+    finally:
+        group.shutdown()
+    assert "JOINED" not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("runtime_env", "kind", "words"),
+    [
+        ({"env_vars": {}, "pip": ["six"]}, ValueError, "not 'pip'.*launcher='ray'"),
+        ({"env_vars": {"A": 1}}, TypeError, "maps 'A' to int"),
+        ({"env_vars": {"A=B": "1"}}, ValueError, "can't set 'A=B'"),
+        ({"env_vars": ["A"]}, TypeError, "must be a dict, not list"),
+        ("A=1", TypeError, "must be a dict, not str"),
+    ],
+)
+def test_a_runtime_env_that_local_workers_cannot_have_is_refused(runtime_env, kind, words):
+    with pytest.raises(kind, match=words):
+        ElasticWorkerGroup(WorkerRequest(1, {}, runtime_env=runtime_env), "mp")

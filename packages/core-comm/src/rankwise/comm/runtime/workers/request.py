@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rankwise.comm.runtime.failures import DEFAULT_TIMEOUT_SECONDS, check_timeout
 from rankwise.comm.runtime.workers.gpu_allocation import WHOLE, allocate_gpus, check_gpu_amount
@@ -22,6 +23,7 @@ class WorkerRequest:
     spares: int = 0  # how many of `count` stand by without a rank or a share of the cores
     timeout: float = DEFAULT_TIMEOUT_SECONDS  # how long a worker may be frozen
     interrupt_kills: bool = False  # SIGINT kills a busy worker, instead of failing its call
+    runtime_env: Mapping[str, Any] | None = None  # Ray's; local workers take only its `env_vars`
 
     def __post_init__(self) -> None:
         if not isinstance(self.count, int) or self.count < 1:
@@ -34,6 +36,7 @@ class WorkerRequest:
             raise ValueError(f"resources_per_worker can't be negative: {self.resources}")
         check_gpu_amount(self.gpus)
         check_timeout(self.timeout)
+        _check_runtime_env(self.runtime_env)
         if not isinstance(self.labels, Mapping | None) and len(self.labels) != self.count:
             raise ValueError(
                 f"label_selector lists {len(self.labels)} selectors for {self.count} workers"
@@ -69,6 +72,26 @@ class WorkerRequest:
         if any(map(self.labels_of, range(self.count))):
             needs.append("a label selector")
         return needs
+
+
+def _check_runtime_env(runtime_env: object) -> None:
+    if not isinstance(runtime_env, Mapping | None):
+        raise TypeError(f"a runtime_env must be a dict, not {type(runtime_env).__name__}")
+    variables = (runtime_env or {}).get("env_vars") or {}
+    if not isinstance(variables, Mapping):
+        raise TypeError(f"a runtime_env's env_vars must be a dict, not {type(variables).__name__}")
+    for name, value in variables.items():
+        # The value may be a secret, so no error shows it.
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise TypeError(
+                f"a runtime_env's env_vars must map strings to strings, but it maps {name!r} to "
+                f"{type(value).__name__}"
+            )
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(
+                f"env_vars can't set {name!r}: a name must not be empty or hold '=', and neither "
+                "a name nor a value can hold a null character"
+            )
 
 
 def choose_launcher(

@@ -6,6 +6,7 @@ main script is never imported again, so it needs no `__main__` guard.
 
 import contextlib
 import itertools
+import os
 import select
 import socket
 import threading
@@ -13,6 +14,7 @@ import threading
 from rankwise.comm.runtime.platform import share_of_cores, usable_cores
 from rankwise.comm.runtime.workers.gpu_allocation import GpuLease
 from rankwise.comm.runtime.workers.launcher import WorkerGone
+from rankwise.comm.runtime.workers.local.environment import variables_of
 from rankwise.comm.runtime.workers.local.framing import recv_frames, send_frames, socket_pair
 from rankwise.comm.runtime.workers.local.supervisor_handle import Supervisor
 from rankwise.comm.runtime.workers.request import WorkerRequest
@@ -26,16 +28,18 @@ def fork_supervisor(timeout: float) -> None:
 
     Call it only in a new worker, before that has started a thread, computed or used CUDA.
     """
-    _forked[timeout] = Supervisor(timeout, forked=True)
+    _forked[timeout] = Supervisor(timeout, {}, forked=True)
 
 
 class LocalLauncher:
     def __init__(self, request: WorkerRequest) -> None:
         self._busy_slots, self._timeout = request.max_size, request.timeout
+        self._variables = variables_of(request.runtime_env, os.environ)
         self._gpus = GpuLease(request.count, request.gpus)
         try:
-            forked = _forked.pop(self._timeout, None)
-            self._supervisor = forked or Supervisor(self._timeout)
+            # A forked supervisor has already imported torch, which reads some variables only then.
+            forked = None if self._variables else _forked.pop(self._timeout, None)
+            self._supervisor = forked or Supervisor(self._timeout, self._variables)
         except BaseException:
             self._gpus.release()
             raise
@@ -44,7 +48,7 @@ class LocalLauncher:
     def start(self, slot: int) -> "_LocalConnection":
         if self._supervisor.has_ended():
             self._supervisor.close()
-            self._supervisor = Supervisor(self._timeout)
+            self._supervisor = Supervisor(self._timeout, self._variables)
         ours, theirs = socket_pair(socket.SOCK_STREAM)
         number, gpus = next(self._numbers), " ".join(self._gpus.ids(slot))
         threads = share_of_cores(usable_cores(), slot, self._busy_slots)

@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 
 from rankwise.comm._errors import RankwiseError
 from rankwise.comm.runtime.platform import signal_on_input
@@ -30,12 +31,14 @@ _Arguments = tuple[int, int, float]  # of the supervisor's `main`
 
 
 class Supervisor:
-    def __init__(self, timeout: float, forked: bool = False) -> None:
+    def __init__(self, timeout: float, variables: Mapping[str, str], forked: bool = False) -> None:
         _check_working_directory()
         self._control, theirs = socket_pair(socket.SOCK_SEQPACKET)
         with theirs:
             arguments = (os.getpid(), theirs.fileno(), float(timeout))
-            self._process = _fork(arguments, self._control) if forked else _spawn(arguments)
+            self._process = (
+                _fork(arguments, self._control) if forked else _spawn(arguments, variables)
+            )
             # The kernel wakes the supervisor for each command, and when the driver exits or dies.
             signal_on_input(theirs.fileno(), self._process.pid, signal.SIGCONT)
         self._exit_reasons: dict[int, str] = {}
@@ -80,10 +83,12 @@ class Supervisor:
         self._control.close()
 
 
-def _spawn(arguments: _Arguments) -> subprocess.Popen[bytes]:
-    settings = json.dumps([list(map(str, sys.path)), arguments])
+def _spawn(arguments: _Arguments, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    first = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
+    settings = json.dumps([[*map(os.path.abspath, first), *map(str, sys.path)], arguments])
     return subprocess.Popen(
         [sys.executable, "-P", "-c", _BOOTSTRAP, settings],
+        env={**os.environ, **variables} if variables else None,
         stdin=subprocess.DEVNULL,
         pass_fds=[arguments[1]],
         # The terminal's Ctrl-C is for the driver, which ends the workers in good order.

@@ -106,6 +106,7 @@ class RayLauncher:
             resources=others,
             scheduling_strategy=strategy,
             label_selector=None if self._owns_group else self._request.labels_of(slot) or None,
+            runtime_env=dict(self._request.runtime_env or {}) or None,
         ).remote()
         return _RayConnection(self, actor, self._request.timeout)
 
