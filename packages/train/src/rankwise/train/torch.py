@@ -6,10 +6,14 @@ from typing import Any as _Any
 from rankwise.train import DataParallelTrainer as _DataParallelTrainer
 from rankwise.train._backends.torch_group import TorchConfig, get_device, get_devices
 from rankwise.train._backends.torch_prepare import prepare_data_loader, prepare_model
+from rankwise.train._gradients.accumulate import accumulate_gradients
+from rankwise.train._gradients.seeding import enable_reproducibility
 
 __all__ = [
     "TorchConfig",
     "TorchTrainer",
+    "accumulate_gradients",
+    "enable_reproducibility",
     "get_device",
     "get_devices",
     "prepare_data_loader",

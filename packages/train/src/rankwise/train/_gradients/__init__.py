@@ -1,0 +1,1 @@
+"""Gradient accumulation whose result doesn't depend on the number of workers."""

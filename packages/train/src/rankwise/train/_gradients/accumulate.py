@@ -1,0 +1,198 @@
+"""`accumulate_gradients`: one step's gradient, with the same bits on any number of ranks."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rankwise.comm import RankwiseError
+from rankwise.train._errors import logger
+from rankwise.train._gradients import exchange, reduction, seeding, tree
+from rankwise.train._gradients.agreement import check_ranks_agree
+from rankwise.train._gradients.buffers import BufferSnapshot
+from rankwise.train._gradients.flat import FlatGradients, FlatLayout
+from rankwise.train._gradients.group import DefaultGroup
+from rankwise.train._gradients.partial_sums import (
+    FlatPool,
+    MicrobatchRunner,
+    add_gradients,
+    parameters_under,
+)
+from rankwise.train._gradients.parts import ModelParts
+
+T = TypeVar("T")
+
+
+class _ModelHistory:
+    """What is kept of a model between its steps."""
+
+    def __init__(self) -> None:
+        self.groups: weakref.WeakSet[Any] = weakref.WeakSet()  # in which it has been checked
+        self.pool: FlatPool | None = None
+        self.steps = 0
+        self.has_warned_of_buffers = False
+
+    def pool_for(self, parts: ModelParts, ranks: int) -> FlatPool:
+        pool = self.pool
+        if pool is None or (pool.layout.specs, pool.layout.ranks) != (parts.specs, ranks):
+            pool = self.pool = FlatPool(FlatLayout(parts.specs, ranks))
+        return pool
+
+
+_histories: weakref.WeakKeyDictionary[nn.Module, _ModelHistory] = weakref.WeakKeyDictionary()
+
+
+def accumulate_gradients(
+    model: nn.Module, loss_fn: Callable[[T], Tensor], microbatches: Sequence[T], *, seed: int
+) -> Tensor:
+    """Adds the microbatches' mean gradient to `.grad` on every rank, and returns their mean loss.
+
+    The bits don't depend on the number of ranks. `model` is a plain module, not one in DDP.
+    Every rank passes the same `microbatches` and `seed`, and calls `loss_fn(microbatches[i])` only
+    for its own `i`, with the global random generators seeded from `(seed, i)`.
+
+    It sets torch's thread count to that of `enable_reproducibility`, or to 1, and leaves it so.
+    """
+    seed, parts, group = seeding.as_integer("seed", seed), ModelParts(model), DefaultGroup()
+    _check_microbatches(microbatches)
+    history, device = _histories.setdefault(model, _ModelHistory()), parts.parameters[0].device
+    seeding.fix_thread_count(
+        may_warn=group.rank == 0 and not history.steps and device.type == "cpu"
+    )
+    if group.size > 1:
+        check_ranks_agree(group, parts, microbatches, seed, group.handle not in history.groups)
+        history.groups.add(group.handle)
+    torch.clear_autocast_cache()  # under a long-lived autocast it holds the last step's weights
+
+    def inspect(loss: Tensor) -> None:
+        _warn_of_other_parameters(loss, parts)
+
+    pool, buffers = history.pool_for(parts, group.size), BufferSnapshot(parts.buffers, device)
+    with (
+        seeding.seeded(seed, {parameter.device for parameter in parts.parameters}) as reseed,
+        _gradients_set_aside(parts, buffers),
+    ):
+        first = inspect if group.rank == 0 and not history.steps else None
+        runner = MicrobatchRunner(parts, loss_fn, microbatches, reseed, buffers, pool, first)
+        flat, summary = _sum_everywhere(group, runner, history)
+    if not summary.used and not summary.irregular.gradients:
+        raise RuntimeError(
+            "no microbatch gave any of the model's parameters a gradient; loss_fn must compute "
+            "its loss from this model, outside torch.no_grad()"
+        )
+    _add_to_grad(parts, flat, summary)
+    buffers.apply(summary.irregular.buffers)
+    history.steps += 1
+    if device.type != "cpu":  # its allocator caches, and the optimiser's step needs the room
+        pool.free.clear()
+    is_double = parts.parameters[0].dtype == torch.float64
+    dtype = torch.float64 if is_double else torch.float32
+    return torch.tensor(summary.mean_loss, dtype=dtype, device="cpu")
+
+
+def _check_microbatches(microbatches: Sequence[Any]) -> None:
+    is_indexed = hasattr(microbatches, "__len__") and hasattr(microbatches, "__getitem__")
+    if not is_indexed or isinstance(microbatches, Mapping):
+        raise TypeError(
+            "microbatches must be a sequence, such as a list, so that each rank can pick its own; "
+            f"a {type(microbatches).__name__} is not"
+        )
+    if not len(microbatches):
+        raise ValueError("microbatches is empty")
+
+
+@contextlib.contextmanager
+def _gradients_set_aside(parts: ModelParts, buffers: BufferSnapshot) -> Iterator[None]:
+    """Leaves `.grad` and the buffers as they were, even after an error."""
+    before = [parameter.grad for parameter in parts.parameters]
+    try:
+        for parameter in parts.parameters:
+            parameter.grad = None
+        yield
+    except BaseException:
+        buffers.take_updates()
+        raise
+    finally:
+        for parameter, gradient in zip(parts.parameters, before, strict=True):
+            parameter.grad = gradient
+
+
+def _sum_everywhere(
+    group: DefaultGroup, runner: MicrobatchRunner, history: _ModelHistory
+) -> tuple[FlatGradients, exchange.StepSummary]:
+    count, pool = len(runner.microbatches), runner.pool
+    nodes = tree.subtrees_by_rank(count, group.size)[group.rank]
+    try:
+        with _watching_for_state(runner.parts, history):
+            sums = [runner.sum_of(node) for node in nodes]
+    except Exception as error:
+        with contextlib.suppress(RankwiseError, RuntimeError):  # the first error says more
+            exchange.share_failure(group, runner, error)
+        error.add_note(f"in microbatch {runner.index} of {count}, on rank {group.rank}")
+        raise
+    summary = exchange.summarise(group, runner, [irregular for _, irregular in sums])
+    flats = [flat for flat, _ in sums]
+    result = flats[0] if flats else pool.take()
+    if group.size > 1:
+        for index, vector in enumerate(result.vectors):
+            reduction.all_reduce(group, count, [flat.vectors[index] for flat in flats], vector)
+    pool.free += flats[1:]
+    return result, summary
+
+
+@contextlib.contextmanager
+def _watching_for_state(parts: ModelParts, history: _ModelHistory) -> Iterator[None]:
+    """Finds what a microbatch leaves behind for the next one on its rank, and can't be undone."""
+    parameters = parts.trained | parts.frozen
+    versions = {name: parameter._version for name, parameter in parameters.items()}
+    transient = {
+        path: (buffer, buffer._version)
+        for path, (module, name) in parts.transient_buffers.items()
+        if (buffer := module._buffers[name]) is not None and not buffer.is_inference()
+    }
+    yield
+    for name, version in versions.items():
+        if parameters[name]._version != version:
+            raise RuntimeError(
+                f"loss_fn changed the parameter {name}, as an embedding's max_norm does, so the "
+                "result would depend on the number of workers; change it between steps instead"
+            )
+    for path, (buffer, version) in transient.items():
+        module, name = parts.transient_buffers[path]
+        has_changed = module._buffers[name] is not buffer or buffer._version != version
+        if has_changed and not history.has_warned_of_buffers:
+            history.has_warned_of_buffers = True
+            logger.warning(
+                "the forward pass changed %s, a buffer that is not in the state dict; unless it "
+                "is only a cache, make it persistent, or the weights depend on the worker count",
+                path,
+            )
+
+
+def _warn_of_other_parameters(loss: Tensor, parts: ModelParts) -> None:
+    own = {id(parameter) for parameter in parts.parameters}
+    if others := [each for each in parameters_under(loss) if id(each) not in own]:
+        logger.warning(
+            "the loss depends on a parameter of shape %s that is not the model's, so its gradient "
+            "is only this rank's; to train it, pass one module that holds it too",
+            tuple(others[0].shape),
+        )
+
+
+def _add_to_grad(parts: ModelParts, flat: FlatGradients, summary: exchange.StepSummary) -> None:
+    for index, parameter in enumerate(parts.parameters):
+        mean = flat.views[index].detach() if index in summary.used else None
+        if (irregular := summary.irregular.gradients.get(index)) is not None:
+            irregular = irregular.to(parameter.device)
+            mean = irregular if mean is None else mean.add_(irregular)
+        if mean is None:
+            continue
+        if parameter.grad is None:
+            parameter.grad = mean
+        elif parameter.grad.is_sparse:
+            parameter.grad = add_gradients(parameter.grad, mean)
+        else:
+            parameter.grad.add_(mean)
