@@ -1,9 +1,10 @@
 """A run's settings, and the environment variables that override them. See `docs/train.md`."""
 
+import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from rankwise.comm.runtime.workers import Labels, WorkerRequest
@@ -30,12 +31,12 @@ def env_seconds(variable: str, default: float) -> float:
     return value
 
 
-def _check_at_least(config: object, least: float, *fields: str, whole: bool = False) -> None:
-    for field in fields:
-        value = getattr(config, field)
+def _check_at_least(config: object, least: float, *names: str, whole: bool = False) -> None:
+    for name in names:
+        value = getattr(config, name)
         if not (isinstance(value, int if whole else int | float) and value >= least):
             kind = "a whole number" if whole else "a number"
-            raise ValueError(f"{field} must be {kind} of at least {least:g}, not {value!r}")
+            raise ValueError(f"{name} must be {kind} of at least {least:g}, not {value!r}")
 
 
 @dataclass
@@ -51,6 +52,7 @@ class ScalingConfig:
     start_timeout_s: float = 60.0
     start_deadline_s: float | None = None
     elastic_resize_monitor_interval_s: float = 60.0
+    accelerator_type: str | None = None
 
     def __post_init__(self) -> None:
         _check_at_least(self, 0, "num_spare_workers", whole=True)
@@ -67,6 +69,10 @@ class ScalingConfig:
             raise ValueError(f"num_workers must be at least 1, not {self.num_workers}")
         if self.use_gpu and (self.resources_per_worker or {}).get("GPU") == 0:
             raise ValueError("use_gpu is True, but resources_per_worker asks for no GPU")
+        if not isinstance(self.accelerator_type, str | None):
+            raise TypeError(
+                f'accelerator_type must be a name, such as "A100", not {self.accelerator_type!r}'
+            )
         is_elastic = self.min_workers < self.max_workers
         if is_elastic and self.placement_strategy.startswith("STRICT"):
             raise ValueError("a strict placement_strategy needs a fixed num_workers")
@@ -82,12 +88,40 @@ class ScalingConfig:
     def max_workers(self) -> int:
         return self.num_workers if isinstance(self.num_workers, int) else self.num_workers[1]
 
+    @property
+    def elasticity_enabled(self) -> bool:
+        return not isinstance(self.num_workers, int)
+
+    @property
+    def num_cpus_per_worker(self) -> float:
+        return self._resources().get("CPU", 0)
+
+    @property
+    def num_gpus_per_worker(self) -> float:
+        return self._resources().get("GPU", 0)
+
+    @property
+    def additional_resources_per_worker(self) -> dict[str, float]:
+        return {name: n for name, n in self._resources().items() if name not in ("CPU", "GPU")}
+
+    @property
+    def total_resources(self) -> dict[str, float]:
+        """Of the most workers that the run may have, with its spares."""
+        count = self.max_workers + self.num_spare_workers
+        return {name: amount * count for name, amount in self._resources().items()}
+
+    def _resources(self) -> dict[str, float]:
+        implied: dict[str, float] = {"GPU": 1} if self.use_gpu else {}
+        if self.accelerator_type:  # Ray gives each node one unit of its accelerators' type
+            implied[f"accelerator_type:{self.accelerator_type}"] = 0.001
+        given = {"CPU": 1} if self.resources_per_worker is None else self.resources_per_worker
+        return {**implied, **given}
+
     def _request(self) -> WorkerRequest:
-        resources = {"CPU": 1} if self.resources_per_worker is None else self.resources_per_worker
         spread = env_flag("TRAIN_ENABLE_WORKER_SPREAD", False)
         return WorkerRequest(
             self.max_workers + self.num_spare_workers,
-            {"GPU": 1, **resources} if self.use_gpu else resources,
+            self._resources(),
             "SPREAD" if spread else self.placement_strategy,
             self.label_selector,
             gang=self.min_workers == self.max_workers,
@@ -129,6 +163,17 @@ class CheckpointConfig:
             )
 
 
+@dataclass
+class LoggingConfig:
+    log_level: str = "INFO"  # of the logger `rankwise.train`, in the driver and the workers
+
+    def __post_init__(self) -> None:
+        levels = logging.getLevelNamesMapping()
+        if str(self.log_level).upper() not in levels:
+            raise ValueError(f"log_level must be one of {list(levels)}, not {self.log_level!r}")
+        self.log_level = self.log_level.upper()
+
+
 class UserCallback:
     """Runs in the driver. `run_context` has the trainer's `run_config`, `scaling_config`,
     `backend_config` and `train_loop_config`."""
@@ -150,17 +195,21 @@ class RunConfig:
     failure_config: FailureConfig | None = None
     checkpoint_config: CheckpointConfig | None = None
     callbacks: Sequence[UserCallback] | None = None
+    # Not in the repr, which is often logged: its variables often hold tokens.
+    worker_runtime_env: Mapping[str, Any] | None = field(default=None, repr=False)
+    logging_config: LoggingConfig | None = None
 
     def __post_init__(self) -> None:
         if self.name is not None:
             check_folder_name("name", self.name)
         if self.storage_filesystem is not None and self.storage_path is None:
             raise ValueError("storage_filesystem needs a storage_path in it")
+        WorkerRequest(1, {}, runtime_env=self.worker_runtime_env)  # which checks it
         for callback in self.callbacks or ():
             if not isinstance(callback, UserCallback):
                 raise TypeError(f"a callback must be a UserCallback instance, not {callback!r}")
 
 
-def check_folder_name(field: str, name: str) -> None:
+def check_folder_name(setting: str, name: str) -> None:
     if not isinstance(name, str) or name in ("", ".", "..") or "/" in name or "\0" in name:
-        raise ValueError(f"{field} must be one folder's name, with no slash, not {name!r}")
+        raise ValueError(f"{setting} must be one folder's name, with no slash, not {name!r}")

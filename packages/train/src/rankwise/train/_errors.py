@@ -28,9 +28,15 @@ class TrainingFailedError(RankwiseError):
 class WorkerGroupError(TrainingFailedError):
     """The workers failed. `worker_failures` has their errors, by rank."""
 
+    def __init__(self, error_message: str, worker_failures: Mapping[int, Exception] | None = None):
+        super().__init__(error_message, worker_failures)
+
 
 class TrainingWorkerError(WorkerGroupError):
     """A worker died, or is stuck."""
+
+    def __init__(self, message: str, worker_failures: Mapping[int, Exception] | None = None):
+        super().__init__(message, worker_failures)
 
 
 class TrainBackendError(RankwiseError):

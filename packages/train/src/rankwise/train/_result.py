@@ -1,11 +1,14 @@
 """The result of a run: its metrics, checkpoints and return values."""
 
 import os
+import pickle
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from rankwise.train._storage import listing, retention
 from rankwise.train._storage.checkpoint import Checkpoint, checkpoint_at
+from rankwise.train._storage.config_history import latest_config
+from rankwise.train._storage.config_values import describe_config
 from rankwise.train._storage.history import HistoryEntry, read_history
 from rankwise.train._storage.location import Location
 from rankwise.train._storage.manifest import check_run
@@ -23,14 +26,16 @@ class Result:
     best_checkpoints: list[tuple[Checkpoint, dict[str, Any]]] = field(repr=False)  # oldest first
     return_values: list[Any] = field(repr=False)  # by rank
     error: None = field(default=None, repr=False)  # as in Ray Train; `fit` raises its errors
+    config: Any = field(default=None, repr=False, compare=False)  # the train_loop_config
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str], storage_filesystem: Any = None) -> Self:
-        """Reads a result from a run folder. It has no return values and no `best_checkpoint`."""
+        """Reads a result from a run folder. It has no return values and no `best_checkpoint`,
+        and its `config` is the plain description that the folder holds."""
         run = Location.of(path, storage_filesystem)
         check_run(run)
         published = listing.list_checkpoints(run)  # first, so that a live run's history covers them
-        return cls._of(run, read_history(run), published, None, [])
+        return cls._of(run, read_history(run), published, None, [], latest_config(run))
 
     @classmethod
     def _of(
@@ -40,6 +45,7 @@ class Result:
         published: list[listing.PublishedCheckpoint],
         score: tuple[str, str] | None,
         return_values: list[Any],
+        config: Any,
     ) -> Self:
         kept = [(checkpoint_at(each.folder), each.manifest.metrics) for each in published]
         return cls(
@@ -51,7 +57,16 @@ class Result:
             best_checkpoint=_best(kept, *score) if score else None,
             best_checkpoints=kept,
             return_values=return_values,
+            config=config,
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A config may hold what only cloudpickle takes, and must not keep a result from pickle."""
+        try:
+            pickle.dumps(self.config)
+        except Exception:
+            return vars(self) | {"config": describe_config(self.config)}
+        return vars(self)
 
     @property
     def return_value(self) -> Any:

@@ -13,7 +13,7 @@ from rankwise.train._controller.run_folder import RunFolder
 from rankwise.train._errors import logger
 from rankwise.train._storage import transfer
 from rankwise.train._storage.checkpoint import METADATA, Checkpoint, checkpoint_at
-from rankwise.train._storage.manifest import Manifest
+from rankwise.train._storage.manifest import UNFINISHED, Manifest
 
 
 class Publisher:
@@ -39,6 +39,10 @@ class Publisher:
     def _publish_checkpoint(self, round_: Round, metrics: dict[str, object]) -> Checkpoint | None:
         shards = round_.shards
         folder = self._run.location / next(iter(shards.values())).folder
+        is_in_place = any(shard.in_place for shard in shards.values())
+        if is_in_place and any(each.folder.name == folder.name for each in self._run.published):
+            logger.warning("%s is a checkpoint already, and is not published again", folder)
+            return None
         if failed := [rank for rank, shard in shards.items() if shard.has_failed]:
             logger.warning("%s is dropped, as %s could not save", folder, name_ranks(failed))
             self._run.discard(folder)
@@ -64,7 +68,8 @@ class Publisher:
                 "the rank in its name",
                 shared[0],
             )
-        files = {name: found[name] for name in sorted(sizes)}
+        names = found.keys() - {METADATA, UNFINISHED} if is_in_place else sizes
+        files = {name: found[name] for name in sorted(names)}
         self._shard_ranks, size = shard_ranks(shards), len(round_.reports)
         modes = dict(sorted(item for shard in shards.values() for item in shard.modes.items()))
         modes.pop(METADATA, None)

@@ -48,16 +48,21 @@ class Rounds:
 
 
 def shard_ranks(shards: dict[int, CheckpointShard]) -> set[int]:
-    """The ranks that saved a file that no other rank did. If several, the checkpoint is sharded."""
+    """The ranks that saved a file that no other rank did, or may have, since they wrote in place.
+    If several, the checkpoint is sharded."""
     copies = collections.Counter(name for shard in shards.values() for name in shard.files)
-    return {rank for rank, s in shards.items() if any(copies[name] == 1 for name in s.files)}
+    return {
+        rank
+        for rank, shard in shards.items()
+        if shard.in_place or any(copies[name] == 1 for name in shard.files)
+    }
 
 
 def why_unpublishable(round_: Round, previous_ranks: set[int] | None) -> str | None:
     """Why the round's checkpoint can't be published, or None if it can."""
     shards = round_.shards
     if len({shard.folder for shard in shards.values()}) > 1:
-        return "its ranks gave different checkpoint_dir_names"
+        return "its ranks gave different checkpoint_dir_names, or wrote to different folders"
     declared = {shard.sharded for shard in shards.values()}
     needed: Sequence[int] = []
     if True in declared:

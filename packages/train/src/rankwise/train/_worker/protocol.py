@@ -47,6 +47,7 @@ class CheckpointShard(NamedTuple):
     sharded: bool | None
     modes: Mapping[str, int] = {}  # of its files and folders
     has_failed: bool = False
+    in_place: bool = False  # the user's code wrote it, and the driver lists its files
 
 
 class Reported(NamedTuple):
@@ -80,11 +81,41 @@ class Proposed(NamedTuple):
     value: Any
 
 
+class CollectiveCalled(NamedTuple):
+    """A rank waits in one of `train.collective`'s calls."""
+
+    number: int  # of its earlier collectives in this attempt
+    reports: int  # that it has made in this attempt, even if they are still being uploaded
+    name: str
+    pickled: bytes | None  # rank 0's value
+
+
+class RoundsAwaited(NamedTuple):
+    """A rank waits until the rounds of its reports so far are published."""
+
+    number: int  # of its earlier waits for rounds in this attempt
+    reports: int
+    collectives: int
+    has_timeout: bool
+
+
+DriverCall = CollectiveCalled | RoundsAwaited
+
+
+class DriverAnswer(NamedTuple):
+    rank: int
+    kind: type[DriverCall]
+    number: int
+    outcome: bytes | Exception | None
+
+
 class Disconnected(NamedTuple):
     """A worker's channel broke. The driver makes this event itself."""
 
 
-WorkerEvent = Reported | Returned | Raised | Printed | Preempted | Proposed | Disconnected
+WorkerEvent = (
+    Reported | Returned | Raised | Printed | Preempted | Proposed | DriverCall | Disconnected
+)
 
 
 class TrainStatus(NamedTuple):
