@@ -72,7 +72,7 @@ def test_a_pages_code_runs(page, tmp_path):
                 source = source.replace("http://127.0.0.1:8000", server.url)
             else:
                 succeeds(words, cwd=ROOT, env=environment)
-        if "import ray" in source:
+        if re.search(r"\b(import|from) ray\b", source):
             cluster = running.enter_context(ray_cluster({"num_cpus": 4}))
             # As it is inside the cluster, which keeps Ray on loopback and finds its token.
             environment = os.environ | {"RAY_ADDRESS": cluster.address}

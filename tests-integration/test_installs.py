@@ -240,6 +240,30 @@ def test_the_readmes_commands(environment, clone, command):
     assert any("cupy" in name for name in environment.installed()) == ("cuda" in command)
 
 
+@pytest.mark.parametrize(
+    ("extra", "source"),
+    [
+        ("lightning", "import rankwise.train.lightning"),
+        ("transformers", "import rankwise.train.huggingface.transformers"),
+        ("tune", "from rankwise.train.tune import *; TuneReportCallback()"),
+    ],
+)
+def test_an_integration_names_its_extra_and_the_extra_is_enough(environment, built, extra, source):
+    def error():
+        command = ["python", "-c", source]
+        return subprocess.run(command, env=environment.variables, capture_output=True).stderr
+
+    comm, train = (next(built.glob(f"rankwise_{name}-*.whl")) for name in NEEDS["train"])
+    environment.pip("install", comm, train)
+    assert f"the {extra} extra".encode() in error()
+    environment.pip("install", comm, f"{train}[{extra}]")
+    environment.pip("check")
+    if extra == "tune":
+        assert b"inside the function that Tune runs" in error()
+    else:
+        environment.python(source)
+
+
 @pytest.mark.parametrize("name", [*NEEDS, "root"])
 def test_from_built_packages(environment, built, name):
     patterns = [f"rankwise_{each}-*.whl" for each in NEEDS.get(name, ())] or ["rankwise-*.tar.gz"]

@@ -33,7 +33,7 @@ PICKLED = {
     "train._config": "CheckpointConfig FailureConfig RunConfig ScalingConfig",
     "train._data.sampler": "ResumableSampler",
     "train._errors": "InactiveWorkerGroupError TrainBackendError "
-    "TrainingFailedError TrainingWorkerError",
+    "TrainingFailedError TrainingWorkerError WorkerGroupError",
     "train._result": "Result",
     "train._storage.checkpoint": "Checkpoint",
     "train._worker.api": "CheckpointUploadMode",
@@ -59,7 +59,9 @@ def describe_class(path, cls):
     if issubclass(cls, enum.Enum):
         yield from (f"{path}.{each}" for each in cls.__members__)
         return
-    has_own_start = dataclasses.is_dataclass(cls) or inspect.isfunction(cls.__init__)
+    # Another library's signature, which a class may inherit, is not ours to keep.
+    is_ours = inspect.isfunction(cls.__init__) and cls.__init__.__module__.startswith("rankwise.")
+    has_own_start = dataclasses.is_dataclass(cls) or is_ours
     takes = parameters(cls) if has_own_start and cls.__name__ not in ONLY_RANKWISE_MAKES else ""
     yield path + takes
     if issubclass(cls, Exception):
@@ -83,6 +85,8 @@ def exports(path):
             yield from describe_class(f"{path}.{name}", value)
         elif inspect.isroutine(value):
             yield f"{path}.{name}{parameters(value)}"
+        elif isinstance(value, str):
+            yield f"{path}.{name} = {value!r}"
         else:
             yield f"{path}.{name}.bind{parameters(value.bind)}"
 
@@ -113,13 +117,27 @@ def only_adds_options(newer, older):
     return newer.startswith(start) and re.fullmatch(r"((, )?(\*|\w+=\.\.\.))+\)", added)
 
 
+def is_still_a_subclass(line):
+    """Whether a line "X is a Y" holds, through any bases that have come between the two."""
+    path, is_a, base = line.partition(" is a ")
+    bases = pkgutil.resolve_name(f"rankwise.{path}").__mro__[1:] if is_a else ()
+    return base in [each.__name__ for each in bases]
+
+
 def test_the_public_names_are_the_pinned_ones():
     """No line ever leaves the file, so it also has each earlier form of a signature."""
     pinned = Path(__file__).with_name("public-names.txt").read_text().splitlines()
     current = surface()
     assert current == [line for line in pinned if line in current]
     for line in set(pinned) - set(current):
-        assert any(only_adds_options(each, line) for each in current), f"{line} is gone"
+        has_grown = any(only_adds_options(each, line) for each in current)
+        assert has_grown or is_still_a_subclass(line), f"{line} is gone"
+
+
+def test_a_pinned_base_may_move_up_but_not_away():
+    assert is_still_a_subclass("train.TrainingWorkerError is a TrainingFailedError")
+    assert not is_still_a_subclass("train.TrainingFailedError is a TrainingWorkerError")
+    assert not is_still_a_subclass("train.TrainingFailedError")
 
 
 def test_all_errors_are_of_one_family():

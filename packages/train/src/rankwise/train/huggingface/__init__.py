@@ -1,0 +1,3 @@
+"""Training with Hugging Face's libraries."""
+
+__all__: list[str] = []
