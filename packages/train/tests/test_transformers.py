@@ -182,7 +182,6 @@ def test_ray_data_feeds_a_run_that_loses_a_node(fit, tmp_path):
             given={"eval_dataset": {"all": batches["eval"]}},
             eval_strategy="steps",
             eval_steps=2,
-            ignore_data_skip=True,
         )
         return trainer.args.world_size
 
