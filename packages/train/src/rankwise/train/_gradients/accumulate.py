@@ -12,6 +12,7 @@ from rankwise.comm import RankwiseError
 from rankwise.train._errors import logger
 from rankwise.train._gradients import exchange, reduction, seeding, tree
 from rankwise.train._gradients.agreement import check_ranks_agree
+from rankwise.train._gradients.alignment import align_weights
 from rankwise.train._gradients.buffers import BufferSnapshot
 from rankwise.train._gradients.flat import FlatGradients, FlatLayout
 from rankwise.train._gradients.group import DefaultGroup
@@ -62,10 +63,10 @@ def accumulate_gradients(
     seeding.fix_thread_count(
         may_warn=group.rank == 0 and not history.steps and device.type == "cpu"
     )
+    align_weights(parts.weights(with_frozen=True).values())
     if group.size > 1:
         check_ranks_agree(group, parts, microbatches, seed, group.handle not in history.groups)
         history.groups.add(group.handle)
-    torch.clear_autocast_cache()  # under a long-lived autocast it holds the last step's weights
 
     def inspect(loss: Tensor) -> None:
         _warn_of_other_parameters(loss, parts)

@@ -77,8 +77,8 @@ def _settings(parts: ModelParts, microbatches: Sequence[Any], seed: int) -> dict
 
 
 def _sample(microbatches: Sequence[Any]) -> str | None:
-    """Only a plain list is looked into: another sequence may load its items."""
-    if type(microbatches) not in (list, tuple):
+    """Only what is in memory is looked into: another sequence may load its items."""
+    if type(microbatches) not in (list, tuple, range, Tensor, numpy.ndarray):
         return None
     leaves = _pytree.tree_leaves(microbatches[0])
     tensors = [leaf for leaf in leaves if type(leaf) is Tensor and not leaf.is_nested]

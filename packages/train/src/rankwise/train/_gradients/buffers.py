@@ -8,6 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rankwise.comm.runtime.tensors import flat_bytes
+
+_WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
+
 
 class BufferUpdate(NamedTuple):
     """The sum of the values that `microbatches` of them left in a buffer."""
@@ -85,19 +89,11 @@ def words_of(tensor: Tensor) -> Tensor:
         tensor = tensor.to_dense()
     elif tensor.is_quantized:
         tensor = tensor.int_repr()
-    data = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    data = data.as_strided((data.numel(),), (1,)).view(torch.uint8)
-    word = next(each for each in _WORDS if not (len(data) | data.storage_offset()) % each.itemsize)
-    return data.view(word) if len(data) else data
-
-
-_WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
+    data = flat_bytes(tensor.resolve_conj().resolve_neg().contiguous())
+    word = next(each for each in _WORDS if not len(data) % each.itemsize)
+    return (data.clone() if data.storage_offset() % word.itemsize else data).view(word)
 
 
 def _same_bits(one: Tensor, other: Tensor) -> bool:
-    if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
-        return False
-    ones, others = words_of(one), words_of(other)
-    if ones.dtype != others.dtype:
-        ones, others = ones.view(torch.uint8), others.view(torch.uint8)
-    return torch.equal(ones, others)
+    is_alike = (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device)
+    return is_alike and torch.equal(words_of(one), words_of(other))

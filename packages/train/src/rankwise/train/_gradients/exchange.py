@@ -33,7 +33,7 @@ def summarise(
 ) -> StepSummary:
     count, parameters = len(runner.microbatches), len(runner.parts.parameters)
     has_irregular = any(each.gradients or each.buffers for each in sums)
-    packed = pack([_on_cpu(each) for each in sums]) if group.size > 1 else b""
+    packed = pack(sums) if group.size > 1 else b""
     used = bytes(index in runner.used for index in range(parameters))
     losses = torch.stack([loss.cpu() for loss in runner.losses]).tolist() if sums else []
     header = _HEADER.pack(False, has_irregular, len(packed))
@@ -66,8 +66,3 @@ def _gather_records(group: DefaultGroup, runner: MicrobatchRunner, mine: bytes) 
     """A record is a header, a flag for each parameter that was used, and the rank's losses."""
     most = -(-len(runner.microbatches) // group.size)
     return group.gather_bytes(mine, _HEADER.size + len(runner.parts.parameters) + 8 * most)
-
-
-def _on_cpu(sums: IrregularSums) -> IrregularSums:
-    """A pickled sparse tensor would come back on its sender's GPU."""
-    return IrregularSums({i: each.cpu() for i, each in sums.gradients.items()}, sums.buffers)

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# A matrix product's bits may depend on its operands' alignment, so gradients keep the allocator's.
-ALIGNMENT_BYTES = 64
+from rankwise.train._gradients.alignment import ALIGNMENT_BYTES
 
 VectorKind = tuple[torch.device, torch.dtype]
 
@@ -55,7 +54,7 @@ class FlatGradients:
             kind: torch.empty(size, device=kind[0], dtype=kind[1])
             for kind, size in layout.sizes.items()
         }
-        self.vectors = [_real(vector).view(-1) for vector in whole.values()]
+        self.vectors = [_real(vector).flatten() for vector in whole.values()]
         self.views = {
             index: whole[spec.kind].as_strided(spec.shape, spec.stride, layout.offsets[index])
             for index, spec in enumerate(layout.specs)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankwise.comm.runtime.channels import decode, encode
-from rankwise.comm.runtime.tensors import memory_of
+from rankwise.comm.runtime.tensors import flat_bytes, memory_of
 
 # torch 2.11 has only the older name, of which later ones warn.
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -52,7 +52,7 @@ class DefaultGroup:
 
     def copy_from_rank_0(self, tensor: Tensor) -> None:
         staged = tensor.detach().to(self.device_for(tensor.device)).contiguous()
-        dist.broadcast(staged.reshape(-1).view(torch.uint8), 0)
+        dist.broadcast(flat_bytes(staged), 0)
         if self.rank:
             tensor.detach().copy_(staged)
 

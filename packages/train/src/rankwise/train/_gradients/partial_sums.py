@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.train._gradients import tree
+from rankwise.train._gradients.alignment import aligned
 from rankwise.train._gradients.buffers import BufferSnapshot, BufferUpdate
 from rankwise.train._gradients.flat import FlatGradients, FlatLayout
 from rankwise.train._gradients.parts import ModelParts
@@ -29,6 +30,23 @@ class IrregularSums:
             earlier = self.buffers.get(index)
             self.buffers[index] = update if earlier is None else earlier.followed_by(update)
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled sparse tensor returns to its sender's GPU, and torch keeps it for ever.
+        gradients = {
+            index: (each.indices(), each.values(), each.shape) if each.is_sparse else each
+            for index, each in self.gradients.items()
+        }
+        return _rebuild_sums, (gradients, self.buffers)
+
+
+def _rebuild_sums(gradients: dict[int, Any], buffers: dict[int, BufferUpdate]) -> IrregularSums:
+    for index, each in gradients.items():
+        if isinstance(each, tuple):
+            gradients[index] = torch.sparse_coo_tensor(
+                *each, check_invariants=False, is_coalesced=True
+            )
+    return IrregularSums(gradients, buffers)
 
 
 def add_gradients(one: Tensor, other: Tensor) -> Tensor:
@@ -82,7 +100,8 @@ class MicrobatchRunner:
     def _run(self, index: int) -> tuple[dict[int, Tensor], IrregularSums]:
         self.index = index
         self.seed_microbatch(index)
-        self._backward(self.loss_fn(self.microbatches[index]))
+        torch.clear_autocast_cache()  # an outer autocast would keep earlier casts of the weights
+        self._backward(self.loss_fn(aligned(self.microbatches[index])))
         dense, irregular = {}, IrregularSums(buffers=self.buffers.take_updates())
         for place, parameter in enumerate(self.parts.parameters):
             if (gradient := parameter.grad) is None:

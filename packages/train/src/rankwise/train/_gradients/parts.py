@@ -1,7 +1,8 @@
 """What a model consists of, found in one walk, and the models that are refused."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -55,7 +56,17 @@ class ModelParts:
         """The parameters, and the buffers of the state dict."""
         buffers = {path: module._buffers[name] for path, (module, name) in self.buffers.items()}
         present = {path: buffer for path, buffer in buffers.items() if buffer is not None}
-        return {**self.trained, **(self.frozen if with_frozen else {}), **present}
+        return dict(_plain({**self.trained, **(self.frozen if with_frozen else {}), **present}))
+
+
+def _plain(tensors: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """A wrapper, such as a quantised weight, has no memory but that of the tensors in it."""
+    for name, tensor in tensors.items():
+        if hasattr(tensor, "__tensor_flatten__"):
+            inner, _ = tensor.__tensor_flatten__()
+            yield from _plain({f"{name}.{each}": getattr(tensor, each) for each in inner})
+        else:
+            yield name, tensor
 
 
 def _refused_modules() -> dict[type, str]:

@@ -7,7 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankwise.train._gradients import tree
-from rankwise.train._gradients.flat import ALIGNMENT_BYTES, round_up
+from rankwise.train._gradients.alignment import ALIGNMENT_BYTES
+from rankwise.train._gradients.flat import round_up
 from rankwise.train._gradients.group import DefaultGroup, all_gather
 
 # A vector goes in buckets, so that what is received takes little memory and stays in cache.
@@ -32,7 +33,8 @@ def all_reduce(group: DefaultGroup, count: int, sums: Sequence[Tensor], result: 
     for start in range(0, len(result), width * group.size or 1):
         bucket = slice(start, start + width * group.size)
         target = result[bucket]
-        size, slices = len(target) // group.size, {}
+        size = len(target) // group.size
+        slices: dict[range, Tensor] = {}
         for turn, senders in enumerate(turns):
             received = room[turn][: len(senders) * size]
             sent = sums[turn][bucket].to(device) if group.rank in senders else received[:0]
