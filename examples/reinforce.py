@@ -14,6 +14,8 @@ import warnings
 
 import openai
 import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
@@ -28,41 +30,52 @@ def reward_of(text: str) -> float:
     return sum(word.startswith("s") for word in set(text.lower().split()))
 
 
+def log_likelihoods(model: torch.nn.Module, prompt: list[int], samples: list[list[int]]) -> Tensor:
+    """Of each sample, as the sum over its tokens."""
+    tokens = pad_sequence([torch.tensor(prompt + sample) for sample in samples], batch_first=True)
+    drawn = pad_sequence([torch.ones(len(sample)) for sample in samples], batch_first=True)
+    logits = model(input_ids=tokens).logits[:, len(prompt) - 1 : -1]  # no token sees the padding
+    logprobs = logits.log_softmax(-1).gather(-1, tokens[:, len(prompt) :, None])[..., 0]
+    return (logprobs * drawn).sum(1)
+
+
 def train_loop(config: dict) -> None:
     disable_progress_bar()
     warnings.filterwarnings("ignore", "deprecated$")  # openai, of its completions API
     rank, url, key = train.get_context().get_world_rank(), config["url"], config["key"]
     client = openai.OpenAI(base_url=url, api_key=config["api_key"])
     name = client.models.list().data[0].root
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="right")
+    prompt = AutoTokenizer.from_pretrained(name)(PROMPT).input_ids
     network = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     # Training the last layers alone keeps the example quick on a CPU.
     network.requires_grad_(False).model.layers[-4:].requires_grad_(True)
     model = prepare_model(network)
     optimiser = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=1e-3)
 
+    version = comm.push_weights(model, url, key)
     for step in range(config["steps"]):
-        version = comm.push_weights(model, url, key)
+        # Ids in and ids out: tokenised again, a sample's text may give ids that were never drawn.
         answer = client.completions.create(
-            model=name, prompt=PROMPT, n=16, max_tokens=6, temperature=1, seed=1000 * step + rank
+            model=name,
+            prompt=prompt,
+            n=16,
+            max_tokens=6,
+            temperature=1,
+            seed=1000 * step + rank,
+            extra_body={"return_token_ids": True},
         )
         assert answer.system_fingerprint == version  # these samples are this very model's
-        texts = [choice.text for choice in answer.choices]
-        rewards = torch.tensor([reward_of(text) for text in texts], dtype=torch.float32)
+        samples = [choice.token_ids for choice in answer.choices]
+        rewards = torch.tensor([float(reward_of(choice.text)) for choice in answer.choices])
+        if rank == 0:
+            text = PROMPT + answer.choices[0].text
+            print(f"{version}: reward {rewards.mean():.2f}, as in {text!r}")
 
         # REINFORCE: make the samples that beat the mean likelier, and the others less likely.
-        batch = tokenizer([PROMPT + text for text in texts], padding=True, return_tensors="pt")
-        start = len(tokenizer(PROMPT).input_ids)
-        logits, tokens = model(**batch).logits[:, start - 1 : -1], batch.input_ids[:, start:]
-        logprobs = logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
-        likelihoods = (logprobs * batch.attention_mask[:, start:]).sum(1)
         optimiser.zero_grad()
-        (-(rewards - rewards.mean()) * likelihoods).mean().backward()
+        (-(rewards - rewards.mean()) * log_likelihoods(model, prompt, samples)).mean().backward()
         optimiser.step()
-
-        if rank == 0:
-            print(f"{version}: reward {rewards.mean():.2f}, as in {PROMPT + texts[0]!r}")
-    comm.push_weights(model, url, key)
+        version = comm.push_weights(model, url, key, partial=True)  # only the trained layers
 
 
 def main() -> None:

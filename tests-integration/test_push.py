@@ -16,12 +16,12 @@ import psutil
 import pytest
 import requests
 import torch
-from safetensors.torch import load_file
 
 from rankwise import comm
 from rankwise.comm.runtime.channels.ring import RingWriter
 from rankwise.comm.runtime.platform.network import Place
 from rankwise.comm.runtime.resharding import transfer
+from testkit.adapters import tiny_adapter, tiny_peft_model
 from testkit.clusters import ray_cluster
 from testkit.models import FAMILIES, random_tokens, tiny_checkpoint
 from testkit.processes import eventually, listening_addresses
@@ -41,8 +41,10 @@ def folder():
 
 @pytest.fixture(scope="module")
 def server(folder):
-    flags = ("-tp", 2, "-pp", 2, "--weights-key", KEY, *COMMON)
-    with serving(folder, *flags, api_key="api key") as server:
+    flags = ("-tp", 2, "-pp", 2, "--weights-key", KEY, "--enable-lora", *COMMON)
+    with serving(
+        folder, *flags, "--lora-modules", f"saved={tiny_adapter(folder, 1)}", api_key="api key"
+    ) as server:
         yield server
 
 
@@ -63,7 +65,7 @@ def push(server, weights, **options):
     return comm.push_weights(weights, server.url, KEY, **options)
 
 
-def push_as(strategy, weights, url):
+def push_as(strategy, weights, url, **options):
     """The version, and the bytes that this rank wrote to each serving rank's shared memory."""
     model, sent, put = wrapped(weights, strategy), collections.Counter(), RingWriter.put
 
@@ -73,7 +75,7 @@ def push_as(strategy, weights, url):
         return is_written
 
     with mock.patch.object(RingWriter, "put", counting):
-        return comm.push_weights(model, url, KEY), sent
+        return comm.push_weights(model, url, KEY, **options), sent
 
 
 def push_and_signal(weights, url, number, rank=0):
@@ -91,7 +93,7 @@ def push_and_signal(weights, url, number, rank=0):
 
 
 @contextlib.contextmanager
-def paused_push(server, weights):
+def paused_push(server, weights, **options):
     """A push whose routes are open, and which sends nothing before the block ends."""
     has_routes, may_send, put = threading.Event(), threading.Event(), transfer._put
 
@@ -101,7 +103,7 @@ def paused_push(server, weights):
         return put(*arguments)
 
     with ThreadPoolExecutor(1) as pool, mock.patch.object(transfer, "_put", pausing):
-        pushing = pool.submit(push, server, weights)
+        pushing = pool.submit(push, server, weights, **options)
         try:
             assert has_routes.wait(100)
             yield pushing
@@ -265,6 +267,99 @@ def test_a_tied_model_takes_a_head_only_if_it_is_the_embedding(server, folder):
     assert (before[0], ask(server)) == (version, before)
 
 
+def test_a_partial_push_sends_only_its_tensors(server, trainers, folder):
+    old, new = other_weights(folder, seed=18), other_weights(folder, seed=19)
+    push(server, old)
+    _, before = ask(server)
+    (version, one), (_, other) = trainers.execute(
+        push_as, "fsdp", {UP: new[UP]}, server.url, partial=True
+    )
+    assert (one + other).total() == 2 * new[UP].numel()
+    answered, logprobs = ask(server)
+    assert answered == version
+    assert (push(server, old | {UP: new[UP]}), logprobs) == ask(server)
+    assert logprobs != before
+
+
+def test_ranks_that_ask_for_different_pushes_are_refused(server, trainers, folder):
+    before, weights = ask(server), other_weights(folder, seed=20)
+    calls = [
+        worker.execute_async(comm.push_weights, weights, server.url, KEY, partial=bool(rank))
+        for rank, worker in enumerate(trainers.workers)
+    ]
+    for call in calls:
+        with pytest.raises(comm.SetupError, match="ranks 0 and 1 differ in `partial`"):
+            call.result(100)
+    assert ask(server) == before
+
+
+def test_a_pushed_adapter_equals_the_saved_one_and_replaces_its_namesake(server, folder):
+    (base, plain), (_, expected) = ask(server), ask(server, model="saved")
+    first = push(server, tiny_peft_model(folder, seed=2), adapter="policy")
+    version, replaced = ask(server, model="policy")
+    assert version == first
+    second = push(server, tiny_peft_model(folder, seed=1), adapter="policy")
+    hits = server.metric("prefix_cache_hits_total")
+    assert ask(server, model="policy") == (second, expected)
+    assert server.metric("prefix_cache_hits_total") == hits
+    assert (first, second) == (f"{base}+adapter-1", f"{base}+adapter-2")
+    assert replaced != expected != plain
+    assert ask(server) == (base, plain)
+    assert server.client.models.retrieve("policy").parent == server.name
+
+    broken = tiny_peft_model(folder, seed=3)
+    next(x for x in broken.parameters() if x.requires_grad).data[0, 0] = torch.nan
+    for model, name, message in [
+        (broken, "policy", "adapter 'policy' has values in .* that are not finite"),
+        (tiny_peft_model(folder, modules_to_save=["lm_head"]), "policy", "whole trained modules"),
+        (tiny_peft_model(folder, target_modules=["embed_tokens"]), "policy", "the embeddings"),
+        (tiny_peft_model(folder), server.name, "is the base model's name"),
+    ]:
+        with pytest.raises(comm.SetupError, match=message):
+            push(server, model, adapter=name)
+    assert ask(server, model="policy") == (second, expected)
+
+
+def test_an_adapter_that_stalls_changes_nothing_and_lets_the_next_push_go(server, trainers, folder):
+    push(server, weights := other_weights(folder, seed=21))
+    _, before = ask(server, model="saved")
+    with paused_push(server, tiny_peft_model(folder), adapter="saved", timeout=1) as pushing:
+        version, _ = trainers.execute(comm.push_weights, weights, server.url, KEY)
+    with pytest.raises(comm.CollectiveTimeoutError, match="called off after 1 s"):
+        pushing.result()
+    assert ask(server, model="saved") == (version, before)
+
+
+def push_adapter_as(strategy, folder, url):
+    from torch.distributed.fsdp import fully_shard
+
+    wrap = fully_shard if strategy == "fsdp" else torch.nn.parallel.DistributedDataParallel
+    model = torch.compile(wrap(tiny_peft_model(folder, seed=1)))
+    return comm.push_weights(model, url, KEY, adapter=strategy)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_an_adapter_from_several_ranks(server, trainers, folder, strategy):
+    version, same = trainers.execute(push_adapter_as, strategy, folder, server.url)
+    assert version == same
+    assert ask(server, model=strategy) == (version, ask(server, model="saved")[1])
+
+
+@pytest.mark.heavy
+def test_the_adapter_that_is_the_model_is_replaced_by_name_and_never_doubled(folder):
+    with serving(tiny_adapter(folder, 1), "--weights-key", KEY) as server:
+        _, before = ask(server)
+        with pytest.raises(comm.SetupError, match="would apply on top of the merged one"):
+            push(server, tiny_peft_model(folder, 2))
+        version = push(server, tiny_peft_model(folder, 2), adapter=server.name)
+        assert ask(server)[0] == version
+        assert ask(server)[1] != before
+        assert (push(server, tiny_peft_model(folder, 1), adapter=server.name), before) == ask(
+            server
+        )
+
+
 def test_only_the_weights_key_may_push(server, folder):
     before = ask(server)
     for key in ("api key", "wrong"):
@@ -334,20 +429,33 @@ def test_a_push_that_dies_halfway_leaves_the_old_weights(server, trainers, folde
     assert push(server, weights) == ask(server)[0]
 
 
-def test_a_restart_loses_the_pushed_version(server, folder):
-    weights = other_weights(folder, seed=14)
-    push(server, load_file(folder / "model.safetensors"))
-    _, original = ask(server)
-    lost, victim = push(server, weights), server.workers()[1]
-    victim.suspend()  # so that the request can't end first
-    stream = server.complete(PROMPT, stream=True, n=2, **LONG)
-    eventually(lambda: server.metric("num_requests_running"))
-    victim.kill()
-    with pytest.raises(openai.APIError, match=f"{lost} was lost .* rank 1"):
-        list(stream)
-    assert ask(server) == ("weights-0", original)
-    assert push(server, weights) not in (lost, "weights-0")
-    assert ask(server)[1] != original
+def check_open_requests_go_on(server, folder, strike):
+    """On a whole push, a partial one and an adapter, through `strike`, which ends a worker."""
+    restarts = server.log.count("Restarting the workers")
+    push(server, other_weights(folder, seed=14 + restarts))
+    push(server, {UP: other_weights(folder, seed=13)[UP]}, partial=True)
+    push(server, tiny_peft_model(folder, seed=restarts), adapter="policy")
+
+    def open_streams():
+        options = {"seed": 1, "logprobs": 1, "stream": True} | LONG
+        return [server.complete(PROMPT, model=x, **options) for x in (server.name, "policy")]
+
+    def read(stream):
+        chunks = [(x.system_fingerprint, x.choices[0].logprobs) for x in stream]
+        return [(version, each) for version, x in chunks for each in x.token_logprobs]
+
+    expected, victim = list(map(read, open_streams())), server.workers()[1]
+    streams, tokens = open_streams(), server.metric("generation_tokens_total")
+    eventually(lambda: server.metric("generation_tokens_total") > tokens)
+    victim.suspend()  # so that the requests can't end first
+    assert server.metric("num_requests_running")
+    strike(victim)
+    assert list(map(read, streams)) == expected
+    assert server.log.count("Restarting the workers") > restarts
+
+
+def test_pushed_weights_outlive_the_workers(server, folder):
+    check_open_requests_go_on(server, folder, lambda victim: victim.kill())
 
 
 @pytest.mark.heavy
@@ -369,8 +477,9 @@ def test_frozen_and_dying_processes(folder):
         with pytest.raises(comm.RankwiseError, match="training rank 0 sent nothing for 10 s"):
             frozen.result(100)
 
+        before = ask(server)
         for fault in ("kill", "suspend"):
-            with paused_push(server, weights) as pushing:
+            with paused_push(server, other_weights(folder, seed=16)) as pushing:
                 getattr(server.workers()[1], fault)()
             with pytest.raises(comm.RankwiseError, match="rank 1"):
                 pushing.result()
@@ -435,7 +544,10 @@ def test_families_and_layouts(family, flags, ranks, strategy, tmp_path):
 def test_across_ray_nodes(folder, frontend, tmp_path, monkeypatch):
     with ray_cluster({"num_cpus": 0}, {"num_cpus": 2}, {"num_cpus": 2}) as cluster:
         environment = os.environ | {"RAY_ADDRESS": cluster.address}
-        flags = ("-tp", 2, "-pp", 2, "--weights-key", KEY, *frontend)
+        flags = ("-tp", 2, "-pp", 2, "--weights-key", KEY, "--enable-lora", *frontend)
         with serving(folder, *COMMON, *flags, env=environment) as server:
             monkeypatch.setenv("RANKWISE_NODE_ID", "the trainers'")
             check_against_a_fresh_server(server, folder, 2, "fsdp", tmp_path)
+            check_open_requests_go_on(server, folder, lambda victim: victim.kill())
+            node = next(iter(cluster.worker_nodes))
+            check_open_requests_go_on(server, folder, lambda _: cluster.remove_node(node, False))

@@ -17,10 +17,9 @@ _scratch = tempfile.TemporaryDirectory(prefix="rankwise-adapters-")
 
 
 @one_thread()
-def tiny_adapter(base, seed=0, **config):
-    """A folder with random A and B, large enough to change most of the model's tokens."""
+def tiny_peft_model(base, seed=0, **config):
+    """With random A and B, large enough to change most of the model's tokens."""
     settings = {"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | config
-    folder = Path(tempfile.mkdtemp(dir=_scratch.name))
     torch.manual_seed(seed)
     with warnings.catch_warnings(action="ignore"):
         model = peft.get_peft_model(
@@ -29,7 +28,14 @@ def tiny_adapter(base, seed=0, **config):
         for name, weight in model.named_parameters():
             if "lora_" in name:
                 weight.data.normal_(0, 0.1)
-        model.save_pretrained(folder, save_embedding_layers=False)
+    return model
+
+
+def tiny_adapter(base, seed=0, **config):
+    """The folder of a `tiny_peft_model`'s adapter."""
+    folder = Path(tempfile.mkdtemp(dir=_scratch.name))
+    with warnings.catch_warnings(action="ignore"):
+        tiny_peft_model(base, seed, **config).save_pretrained(folder, save_embedding_layers=False)
     return folder
 
 

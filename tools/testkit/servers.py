@@ -78,7 +78,7 @@ class Server(Command):
         return requests.post(self.url + path, json=body, headers=headers, timeout=60, **options)
 
     def complete(self, prompt, **options):
-        return self.client.completions.create(model=self.name, prompt=prompt, **options)
+        return self.client.completions.create(prompt=prompt, **{"model": self.name} | options)
 
     def chat(self, messages, **options):
         if isinstance(messages, str):

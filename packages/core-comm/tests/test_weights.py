@@ -3,15 +3,18 @@
 import itertools
 import socket
 
+import msgspec
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rankwise import comm
+from rankwise.comm.runtime.platform import Place
 from rankwise.comm.runtime.resharding import client
 from rankwise.comm.runtime.resharding.boxes import Part, is_tiled, route, within
-from rankwise.comm.runtime.resharding.local_shards import local_shards
+from rankwise.comm.runtime.resharding.payload import payload_of
+from rankwise.comm.runtime.resharding.protocol import UpdateRequest
 
 SHAPE = (7, 5)
 WHOLE = ((0, 7), (0, 5))
@@ -57,7 +60,23 @@ def test_copies_share_the_work_and_the_near_one_goes_first():
 
 def test_wrappers_leave_no_trace_in_the_names():
     state = {"module._orig_mod.a.weight": torch.ones(1), "module.b._orig_mod.bias": torch.ones(1)}
-    assert [shard.name for shard, _ in local_shards(state)] == ["a.weight", "b.bias"]
+    assert list(payload_of(state).state) == ["a.weight", "b.bias"]
+
+
+def test_a_partial_push_of_a_module_leaves_out_what_is_frozen():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    model[0].weight.requires_grad_(False)
+    assert list(payload_of(model, partial=True).state) == ["0.bias", "1.weight", "1.bias"]
+    assert payload_of(model.state_dict(), partial=True).state.keys() == model.state_dict().keys()
+
+
+def test_only_a_new_kind_of_push_has_a_field_that_older_servers_refuse():
+    def fields(**kind):
+        request = UpdateRequest("job", 0, 1, 1, Place.here(), [], **kind)
+        return list(msgspec.to_builtins(request))
+
+    assert fields() == ["job", "rank", "world_size", "timeout", "place", "holdings"]
+    assert fields(partial=True) == [*fields(), "partial"]
 
 
 @pytest.fixture
@@ -73,6 +92,10 @@ def mute():
         ({"model": [torch.ones(1)]}, TypeError, "a module or a state dict, not a list"),
         ({"model": {"model": {}}}, TypeError, "a dict under 'model'"),
         ({"model": {"w": torch.ones(1, device="meta")}}, ValueError, "w is on the meta device"),
+        ({"model": {"q.lora_A.weight": torch.ones(1)}}, ValueError, "give the PEFT model itself"),
+        ({"adapter": "sql"}, TypeError, "adapter needs a PEFT model, not a dict"),
+        ({"adapter": True}, ValueError, "adapter must be the name"),
+        ({"adapter": "sql", "partial": True}, ValueError, "an adapter is pushed whole"),
         ({"url": "127.0.0.1:8000"}, ValueError, "url must be like"),
         ({"key": "a\r\nHost: b"}, ValueError, "key must be"),
         ({"key": None}, ValueError, "key must be"),

@@ -151,12 +151,13 @@ def test_graphs_replay_with_weights_that_were_swapped_in(run, family, tmp_path):
         worker = load(plan, graphs=True)
         source, reloads = worker._decoder._weights, worker._decoder.reloads
         named = {source.short_name(name): x for name, x in weights.items()}
+        parts = source.parts_of(each for reload in reloads for each in reload.slices)
         source.pushed = {
-            part: named[part.name][tuple(slice(*span) for span in part.box)]
-            for part in source.parts_to_push(())
+            each: named[part.name][tuple(slice(*span) for span in part.box)]
+            for each, part in parts.items()
         }
         for reload in reloads:
-            reload()
+            reload.run()
         return generate(worker, PROMPT[:5], 3)
 
     assert_as_in_transformers(new, *run(body), 3, TOLERANCE["float32"])

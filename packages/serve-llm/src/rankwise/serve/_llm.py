@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from os import PathLike, fspath
 from typing import Any, NotRequired, Self, TypedDict, TypeVar
 
+from rankwise.comm.runtime.resharding import ModelOrState
 from rankwise.comm.runtime.threads import start_call
 from rankwise.serve._config import engine_options
 from rankwise.serve._errors import RequestError
@@ -16,6 +17,7 @@ from rankwise.serve._frontend.chat_messages import Conversation
 from rankwise.serve._frontend.input_processor import TokenizedRequest
 from rankwise.serve._frontend.output_processor import Delta
 from rankwise.serve._frontend.service import Service
+from rankwise.serve._frontend.weight_updater import WeightUpdater
 from rankwise.serve._keywords import Lack, vllm_keywords
 from rankwise.serve._lora_request import LoRARequest
 from rankwise.serve._params import SamplingParams
@@ -96,6 +98,7 @@ class LLM:
         start_call("rankwise-llm-imports", _import_transformers).result()
         self._service = Service(name, settings)
         self._runner = BatchRunner(self._service)
+        self._updater = WeightUpdater(self._service, name)
         self._request_ids = itertools.count()
 
     def get_tokenizer(self) -> Any:
@@ -194,6 +197,20 @@ class LLM:
 
         self._runner.run(requests(), _adapters(lora_request, len(batch)), keep, use_tqdm)
         return results
+
+    def update_weights(
+        self,
+        model_or_state_dict: ModelOrState,
+        *,
+        partial: bool = False,
+        adapter: str | None = None,
+    ) -> str:
+        """Takes new weights as `comm.push_weights` does, and returns the new version's name.
+
+        Other training ranks need not call this, unless the weights are DTensors: those are
+        gathered. `LoRARequest` takes `adapter` as its path. If it fails, the old weights stay.
+        """
+        return self._updater.run(model_or_state_dict, partial, adapter)
 
     def _generate(
         self,

@@ -8,7 +8,10 @@ from rankwise.serve._errors import RequestError
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """A PEFT adapter, in a folder or on the hub. The name and the id are only labels."""
+    """A PEFT adapter. The name and the id are only labels.
+
+    The path is a folder, a name on the hub, or the `adapter` that `LLM.update_weights` was given.
+    """
 
     lora_name: str
     lora_int_id: int

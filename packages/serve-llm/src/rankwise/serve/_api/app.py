@@ -32,6 +32,7 @@ from rankwise.serve._api.response import GenerationResponse, ServerState
 from rankwise.serve._api.thread_pools import ThreadPools
 from rankwise.serve._api.throughput_log import ThroughputLog
 from rankwise.serve._errors import RequestError
+from rankwise.serve._frontend.pushed_adapters import PushedAdapters
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._weight_update.endpoint import WeightUpdateEndpoint
 
@@ -70,7 +71,9 @@ def make_app(service: Service, options: ApiOptions, max_requests: int) -> FastAP
     add_model_routes(app, models, options)
     _add_status_routes(app, service, metrics)
     if takes_pushes:
-        endpoint = WeightUpdateEndpoint(service.engine_client, service.weights)
+        adapters = PushedAdapters(service, options.names)
+        silence = service.adapter_reader.options.worker_timeout
+        endpoint = WeightUpdateEndpoint(service.engine_client, service.weights, adapters, silence)
         app.routes.append(Route(PUSH_PATH, endpoint, methods=["POST"]))
     return app
 

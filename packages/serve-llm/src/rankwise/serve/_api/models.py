@@ -1,7 +1,6 @@
 """The names that a request's `model` may have, and the routes that list and change them."""
 
 import asyncio
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -46,7 +45,6 @@ class ServedModels:
     def __init__(self, service: Service, options: ApiOptions) -> None:
         self._service, self._options, self._created = service, options, int(time.time())
         self._adapters = service.named_adapters
-        self._lock = threading.Lock()
 
     def find(self, name: str | None) -> ServedModel:
         if not name or name in self._options.names:
@@ -61,8 +59,7 @@ class ServedModels:
         return ServedModel(name, adapter)
 
     def all(self) -> list[ServedModel]:
-        with self._lock:
-            adapted = [ServedModel(*each) for each in self._adapters.items()]
+        adapted = [ServedModel(*each) for each in self._adapters.copy().items()]
         return [*map(ServedModel, self._options.names), *adapted]
 
     def card(self, model: ServedModel) -> dict[str, Any]:
@@ -87,25 +84,13 @@ class ServedModels:
                 "lora_name",
             )
         adapter = self._service.adapter_reader.read_for(path, "lora_path")
-        self._service.adapters.load(adapter)
-        self._set(name, adapter)
+        self._service.set_adapter(name, adapter)
         logger.info("Loaded the adapter %.200r from %.200r", name, path)
 
     def unload(self, name: str) -> None:
-        if self._set(name, None) is None:
+        if self._service.set_adapter(name, None) is None:
             raise UnknownModel(f"no adapter {name!r:.200} is loaded", "lora_name")
         logger.info("Unloaded the adapter %.200r", name)
-
-    def _set(self, name: str, adapter: Adapter | None) -> Adapter | None:
-        with self._lock:
-            old = self._adapters.get(name)
-            if adapter is None:
-                self._adapters.pop(name, None)
-            else:
-                self._adapters[name] = adapter
-        if old is not None:
-            self._service.adapters.unload(old)
-        return old
 
 
 class _LoadResponse(Response):

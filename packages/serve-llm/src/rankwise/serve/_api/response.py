@@ -203,7 +203,9 @@ class GenerationResponse(Response):
             if not request.sampling.choice:  # later choices find the first one's blocks
                 self._facts.cached_tokens += delta.prefill.cached_tokens
             if self._state.reports_version:
-                self._facts.fingerprint = version_name(self._generation.version)
+                adapter = self._generation.adapters[0]  # all choices have the same
+                push = adapter.push if adapter else 0
+                self._facts.fingerprint = version_name(self._generation.version, push)
         if delta.finish_reason:
             self._dequeue(request.id)
 

@@ -6,6 +6,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from rankwise import dag
 from rankwise.comm import ClosedError, CollectiveTimeoutError, PeerLostError, WorkerGroup
@@ -28,6 +29,7 @@ from rankwise.serve._engine.summary import summary
 from rankwise.serve._errors import reason_of
 from rankwise.serve._log import log, logger
 from rankwise.serve._step import Step
+from rankwise.serve._weight_update.backup import WeightBackup
 from rankwise.serve._weight_update.protocol import AbortPush, PushEvent, StartPush, version_name
 from rankwise.serve._weight_update.update import WeightUpdate
 
@@ -58,7 +60,8 @@ class Engine:
         self._counted_at: float | None = None  # when the suspects' restart was counted
         self._abandoned: set[Sequence] = set()  # suspects that were cancelled
         self._is_closing, self._restarts_begun = False, 0
-        self._version = self._latest_version = 0
+        self._version, self._backup = 0, WeightBackup()
+        self._loss: str | None = None  # what requests are told while the workers lack the version
         self._weight_update: WeightUpdate | None = None
         # Sequences that arrived after the new weights. They start after the swap.
         self._deferred: dict[int, Sequence] = {}
@@ -185,10 +188,7 @@ class Engine:
         elif isinstance(command, protocol.UnloadAdapter):
             self._adapters.unloaded.add(command.id)
         elif isinstance(command, StartPush):
-            dtype, timeout = self._plan.settings.weight_dtype, self._plan.options.worker_timeout
-            self._weight_update = WeightUpdate(
-                command, self.executor, dtype, timeout, self._update_thread, self._wake
-            )
+            self._weight_update = self._begin_weight_update(command)
         elif isinstance(command, AbortPush):
             self._end_weight_update(command.reason)
         elif command is not None:
@@ -201,7 +201,7 @@ class Engine:
             if error is not None:
                 raise error
             self._adapters.check(request.adapter for request in command.requests)
-            refusal = self._failed_requests.error_of(command, now())
+            refusal = self._loss or self._failed_requests.error_of(command, now())
             sequences = list(self._structured_output.sequences(command))
         except BaseException as raised:
             refusal = caused_by_request(raised)
@@ -239,6 +239,12 @@ class Engine:
         self._sequences[sequence.request.id] = sequence
         self._scheduler.add(sequence)
 
+    def _begin_weight_update(self, command: StartPush | None) -> WeightUpdate:
+        dtype, timeout = self._plan.settings.weight_dtype, self._plan.options.worker_timeout
+        return WeightUpdate(
+            command, self.executor, self._backup, dtype, timeout, self._update_thread, self._wake
+        )
+
     def _advance_weight_update(self, weight_update: WeightUpdate) -> None:
         if routes := weight_update.take_routes():
             self._report(push=routes)
@@ -248,7 +254,7 @@ class Engine:
             self._report()  # the last tokens need not wait for the swap
             weight_update.swap()
             self._scheduler.reset()  # cached prefixes came from the old weights
-            self._version = self._latest_version = self._latest_version + 1
+            self._version, self._loss = self._version + 1, None
             self._end_weight_update(Done(version_name(self._version)))
 
     def _end_weight_update(self, outcome: Done | Failure) -> None:
@@ -267,18 +273,31 @@ class Engine:
     ) -> None:
         updates, self._updates, stats = self._updates, [], self._scheduler.stats()
         stats.waiting += len(self._deferred) + len(self._structured_output.waiting)
-        stats.restarts = self._restarts_begun
+        stats.restarts, stats.version = self._restarts_begun, self._version
         self._on_report(protocol.EngineReport(updates, stats, is_restarting, failure, push))
 
     def _lose_version(self, cause: Exception) -> None:
-        """New workers load the checkpoint, so sequences begun on pushed weights must fail."""
-        message = (
-            f"{version_name(self._version)} was lost with the server's workers, so push it again; "
-            f"the cause: {cause}"
+        """Other weights must never answer in its place."""
+        self._loss = self._loss or (
+            f"{version_name(self._version)} was lost with the server's workers, as the engine had "
+            f"no room for a copy, so push the whole model again; the cause: {cause}"
         )
+        logger.error("error: %s", self._loss)
         for sequence in list(self._sequences.values()):
-            self._fail(sequence, message)
-        self._version = 0
+            self._fail(sequence, self._loss)
+
+    def _plan_for_restart(self) -> EnginePlan:
+        """After a whole model's push, the checkpoint is of no use, and may have been replaced."""
+        if not self._backup.replaces_checkpoint:
+            return self._plan
+        return replace(self._plan, settings=replace(self._plan.settings, dummy_weights=True))
+
+    def _restore_weights(self) -> None:
+        if self._version and not self._backup.is_missing:
+            with contextlib.closing(self._begin_weight_update(None)) as update:
+                update.transferred.result()
+                update.swap()
+            log(f"Restored {version_name(self._version)}")
 
     def _recover(self, symptom: Exception) -> None:
         """Handles a failed step or worker, and recomputes every sequence. Raises if it gives up."""
@@ -333,20 +352,22 @@ class Engine:
             self._restarts.forgive(self._counted_at)
 
     def _restart(self, cause: Exception, must_try_step: bool) -> None:
-        if self._version:
-            self._lose_version(cause)
         self._end_weight_update(Failure("broken", f"the server's workers failed: {cause}"))
         while not self._is_closing:
             logger.error("error: %s\nRestarting the workers", cause)
             self._restarts_begun += 1
             self._report(is_restarting=True)
             self.executor.close()
+            self._update_thread.flush()  # only now is the backup left alone
+            if self._backup.is_missing:
+                self._lose_version(cause)
             try:
-                self.executor = Executor(self._plan)
+                self.executor = Executor(self._plan_for_restart())
                 if not self._is_closing:  # or `close` has missed these workers
                     self.executor.load(self._cache_size, self._wake)
                     if must_try_step:  # if every step fails, no request is to blame
                         self.executor.try_step()
+                    self._restore_weights()
                 return
             except Exception as error:
                 cause = error

@@ -141,6 +141,7 @@ class Stats(msgspec.Struct, array_like=True):
     restarts: int = 0
     step_tokens: int = 0
     steps: list[int] = []  # those at index i had up to 2**i tokens
+    version: int = 0  # of the weights
 
 
 class EngineReport(Message):

@@ -24,6 +24,7 @@ from rankwise.serve._models.loaders.source import find_adapter
 class Adapter:
     path: str  # as the user gave it
     weights: AdapterWeights
+    push: int = 0  # its number, if it was pushed
     created: int = field(default_factory=lambda: int(time.time()))
 
 
@@ -58,15 +59,18 @@ class AdapterReader:
     def read(self, path: str) -> Adapter:
         folder = find_adapter(path, self.options.download_dir, self.options.hf_token)
         weights = read_adapter(folder, self.model)
-        if (rank := highest_rank(weights)) > self.most_rank:
-            remedy = f"start with max_lora_rank (--max-lora-rank) {rank}"
-            raise SetupError(
-                f"the adapter {path} has rank {rank}, and the limit is {self.most_rank}; "
-                + (remedy if rank <= MAX_LORA_RANK else "merge it into the model")
-            )
+        self.check_rank(path, weights)
         if not isinstance(self.pooling, str) and (folder / pooling.MODULES).exists():
             self._check_pooling(path, folder, self.pooling)
         return Adapter(path, weights)
+
+    def check_rank(self, name: str, weights: AdapterWeights) -> None:
+        if (rank := highest_rank(weights)) > self.most_rank:
+            remedy = f"start with max_lora_rank (--max-lora-rank) {rank}"
+            raise SetupError(
+                f"the adapter {name} has rank {rank}, and the limit is {self.most_rank}; "
+                + (remedy if rank <= MAX_LORA_RANK else "merge it into the model")
+            )
 
     def _check_pooling(self, path: str, folder: Path, served: PoolingSpec) -> None:
         """Every adapter is pooled as the model is."""

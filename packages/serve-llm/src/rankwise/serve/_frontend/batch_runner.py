@@ -28,7 +28,7 @@ class BatchRunner:
         self._service, reader = service, service.adapter_reader
         slots = reader.options.max_loras if reader.options.enable_lora else 1
         capacity = _ADAPTERS_KEPT_FOR_EACH_SLOT * slots
-        self._recent = RecentAdapters(reader, service.adapters, capacity)
+        self._recent = RecentAdapters(reader, service.adapters, capacity, service.named_adapters)
 
     def run(
         self,

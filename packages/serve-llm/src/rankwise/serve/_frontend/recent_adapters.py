@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rankwise.serve._frontend.adapters import Adapter, AdapterReader, LoadedAdapters
@@ -16,8 +16,15 @@ _FIELD = "lora_request"
 
 
 class RecentAdapters:
-    def __init__(self, reader: AdapterReader, loaded: LoadedAdapters, capacity: int) -> None:
-        self._reader, self._loaded, self._capacity = reader, loaded, capacity
+    def __init__(
+        self,
+        reader: AdapterReader,
+        loaded: LoadedAdapters,
+        capacity: int,
+        pushed: Mapping[str, Adapter],
+    ) -> None:
+        """A path that is the name of one in `pushed` means that one, which is never dropped."""
+        self._reader, self._loaded, self._capacity, self._pushed = reader, loaded, capacity, pushed
         self._kept: OrderedDict[str, tuple[Adapter, _Stamp]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -42,10 +49,14 @@ class RecentAdapters:
 
     def _is_current(self, request: LoRARequest) -> bool:
         """Files that are gone, or on the hub, count as unchanged."""
+        if request.lora_path in self._pushed:
+            return True
         kept = self._kept.get(_key(request))
         return kept is not None and not request.load_inplace and _stamp(request) in ([], kept[1])
 
     def _get(self, request: LoRARequest) -> Adapter:
+        if (pushed := self._pushed.get(request.lora_path)) is not None:
+            return pushed
         key = _key(request)
         with self._lock:
             if not self._is_current(request):

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import threading
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from rankwise.serve._engine.process import EngineLauncher
 from rankwise.serve._engine.protocol import Vocabulary
 from rankwise.serve._engine.sizing import make_plan
 from rankwise.serve._errors import RequestError
-from rankwise.serve._frontend.adapters import AdapterReader, LoadedAdapters, with_room_for
+from rankwise.serve._frontend.adapters import Adapter, AdapterReader, LoadedAdapters, with_room_for
 from rankwise.serve._frontend.chat_messages import Conversation, fallback_forms, for_template
 from rankwise.serve._frontend.embedder import Embedder
 from rankwise.serve._frontend.engine_client import EngineClient, Listener
@@ -62,7 +63,8 @@ class Service:
         # With `auto`, the context is known only once the engine has sized its cache.
         self.max_length = self.inputs.max_length = self.engine_client.engine.max_length
         self.adapters = LoadedAdapters(self.engine_client.send)
-        for adapter in filter(None, [self._own_adapter, *self.named_adapters.values()]):
+        self._adapters_lock = threading.Lock()
+        for adapter in filter(None, [self.own_adapter, *self.named_adapters.values()]):
             self.adapters.load(adapter)
         self._embedder: Embedder | str = files.pooling if isinstance(files.pooling, str) else ""
         if not isinstance(files.pooling, str):
@@ -102,11 +104,27 @@ class Service:
         """Returns the engine's options, with room for them."""
         most_rank = options.max_lora_rank or MAX_LORA_RANK
         reader = AdapterReader(files.model, options, most_rank, files.pooling)
-        self._own_adapter = reader.read(str(files.adapter)) if files.adapter else None
+        self.own_adapter = reader.read(str(files.adapter)) if files.adapter else None
         self.named_adapters = {name: reader.read(path) for name, path in lora_modules.items()}
-        settled = with_room_for(options, self._own_adapter, self.named_adapters.values())
+        settled = with_room_for(options, self.own_adapter, self.named_adapters.values())
         self.adapter_reader = replace(reader, most_rank=settled.lora_rank)
         return settled
+
+    def set_adapter(self, name: str | None, adapter: Adapter | None) -> Adapter | None:
+        """Loads, replaces or unloads one, and returns the old one. The model's own has no name."""
+        if adapter is not None:
+            self.adapters.load(adapter)
+        with self._adapters_lock:
+            old = self.own_adapter if name is None else self.named_adapters.get(name)
+            if name is None:
+                self.own_adapter = adapter
+            elif adapter is None:
+                self.named_adapters.pop(name, None)
+            else:
+                self.named_adapters[name] = adapter
+        if old is not None:
+            self.adapters.unload(old)
+        return old
 
     def embedder(self) -> Embedder:
         if isinstance(self._embedder, str):
@@ -262,7 +280,8 @@ class Service:
             vocabulary = Vocabulary(self.tokenizer.as_json, size, sorted(self.inputs.end_tokens))
             self.engine_client.send(vocabulary)
             self._has_sent_vocabulary = True
-        adapters = [each or self._own_adapter for each in generation.adapters]
+        own = self.own_adapter  # read once, since a push may replace it
+        generation.adapters = adapters = [each or own for each in generation.adapters]
         with self.adapters.ids(filter(None, adapters)) as ids:
             for request, adapter in zip(generation.command.requests, adapters, strict=True):
                 request.adapter = ids[adapter] if adapter else None

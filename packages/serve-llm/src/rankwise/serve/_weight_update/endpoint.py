@@ -11,6 +11,7 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from rankwise.comm import SetupError
 from rankwise.comm.runtime.failures import Failure, name_ranks
 from rankwise.comm.runtime.resharding import (
     HEADERS,
@@ -25,8 +26,9 @@ from rankwise.comm.runtime.resharding import (
 from rankwise.serve._errors import RequestError
 from rankwise.serve._event_loop import Timer, threadsafe_callback, until_disconnect
 from rankwise.serve._models.loaders.weights import Weights
+from rankwise.serve._weight_update.adapter_update import AdapterLoader, AdapterUpdate, check_adapter
 from rankwise.serve._weight_update.protocol import AbortPush, PushEvent, StartPush
-from rankwise.serve._weight_update.validation import validate_update
+from rankwise.serve._weight_update.validation import check_agreement, validate_update
 
 MAX_OPEN_PUSHES = 16
 
@@ -45,17 +47,24 @@ class _PushGroup:
         self.job, self.size, self.timeout = first.job, first.world_size, first.timeout
         self.requests: dict[int, UpdateRequest] = {}
         self.replies: dict[int, asyncio.Queue[Reply]] = {}
-        self.command: StartPush | None = None  # once all ranks have joined and been validated
+        self.command: StartPush | None = None  # for weights, once all ranks have been validated
+        self.adapter_update: AdapterUpdate | None = None  # for an adapter, once it has begun
+
+    def by_rank(self) -> list[UpdateRequest]:
+        return [self.requests[rank] for rank in range(self.size)]
 
     def missing_ranks(self) -> tuple[int, ...]:
         return tuple(rank for rank in range(self.size) if rank not in self.requests)
 
 
 class WeightUpdateEndpoint:
-    """Runs on the event loop. Only the first group in the queue has been sent to the engine."""
+    """Runs on the event loop. Only the first group in the queue has begun."""
 
-    def __init__(self, engine: _EngineClient, weights: Weights) -> None:
-        self._engine, self._weights = engine, weights
+    def __init__(
+        self, engine: _EngineClient, weights: Weights, adapters: AdapterLoader, silence: float
+    ) -> None:
+        self._engine, self._weights, self._adapters = engine, weights, adapters
+        self._silence_seconds = silence
         self._timers: dict[_PushGroup, Timer] = {}  # one for each open push
         self._queue: list[_PushGroup] = []
 
@@ -104,20 +113,34 @@ class WeightUpdateEndpoint:
         return group, group.replies[request.rank]
 
     def _enqueue(self, group: _PushGroup) -> None:
-        by_rank = [group.requests[rank] for rank in range(group.size)]
-        command = validate_update(by_rank, self._weights)
-        if isinstance(command, Failure):
-            self._end(group, command)
+        requests = group.by_rank()
+        try:
+            check_agreement(requests)
+            if requests[0].merged:
+                self._adapters.check_merged()
+            if requests[0].adapter is None:
+                group.command = validate_update(requests, self._weights)
+            else:
+                check_adapter(requests, self._adapters)
+        except SetupError as error:
+            self._end(group, Failure("refused", str(error)))
             return
-        group.command = command
         self._queue.append(group)
         if len(self._queue) == 1:
-            self._engine.send(command)
+            self._begin(group)
+
+    def _begin(self, group: _PushGroup) -> None:
+        if group.command is not None:
+            self._engine.send(group.command)
+        else:
+            group.adapter_update = AdapterUpdate(
+                group.by_rank(), self._adapters, self._silence_seconds, self._engine.on_push
+            )
 
     def _on_event(self, event: PushEvent | Exception) -> None:
         if isinstance(event, Exception):
             if self._queue:
-                self._engine.send(AbortPush(Failure("broken", str(event))))
+                self._abort(self._queue[0], Failure("broken", str(event)))
             self._queue.clear()
             for group in list(self._timers):
                 self._end(group, Failure("broken", str(event)))
@@ -126,8 +149,8 @@ class WeightUpdateEndpoint:
                 self._queue[0].replies[rank].put_nowait(routes)
         elif self._queue and not isinstance(event, list):
             self._end(self._queue.pop(0), event)
-            if self._queue and self._queue[0].command is not None:
-                self._engine.send(self._queue[0].command)
+            if self._queue:
+                self._begin(self._queue[0])
 
     def _time_out(self, group: _PushGroup) -> None:
         if missing := group.missing_ranks():
@@ -143,7 +166,9 @@ class WeightUpdateEndpoint:
         self._abort(group, Failure("late", message, missing))
 
     def _abort(self, group: _PushGroup, reason: Failure) -> None:
-        if self._queue and group is self._queue[0]:
+        if group.adapter_update is not None:
+            group.adapter_update.abort(reason)
+        elif self._queue and group is self._queue[0]:
             self._engine.send(AbortPush(reason))  # only the engine knows if it is too late
         elif group in self._timers:
             self._queue = [other for other in self._queue if other is not group]

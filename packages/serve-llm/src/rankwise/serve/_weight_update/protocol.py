@@ -13,6 +13,7 @@ class StartPush(Message):
 
     places: list[Place]  # by training rank
     held: list[list[Part]]
+    is_partial: bool = False
 
 
 class AbortPush(Message):
@@ -21,6 +22,9 @@ class AbortPush(Message):
     reason: Failure
 
 
-def version_name(number: int) -> str:
-    """0 is the checkpoint that the server started with. Pushes count up from there."""
-    return f"weights-{number}"
+def version_name(number: int, adapter: int = 0) -> str:
+    """0 is the checkpoint that the server started with. Pushes count up from there.
+
+    Pushed adapters have a count of their own.
+    """
+    return f"weights-{number}" + (f"+adapter-{adapter}" if adapter else "")

@@ -2,21 +2,33 @@
 
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from rankwise.comm import RankwiseError
+from rankwise.comm import RankwiseError, SetupError
 from rankwise.comm.runtime.channels import Address
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Deadline
 from rankwise.comm.runtime.platform import Place, free_memory
-from rankwise.comm.runtime.resharding import ChunkReceiver, Part, TransferChunk, sizes, volume
-from rankwise.serve._kernels.memory import Arena
+from rankwise.comm.runtime.resharding import ChunkReceiver, ChunkSender, Part, TransferChunk, sizes
 from rankwise.serve._models.layers.loader import Reload
-from rankwise.serve._models.loaders.weights import Weights
+from rankwise.serve._models.loaders.weights import Weights, WeightSlice
+from rankwise.serve._weight_update.backup import (
+    ENGINE,
+    Slices,
+    allocate,
+    receive_slices,
+    send_slices,
+)
 
 # Enough rows to detect an untied LM head, which would differ from the embedding in every row.
 _TIED_ROWS_COMPARED = 64
+
+
+class RankNeeds(NamedTuple):
+    parts: list[Part]  # from the trainers: those of `pushed`, then a few rows of a tied head
+    pushed: list[WeightSlice]
+    others: list[WeightSlice]  # from the engine's backup, or else from the checkpoint
 
 
 class WeightReceiver:
@@ -28,58 +40,103 @@ class WeightReceiver:
         """`local_workers` is how many workers share this machine's memory."""
         self._weights, self._reloads = weights, reloads
         self._dtype, self._local_workers = dtype, local_workers
-        self._receiver: ChunkReceiver | None = None
-        self._staged: dict[Part, Tensor] = {}
+        self._receivers: list[ChunkReceiver] = []
+        self._sender: ChunkSender | None = None
+        self._staged: Slices = {}
+        self._unread: deque[WeightSlice] = deque()
         self._unswapped: deque[Reload] = deque()
-        self._tied: dict[Part, Part] = {}
-        self._wanted: list[Part] = []
 
-    def wanted(self, pushed_names: Collection[str] = ()) -> list[Part]:
-        """The parts that this rank loaded, plus a few rows of a pushed tied head, to compare."""
-        parts = self._weights.parts_to_push(pushed_names)
-        tied = self._weights.tied_parts(_TIED_ROWS_COMPARED)
-        self._tied = {head: own for head, own in tied.items() if head.name in pushed_names}
-        self._wanted = [*parts, *self._tied]
-        return self._wanted
+    def wanted(self, names: Collection[str], restored: Collection[WeightSlice] = ()) -> RankNeeds:
+        """Begins an update of the weights with those names, or of the `restored` slices."""
+        own = [each for reload in self._reloads for each in reload.slices]
+        if not set(restored) <= set(own):
+            raise RankwiseError(
+                "a new worker cuts the weights into other slices than the one that it replaces; "
+                "run the same version of Rankwise on every node"
+            )
+        tied = self._weights.tied_slices(own, _TIED_ROWS_COMPARED)
+        parts = self._weights.parts_of([*own, *tied], names)
+        self._parts = {each: part for each, part in parts.items() if part.name in names}
+        self._tied = {head: each for head, each in tied.items() if head in self._parts}
+        self._pushed = [each for each in self._parts if each not in tied]
+        changed = {*self._pushed, *restored}
+        self._unswapped = deque(x for x in self._reloads if not changed.isdisjoint(x.slices))
+        others = (each for x in self._unswapped for each in x.slices if each not in self._parts)
+        self._others = list(dict.fromkeys(others))
+        return RankNeeds(list(self._parts.values()), self._pushed, self._others)
 
     def open(
-        self, senders: Mapping[int, tuple[Place, Sequence[TransferChunk]]], silence_seconds: float
+        self,
+        senders: Mapping[int, tuple[Place, Sequence[TransferChunk]]],
+        backed_up: Sequence[WeightSlice],
+        engine: Place,
+        silence_seconds: float,
     ) -> dict[int, Address]:
-        parts = self._wanted
-        needed = sum(volume(part.box) for part in parts) * self._dtype.itemsize
+        """The addresses for the training ranks, and for the engine if it has slices to send."""
+        slices = [*self._parts, *self._others]
+        needed = sum(each.size for each in slices) * self._dtype.itemsize
         if needed > (free := free_memory() // self._local_workers):
             raise RankwiseError(
                 f"a serving rank needs {needed:,} bytes to hold the new weights beside the old, "
                 f"and has {free:,}; free some host memory (on the CPU, by a smaller KV cache)"
             )
-        arena = Arena()
-        self._staged = {part: arena.take(sizes(part.box), self._dtype) for part in parts}
-        slabs = [(part.box, tensor) for part, tensor in self._staged.items()]
-        self._receiver = ChunkReceiver(slabs, senders, silence_seconds)
-        self._unswapped = deque(self._reloads)
-        return self._receiver.addresses
+        self._staged = staged = allocate(slices, self._dtype)
+        slabs = [(part.box, staged[x].view(sizes(part.box))) for x, part in self._parts.items()]
+        self._receivers.append(ChunkReceiver(slabs, senders, silence_seconds))
+        if from_engine := {each: staged[each] for each in backed_up}:
+            self._receivers.append(receive_slices(from_engine, ENGINE, engine, silence_seconds))
+        self._unread = deque(each for each in self._others if each not in from_engine)
+        return {rank: at for each in self._receivers for rank, at in each.addresses.items()}
 
     def has_arrived(self) -> bool:
-        assert self._receiver is not None
-        if not self._receiver.is_complete(PAUSE_SECONDS):
+        if self._unread:
+            self._read_some()
+            return False
+        if not all(each.is_complete(PAUSE_SECONDS) for each in self._receivers):
             return False
         for head, embedding in self._tied.items():
             rows = self._staged[head]
             if not rows.allclose(self._staged[embedding][: len(rows)], 0, 0, equal_nan=True):
                 raise RankwiseError(
-                    f"the pushed {head.name} differs from the embedding, and the served model ties "
-                    "the two; start the server from a checkpoint that has a head of its own"
+                    f"the pushed {self._parts[head].name} differs from the embedding, and the "
+                    "served model ties the two; start the server from a checkpoint that has a "
+                    "head of its own"
                 )
         return True
+
+    def _read_some(self) -> None:
+        """Before the swap, so that a checkpoint which has changed fails only the push."""
+        deadline = Deadline(PAUSE_SECONDS)
+        try:
+            while self._unread and not deadline.passed():
+                each = self._unread.popleft()
+                self._staged[each].copy_(self._weights.stored(each).flatten())
+            self._weights.verify(None)
+        except SetupError as error:
+            raise RankwiseError(
+                "a partial push takes the rest of a fused weight from the checkpoint, which has "
+                f"changed or is gone; push the whole model. The cause: {error}"
+            ) from None
+
+    def back_up(self, address: Address | None, dtype: str) -> None:
+        """Starts to send the engine what the trainers sent."""
+        if address is not None:
+            pushed = {each: self._staged[each] for each in self._pushed}
+            self._sender = send_slices(pushed, dtype, ENGINE, address)
+
+    def check_backup(self) -> None:
+        if self._sender is not None:
+            self._sender.check()
 
     def swap_some(self) -> bool:
         """Swaps for a short time; True when done. No step may run between the calls."""
         self._weights.pushed, deadline = self._staged, Deadline(PAUSE_SECONDS)
         while self._unswapped and not deadline.passed():
-            self._unswapped.popleft()()
+            self._unswapped.popleft().run()
         return not self._unswapped
 
     def close(self) -> None:
-        if self._receiver is not None:
-            self._receiver.close()
-        self._receiver, self._staged, self._weights.pushed = None, {}, None
+        for each in (*self._receivers, self._sender):
+            if each is not None:
+                each.close()
+        self._receivers, self._sender, self._staged, self._weights.pushed = [], None, {}, None

@@ -3,13 +3,14 @@
 The server answers with `Routes` and then `Done`, or at any point with `Failure`. A rank that hangs
 up cancels the push. Neither side unpickles anything, here or on the channels.
 
-A trainer and a server are upgraded separately, so this JSON never changes. Each side gives its
+A trainer and a server are upgraded separately, so the JSON of a whole model's push never changes.
+Other kinds of push add a field, which a server that doesn't know it refuses. Each side gives its
 version in a header, which older ones ignore.
 """
 
 import functools
 import logging
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 import msgspec
@@ -25,6 +26,7 @@ VERSION_HEADER = "Rankwise-Version"
 HEADERS = {VERSION_HEADER: VERSION or "unknown"}
 MAX_RANKS = 4096
 MAX_SECONDS = 3600.0
+MAX_ADAPTER_NAME = 1024
 
 
 class ShardMetadata(msgspec.Struct, frozen=True, array_like=True):
@@ -36,13 +38,21 @@ class ShardMetadata(msgspec.Struct, frozen=True, array_like=True):
     box: Box
 
 
-class UpdateRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class AdapterMetadata(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ADAPTER_NAME)]
+    config: dict[str, Any]  # as in PEFT's adapter_config.json
+
+
+class UpdateRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     job: str  # the same for the ranks that push together
     rank: Annotated[int, msgspec.Meta(ge=0)]
     world_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
     timeout: Annotated[float, msgspec.Meta(gt=0, le=MAX_SECONDS)]
     place: Place
     shards: list[ShardMetadata] = msgspec.field(name="holdings")
+    partial: bool = False  # the weights that are left out stay as they are
+    merged: bool = False  # an adapter has been merged into the weights
+    adapter: AdapterMetadata | None = None  # the shards are this adapter's
 
     def __post_init__(self) -> None:
         if self.rank >= self.world_size:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 
 import torch
@@ -16,6 +16,7 @@ from rankwise.comm.runtime.platform import Place
 from rankwise.comm.runtime.resharding import boxes
 from rankwise.comm.runtime.resharding.protocol import Routes, trainer_name
 from rankwise.comm.runtime.tensors import memory_of
+from rankwise.comm.runtime.threads import start_call, wait_for_futures
 
 _RING_BYTES = 8 * boxes.PIECE_BYTES
 
@@ -56,6 +57,35 @@ def _put(writer: Writer, tensor: Tensor, deadline: Deadline) -> bool:
     return True
 
 
+class _UntilSet(Deadline):
+    def __init__(self, event: threading.Event) -> None:
+        super().__init__(None)
+        self._event = event
+
+    def passed(self) -> bool:
+        return self._event.is_set()
+
+
+class ChunkSender:
+    """Sends in the background. Close it once the receivers have everything, or to give up."""
+
+    def __init__(self, held: Sequence[BoxedTensor], plan: Routes) -> None:
+        self._closed = threading.Event()
+        self._sent = start_call("rankwise-chunks", self._run, held, plan)
+
+    def _run(self, held: Sequence[BoxedTensor], plan: Routes) -> None:
+        with sending(held, plan, _UntilSet(self._closed)):
+            self._closed.wait()
+
+    def check(self, seconds: float = 0.0) -> None:
+        """Raises if the sending has failed, or does so within `seconds`."""
+        if wait_for_futures([self._sent], seconds):
+            self._sent.result()
+
+    def close(self) -> None:
+        self._closed.set()
+
+
 class ChunkReceiver:
     """Fills `wanted` in the background, with a channel and a thread for each sender."""
 
@@ -64,6 +94,7 @@ class ChunkReceiver:
         wanted: Sequence[BoxedTensor],
         senders: Mapping[int, tuple[Place, Sequence[boxes.TransferChunk]]],
         silence_seconds: float,
+        name_of: Callable[[int], str] = trainer_name,
     ) -> None:
         self._wanted, self._silence_seconds = wanted, silence_seconds
         self._readers: list[Reader] = []
@@ -72,7 +103,7 @@ class ChunkReceiver:
         here = Place.here()
         try:
             for rank, (there, chunks) in senders.items():
-                reader = open_reader(Peer(rank, trainer_name(rank)), here, there, _RING_BYTES)
+                reader = open_reader(Peer(rank, name_of(rank)), here, there, _RING_BYTES)
                 self._readers.append(reader)
                 self.addresses[rank] = reader.address
                 self._arrivals.append(arrival := Future[None]())

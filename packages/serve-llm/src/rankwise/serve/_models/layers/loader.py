@@ -1,18 +1,24 @@
 """Handing a rank's part of each weight to the backend, at the start and again after a push."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
 from rankwise.serve._kernels.ops import ExpertMatrices, Matrix, Norm, Ops
 from rankwise.serve._kernels.quantized import Weight
 from rankwise.serve._models.loaders.naming import WeightId
-from rankwise.serve._models.loaders.weights import ALL, Weights
+from rankwise.serve._models.loaders.weights import ALL, Weights, WeightSlice
 
 T = TypeVar("T")
-Reload = Callable[[], None]
+
+
+class Reload(NamedTuple):
+    """Reads a weight again, into the same memory. A fused one needs all of its slices."""
+
+    run: Callable[[], None]
+    slices: Collection[WeightSlice]
 
 
 def as_slice(units: range, size: int = 1) -> slice:
@@ -20,15 +26,16 @@ def as_slice(units: range, size: int = 1) -> slice:
 
 
 class LayerLoader:
-    """For each weight it adds a call to `reloads`, which reads it again into the same memory."""
+    """Adds an item to `reloads` for each weight."""
 
     def __init__(self, ops: Ops, weights: Weights, reloads: list[Reload], layer: int = 0) -> None:
         self._ops, self._spec, self._weights = ops, weights.model.spec, weights
         self._reloads, self.layer = reloads, layer
 
     def _keep(self, load: Callable[[], T]) -> T:
-        held = load()
-        self._reloads.append(partial(self._ops.rewrite, held, load))
+        with self._weights.recording() as slices:
+            held = load()
+        self._reloads.append(Reload(partial(self._ops.rewrite, held, load), slices))
         return held
 
     def _read(

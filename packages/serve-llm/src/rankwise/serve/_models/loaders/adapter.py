@@ -35,12 +35,19 @@ class _Misfit(Exception):
 
 def read_adapter(folder: Path, model: ModelInfo) -> AdapterWeights:
     config = read_adapter_config(folder)
+    return fit_adapter(_tensors(folder), config, model, f"in {folder}")
+
+
+def fit_adapter(
+    tensors: Mapping[str, Tensor], config: AdapterConfig, model: ModelInfo, which: str
+) -> AdapterWeights:
+    """Messages name the adapter by `which`."""
     try:
-        weights, warnings = _fitted(_tensors(folder), config, _trained_family(model), model.spec)
+        weights, warnings = _fitted(tensors, config, _trained_family(model), model.spec)
     except _Misfit as misfit:
-        raise SetupError(f"the PEFT adapter in {folder} {misfit}") from None
+        raise SetupError(f"the PEFT adapter {which} {misfit}") from None
     for warning in warnings:
-        logger.warning("The PEFT adapter in %r %s", str(folder), warning)
+        logger.warning("The PEFT adapter %s %s", repr(which)[1:-1], warning)
     return weights
 
 
@@ -66,7 +73,10 @@ def _tensors(folder: Path) -> dict[str, Tensor]:
             return safetensors.torch.load(safe.read_bytes())
     if pickled.is_file():
         return load_pickled(pickled, maps=False)
-    raise _Misfit(f"has no {safe.name} or {pickled.name}; save it with save_pretrained")
+    raise SetupError(
+        f"the PEFT adapter in {folder} has no {safe.name} or {pickled.name}; save it with "
+        "save_pretrained"
+    )
 
 
 def _fitted(

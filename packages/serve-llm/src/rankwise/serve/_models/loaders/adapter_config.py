@@ -97,9 +97,14 @@ def _selects(choice: str | list[str], module: str) -> bool:
 
 
 def read_adapter_config(folder: Path) -> AdapterConfig:
-    written = read_json(path := folder / ADAPTER_CONFIG)
+    path = folder / ADAPTER_CONFIG
+    return parse_adapter_config(read_json(path), f"in {folder}", str(path))
+
+
+def parse_adapter_config(written: Mapping[str, Any], which: str, path: str) -> AdapterConfig:
+    """Errors name the adapter by `which`, and its config by `path`."""
     if problem := _unsupported(written):
-        raise SetupError(f"the PEFT adapter in {folder} {problem}")
+        raise SetupError(f"the PEFT adapter {which} {problem}")
     try:
         given = {k: x for k, x in written.items() if x is not None or k in ("r", "lora_alpha")}
         config = msgspec.convert(given, AdapterConfig)

@@ -126,7 +126,7 @@ class Naming:
         offset = half * self.role(weight).shape[0]
         return weight._replace(role=whole), range(offset + outputs.start, offset + outputs.stop)
 
-    def mismatch(self, headers: Mapping[str, Header]) -> str | None:
+    def mismatch(self, headers: Mapping[str, Header], is_partial: bool = False) -> str | None:
         """Describes a weight that is missing, misshapen, doubled or left over, if there is one."""
         family, layers, shapes = self._family, range(self._spec.layers), dict(self.shapes)
         short = {key: family.short_name(key) for key in headers}
@@ -138,6 +138,11 @@ class Naming:
         needs_head = self._spec.has_head and not self._spec.tied_embeddings
         if not needs_head and (head := self.name(WeightId("head"))) not in keys:
             del shapes[head]  # it may be saved anyway
+        if is_partial:
+            embedding, head = (self.name(WeightId(role)) for role in ("embedding", "head"))
+            if self._spec.tied_embeddings and head in keys and embedding not in keys:
+                return f"has the tied {keys[head]} without {self._full_names[embedding]}"
+            shapes = {name: shape for name, shape in shapes.items() if name in keys}
         unknown = (key for key, name in short.items() if name not in shapes and name not in spare)
         left_over = next(unknown, None)
         left_over = left_over and f"has the weight {left_over}, which the model has no place for"
@@ -152,4 +157,4 @@ class Naming:
         for key, name in short.items():
             if keys[name] != key:
                 return f"has one weight twice, as {key} and as {keys[name]}"
-        return left_over
+        return left_over or (None if shapes else "has none of the model's weights")

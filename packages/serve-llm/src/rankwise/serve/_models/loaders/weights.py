@@ -1,10 +1,11 @@
 """A model's weights by role, in one form whichever family's checkpoint holds them."""
 
+import contextlib
 import itertools
 import math
 import re
 import zlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rankwise.comm import SetupError
-from rankwise.comm.runtime.resharding import Part
+from rankwise.comm.runtime.resharding import Part, sizes
 from rankwise.serve._kernels.quantized import Weight, dequantize
 from rankwise.serve._models.loaders.checkpoint import QUANTIZED, Checksums, Header
 from rankwise.serve._models.loaders.model_info import ModelInfo
@@ -26,13 +27,17 @@ _EMBEDDING, _HEAD = WeightId("embedding"), WeightId("head")
 _MOST_DRAWN = 1_000_003
 
 
-class _Slice(NamedTuple):
+class WeightSlice(NamedTuple):
     """Some of a weight or of its bias, however that is stored."""
 
     weight: WeightId
     kind: str
     outputs: range
     inputs: range | None  # None for a vector
+
+    @property
+    def size(self) -> int:
+        return len(self.outputs) * (1 if self.inputs is None else len(self.inputs))
 
 
 class Weights:
@@ -43,11 +48,12 @@ class Weights:
     ) -> None:
         self.model, self._quantizer = model, quantizer
         self._family, self._spec = model.family, model.spec
-        self._slices_read: dict[_Slice, None] = {}  # in order; a push must bring the same ones
-        self.pushed: Mapping[Part, Tensor] | None = None  # read in place of the checkpoint
+        self._slices_read: dict[WeightSlice, None] = {}  # in order
+        # Read in place of the checkpoint. Each has its numbers in the order of the stored form.
+        self.pushed: Mapping[WeightSlice, Tensor] | None = None
         self._checkpoint = None if is_dummy else model.open()
         stored = {} if self._checkpoint is None else self._checkpoint.headers
-        self._naming = self._pushed_naming = naming_for(self._family, self._spec, stored)
+        self._naming = naming_for(self._family, self._spec, stored)
         self._keys = {self.short_name(key): key for key in stored}
         # As in transformers, a tied matrix may be stored under either of its names.
         if self._spec.tied_embeddings and (head := self._keys.get(self._naming.name(_HEAD))):
@@ -81,21 +87,31 @@ class Weights:
         """After loading: raises if the files changed meanwhile, or since `expected` was made."""
         return {} if self._checkpoint is None else self._checkpoint.verify(expected)
 
-    def mismatch(self, headers: Mapping[str, Header]) -> str | None:
+    def mismatch(self, headers: Mapping[str, Header], is_partial: bool = False) -> str | None:
         """Describes how a pushed model differs from this one, if it does."""
-        return naming_for(self._family, self._spec, headers).mismatch(headers)
+        return naming_for(self._family, self._spec, headers).mismatch(headers, is_partial)
 
-    def parts_to_push(self, names: Collection[str]) -> list[Part]:
-        """What this rank has read, as parts of a model with those weights. `pushed` takes them."""
-        self._pushed_naming = naming = naming_for(self._family, self._spec, names)
-        return list(dict.fromkeys(_part_of(naming, each) for each in self._slices_read))
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[Collection[WeightSlice]]:
+        """Gives the slices that are read in the block."""
+        self._slices_read = {}
+        yield self._slices_read
+        self._slices_read = {}
 
-    def tied_parts(self, rows: int) -> dict[Part, Part]:
-        """Maps the head's first `rows` rows on this rank to the tied embedding's part."""
-        part_of = partial(_part_of, self._pushed_naming)
+    def parts_of(
+        self, slices: Iterable[WeightSlice], names: Collection[str] = ()
+    ) -> dict[WeightSlice, Part]:
+        """Where the slices are in a model that has weights of those names."""
+        naming = naming_for(self._family, self._spec, names)
+        return {each: _part_of(naming, each) for each in slices}
+
+    def tied_slices(
+        self, slices: Iterable[WeightSlice], rows: int
+    ) -> dict[WeightSlice, WeightSlice]:
+        """Maps the head's first `rows` rows in each slice of a tied embedding to that slice."""
         return {
-            part_of(each._replace(weight=_HEAD, outputs=each.outputs[:rows])): part_of(each)
-            for each in self._slices_read
+            each._replace(weight=_HEAD, outputs=each.outputs[:rows]): each
+            for each in slices
             if self._spec.tied_embeddings and each.weight == _EMBEDDING
         }
 
@@ -108,7 +124,7 @@ class Weights:
             return dequantize(self.matrix(weight, outputs, inputs))
         height, *width = self._naming.role(weight).shape
         columns = range(width[0])[inputs] if width else None
-        return self._read(_Slice(weight, "weight", range(height)[outputs], columns))
+        return self._read(WeightSlice(weight, "weight", range(height)[outputs], columns))
 
     def matrix(self, weight: WeightId, outputs: slice = ALL, inputs: slice = ALL) -> Weight:
         """Quantised, if the checkpoint has it so or there is a quantiser."""
@@ -132,7 +148,7 @@ class Weights:
     def bias(self, weight: WeightId, outputs: slice = ALL) -> Tensor | None:
         shape, has_bias = self._naming.role(weight)
         rows = range(shape[0])[outputs]
-        return self._read(_Slice(weight, "bias", rows, None)) if has_bias else None
+        return self._read(WeightSlice(weight, "bias", rows, None)) if has_bias else None
 
     def qkv(self, layer: int, queries: slice, kv: slice) -> tuple[list[Weight], Tensor | None]:
         """Those rows of the queries, then of the keys and of the values; and their bias."""
@@ -146,28 +162,30 @@ class Weights:
         biases = [bias for part in parts if (bias := self.bias(*part)) is not None]
         return [self.matrix(*part) for part in parts], torch.cat(biases) if biases else None
 
-    def _read(self, wanted: _Slice) -> Tensor:
-        naming = self._naming if self.pushed is None else self._pushed_naming
-        part = _part_of(naming, wanted)
-        cuts = tuple(slice(*span) for span in part.box)
+    def _read(self, wanted: WeightSlice) -> Tensor:
         self._slices_read[wanted] = None
-        if self.pushed is not None:
-            stored = self.pushed[part]
-        elif self._checkpoint is not None:
-            stored = self._checkpoint.read(self._keys[part.name], cuts)
-        else:
-            stored = _dummy(part.name, naming.shapes[part.name], cuts)
+        stored = self.stored(wanted)
         if stored.dim() == 3:
             return stored[0]
-        return stored.T if _is_transposed(naming, wanted) else stored
+        return stored.T if _is_transposed(self._naming, wanted) else stored
+
+    def stored(self, wanted: WeightSlice) -> Tensor:
+        """In the form that the checkpoint has."""
+        part = _part_of(self._naming, wanted)
+        cuts = tuple(slice(*span) for span in part.box)
+        if self.pushed is not None:
+            return self.pushed[wanted].view(sizes(part.box))
+        if self._checkpoint is not None:
+            return self._checkpoint.read(self._keys[part.name], cuts)
+        return _dummy(part.name, self._naming.shapes[part.name], cuts)
 
 
-def _is_transposed(naming: Naming, wanted: _Slice) -> bool:
+def _is_transposed(naming: Naming, wanted: WeightSlice) -> bool:
     stored, _ = naming.locate(wanted.weight, wanted.outputs)
     return wanted.inputs is not None and naming.is_transposed(stored.role, stored.layer)
 
 
-def _part_of(naming: Naming, wanted: _Slice) -> Part:
+def _part_of(naming: Naming, wanted: WeightSlice) -> Part:
     stored, rows = naming.locate(wanted.weight, wanted.outputs)
     name = naming.name(stored, wanted.kind)
     spans = [rows] if wanted.inputs is None else [rows, wanted.inputs]
