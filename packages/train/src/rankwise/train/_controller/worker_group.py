@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 from rankwise.comm import SetupError, WorkerDiedError, WorkerGroup
 from rankwise.comm.runtime.failures import Deadline
@@ -24,14 +25,21 @@ _FAILED_STARTS = 3
 
 class TrainingGroup(ElasticWorkerGroup):
     def __init__(
-        self, scaling: ScalingConfig, backend_config: BackendConfig, failures: FailureConfig
+        self,
+        scaling: ScalingConfig,
+        backend_config: BackendConfig,
+        failures: FailureConfig,
+        runtime_env: Mapping[str, Any] | None = None,
     ) -> None:
         self.scaling, self.backend_config = scaling, backend_config
         self.backend = backend_config.backend_cls()
         # Let SIGINT kill a worker: training recovers from a death, but not from an error raised
         # while the backend starts.
         request = dataclasses.replace(
-            scaling._request(), timeout=failures.stall_timeout_s, interrupt_kills=True
+            scaling._request(),
+            timeout=failures.stall_timeout_s,
+            interrupt_kills=True,
+            runtime_env=runtime_env,
         )
         self._shared = shared_variables(request.resources, self.backend.share_cuda_visible_devices)
         self._warning_seconds = env_seconds(
