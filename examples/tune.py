@@ -46,7 +46,7 @@ def train_fn(config):
 
 
 def trial(config, folder):
-    TorchTrainer(
+    result = TorchTrainer(
         train_fn,
         train_loop_config=config,
         scaling_config=train.ScalingConfig(num_workers=WORKERS),
@@ -56,6 +56,8 @@ def trial(config, folder):
             callbacks=[TuneReportCallback()],
         ),
     ).fit()
+    # An interrupted trial may have saved its last epoch before Tune heard of it.
+    return result.metrics | {"checkpoint_path": result.checkpoint.path}
 
 
 def main(folder):

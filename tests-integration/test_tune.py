@@ -83,6 +83,24 @@ def test_the_example_stops_poor_trials_early_and_finds_the_best(cluster, tmp_pat
     assert len(os.listdir(tmp_path / "runs")) == 3
 
 
+def test_the_example_finishes_a_search_that_was_interrupted(cluster, tmp_path):
+    command = [sys.executable, EXAMPLE, tmp_path]
+    environment = os.environ | {"RAY_ADDRESS": cluster.address}
+    with processes.started(command, env=environment) as program:
+        manifests = "runs/*/*/rankwise-manifest.json"
+        first = processes.eventually(lambda: min(tmp_path.glob(manifests), default=None), 120)
+        program.send_signal(signal.SIGINT)
+        program.communicate(timeout=120)
+    written = first.read_bytes()
+    assert len(os.listdir(tmp_path / "runs")) < 3
+    result = processes.run(command, env=environment)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(r"^lr 0.3: .* after 8 epochs$", result.stdout, re.MULTILINE)
+    assert f"best: Checkpoint('{first.parents[1]}/checkpoint_000007_" in result.stdout
+    assert len(os.listdir(tmp_path / "runs")) == 3
+    assert [each.read_bytes() for each in first.parents[1].glob("*_000000_*/*.json")] == [written]
+
+
 @pytest.mark.parametrize("launcher", ["ray", "mp"])
 def test_a_stopped_trial_leaves_no_workers(cluster, tmp_path, launcher):
     def work():
