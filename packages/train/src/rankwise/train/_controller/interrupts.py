@@ -13,6 +13,8 @@ from rankwise.comm.runtime.platform import now
 
 _DELAY_SECONDS = 1.0
 _POLL_SECONDS = 0.05
+# A wrapper such as `timeout` passes one Ctrl-C on twice, so signals this close count as one press.
+_SAME_PRESS_SECONDS = 0.05
 
 
 class DeferredInterrupts:
@@ -24,6 +26,7 @@ class DeferredInterrupts:
         self._delay = _DELAY_SECONDS
         self._presses: list[float] = []  # the time of each deferred Ctrl-C
         self._is_overdue = False
+        self._first_press = self._last_press = 0.0  # since a handler last returned without raising
         self._raised: BaseException | None = None
 
     def __enter__(self) -> "DeferredInterrupts":
@@ -62,6 +65,8 @@ class DeferredInterrupts:
         is_overdue, self._is_overdue = self._is_overdue, False
         if not is_overdue:
             self._presses.append(now())
+            self._last_press = now()
+            self._first_press = self._first_press or self._last_press
         if self._presses and (is_overdue or not self._delay):
             self._deliver(frame)
         elif len(self._presses) == 1:
@@ -85,3 +90,12 @@ class DeferredInterrupts:
         except BaseException as error:
             self._raised = error
             raise
+        self._first_press = self._last_press = 0.0
+
+
+def was_repeated() -> bool:
+    """Whether Ctrl-C was pressed again, inside the DeferredInterrupts that is now in force."""
+    active = getattr(signal.getsignal(signal.SIGINT), "__self__", None)
+    if not isinstance(active, DeferredInterrupts):
+        return False
+    return active._last_press - active._first_press > _SAME_PRESS_SECONDS

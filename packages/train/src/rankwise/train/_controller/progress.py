@@ -7,17 +7,12 @@ import time
 from typing import Any, TextIO
 
 from rankwise.train._storage.metrics import loggable, scalars
-from rankwise.train._worker.protocol import Printed
 
 _LINE_SECONDS = 5.0
 _MOST_METRICS = 12
 
 
-def print_line(rank: int, printed: Printed) -> None:
-    _write(getattr(sys, printed.stream), f"[rank {rank}] {printed.line}\n")
-
-
-def _write(stream: TextIO | None, text: str) -> None:
+def write_text(stream: TextIO | None, text: str) -> None:
     """Never fails the run: the stream may be closed, full, broken or unable to encode `text`."""
     if stream is None:
         return
@@ -62,7 +57,7 @@ class Progress:
             self._live.start()
 
     def note(self, text: str) -> None:
-        _write(sys.stderr, f"[{self._name}] {text}\n")
+        write_text(sys.stderr, f"[{self._name}] {text}\n")
 
     def update(self, metrics: dict[str, Any] | None = None, **status: object) -> None:
         self._status = self._status | status

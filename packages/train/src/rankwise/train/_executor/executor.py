@@ -1,7 +1,9 @@
 """Runs training functions one call at a time, with no controller and so no recovery."""
 
+import atexit
 import contextlib
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -52,7 +54,7 @@ class BackendExecutor:
         self._group: TrainingGroup | None = None
         self._attempt: Attempt | None = None
         self._failure: TrainingFailedError | None = None
-        self._is_paused = False
+        self._is_paused = self._was_interrupted = False
 
     def start(self, initialization_hook: Callable[[], object] | None = None) -> None:
         """Starts the workers, runs the hook on each, and starts the backend."""
@@ -65,6 +67,8 @@ class BackendExecutor:
                 mark_as_run(self._storage)
             group = TrainingGroup(self._scaling, self._backend_config, FailureConfig())
             owned.callback(group.close)
+            atexit.register(self._unwind_at_exit)  # after the group's own hook, so it runs first
+            owned.callback(atexit.unregister, self._unwind_at_exit)
             with deaths_as_worker_errors():
                 group.assemble(initialization_hook)
             self._group, self._hook, self._owned = group, initialization_hook, owned.pop_all()
@@ -131,13 +135,31 @@ class BackendExecutor:
         return attempt.return_values()
 
     def shutdown(self) -> None:
-        """Stops the workers. Calling it again is harmless."""
-        if self._attempt is not None and self._group is not None:
-            self._attempt.stop()
-            self._group.kill_unusable(self._attempt.lost | self._attempt.stuck)
-        self._drop_attempt()
-        self._group = None
-        self._owned.close()
+        """Stops the workers. Calling it again is harmless.
+
+        After Ctrl-C, a running function first gets a KeyboardInterrupt, and time to unwind.
+        """
+        try:
+            self._end_training(self._was_interrupted or _is_interrupt(sys.exception()))
+        finally:
+            self._drop_attempt()
+            self._group = None
+            self._owned.close()
+
+    def _unwind_at_exit(self) -> None:
+        if _is_interrupt(getattr(sys, "last_value", None)):
+            self._end_training(is_interrupted=True)
+
+    def _end_training(self, is_interrupted: bool) -> None:
+        attempt, group = self._attempt, self._group
+        if attempt is None or group is None:
+            return
+        unusable = set(group.members)  # if Ctrl-C comes now
+        try:
+            attempt.stop(is_interrupted)
+            unusable = attempt.await_interrupted() if is_interrupted else attempt.lost
+        finally:
+            group.kill_unusable(unusable | attempt.stuck)
 
     def _active(self) -> TrainingGroup:
         if self._group is None:
@@ -156,9 +178,13 @@ class BackendExecutor:
         self._active()
         if self._attempt is None:
             raise TrainBackendError("training has not begun; call start_training() first")
+        self._was_interrupted = False
         try:
             with deaths_as_worker_errors():
                 yield self._attempt
+        except KeyboardInterrupt:
+            self._was_interrupted = True
+            raise
         except TrainingFailedError as failure:
             self._failure = failure
             self._attempt.stop()
@@ -168,3 +194,7 @@ class BackendExecutor:
         if self._attempt is not None:
             self._attempt.close()
         self._attempt, self._failure, self._is_paused = None, None, False
+
+
+def _is_interrupt(error: object) -> bool:
+    return isinstance(error, KeyboardInterrupt)

@@ -1,66 +1,126 @@
-"""Sends the lines that a training function prints to the driver, which tags them by rank."""
+"""Points a worker's descriptors 1 and 2 at the driver, for the rest of the worker's life.
+
+No thread of the worker carries the output, so nothing that was written is lost when it dies.
+"""
 
 import contextlib
+import faulthandler
 import os
+import signal
+import socket
+import subprocess
 import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TextIO
+from collections.abc import Sequence
+from typing import NamedTuple, TextIO
 
-from rankwise.train._worker.protocol import Printed
+from rankwise.comm import PeerLostError
+from rankwise.comm.runtime import platform
 
-_LONGEST_LINE = 65_536
+STREAMS = {"stdout": 1, "stderr": 2}
+# Follows a function's output on each stream.
+END_MARK = b"\0rankwise: the function has ended\0"
+CONNECT_SECONDS = 30.0
+
+# It outlives the worker, and is not its child. If the link is lost it goes on reading, so that
+# writes still succeed. The worker can't write to the socket itself: /dev/stdout would not open.
+_RELAY = "exec 3<&0; (cat; exec cat >/dev/null) <&3 &"
 
 
-class _Stream:
-    """Replaces stdout or stderr. It stays between attempts, as logging's handlers refer to it."""
+class OutputSocket(NamedTuple):
+    ip: str
+    port: int
+    token: bytes
 
-    def __init__(self, name: str, original: TextIO) -> None:
-        self._name, self._original, self._pid = name, original, os.getpid()
-        self._lock = threading.RLock()
-        self._partial = ""
-        self.post: Callable[[Printed], None] | None = None
 
-    def write(self, text: str) -> int:
-        post = self.post
-        if post is None or os.getpid() != self._pid:  # a forked child must leave the channel alone
-            return self._original.write(text)
-        with self._lock:
-            *lines, partial = (self._partial + text).split("\n")
-            if len(partial) > _LONGEST_LINE:
-                lines, partial = [*lines, _last_redraw(partial)], ""
-            self._partial = partial
-        for line in lines:
-            post(Printed(_last_redraw(line), self._name))
-        return len(text)
+# The path of a pipe in the driver, or where a driver on another host listens.
+OutputAddress = str | OutputSocket
 
-    def writelines(self, lines: Iterable[str]) -> None:
-        self.write("".join(lines))
+_pipes: dict[str, int] = {}
+_streams: dict[str, TextIO] = {}
 
-    def detach_from_driver(self) -> None:
-        if self._partial:
-            self.write("\n")
-        self.post = None
 
-    def isatty(self) -> bool:
+def connect(addresses: Sequence[OutputAddress]) -> None:
+    """Takes an address for each of `STREAMS`."""
+    with platform.explaining_shortages():
+        for name, address in zip(STREAMS, addresses, strict=True):
+            is_path = isinstance(address, str)
+            _pipes[name] = os.open(address, os.O_WRONLY) if is_path else _start_relay(address)
+    _flush()
+    platform.line_buffer_c_stdout()
+    redirect()
+    _enable_crash_reports()
+    # A child's crash would pass for this process's.
+    os.register_at_fork(after_in_child=faulthandler.disable)
+
+
+def _start_relay(address: OutputSocket) -> int:
+    try:
+        link = socket.create_connection((address.ip, address.port), CONNECT_SECONDS)
+    except (ConnectionError, TimeoutError) as error:
+        raise PeerLostError(
+            f"the driver can't be reached at {platform.join_host_port(address.ip, address.port)} "
+            f"({error}); check that no firewall stands between the hosts",
+            -1,
+        ) from error
+    reader, writer = os.pipe()
+    with link, open(reader, "rb") as source:
+        link.setblocking(True)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        link.sendall(address.token)
+        subprocess.run(
+            _RELAY,
+            shell=True,
+            check=True,
+            stdin=source,
+            stdout=link.fileno(),
+            stderr=subprocess.DEVNULL,
+            env={"PATH": os.defpath},
+            start_new_session=True,
+        )
+    return writer
+
+
+def redirect() -> None:
+    """Called for each attempt, as the last one may have closed or replaced the streams."""
+    for name, descriptor in STREAMS.items():
+        os.dup2(_pipes[name], descriptor)
+        if name not in _streams or not _is_open(_streams[name]):
+            _streams[name] = open(  # noqa: SIM115
+                descriptor, "w", 1, encoding="utf-8", errors="backslashreplace", closefd=False
+            )
+        setattr(sys, name, _streams[name])
+    keep_crash_reports()
+
+
+def _is_open(stream: TextIO) -> bool:
+    try:
+        return not stream.closed
+    except ValueError:  # its buffer was detached
         return False
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
+
+def keep_crash_reports() -> None:
+    """Lightning resets every signal after each of its runs, and so unhooks `faulthandler`."""
+    if platform.has_default_action(signal.SIGSEGV):
+        _enable_crash_reports()
 
 
-def _last_redraw(line: str) -> str:
-    """The last state of a line that a progress bar drew over and over."""
-    return line.rstrip("\r").rpartition("\r")[2]
+def _enable_crash_reports() -> None:
+    faulthandler.disable()
+    faulthandler.enable(_pipes["stderr"], all_threads=True)
 
 
-@contextlib.contextmanager
-def forwarded(post: Callable[[Printed], None]) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        for name in ("stdout", "stderr"):
-            stream = getattr(sys, name)
-            if not isinstance(stream, _Stream):
-                setattr(sys, name, stream := _Stream(name, stream))
-            stream.post = post
-            undo.callback(stream.detach_from_driver)
-        yield
+def mark_end() -> None:
+    _flush()
+    for pipe in _pipes.values():
+        with contextlib.suppress(OSError):
+            os.write(pipe, END_MARK)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr, *_streams.values()):
+        with contextlib.suppress(
+            Exception
+        ):  # it may be closed, or anything that the user put there
+            stream.flush()
+    platform.flush_c_stdout()

@@ -1,32 +1,32 @@
-"""One attempt at the training function, on a thread of its own.
+"""One attempt at the training function, on the worker's main thread.
 
-The worker's main thread stays free, for the driver's calls and for signals.
+Meanwhile, another thread answers the driver's calls.
 """
 
-import _thread
 import contextlib
+import contextvars
 import gc
 import os
-import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, NoReturn
 
 from rankwise.comm import ClosedError, PeerLostError
 from rankwise.comm.runtime.channels import Peer, encode, open_writer
 from rankwise.comm.runtime.collectives import open_watches
-from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure, wait_until
+from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
+from rankwise.comm.runtime.threads import wait_for_futures
+from rankwise.comm.runtime.workers import run_on_main_thread
 from rankwise.train._worker import output, protocol
 from rankwise.train._worker.broadcast import Broadcaster
+from rankwise.train._worker.main_thread import MainThreadState
 from rankwise.train._worker.preemption import PreemptionFlag
 from rankwise.train._worker.reporter import Reporter
-
-
-class TrainingStopped(BaseException):
-    """Ends the training function. A BaseException, so that `except Exception` can't catch it."""
+from rankwise.train._worker.signals import AttemptSignals, InterruptState, TrainingStopped
 
 
 class Session:
@@ -40,7 +40,10 @@ class Session:
         self._name = f"rank {rank} (pid {os.getpid()} on {assignment.metadata.hostname})"
         self._events = open_writer(Peer(-1, "the driver"), assignment.events)
         self._posting = threading.RLock()
-        self.thread = threading.Thread(target=self._run, name="rankwise-train", daemon=True)
+        self._signals = AttemptSignals(self._post_preempted, lambda: self.is_stopped)
+
+    def start(self) -> None:
+        self.ended: Future[None] = run_on_main_thread(self._run)
 
     def post(self, event: protocol.WorkerEvent) -> None:
         frames = encode(event)
@@ -57,15 +60,47 @@ class Session:
 
     def _run(self) -> None:
         try:
-            with output.forwarded(self.post):
-                try:
-                    with self.task.context():
-                        value = self.task.function()
-                finally:
-                    self.reporter.finish()
+            self._signals.activate()
+            output.redirect()
+            try:
+                value = contextvars.copy_context().run(self._call)
+            finally:
+                self._finish()
             self._post_return(value)
         except BaseException as error:
             self._post_failure(error)
+        finally:
+            self._signals.is_active = False
+
+    def _call(self) -> Any:
+        before, pid = MainThreadState(), os.getpid()
+        try:
+            try:
+                self._signals.is_in_function = True
+                self.raise_if_stopped()
+                with self.task.context():
+                    return self.task.function()
+            finally:
+                self._signals.is_in_function = False
+                if os.getpid() != pid:
+                    _exit_forked_child(sys.exception())
+                before.restore()
+        except BaseException:
+            before.restore()  # again, in case a timer went off just as the function ended
+            raise
+
+    def _finish(self) -> None:
+        try:
+            self.reporter.finish()
+        finally:
+            output.mark_end()
+            # The function's own handler may have ended it. The driver must hear the reason first.
+            self._signals.catch_up()
+            if self._signals.got_sigterm:
+                self._post_preempted()
+
+    def _post_preempted(self) -> None:
+        self.post(protocol.Preempted())
 
     def _post_return(self, value: object) -> None:
         preempted = self.preemption.was_seen
@@ -81,6 +116,11 @@ class Session:
             self.close()  # so that the driver doesn't wait for this rank
             raise
 
+    def interrupt(self) -> InterruptState | None:
+        """Has the function raise KeyboardInterrupt, at the next `stop`. Can be repeated."""
+        self._signals.interrupt()
+        return InterruptState.ENDED if self.ended.done() else self._signals.interrupt_state
+
     def stop(self) -> None:
         self.is_stopped = True
         self.preemption.resume(None)
@@ -90,12 +130,22 @@ class Session:
             watch.abort()
 
     def ends_within(self, seconds: float) -> bool:
-        self.thread.join(seconds)
-        return not self.thread.is_alive()
+        return wait_for_futures([self.ended], seconds)
 
     def close(self) -> None:
         with self._posting:
             self._events.close()
+
+
+def _exit_forked_child(error: BaseException | None) -> NoReturn:
+    """A child that leaves the function must not go on to speak for its parent."""
+    code = error.code if isinstance(error, SystemExit) else error
+    try:
+        if isinstance(code, BaseException):
+            traceback.print_exception(code)
+        sys.stdout.flush()
+    finally:
+        os._exit(code if isinstance(code, int) else int(code is not None))
 
 
 _session: Session | None = None
@@ -115,18 +165,7 @@ def begin(task: protocol.TrainTask, assignment: protocol.RankAssignment) -> None
     if _session is not None:
         _session.close()
     _session = Session(task, assignment)
-    signal.signal(signal.SIGTERM, _on_sigterm)
-    _session.thread.start()
-
-
-def _on_sigterm(*_: object) -> None:
-    session = current()
-    if session.thread.is_alive() and os.getpid() == session.assignment.metadata.pid:
-        # Post from a new thread: this handler may have interrupted a write to the channel.
-        _thread.start_new_thread(session.post, (protocol.Preempted(),))
-    else:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
+    _session.start()
 
 
 def on_session(method: Callable[..., Any], *args: Any) -> Any:
@@ -134,11 +173,13 @@ def on_session(method: Callable[..., Any], *args: Any) -> Any:
 
 
 def status() -> protocol.TrainStatus:
-    frame = _session and sys._current_frames().get(_session.thread.ident or 0)
-    if not frame or not current().thread.is_alive():
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    if not frame or _session is None or _session.ended.done():
         return protocol.TrainStatus(False, 0.0, "")
+    output.keep_crash_reports()
     frames = traceback.extract_stack(frame)
-    first = next((i for i, each in enumerate(frames) if each.filename == __file__), -1) + 1
+    own = [(each.filename, each.name) for each in frames]
+    first = own.index((__file__, "_call")) + 1 if (__file__, "_call") in own else 0
     waited = max((watch.seconds_waited() for watch in open_watches()), default=0.0)
     stack = "".join(traceback.format_list(frames[first:])).rstrip()
     since_blocked = current().reporter.backpressure.seconds_since_blocked()
@@ -148,7 +189,7 @@ def status() -> protocol.TrainStatus:
 def has_ended(seconds: float) -> bool:
     """Waits for the training function, and frees what it held."""
     if _session is not None:
-        if not wait_until(_session.ends_within, seconds):
+        if not _session.ends_within(seconds):
             return False
         gc.collect()  # a model in a reference cycle would keep its device memory
     return True

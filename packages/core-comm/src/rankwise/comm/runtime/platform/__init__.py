@@ -29,4 +29,6 @@ from .network import LOOPBACK, Place, address_family, interface_with, join_host_
 from .processes import Process, kill_when_this_process_ends, signal_on_input
 from .ray_context import connected_ray, ray_is_in_use
 from .shared_memory import Segment, SegmentAddress, release_pages, whole_pages
+from .signals import SignalSocket, die_by_signal, has_default_action
+from .stdio import flush_c_stdout, line_buffer_c_stdout
 from .tcp_state import shortest_round_trip, silent_seconds, unsent_bytes

@@ -2,6 +2,7 @@
 
 from rankwise.comm.devices._layout import Ranks, local_ranks
 
+from .call_loop import run_on_main_thread
 from .elastic import ElasticWorkerGroup, unresponsive
 from .group import WorkerGroup, current_members
 from .handles import ObjectHandle, WorkerHandle

@@ -44,6 +44,7 @@ class ElasticWorkerGroup:
         self.slots: list[WorkerHandle] = []
         self.members: dict[int, WorkerHandle] = {}  # by rank
         self.object_keys = itertools.count()
+        self.after_shutdown: list[Callable[[], object]] = []  # called once the workers have ended
         self._request, self._owner = request, os.getpid()
         self._is_placed = self._has_formed = False
         self._warm_ups: dict[WorkerHandle, Future[Any]] = {}
@@ -173,6 +174,8 @@ class ElasticWorkerGroup:
             for worker in self.slots:
                 worker._end(at_once=False)
             self.launcher.close()
+            for callback in self.after_shutdown:
+                callback()
         finally:
             self._stopper = None  # a later thread may get this id
         atexit.unregister(self.shutdown)

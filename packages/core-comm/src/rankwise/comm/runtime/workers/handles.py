@@ -42,6 +42,10 @@ class WorkerHandle:
     def execute_async(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         return call_each([self], function, args, kwargs)[0]
 
+    def bypass_ray(self) -> None:
+        """Lets later calls use `run_on_main_thread`, which would keep Ray from delivering any."""
+        self._connection.bypass_ray(self.place)
+
     def _call(self, request: list[bytearray]) -> Any:
         self._in_call = True
         try:

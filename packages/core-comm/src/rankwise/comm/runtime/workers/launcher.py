@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+from rankwise.comm.runtime.platform import Place
+
 # Added to the freeze timeout, so that a collective's more precise timeout error comes first.
 FROZEN_GRACE_SECONDS = 5.0
 
@@ -17,6 +19,9 @@ class WorkerGone(Exception):
 class WorkerConnection(Protocol):
     def exchange(self, request: list[bytearray]) -> list[bytearray]:
         """Sends a request, once the worker has started, and returns its reply. Not thread-safe."""
+
+    def bypass_ray(self, place: Place) -> None:
+        """Has later exchanges go straight to the worker, which runs at `place`."""
 
     def end(self, at_once: bool) -> None:
         """Ends the worker and any exchange. Unless `at_once`, an idle worker may exit cleanly."""

@@ -11,7 +11,7 @@ import select
 import socket
 import threading
 
-from rankwise.comm.runtime.platform import share_of_cores, usable_cores
+from rankwise.comm.runtime.platform import Place, share_of_cores, usable_cores
 from rankwise.comm.runtime.workers.gpu_allocation import GpuLease
 from rankwise.comm.runtime.workers.launcher import WorkerGone
 from rankwise.comm.runtime.workers.local.environment import variables_of
@@ -88,6 +88,9 @@ class _LocalConnection:
         while not answer.poll(_WAKE_MS):
             self._supervisor.wake()
         self._has_started = True
+
+    def bypass_ray(self, place: Place) -> None:
+        pass
 
     def end(self, at_once: bool) -> None:
         if at_once:

@@ -25,7 +25,7 @@ from rankwise.comm.runtime import platform
 from rankwise.comm.runtime.failures import Deadline
 from rankwise.comm.runtime.workers import rpc
 from rankwise.comm.runtime.workers.launcher import FROZEN_GRACE_SECONDS, frozen
-from rankwise.comm.runtime.workers.local.framing import recv_frames, send_frames
+from rankwise.comm.runtime.workers.local import framing
 
 # How long idle workers get to exit by themselves.
 GRACE_SECONDS = 2.0
@@ -162,7 +162,6 @@ def _kill(pid: int | None) -> None:
 
 
 def _run_worker(supervisor: int, descriptor: int, threads: int, gpus: list[str]) -> NoReturn:
-    status = 1
     try:
         platform.die_with_parent()
         if os.getppid() == supervisor:
@@ -172,16 +171,21 @@ def _run_worker(supervisor: int, descriptor: int, threads: int, gpus: list[str])
             if gpus:
                 platform.claim_gpus(gpus)
             _serve(descriptor)
-            rpc.forget_objects()
-            atexit._run_exitfuncs()
-            with contextlib.suppress(AttributeError, OSError, ValueError):  # it may be closed
-                sys.stdout.flush()
-            status = 0
     except BaseException:
         traceback.print_exc()
     finally:
+        os._exit(1)
+
+
+def _exit_cleanly() -> NoReturn:
+    try:
+        rpc.forget_objects()
+        atexit._run_exitfuncs()
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # it may be closed
+            sys.stdout.flush()
+    finally:
         # Tearing the interpreter down is slow, and fatal beside a thread that is stuck in Gloo.
-        os._exit(status)
+        os._exit(0)
 
 
 def _reset_after_fork(threads: int) -> None:
@@ -196,7 +200,7 @@ def _reset_after_fork(threads: int) -> None:
 
 def _serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
-    with socket.socket(fileno=descriptor) as stream, contextlib.suppress(ConnectionError):
+    with socket.socket(fileno=descriptor) as stream:
         os.register_at_fork(after_in_child=stream.close)  # or a child would hide our death
-        while True:
-            send_frames(stream, rpc.answer(recv_frames(stream)))
+        framing.serve(stream, on_close_while_busy=_exit_cleanly)
+    _exit_cleanly()

@@ -3,14 +3,25 @@
 A bundle outlives its actor, and Ray moves it if its node dies, so a replacement has a place.
 """
 
+import contextlib
 import importlib
 import os
 import traceback
 from typing import Any
 
 from rankwise.comm._errors import SetupError
-from rankwise.comm.runtime.channels import snapshot
+from rankwise.comm.runtime.channels import (
+    Peer,
+    Reader,
+    Writer,
+    decode,
+    open_reader,
+    open_writer,
+    snapshot,
+)
+from rankwise.comm.runtime.failures import Deadline
 from rankwise.comm.runtime.platform import (
+    Place,
     has_gpu_driver,
     kill_when_this_process_ends,
     local_gpu_ids,
@@ -18,13 +29,16 @@ from rankwise.comm.runtime.platform import (
 from rankwise.comm.runtime.version import check_version, version_probe
 from rankwise.comm.runtime.workers import rpc
 from rankwise.comm.runtime.workers.launcher import WorkerGone, frozen
-from rankwise.comm.runtime.workers.ray import feasibility, ray_runtime
+from rankwise.comm.runtime.workers.local.framing import recv_frames, send_frames
+from rankwise.comm.runtime.workers.ray import direct, feasibility, ray_runtime
 from rankwise.comm.runtime.workers.ray.freeze_detector import FreezeDetector
 from rankwise.comm.runtime.workers.request import WorkerRequest
 
 # A bundle can't be empty, and workers that ask for nothing should fit anywhere.
 _TOKEN_RESOURCES = {"CPU": 0.001}
 _ANY_BUNDLE = -1
+# Once an actor's channel has broken, how long Ray gets to say why.
+_REPORT_SECONDS = 2.0
 
 
 def _actor_class() -> type:
@@ -36,6 +50,9 @@ def _actor_class() -> type:
 
         def answer(self, request: list[bytearray]) -> object:
             return importlib.import_module(__name__)._answer(request)
+
+        def serve(self, *arguments: object) -> None:
+            importlib.import_module(__name__).direct.serve(*arguments)
 
     return RankwiseWorker
 
@@ -157,6 +174,13 @@ class _RayConnection:
         version = actor.__ray_call__.remote(version_probe())
         self._references: tuple[Any, Any, Any] | None = actor, version, actor.prepare.remote()
         self._is_checked = False
+        self._place: Place | None = None  # the actor's, if calls are to bypass Ray
+        self._serving: Any = None  # the task in which it takes such calls
+        self._replies: Reader | None = None
+        self._requests: Writer | None = None
+
+    def bypass_ray(self, place: Place) -> None:
+        self._place = place
 
     def exchange(self, request: list[bytearray]) -> list[bytearray]:
         try:
@@ -176,7 +200,52 @@ class _RayConnection:
             self._is_checked = True
             self._await(location, location)  # raises if `prepare` failed
             self._check_connected()
-        return snapshot(self._await(actor.answer.remote(request), location))
+        if self._place is None:
+            return snapshot(self._await(actor.answer.remote(request), location))
+        try:
+            return self._exchange_directly(request, actor, location, self._place)
+        except ConnectionError as error:
+            self._check_serving(_REPORT_SECONDS)
+            raise WorkerGone(f"lost its channel ({error})") from None
+        finally:
+            if self._references is None:  # `end` came meanwhile
+                self._drop_channels()
+
+    def _exchange_directly(
+        self, request: list[bytearray], actor: Any, location: Any, place: Place
+    ) -> list[bytearray]:
+        detector = FreezeDetector(self._ray, location, self._timeout)
+        next_probe = Deadline(detector.interval)
+
+        def check() -> None:
+            nonlocal next_probe
+            self._check_serving(0.0)
+            if next_probe.passed():
+                next_probe = Deadline(detector.interval)
+                self._kill_if_frozen(detector)
+
+        peer = Peer(-1, "the actor")
+        if self._replies is None:
+            here = Place.here()
+            self._replies = reader = open_reader(peer, here, place)
+            self._serving = actor.serve.remote(reader.address, place, here)
+        if self._requests is None:
+            address = decode(direct.take(self._replies, check))
+            with direct.as_connection_error():
+                self._requests = open_writer(peer, address)
+        stream = direct.ChannelStream(self._replies, self._requests, check)
+        send_frames(stream, request)
+        return recv_frames(stream)
+
+    def _check_serving(self, seconds: float) -> None:
+        self._check_connected()
+        if self._references is None or (serving := self._serving) is None:
+            raise WorkerGone("was killed")
+        try:
+            with contextlib.suppress(self._ray.exceptions.GetTimeoutError):
+                self._ray.get(serving, timeout=seconds)
+        except self._ray.exceptions.RayError as error:
+            raise _died(error) from error
 
     def _await(self, reply: Any, location: Any) -> Any:
         detector = FreezeDetector(self._ray, location, self._timeout)
@@ -186,10 +255,13 @@ class _RayConnection:
             except self._ray.exceptions.GetTimeoutError:
                 self._check_connected()
             except self._ray.exceptions.RayError as error:
-                raise WorkerGone(f"died (Ray reports: {' '.join(str(error).split())})") from error
-            if detector.is_frozen():
-                self.end(at_once=True)
-                raise WorkerGone(frozen(self._timeout))
+                raise _died(error) from error
+            self._kill_if_frozen(detector)
+
+    def _kill_if_frozen(self, detector: FreezeDetector) -> None:
+        if detector.is_frozen():
+            self.end(at_once=True)
+            raise WorkerGone(frozen(self._timeout))
 
     def _check_connected(self) -> None:
         if not self._launcher.is_connected():
@@ -199,3 +271,13 @@ class _RayConnection:
         if (references := self._references) is not None and self._launcher.is_connected():
             self._ray.kill(references[0])
         self._references = None
+        self._drop_channels()
+
+    def _drop_channels(self) -> None:
+        self._serving = None
+        for end in filter(None, (self._replies, self._requests)):
+            end.close()
+
+
+def _died(error: Exception) -> WorkerGone:
+    return WorkerGone(f"died (Ray reports: {' '.join(str(error).split())})")

@@ -1,0 +1,49 @@
+"""Undoes what a training function leaves on the main thread, which the next attempt uses too."""
+
+import asyncio
+import faulthandler
+import signal
+import sys
+
+import torch
+from torch.utils.data._utils import signal_handling
+
+_TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
+_SIGNALS = [int(each) for each in signal.valid_signals()]
+
+
+class MainThreadState:
+    """The state as it is now."""
+
+    def __init__(self) -> None:
+        self._handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+        self._blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        self._idle_timers = [timer for timer in _TIMERS if not any(signal.getitimer(timer))]
+        self._trace, self._profile = sys.gettrace(), sys.getprofile()
+        self._is_grad_enabled, self._device = torch.is_grad_enabled(), torch.get_default_device()
+        self._loader_has_handler = signal_handling._SIGCHLD_handler_set
+
+    def restore(self) -> None:
+        """If one of the function's handlers raises in here, call it again."""
+        for timer in self._idle_timers:  # first, as a signal that has lost its handler is fatal
+            signal.setitimer(timer, 0)
+        faulthandler.cancel_dump_traceback_later()
+        for number in signal.sigpending() - self._blocked:
+            signal.sigtimedwait([number], 0)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._blocked)
+        for number, handler in self._handlers.items():
+            if handler is not None and signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+        # A DataLoader learns of its workers' deaths from a handler that it sets only once.
+        signal_handling._SIGCHLD_handler_set = self._loader_has_handler
+        if sys.gettrace() is not self._trace:
+            sys.settrace(self._trace)
+        if sys.getprofile() is not self._profile:
+            sys.setprofile(self._profile)
+        torch.set_grad_enabled(self._is_grad_enabled)
+        if torch.get_default_device() != self._device:
+            torch.set_default_device(None if self._device.type == "cpu" else self._device)
+        # After `asyncio.run`, `get_event_loop` would refuse to make the thread a new loop.
+        policy = asyncio.get_event_loop_policy()
+        if hasattr(policy, "_local"):
+            policy._local = type(policy._local)()
