@@ -28,6 +28,7 @@ from testkit.training import first_time, rank
 
 pytestmark = pytest.mark.usefixtures("shared_supervisor")
 LAUNCHERS = ["mp", pytest.param("ray", marks=pytest.mark.heavy)]
+ONE = train.ScalingConfig(1, launcher="mp")  # even while the Ray cluster below runs
 
 
 @pytest.fixture(scope="module", params=LAUNCHERS)
@@ -139,7 +140,7 @@ def test_a_crash_while_the_function_is_unpickled_shows_its_stack(fit):
             return crash, ("Aborted",)
 
     with pytest.raises(train.TrainingFailedError, match=r"(?s)Aborted.* in crash\n"):
-        fit(lambda _: None, 1, given={"train_loop_config": Crashing()})
+        fit(lambda _: None, ONE, given={"train_loop_config": Crashing()})
 
 
 def test_a_childs_crash_is_not_taken_for_the_ranks(fit):
@@ -150,7 +151,7 @@ def test_a_childs_crash_is_not_taken_for_the_ranks(fit):
         os._exit(1)
 
     with pytest.raises(train.TrainingFailedError, match="status 1") as caught:
-        fit(work, 1)
+        fit(work, ONE)
     assert "crashed" not in str(caught.value)
 
 
@@ -191,7 +192,7 @@ def test_a_stream_that_takes_nothing_does_not_hold_training_up(fit, tmp_path, mo
     monkeypatch.setattr(spool, "_STALL_SECONDS", 0.5)
     with contextlib.redirect_stdout(Stalled()), contextlib.ExitStack() as undo:
         undo.callback(released.set)
-        fit(flood, 1)
+        fit(flood, ONE)
         threads = [each for each in threading.enumerate() if each.name == "rankwise-print"]
         released.set()
         for thread in threads:
@@ -234,7 +235,7 @@ def test_logs_at_a_url_have_the_last_words_of_each_run(fit, tmp_path):
     url = f"memory://{tmp_path.name}"
     for _ in range(2):
         with pytest.raises(train.TrainingFailedError):
-            fit(work, 1, storage_path=url)
+            fit(work, ONE, storage_path=url)
     memory = fsspec.filesystem("memory")
     parts = [memory.cat_file(path) for path in sorted(memory.ls(f"{url}/run/logs", detail=False))]
     memory.rm(url, recursive=True)

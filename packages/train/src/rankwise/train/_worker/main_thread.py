@@ -13,7 +13,7 @@ _SIGNALS = [int(each) for each in signal.valid_signals()]
 
 
 class MainThreadState:
-    """The state as it is now."""
+    """The state as it is now. Making one also gives the thread a new event loop."""
 
     def __init__(self) -> None:
         self._handlers = {number: signal.getsignal(number) for number in _SIGNALS}
@@ -22,12 +22,17 @@ class MainThreadState:
         self._trace, self._profile = sys.gettrace(), sys.getprofile()
         self._is_grad_enabled, self._device = torch.is_grad_enabled(), torch.get_default_device()
         self._loader_has_handler = signal_handling._SIGCHLD_handler_set
+        # `get_event_loop` makes none after an earlier `asyncio.run`, nor with Ray's uvloop.
+        self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
 
     def restore(self) -> None:
         """If one of the function's handlers raises in here, call it again."""
         for timer in self._idle_timers:  # first, as a signal that has lost its handler is fatal
             signal.setitimer(timer, 0)
         faulthandler.cancel_dump_traceback_later()
+        if not self._loop.is_running():
+            self._loop.close()  # this resets the signals that it handled
         for number in signal.sigpending() - self._blocked:
             signal.sigtimedwait([number], 0)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._blocked)
@@ -43,7 +48,3 @@ class MainThreadState:
         torch.set_grad_enabled(self._is_grad_enabled)
         if torch.get_default_device() != self._device:
             torch.set_default_device(None if self._device.type == "cpu" else self._device)
-        # After `asyncio.run`, `get_event_loop` would refuse to make the thread a new loop.
-        policy = asyncio.get_event_loop_policy()
-        if hasattr(policy, "_local"):
-            policy._local = type(policy._local)()
