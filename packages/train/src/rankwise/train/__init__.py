@@ -38,6 +38,7 @@ from rankwise.train._worker.api import (
     get_dataset_shard,
     report,
 )
+from rankwise.train._worker.keep.state import keep
 
 __all__ = [
     "Backend",
@@ -69,6 +70,7 @@ __all__ = [
     "get_checkpoint",
     "get_context",
     "get_dataset_shard",
+    "keep",
     "report",
 ]
 

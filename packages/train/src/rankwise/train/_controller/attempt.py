@@ -51,6 +51,8 @@ class Attempt:
         self.preempted: set[int] = set()
         self.lost: set[int] = set()
         self.stuck: set[int] = set()
+        self.has_committed = False
+        self._disconnected: set[int] = set()
         self.was_cut_short = False  # a rank returned after it was told of a preemption
         self.raised: tuple[int, Failure] | None = None  # the rank and the error that ended it
         self._failures: dict[int, Failure] = {}
@@ -119,6 +121,12 @@ class Attempt:
         while self._handle_event(0.0) and not deadline.passed():
             pass
 
+    def drain_ended(self) -> None:
+        """Handles each rank's events up to its last, once all have left the function or died."""
+        while self._ranks.difference(self._disconnected, self._failures, self.rounds.return_values):
+            if not self._handle_event(_DRAIN_SECONDS):
+                return
+
     def drain_to_end(self) -> None:
         """Handles the remaining events, after the workers have ended."""
         while len(self.lost) < len(self._workers) and self._handle_event(_DRAIN_SECONDS):
@@ -158,8 +166,12 @@ class Attempt:
                 self._failures.setdefault(rank, failure)
             case rank, protocol.Preempted():
                 self.preempted.add(rank)
+            case rank, protocol.Committed():
+                self.has_committed = True
+                self._group.kept.note_commit()
             case rank, _:
                 self.lost.add(rank)
+                self._disconnected.add(rank)
         return True
 
     def _handle_event_or_await(self, futures: list[Future[Any]], seconds: float) -> None:

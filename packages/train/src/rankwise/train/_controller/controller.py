@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -31,6 +32,7 @@ from rankwise.train._errors import (
     only_warning,
 )
 from rankwise.train._storage.checkpoint import Checkpoint
+from rankwise.train._worker.keep.state import KeepSetup, call_with_keep
 from rankwise.train._worker.protocol import TrainTask
 
 # With `num_to_keep`, a rank waits once this many of its checkpoints are queued at the driver.
@@ -117,12 +119,13 @@ class Controller:
     def _run_attempt(self) -> list[Any] | None:
         """Runs one attempt. Gives its return values, or None if another attempt must follow."""
         self._interrupts.check()
-        checkpoint, first_round = self._run.rewind()
+        # With kept state, where to begin is known only once the workers are.
+        start = None if self._group.kept.is_in_use else self._run.rewind()
         self._reused = self._used = self._used & set(self._group.members.values())
         failure = ending = None
         try:
             with deaths_as_worker_errors():
-                ending = self._monitor(*self._begin(checkpoint, first_round))
+                ending = self._monitor(*self._begin(start))
         except TrainingFailedError as error:
             if not error.worker_failures:
                 raise
@@ -184,21 +187,35 @@ class Controller:
         logger.warning("%s", "\n".join([f"recovering, because {failure}", *notes]))
         self._progress.update(restarts=self._counts.failures + self._counts.preemptions)
 
-    def _begin(self, checkpoint: Checkpoint | None, first: int) -> tuple[Attempt, Publisher]:
+    def _begin(self, start: tuple[Checkpoint | None, int] | None) -> tuple[Attempt, Publisher]:
         self._group.assemble()
         self._interrupts.check()
+        workers = self._group.worker_group.workers
+        commit = self._group.kept.prepare(workers)
+        checkpoint, first = start or self._run.rewind(commit and commit.rounds)
         self._used = set(self._group.members.values())
-        nodes = [worker.metadata.node_id for worker in self._group.worker_group.workers]
+        nodes = [worker.metadata.node_id for worker in workers]
         source = f"from {checkpoint._location}" if checkpoint else "from the start"
+        if commit:
+            source = f"from step {commit.step}, which was kept in memory"
+        elif start is None:
+            remedy = "its last checkpoint" if checkpoint else "the start, as it has no checkpoint"
+            logger.warning(
+                "no whole copy of the kept state is left, so the run falls back to %s", remedy
+            )
         self._progress.update(workers=len(nodes))
         self._progress.note(f"training on {len(nodes)} workers, {source}")
         context = self._context.backend_config.train_func_context
         retention = self._context.run_config.checkpoint_config
         ahead = _MOST_CHECKPOINTS_AHEAD if retention and retention.num_to_keep else None
-        task = TrainTask(self._function, context, self._run.location, checkpoint, first, ahead)
+        ip = workers[0].place.listen_address([worker.place for worker in workers])
+        # Longer than a stall may last, so that the driver names the late rank.
+        setup = KeepSetup(commit, ip, 2 * self._config.stall_timeout_s + 60)
+        function = functools.partial(call_with_keep, setup, self._function)
+        task = TrainTask(function, context, self._run.location, checkpoint, first, ahead)
         self._attempt = Attempt(self._group, self._config, first)
         self._attempt.begin(task, self._shards_for(nodes))
-        self._publisher = Publisher(self._run, self._progress, self._group.worker_group.workers)
+        self._publisher = Publisher(self._run, self._progress, workers)
         return self._attempt, self._publisher
 
     def _monitor(self, attempt: Attempt, publisher: Publisher) -> _Ending:
@@ -223,8 +240,12 @@ class Controller:
             if grace and (grace[0].passed() or publisher.checkpointed_round >= grace[1]):
                 return _Ending.PREEMPTED
             group.prepare_spares(self._function)
-            is_fresh = publisher.checkpointed_round > checkpointed and not grace
-            if is_fresh and should_grow(group.scaling, size, len(group.spares()), now() - start):
+            is_saved = attempt.has_committed or publisher.checkpointed_round > checkpointed
+            if (
+                is_saved
+                and not grace
+                and should_grow(group.scaling, size, len(group.spares()), now() - start)
+            ):
                 return _Ending.GROWING
         return _Ending.PREEMPTED if attempt.was_cut_short else _Ending.FINISHED
 
@@ -242,6 +263,9 @@ class Controller:
     def _replace_workers(self) -> None:
         group, attempt = self._group, self._attempt
         gone = self._abandon()
+        if attempt is not None:
+            attempt.drain()
+            group.kept.connect([w for rank, w in group.members.items() if rank not in attempt.lost])
         is_warm = group.backend.supports_warm_restart and self._config.warm_restart
         if self._suspects_reuse or not is_warm:
             gone, self._suspects_reuse = set(group.members), False
@@ -250,8 +274,21 @@ class Controller:
             if stuck := attempt.await_end(self._config.unwind_timeout_s) - gone:
                 logger.warning("%s did not unwind in time; replacing", name_ranks(sorted(stuck)))
             group.replace_ranks(stuck)
+        if attempt is not None and self._publisher is not None and group.kept.is_in_use:
+            self._publish_kept_rounds(attempt, self._publisher)
         self._drop_attempt()
         group.restart_backend()
+
+    def _publish_kept_rounds(self, attempt: Attempt, publisher: Publisher) -> None:
+        """Committed steps are not run again, so this is the only chance for their reports."""
+        attempt.drain_ended()
+        try:
+            self._publish(attempt, publisher)
+        except _PublishError as error:
+            logger.warning("%s", error)
+        while round_ := attempt.rounds.take() or attempt.rounds.take_incomplete():
+            with only_warning("publish the last rounds"):
+                publisher.publish(round_)
 
     def _abandon(self) -> set[int]:
         """Tells the ranks to stop. Returns the ranks whose workers can't be reused."""

@@ -39,6 +39,7 @@ class ReuseDetector:
 
 
 def should_grow(config: ScalingConfig, world_size: int, spares: int, seconds: float) -> bool:
-    """Asked just after a checkpoint, `seconds` into an attempt, so that little work is lost."""
+    """Asked `seconds` into an attempt, when little work would be lost: just after a checkpoint, or
+    while state is kept."""
     is_due = seconds >= config.elastic_resize_monitor_interval_s
     return is_due and spares > 0 and world_size < config.max_workers

@@ -73,8 +73,9 @@ class Publisher:
         self._shard_ranks, size = shard_ranks(shards), len(round_.reports)
         modes = dict(sorted(item for shard in shards.values() for item in shard.modes.items()))
         modes.pop(METADATA, None)
+        kept = next(iter(shards.values())).kept
         manifest = Manifest(
-            round_.number, time.time(), size, metrics, files, sorted(self._shard_ranks), modes
+            round_.number, time.time(), size, metrics, files, sorted(self._shard_ranks), modes, kept
         )
         self._run.publish(folder, manifest)
         self.checkpointed_round = round_.number

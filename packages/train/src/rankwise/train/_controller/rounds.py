@@ -42,6 +42,14 @@ class Rounds:
         self.next_number += 1
         return Round(self.next_number - 1, [q.popleft() if q else None for q in self._queues])
 
+    def take_incomplete(self) -> Round | None:
+        """After a failure: the next round of which rank 0's report came, with no checkpoint."""
+        if not self._queues[0]:
+            return None
+        self.next_number += 1
+        reports = [Reported(q.popleft().metrics, None) if q else None for q in self._queues]
+        return Round(self.next_number - 1, reports)
+
     @property
     def is_over(self) -> bool:
         return len(self.return_values) == len(self._queues) and not any(self._queues)

@@ -40,8 +40,8 @@ class RunFolder:
     def published(self) -> list[PublishedCheckpoint]:
         return self._ranking.oldest_first
 
-    def rewind(self) -> tuple[Checkpoint | None, int]:
-        """Goes back to the last complete checkpoint. Returns it, and the round after it."""
+    def rewind(self, next_round: int | None = None) -> tuple[Checkpoint | None, int]:
+        """Returns the last complete checkpoint, and the next round: by default, the one after."""
         self._clear_unfinished()
         with storage_errors(f"read {self.location}", "run it again once that is fixed"):
             published = list_checkpoints(self.location)
@@ -51,7 +51,8 @@ class RunFolder:
         latest = published[-1] if published else None
         self._ranking = ranking
         self._in_use = checkpoint_at(latest.folder) if latest else self._resume_from
-        next_round = latest.manifest.round + 1 if latest else 0
+        if next_round is None:
+            next_round = latest.manifest.round + 1 if latest else 0
         self.logs.rewind(next_round)
         self._was_rewound = True
         return self._in_use, next_round

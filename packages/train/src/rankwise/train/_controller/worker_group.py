@@ -16,6 +16,7 @@ from rankwise.comm.runtime.workers import (
 )
 from rankwise.train._backends.backend import BackendConfig, call_ranks
 from rankwise.train._config import FailureConfig, ScalingConfig, env_seconds
+from rankwise.train._controller.kept import KeepCoordinator
 from rankwise.train._controller.visible_devices import apply_masks, shared_masks, shared_variables
 from rankwise.train._errors import TrainingFailedError, logger
 
@@ -47,6 +48,7 @@ class TrainingGroup(ElasticWorkerGroup):
         )
         self._masks: dict[WorkerHandle, dict[str, str]] = {}
         self._backend_is_up = False
+        self.kept = KeepCoordinator(failures.stall_timeout_s)
         try:
             super().__init__(request, scaling.launcher)
         except SetupError as error:
@@ -77,6 +79,10 @@ class TrainingGroup(ElasticWorkerGroup):
             gather([worker.execute_async(hook) for worker in newcomers])
         self._backend_is_up = True
         self.backend.on_start(self.worker_group, self.backend_config)
+
+    def replace_ranks(self, ranks: Collection[int]) -> None:
+        self.kept.rescue([self.members[rank] for rank in ranks])
+        super().replace_ranks(ranks)
 
     def on_failed_start(self, error: BaseException, earlier_failures: int) -> None:
         is_hopeless = earlier_failures >= _FAILED_STARTS * len(self.slots)
@@ -127,6 +133,7 @@ class TrainingGroup(ElasticWorkerGroup):
             logger.warning("the backend did not shut down cleanly: %s", error)
         finally:
             self.shutdown()
+            self.kept.close()
 
 
 def _warm_up(backend_config: BackendConfig, function: object) -> None:

@@ -3,7 +3,7 @@
 import json
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -23,6 +23,13 @@ class Damaged(StorageError):
     """A checkpoint is not as it was published."""
 
 
+class KeptMark(NamedTuple):
+    """Where `train.keep` stood when a checkpoint was reported."""
+
+    step: int
+    fingerprint: int  # of the weights, to tell whether a resumed function has loaded them
+
+
 @dataclass(frozen=True)
 class Manifest:
     round: int
@@ -32,6 +39,7 @@ class Manifest:
     files: dict[str, int]  # sizes, by relative path
     shard_ranks: list[int]  # the ranks that saved a file that no other rank did
     modes: dict[str, int] = field(default_factory=dict)  # of files and folders; may be left out
+    kept: KeptMark | None = None
 
 
 def write_manifest(folder: Location, manifest: Manifest) -> None:

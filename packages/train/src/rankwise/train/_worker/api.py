@@ -14,6 +14,7 @@ from rankwise.train._storage.location import Location
 from rankwise.train._storage.metrics import snapshot
 from rankwise.train._worker import session
 from rankwise.train._worker.calls import await_rounds
+from rankwise.train._worker.keep import state as kept
 from rankwise.train._worker.reporter import Delivery
 
 
@@ -64,11 +65,11 @@ def report(
     rank saves a shard. By default, earlier rounds decide which must.
     """
     running = session.current()
-    running.raise_if_stopped()
     if not isinstance(metrics, Mapping):
         raise TypeError(f"metrics must be a dict, not {type(metrics).__name__}")
     if checkpoint is None:
-        running.reporter.report_metrics(snapshot(metrics))
+        with kept.reporting(running):
+            running.reporter.report_metrics(snapshot(metrics))
         return
     if not isinstance(checkpoint, Checkpoint):
         raise TypeError(f"expected Checkpoint.from_directory(...), not {checkpoint!r}")
@@ -76,7 +77,10 @@ def report(
     check_folder_name("checkpoint_dir_name", name)
     mode = CheckpointUploadMode(checkpoint_upload_mode)
     delivery = _delivery(mode, checkpoint_upload_fn, delete_local_checkpoint_after_upload)
-    running.reporter.report_checkpoint(snapshot(metrics), checkpoint, name, sharded, delivery)
+    with kept.reporting(running) as mark:
+        running.reporter.report_checkpoint(
+            snapshot(metrics), checkpoint, name, sharded, delivery, mark
+        )
 
 
 def _delivery(
@@ -119,8 +123,12 @@ def get_all_reported_checkpoints(
 
 
 def get_checkpoint() -> Checkpoint | None:
-    """The checkpoint that this call of the training function is to resume from."""
-    return session.current().task.checkpoint
+    """The checkpoint that this call of the training function is to resume from.
+
+    It is None once `keep` has restored a commit, which loading a checkpoint would undo.
+    """
+    checkpoint = session.current().task.checkpoint
+    return None if kept.was_restored() else checkpoint
 
 
 def get_dataset_shard(dataset_name: str | None = None) -> Any:

@@ -12,6 +12,7 @@ from rankwise.comm.runtime.failures import Failure
 from rankwise.comm.runtime.workers import Ranks
 from rankwise.train._storage.checkpoint import Checkpoint
 from rankwise.train._storage.location import Location
+from rankwise.train._storage.manifest import KeptMark
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class CheckpointShard(NamedTuple):
     modes: Mapping[str, int] = {}  # of its files and folders
     has_failed: bool = False
     in_place: bool = False  # the user's code wrote it, and the driver lists its files
+    kept: KeptMark | None = None
 
 
 class Reported(NamedTuple):
@@ -72,6 +74,10 @@ class Printed(NamedTuple):
 
 class Preempted(NamedTuple):
     """The worker got SIGTERM."""
+
+
+class Committed(NamedTuple):
+    """The rank has made this attempt's first commit of kept state."""
 
 
 class Proposed(NamedTuple):
@@ -114,7 +120,15 @@ class Disconnected(NamedTuple):
 
 
 WorkerEvent = (
-    Reported | Returned | Raised | Printed | Preempted | Proposed | DriverCall | Disconnected
+    Reported
+    | Returned
+    | Raised
+    | Printed
+    | Preempted
+    | Committed
+    | Proposed
+    | DriverCall
+    | Disconnected
 )
 
 

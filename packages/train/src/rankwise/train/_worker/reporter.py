@@ -13,7 +13,7 @@ from rankwise.comm.runtime.threads import SerialExecutor, wait_for_futures
 from rankwise.train._errors import StorageError, only_warning
 from rankwise.train._storage.adoption import adopt
 from rankwise.train._storage.checkpoint import Checkpoint
-from rankwise.train._storage.manifest import RUN_FILE
+from rankwise.train._storage.manifest import RUN_FILE, KeptMark
 from rankwise.train._storage.transfer import FolderContents, contents_of, saving_to, upload
 from rankwise.train._worker.backpressure import Backpressure
 from rankwise.train._worker.protocol import CheckpointShard, Reported, TrainTask
@@ -57,6 +57,7 @@ class Reporter:
         name: str,
         sharded: bool | None,
         delivery: Delivery,
+        kept: KeptMark | None,
     ) -> None:
         with self._lock:
             self._reap_uploads(wait=not delivery.in_background)
@@ -65,7 +66,8 @@ class Reporter:
             else:
                 self._give_up_unsaved()
                 self.backpressure.add_checkpoint()
-            shard = CheckpointShard(f"{name}_{self.round:06d}_{self._attempt}", {}, sharded)
+            folder = f"{name}_{self.round:06d}_{self._attempt}"
+            shard = CheckpointShard(folder, {}, sharded, kept=kept)
             try:
                 if delivery.upload is None:
                     self._save(metrics, checkpoint, shard, delivery.in_background)

@@ -1,0 +1,82 @@
+"""Cheap checksums that tell whether a tensor has changed, or differs between ranks."""
+
+import zlib
+from collections.abc import Iterable, Mapping
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from rankwise.comm.runtime.tensors import flat_bytes, memory_of, to_plain_memory
+from rankwise.train._worker.keep.capture import (
+    SKELETON,
+    Key,
+    Stateful,
+    capture,
+    is_dtensor,
+    local_part,
+)
+
+_EXACT_BYTES = 8192
+_SAMPLES = 32
+_FINGERPRINTED = 4  # parameters of each module
+
+
+def sample_digest(tensor: Tensor) -> int:
+    """Of a contiguous tensor: of all of a small one, and of some bytes of a large one."""
+    size = tensor.nbytes
+    # Odd, so that it meets each byte of a number in turn.
+    step = 1 if size <= _EXACT_BYTES else size // _SAMPLES | 1
+    if not tensor.is_cpu:
+        tensor, step = flat_bytes(tensor)[::step].cpu().contiguous(), 1
+    memory = memory_of(tensor)
+    return zlib.crc32(memory if step == 1 else memory[::step].tobytes(), size & 0xFFFFFFFF)
+
+
+def full_digest(tensor: Tensor) -> int:
+    """A sum, since a CRC would take several times longer than the commit's copy."""
+    on_host = tensor.cpu()
+    words = numpy.frombuffer(memory_of(on_host), numpy.uint64, on_host.nbytes // 8)
+    return int(words.sum()) ^ sample_digest(on_host)
+
+
+def digests_of(tensors: Mapping[Key, Tensor]) -> dict[Key, int]:
+    return {
+        key: zlib.crc32(memory_of(tensor)) if key[1] == SKELETON else sample_digest(tensor)
+        for key, tensor in tensors.items()
+    }
+
+
+class Fingerprint:
+    """A number that changes with each update of the weights.
+
+    On rank 0 it is the same for any number of workers, so a checkpoint can record it.
+    """
+
+    def __init__(self, objects: Mapping[str, Stateful]) -> None:
+        self._objects = objects
+        self.follow(map(parameters_of, objects.values()))
+
+    def follow(self, parameters_by_object: Iterable[list[Tensor]]) -> None:
+        trained = ([p for p in each if p.requires_grad] for each in parameters_by_object)
+        self._parameters = [p for each in trained for p in each[-_FINGERPRINTED:]]
+
+    def take(self) -> int:
+        if self._parameters:
+            digests = [_layout_free_digest(each) for each in self._parameters]
+        else:
+            digests = list(digests_of(capture(self._objects).tensors).values())
+        return zlib.crc32(repr(digests).encode())
+
+
+def _layout_free_digest(parameter: Tensor) -> int:
+    plain = local_part(parameter).detach()
+    if is_dtensor(parameter):  # rank 0 always holds the first element
+        plain = to_plain_memory(plain.reshape(-1)[:1])
+    return sample_digest(plain.contiguous())
+
+
+def parameters_of(kept: object) -> list[Tensor]:
+    if isinstance(kept, torch.optim.Optimizer):
+        return [parameter for group in kept.param_groups for parameter in group["params"]]
+    return list(kept.parameters()) if isinstance(kept, nn.Module) else []
