@@ -3,7 +3,8 @@
     python examples/finetune.py OUTPUT
     rankwise serve OUTPUT/model
 
-Run it again with the same OUTPUT, and it goes on from its last checkpoint.
+The kill costs no step, since the other worker keeps the state in memory. Run it again with the same
+OUTPUT, and it goes on from its last checkpoint.
 """
 
 import argparse
@@ -34,12 +35,14 @@ def train_loop(config: dict) -> None:
     optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
     sampler = train.ResumableSampler(config["lines"], batch_size=2)
     if checkpoint:
-        state = torch.load(Path(source, "training.pt"))
-        optimiser.load_state_dict(state["optimiser"])
-        sampler.load_state_dict(state["sampler"])
+        saved = torch.load(Path(source, "training.pt"))
+        optimiser.load_state_dict(saved["optimiser"])
+        sampler.load_state_dict(saved["sampler"])
+    state = train.keep(model=network, optimiser=optimiser, sampler=sampler)
+    is_first_call = state.step == 0
 
     while sampler.epoch < config["epochs"]:
-        if sampler.epoch == 4 and rank == 1 and not checkpoint:
+        if sampler.epoch == 4 and rank == 1 and is_first_call:
             print("killing this worker, to show the recovery")
             os.kill(os.getpid(), signal.SIGKILL)
         for lines in DataLoader(config["lines"], batch_sampler=sampler):
@@ -51,6 +54,7 @@ def train_loop(config: dict) -> None:
             loss.backward()
             optimiser.step()
             sampler.advance()
+            state.commit()
 
         metrics = {"epoch": sampler.epoch, "loss": loss}
         if rank != 0 or (sampler.epoch % 3 and sampler.epoch < config["epochs"]):
@@ -59,8 +63,8 @@ def train_loop(config: dict) -> None:
         with tempfile.TemporaryDirectory() as folder:
             network.save_pretrained(folder)
             tokenizer.save_pretrained(folder)
-            state = {"optimiser": optimiser.state_dict(), "sampler": sampler.state_dict()}
-            torch.save(state, Path(folder, "training.pt"))
+            saved = {"optimiser": optimiser.state_dict(), "sampler": sampler.state_dict()}
+            torch.save(saved, Path(folder, "training.pt"))
             train.report(metrics, train.Checkpoint.from_directory(folder))
 
 

@@ -26,15 +26,19 @@ SYSTEMS: dict[str, tuple[str, dict[str, Any]]] = {
     "Ray Train": ("ray.train", {}),
     "mp": ("rankwise.train", {"launcher": "mp"}),
     "mp, spare": ("rankwise.train", {"launcher": "mp", "num_spare_workers": 1}),
+    "mp, spare, keep": ("rankwise.train", {"launcher": "mp", "num_spare_workers": 1}),
     "ray": ("rankwise.train", {"launcher": "ray"}),
     "ray, spare": ("rankwise.train", {"launcher": "ray", "num_spare_workers": 1}),
+    "ray, spare, keep": ("rankwise.train", {"launcher": "ray", "num_spare_workers": 1}),
 }
 # The most of Ray Train's time: to the first step, and from a death to the next step.
 TARGETS = {
     "mp": (1 / 3, 0.5),
     "mp, spare": (None, 0.1),
+    "mp, spare, keep": (None, 0.05),
     "ray": (0.6, 0.5),
     "ray, spare": (None, 0.1),
+    "ray, spare, keep": (None, 0.05),
 }
 FORMATS = [("start", 1, 1), ("recovery", 1, 2), ("report", 1e6, 0), ("step", 1e3, 1)]
 
@@ -61,8 +65,8 @@ def stepper(model: torch.nn.Module, seed: int) -> Callable[[], float]:
     return step
 
 
-def train_loop(config: dict[str, str]) -> None:
-    """The same code for both systems."""
+def train_loop(config: dict[str, Any]) -> None:
+    """The same code for both systems. Only with `keep` is there a model to restore."""
     train = importlib.import_module(config["package"])
     prepare_model = importlib.import_module(f"{config['package']}.torch").prepare_model
     rank, notes = train.get_context().get_world_rank(), Path(config["notes"])
@@ -70,9 +74,10 @@ def train_loop(config: dict[str, str]) -> None:
     def note(name: str, value: float) -> None:
         (notes / f"{name}-{rank}").write_text(repr(value))
 
-    step = stepper(prepare_model(new_model()), seed=rank)
+    step = stepper(model := prepare_model(new_model()), seed=rank)
+    state = train.keep(model=model) if config["keeps"] else None
     step()
-    if train.get_checkpoint():
+    if state.step if state else train.get_checkpoint():
         return note("recovered", time.time())
     note("started", time.time())
     with tempfile.TemporaryDirectory() as folder:
@@ -87,6 +92,8 @@ def train_loop(config: dict[str, str]) -> None:
     note("report", (time.perf_counter() - start) / reports)
     time.sleep(2)
     step()
+    if state:
+        state.commit()
     if rank == 1:
         note("died", time.time())
         os.kill(os.getpid(), signal.SIGKILL)
@@ -101,7 +108,7 @@ def drive(system: str, notes: str) -> None:
     train = importlib.import_module(package)
     trainer = importlib.import_module(f"{package}.torch").TorchTrainer(
         train_loop,
-        train_loop_config={"package": package, "notes": notes},
+        train_loop_config={"package": package, "notes": notes, "keeps": "keep" in system},
         scaling_config=train.ScalingConfig(num_workers=2, **scaling),
         run_config=train.RunConfig(
             storage_path=notes, failure_config=train.FailureConfig(max_failures=1)

@@ -11,7 +11,8 @@ FILLS = ("fill", "fill-briefly")
 KINDS = {
     ("collectives", "mp"): 18,
     ("graph", "mp"): 15,
-    ("training", "mp"): 29,
+    ("training", "mp"): 18,
+    ("keeping", "mp"): 11,
     ("notebook_communicator", "mp"): 4,
     ("notebook_graph", "mp"): 4,
     ("notebook_group", "mp"): 3,
@@ -19,7 +20,8 @@ KINDS = {
     ("server", "mp"): 12,
     ("collectives", "ray"): 3,
     ("graph", "ray"): 3,
-    ("training", "ray"): 4,
+    ("training", "ray"): 3,
+    ("keeping", "ray"): 1,
     ("notebook_graph", "ray"): 1,
     ("notebook_group", "ray"): 1,
 }
@@ -39,6 +41,8 @@ _DISK_ACTIONS = {"fill": 3, "fill-briefly": 2}
 _WINDOWS = {"launched": 3.0, "forked": 1.0, "working": 0.4, "stopping": 0.1}
 _FOLLOWING_WINDOW = 0.15
 _NOTEBOOK_WINDOW = 0.05
+# How long the `keeping` workload takes over a commit, and over `keep` in a recovery.
+_COMMIT_WINDOW, _RESTORE_WINDOW = 0.03, 0.12
 _SUSPENDED_WORK_SECONDS = 4.0
 
 _SHORT_TIMEOUT, _LONG_TIMEOUT = 5.0, 300.0
@@ -50,7 +54,8 @@ _PAUSES = {"delay": (0.05, 2.0), "suspend": (6.0, 12.0), "fill-briefly": (0.02, 
 class Fault:
     action: str
     # Besides those of _WINDOWS: "struck" is the end of the fault before, and "armed" is a
-    # notebook's next cell. For a later fault, "working" is work done since the one before.
+    # notebook's next cell. "committing" and "restoring" are the next commit and recovery of kept
+    # state. For a later fault, "working" is work done since the one before.
     milestone: str
     after: float = 0.0
     victim: float = 0.0  # where it stands among the processes that run then, from 0 to 1
@@ -129,6 +134,10 @@ def _faults(draw: random.Random, workload: str, launcher: str) -> list[Fault]:
     (milestone,) = draw.choices(list(_WINDOWS), (1, 3 if launcher == "mp" else 0, 5, 2))
     share = draw.random() ** (1 if milestone in ("launched", "working") else 3)
     after = share * _WINDOWS[milestone]
+    if workload == "keeping":
+        actions["kill"] *= 4
+        if draw.random() < 0.6:
+            milestone, after = "committing", draw.uniform(0, _COMMIT_WINDOW)
     faults = []
     for action in draw.choices(list(actions), list(actions.values()), k=draw.randint(1, 3)):
         pause = draw.uniform(*_PAUSES.get(action, (0, 0)))
@@ -136,7 +145,10 @@ def _faults(draw: random.Random, workload: str, launcher: str) -> list[Fault]:
         if action in (*INTERRUPTS, "fill") or milestone == "stopping":
             break
         # Where nothing recovers, a harm can only be followed while the workload winds down.
-        goes_on = workload in ("training", "server") or not any(f.action in HARMS for f in faults)
+        recovers = workload in ("training", "keeping", "server")
+        goes_on = recovers or not any(f.action in HARMS for f in faults)
         milestone = draw.choice(("struck", "working")) if goes_on else "struck"
         after = draw.uniform(0, _FOLLOWING_WINDOW)
+        if workload == "keeping" and action in HARMS and draw.random() < 0.6:
+            milestone, after = "restoring", draw.uniform(0, _RESTORE_WINDOW)
     return faults

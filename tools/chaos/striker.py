@@ -21,6 +21,7 @@ _SIGNALS = {
 }
 # A rank may still note the step that it was in, so one note is no sign of recovery.
 _FRESH_STEPS = 2
+_COMMITS_BEFORE_A_FAULT = 4  # so that both generations of shards are in use
 _STOP_ROUNDS = 20
 
 
@@ -44,6 +45,10 @@ class Striker:
         earlier, count = len(job.noted("struck")), 1
         if name == "armed":
             count = earlier + 1
+        elif name == "committing":
+            count = _COMMITS_BEFORE_A_FAULT
+        elif name == "restoring":
+            count = len(job.noted(name)) + 1
         elif name == "working" and earlier:
             count = len(job.noted("working")) + _FRESH_STEPS
         return lambda: len(job.noted(name)) >= count
