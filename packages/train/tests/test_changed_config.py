@@ -144,6 +144,7 @@ def test_the_hash_seed_changes_nothing():
         (lambda n: [torch.optim.SGD, torch.optim.Adam][n - 1], "config: '<SGD>' -> '<Adam>'"),
         (lambda n: [0] * n, "config: [0] -> [0, 0]"),
         (lambda n: {"max_tokens": n}, "config['max_tokens']: 1 -> 2"),
+        (lambda n: {"second_pass": n}, "config['second_pass']: 1 -> 2"),
         (lambda n: {"eos_token": f"<{n}>"}, "config['eos_token']: '<1>' -> '<2>'"),
         (lambda n: {"label_key": f"y{n}"}, "config['label_key']: 'y1' -> 'y2'"),
         (lambda n: f"Qwen{n}ForSequenceClassification", "config: 'Qwen1ForSequenceClassif"),

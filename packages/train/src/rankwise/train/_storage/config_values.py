@@ -4,10 +4,12 @@ Equal configs get equal descriptions in any process: no address, hash order or s
 """
 
 import argparse
+import contextlib
 import dataclasses
 import enum
 import functools
 import inspect
+import itertools
 import json
 import os
 import re
@@ -19,7 +21,7 @@ import numpy
 import torch
 
 from rankwise.comm.runtime.failures import unless_interrupted
-from rankwise.train._storage.redaction import HIDDEN, digest, is_secret_name, redact
+from rankwise.train._storage.redaction import HIDDEN, digest, is_secret, redact
 
 _CLASS = "<class>"  # the key for an object's class, beside its attributes
 _DEEPEST = 32
@@ -37,7 +39,7 @@ def describe_config(config: Any) -> Any:
 
 class _Describer:
     def __init__(self) -> None:
-        self._values_left = _MOST_VALUES
+        self._values_left, self._is_shown = _MOST_VALUES, True
 
     def describe(self, value: Any, above: tuple[int, ...]) -> Any:
         self._values_left -= 1
@@ -52,11 +54,11 @@ class _Describer:
         if value is None or isinstance(value, bool):
             return value
         if isinstance(value, int):
-            return int(value) if value.bit_length() < 1000 else _text(hex(value))
+            return int(value) if value.bit_length() < 1000 else self._text(hex(value))
         if isinstance(value, float):
             return float(value)
         if isinstance(value, str | os.PathLike):
-            return _text(os.fsdecode(value))
+            return self._text(os.fsdecode(value))
         if isinstance(value, bytes | bytearray):
             return f"<{len(value)} bytes, {digest(bytes(value))}>"
         if isinstance(value, torch.Tensor | numpy.ndarray | numpy.generic):
@@ -71,30 +73,48 @@ class _Describer:
             return self._mapping({_CLASS: type(value).__name__, **attributes}, above)
         if isinstance(value, list | tuple | Set):
             return self._items(value, above)
-        return _text(_ADDRESS.sub("", repr(value)))
+        return self._text(_ADDRESS.sub("", repr(value)))
 
     def _mapping(self, mapping: Mapping[Any, Any], above: tuple[int, ...]) -> Any:
         if len(mapping) > self._values_left:
             return f"<{len(mapping)} keys>"
-        keys = {_as_text(self.describe(key, above)): key for key in mapping}
-        described = {}
-        for name in sorted(keys):
-            value = mapping[keys[name]]
-            is_hidden = is_secret_name(name) and not isinstance(value, bool | None)
-            described[name] = HIDDEN if is_hidden else self.describe(value, above)
-        return described if len(keys) <= _MOST_KEYS else f"<{len(keys)} keys, {_sum(described)}>"
+        is_short, described = len(mapping) <= _MOST_KEYS, {}
+        with self._shown_only_if(is_short):
+            keys = {_as_text(self.describe(key, above)): key for key in mapping}
+            for name in sorted(keys):
+                value = mapping[keys[name]]
+                described[name] = HIDDEN if is_secret(name, value) else self.describe(value, above)
+        return described if is_short else f"<{len(mapping)} keys, {_sum(described)}>"
 
     def _items(self, items: list[Any] | tuple[Any, ...] | Set[Any], above: tuple[int, ...]) -> Any:
         if len(items) > self._values_left:
             return f"<{len(items)} items>"
-        described = [self.describe(item, above) for item in items]
+        with self._shown_only_if(is_short := len(items) <= _MOST_ITEMS):
+            described = [self.describe(item, above) for item in items]
         if isinstance(items, Set):
             described.sort(key=_as_text)
-        for index, flag in enumerate(described[:-1]):  # as in ["--password", "..."]
-            if isinstance(flag, str) and flag.startswith("--") and is_secret_name(flag):
-                described[index + 1] = HIDDEN
-        is_short = len(items) <= _MOST_ITEMS
-        return described if is_short else f"<{len(items)} items, {_sum(described)}>"
+        if not is_short:
+            return f"<{len(items)} items, {_sum(described)}>"
+        for index, (flag, value) in enumerate(itertools.pairwise(described.copy()), start=1):
+            if isinstance(flag, str) and flag.startswith("--") and is_secret(flag, value):
+                described[index] = HIDDEN  # as in ["--password", "..."]
+        return described
+
+    @contextlib.contextmanager
+    def _shown_only_if(self, is_shown: bool) -> Iterator[None]:
+        """Text that only goes into a digest isn't searched for secrets, which is slow."""
+        earlier, self._is_shown = self._is_shown, self._is_shown and is_shown
+        try:
+            yield
+        finally:
+            self._is_shown = earlier
+
+    def _text(self, text: str) -> str:
+        if self._is_shown and len(text) <= _LONGEST_READ_TEXT:
+            text = redact(text)
+        if len(text) <= _LONGEST_TEXT:
+            return str.__str__(text)
+        return f"<{len(text)} characters, {_sum(text)}>"
 
     def _array(self, array: Any, above: tuple[int, ...]) -> Any:
         outline = f"{array.dtype} of shape {tuple(array.shape)}"
@@ -122,13 +142,6 @@ def _attributes(value: Any) -> dict[str, Any] | None:
         own = getattr(value, "__dict__", {})
         return {name: each for name, each in own.items() if not name.startswith("_")}
     return None
-
-
-def _text(text: str) -> str:
-    shown = redact(text) if len(text) <= _LONGEST_READ_TEXT else text
-    if len(shown) <= _LONGEST_TEXT:
-        return str.__str__(shown)
-    return f"<{len(shown)} characters, {_sum(shown)}>"
 
 
 def _sum(described: Any) -> str:

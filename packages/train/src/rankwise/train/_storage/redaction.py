@@ -13,7 +13,7 @@ _TOKENIZERS_OWN = re.compile(r"(^|_)(bos|cls|eos|mask|pad|sep|unk|max|per)_token
 _URL_LOGIN = re.compile(r"(?<=://)[^\s/]*@")
 _URL_QUERY = re.compile(r"(://[^\s?]*\?)\S+")
 _ASSIGNED = re.compile(
-    rf"(?:(?:{_WORDS}|{_KEYS}|token)['\"]?\s*[=:]|--[\w-]*(?:{_WORDS}|token|key)\s)\s*"
+    rf"(?:(?:{_WORDS}|{_KEYS}|token)['\"]?\s*[=:]|--[\w-]{{0,40}}(?:{_WORDS}|token|key)\s)\s*"
     r"(?:(?:Bearer|Basic)\s+)?(?P<value>'[^']*'|\"[^\"]*\"|[^\s,;)]+)|Bearer\s+(?P<bearer>\S+)",
     re.IGNORECASE,
 )
@@ -24,8 +24,10 @@ def digest(content: bytes | memoryview) -> str:
     return f"sha256:{hashlib.sha256(content).hexdigest()[:12]}"
 
 
-def is_secret_name(name: str) -> bool:
-    """By its words, so `hfToken` and `--api-key` are, and `max_tokens` and `tokenizer` are not."""
+def is_secret(name: str, value: object) -> bool:
+    """By the name's words, so `hfToken` and `--api-key` count, and `tokenizer` doesn't."""
+    if isinstance(value, float | None) or (isinstance(value, int) and abs(value) < 1000):
+        return False  # a setting, such as `use_auth_token=True` or `second_pass=2`
     words = re.sub(r"[^a-z]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
     return bool(_SECRET_NAME.search(words)) and not _TOKENIZERS_OWN.search(words)
 
@@ -41,6 +43,5 @@ def redact(text: str) -> str:
 def _unless_random(word: str) -> str:
     """A name such as `Qwen2ForSequenceClassification` is mostly long runs of small letters."""
     in_words = sum(map(len, re.findall(r"[A-Z]?[a-z]{2,}", word)))
-    has_digits = sum(map(str.isdigit, word)) > 2
-    is_name = not has_digits and len(re.findall("[A-Z]", word)) * 3 < in_words > 0.8 * len(word)
+    is_name = sum(map(str.isdigit, word)) <= 2 and in_words > 0.8 * len(word)
     return word if is_name else f"<{digest(word.encode())}>"
