@@ -25,11 +25,11 @@ def cluster_of(*nodes):
 
 @pytest.fixture(scope="class")
 def ray():
-    """Four nodes of 4 CPUs: two small ones with 2 GPUs and 2 Neuron cores, two with 4 GPUs."""
+    """Four nodes of 4 CPUs: two small ones with 2 GPUs and 2 Neuron cores, two with 4 A100s."""
     import ray
 
     small = {"num_gpus": 2, "resources": {"neuron_cores": 2}, "labels": {"size": "small"}}
-    large = {"num_gpus": 4, "labels": {"size": "large"}}
+    large = {"num_gpus": 4, "resources": {"accelerator_type:A100": 1}, "labels": {"size": "large"}}
     with cluster_of(*({"num_cpus": 4, **node} for node in (small, small, large, large))):
         yield ray
 
@@ -177,6 +177,35 @@ class TestOnFourNodes:
         assert (ray.get(task.remote()).return_value == group.id) == captures
         eventually(lambda: live_groups() == [group.id.hex()])
         ray.util.remove_placement_group(group)
+
+    def test_an_accelerator_type_picks_the_nodes_and_a_runtime_env_arrives(self, ray, fit):
+        def work():
+            import ray
+
+            return ray.get_runtime_context().get_node_labels()["size"], os.environ["GREETING"]
+
+        options = {"placement_strategy": "STRICT_SPREAD", "accelerator_type": "A100"}
+        environment = ray.runtime_env.RuntimeEnv(env_vars={"GREETING": "hello"})
+        result = fit(work, train.ScalingConfig(2, **options), worker_runtime_env=environment)
+        assert result.return_values == [("large", "hello")] * 2
+
+    @heavy
+    def test_a_data_config_leaves_a_ray_dataset_whole_and_sets_its_options(self, ray, fit):
+        def work():
+            shards = [train.get_dataset_shard(name) for name in ("train", "valid")]
+            rows = [[row["id"] for row in shard.iter_rows()] for shard in shards]
+            return rows, [each.get_context().execution_options.preserve_order for each in shards]
+
+        options = train.DataConfig.default_ingest_options()
+        options.preserve_order = True
+        datasets = {name: ray.data.range(6, override_num_blocks=2) for name in ("train", "valid")}
+        config = train.DataConfig(["train"], {"valid": options}, enable_shard_locality=False)
+        values = fit(work, given={"datasets": datasets, "dataset_config": config}).return_values
+        assert sorted(row for (own, _), _ in values for row in own) == list(range(6))
+        assert [(rows[1], ordered) for rows, ordered in values] == [
+            ([*range(6)], [False, True])
+        ] * 2
+        assert not datasets["valid"].context.execution_options.preserve_order
 
     @heavy
     def test_ray_data_shards(self, ray, fit):

@@ -15,6 +15,7 @@ from rankwise.comm.runtime.failures import Failure
 from rankwise.train._controller.calls import CallMatcher
 from rankwise.train._worker import protocol
 from rankwise.train.collective import barrier, broadcast_from_rank_zero
+from rankwise.train.torch import TorchConfig, TorchTrainer
 from testkit.processes import eventually
 from testkit.training import first_time, load, rank, save
 
@@ -143,6 +144,20 @@ def test_a_stopped_attempt_leaves_a_barrier(tmp_path):
         eventually((tmp_path / "unwound").exists)
     finally:
         executor.shutdown()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("backend", ["rankwise", "gloo"])
+def test_a_barrier_against_a_collective_of_torch_ends_at_its_timeout(fit, backend):
+    def work():
+        barrier()
+        torch.distributed.barrier()
+        barrier() if rank() else torch.distributed.barrier()
+
+    given = {"torch_config": TorchConfig(backend, timeout_s=5)}
+    with pytest.raises(train.WorkerGroupError, match=r"(?si)rank 0 .*time") as error:
+        fit(work, trainer=TorchTrainer, given=given)
+    assert list(error.value.worker_failures) == [0]
 
 
 def listed(**options):

@@ -264,6 +264,23 @@ def test_checkpoints_go_to_a_url_in_the_background(fit, ftp_url, tmp_path):
         assert stored.checkpoint.get_metadata() == {"note": "kept"}
 
 
+def test_a_users_function_uploads_to_a_url(fit, ftp_url):
+    def upload(checkpoint, name):
+        storage = train.get_context().get_storage()
+        path = storage.build_checkpoint_path_from_name(name)
+        storage.storage_filesystem.makedirs(path, exist_ok=True)
+        storage.storage_filesystem.put_file(f"{checkpoint.path}/a.json", f"{path}/b.json")
+        return train.Checkpoint(path, storage.storage_filesystem)
+
+    def work(config):
+        save({}, {"a.json": 1} if rank() == 0 else {}, checkpoint_upload_fn=upload)
+        return [load(each.checkpoint, "b.json") for each in train.get_all_reported_checkpoints()]
+
+    result = fit(work, storage_path=ftp_url, given={"train_loop_config": {"lr": 1}})
+    assert result.return_values == [[1], [1]]
+    assert train.Result.from_path(f"{ftp_url}/run").config == {"lr": 1}
+
+
 def test_storage_that_workers_cannot_see_is_an_error(fit):
     def work():
         save({}, {"a.json": 1}, checkpoint_upload_mode=train.CheckpointUploadMode.ASYNC)

@@ -98,7 +98,9 @@ class DataParallelTrainer:
                 record_config(run.location, loop_config)
             owned.callback(close, progress := Progress(name))
             interrupts.check()
-            group = TrainingGroup(context.scaling_config, context.backend_config, failures)
+            group = TrainingGroup(
+                self.scaling_config, self.backend_config, failures, config.worker_runtime_env
+            )
             owned.callback(close, group)
             progress.note(f"saving to {run.location}")
             shards_for = functools.partial(shards_by_rank, self.data_config, self.datasets)
