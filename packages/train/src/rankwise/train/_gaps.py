@@ -24,6 +24,7 @@ REMEDIES = {
     "ValidationFn": _VALIDATE,
     "ValidationTaskConfig": _VALIDATE,
     "annotate": "print it, or report it as a metric",
+    "data_parallel_trainer": "import DataParallelTrainer from rankwise.train",
     "get_preemption_info": _IS_PREEMPTED,
     "health": "deaths and stalls are detected without it",
     "horovod": "use TorchTrainer",
