@@ -214,8 +214,12 @@ def test_gradients_that_the_caller_keeps_are_not_overwritten():
     for step in range(4):
         model.zero_grad()
         accumulate_gradients(model, model, [torch.tensor([float(step)])] * 8, seed=step)
-        kept.append(model.weight.grad)
+        kept.append(model.weight.grad[0].numpy() if step % 2 else model.weight.grad)
     assert [each.item() for each in kept] == [0, 1, 2, 3]
+    address, kept = model.weight.grad.data_ptr(), None
+    model.zero_grad()
+    accumulate_gradients(model, model, torch.ones(8, 1), seed=0)
+    assert model.weight.grad.data_ptr() == address
 
 
 def test_parameters_may_be_frozen_thawed_and_cast_between_steps(workers):
@@ -446,6 +450,19 @@ class TestWhatWouldBreakThePromise:
         assert cause.__notes__ == ["in microbatch 3 of 6, on rank 1"]
         assert echo.rank == 1
         assert str(echo) == "rank 1 left the step: microbatch 3 raised KeyError: 'label'"
+
+    def test_one_changed_element_of_a_large_weight_is_found_within_eight_steps(self, workers):
+        def run():
+            model, data = made(lambda: nn.Linear(9001, 1)), rows(2, 9001)
+            accumulate_gradients(model, model, data, seed=0)
+            model.weight.data[0, -1] += own_rank()
+            with pytest.raises(comm.CollectiveMismatchError, match="weight differs"):
+                [accumulate_gradients(model, model, data, seed=0) for _ in range(8)]
+            model = copy.deepcopy(model) if own_rank() else model
+            with pytest.raises(comm.CollectiveMismatchError, match="a new model"):
+                accumulate_gradients(model, model, data, seed=0)
+
+        in_new_group(workers[:2], run)
 
     def test_other_processors_are_warned_of(self, workers):
         def run():

@@ -9,19 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.comm import RankwiseError
+from rankwise.comm.runtime.failures import describe
 from rankwise.train._errors import logger
 from rankwise.train._gradients import exchange, reduction, seeding, tree
-from rankwise.train._gradients.agreement import check_ranks_agree
+from rankwise.train._gradients.agreement import RankAgreement
 from rankwise.train._gradients.alignment import align_weights
 from rankwise.train._gradients.buffers import BufferSnapshot
-from rankwise.train._gradients.flat import FlatGradients, FlatLayout
+from rankwise.train._gradients.flat import FlatGradients, FlatLayout, FlatPool
 from rankwise.train._gradients.group import DefaultGroup
-from rankwise.train._gradients.partial_sums import (
-    FlatPool,
-    MicrobatchRunner,
-    add_gradients,
-    parameters_under,
-)
+from rankwise.train._gradients.partial_sums import MicrobatchRunner, add_gradients, parameters_under
 from rankwise.train._gradients.parts import ModelParts
 
 T = TypeVar("T")
@@ -31,7 +27,8 @@ class _ModelHistory:
     """What is kept of a model between its steps."""
 
     def __init__(self) -> None:
-        self.groups: weakref.WeakSet[Any] = weakref.WeakSet()  # in which it has been checked
+        # By process group, so that old and new ranks count alike.
+        self.calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.pool: FlatPool | None = None
         self.steps = 0
         self.has_warned_of_buffers = False
@@ -64,9 +61,11 @@ def accumulate_gradients(
         may_warn=group.rank == 0 and not history.steps and device.type == "cpu"
     )
     align_weights(parts.weights(with_frozen=True).values())
+    agreement, call = RankAgreement(group, parts, microbatches, seed), 0
     if group.size > 1:
-        check_ranks_agree(group, parts, microbatches, seed, group.handle not in history.groups)
-        history.groups.add(group.handle)
+        if not (call := history.calls.get(group.handle, 0)):
+            agreement.start()
+        history.calls[group.handle] = call + 1
 
     def inspect(loss: Tensor) -> None:
         _warn_of_other_parameters(loss, parts)
@@ -78,7 +77,7 @@ def accumulate_gradients(
     ):
         first = inspect if group.rank == 0 and not history.steps else None
         runner = MicrobatchRunner(parts, loss_fn, microbatches, reseed, buffers, pool, first)
-        flat, summary = _sum_everywhere(group, runner, history)
+        flat, summary = _sum_everywhere(group, agreement, call, runner, history)
     if not summary.used and not summary.irregular.gradients:
         raise RuntimeError(
             "no microbatch gave any of the model's parameters a gradient; loss_fn must compute "
@@ -87,8 +86,9 @@ def accumulate_gradients(
     _add_to_grad(parts, flat, summary)
     buffers.apply(summary.irregular.buffers)
     history.steps += 1
+    pool.lent = flat
     if device.type != "cpu":  # its allocator caches, and the optimiser's step needs the room
-        pool.free.clear()
+        history.pool = None
     is_double = parts.parameters[0].dtype == torch.float64
     dtype = torch.float64 if is_double else torch.float32
     return torch.tensor(summary.mean_loss, dtype=dtype, device="cpu")
@@ -122,24 +122,38 @@ def _gradients_set_aside(parts: ModelParts, buffers: BufferSnapshot) -> Iterator
 
 
 def _sum_everywhere(
-    group: DefaultGroup, runner: MicrobatchRunner, history: _ModelHistory
+    group: DefaultGroup,
+    agreement: RankAgreement,
+    call: int,
+    runner: MicrobatchRunner,
+    history: _ModelHistory,
 ) -> tuple[FlatGradients, exchange.StepSummary]:
     count, pool = len(runner.microbatches), runner.pool
-    nodes = tree.subtrees_by_rank(count, group.size)[group.rank]
+    nodes, weights = (
+        tree.subtrees_by_rank(count, group.size)[group.rank],
+        agreement.weights_digest(call),
+    )
     try:
         with _watching_for_state(runner.parts, history):
-            sums = [runner.sum_of(node) for node in nodes]
+            sums = {node: runner.sum_of(node) for node in nodes}
     except Exception as error:
-        with contextlib.suppress(RankwiseError, RuntimeError):  # the first error says more
-            exchange.share_failure(group, runner, error)
         error.add_note(f"in microbatch {runner.index} of {count}, on rank {group.rank}")
+        reason = f"microbatch {runner.index} raised {type(error).__name__}: {describe(error)}"
+        # So that no rank waits, and the group stays usable. If it is broken, this error says more.
+        with contextlib.suppress(RankwiseError, RuntimeError):
+            agreement.gather((weights, reason))
         raise
-    summary = exchange.summarise(group, runner, [irregular for _, irregular in sums])
-    flats = [flat for flat, _ in sums]
+    mine = exchange.RankSums.of(runner, {node: each for node, (_, each) in sums.items()})
+    digests, by_rank = zip(*agreement.gather((weights, mine)), strict=True)
+    summary = exchange.summarise(count, list(by_rank))
+    agreement.check_weights(digests)
+    flats = [flat for flat, _ in sums.values()]
     result = flats[0] if flats else pool.take()
     if group.size > 1:
         for index, vector in enumerate(result.vectors):
-            reduction.all_reduce(group, count, [flat.vectors[index] for flat in flats], vector)
+            reduction.all_reduce(
+                group, pool, count, [flat.vectors[index] for flat in flats], vector
+            )
     pool.free += flats[1:]
     return result, summary
 
@@ -185,7 +199,7 @@ def _warn_of_other_parameters(loss: Tensor, parts: ModelParts) -> None:
 
 def _add_to_grad(parts: ModelParts, flat: FlatGradients, summary: exchange.StepSummary) -> None:
     for index, parameter in enumerate(parts.parameters):
-        mean = flat.views[index].detach() if index in summary.used else None
+        mean = flat.views[index].detach() if summary.used >> index & 1 else None
         if (irregular := summary.irregular.gradients.get(index)) is not None:
             irregular = irregular.to(parameter.device)
             mean = irregular if mean is None else mean.add_(irregular)

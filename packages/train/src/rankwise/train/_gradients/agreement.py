@@ -1,10 +1,10 @@
-"""Checking, before each step, that the ranks would compute the same from the same microbatch."""
+"""Checking, in each step, that the ranks would compute the same from the same microbatch."""
 
 import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy
 import torch
@@ -18,7 +18,11 @@ from rankwise.train._gradients.buffers import words_of
 from rankwise.train._gradients.group import DefaultGroup
 from rankwise.train._gradients.parts import ModelParts
 
+T = TypeVar("T")
+
 _DIGEST_BYTES = 8
+# A step checks one of so many parts of a large weight. Ranks that drift apart differ in all.
+_PARTS, _LARGE_WORDS = 8, 4096
 _SAME_CALL = "every rank passes the whole step's microbatches, not its own share"
 _REMEDIES = {
     "seed": "pass the same on every rank, such as the step's number",
@@ -30,25 +34,53 @@ _REMEDIES = {
 }
 
 
-def check_ranks_agree(
-    group: DefaultGroup, parts: ModelParts, microbatches: Sequence[Any], seed: int, is_first: bool
-) -> None:
-    """At a model's first step, ranks whose weights differ get rank 0's, as they do from DDP."""
-    settings = _settings(parts, microbatches, seed)
-    weights = parts.weights(with_frozen=False)
-    mine = _digest(settings) + _digest(_checksums(weights.values())) + bytes([is_first])
-    everyones = group.gather_bytes(mine, len(mine))
-    if any(each[:_DIGEST_BYTES] != mine[:_DIGEST_BYTES] for each in everyones):
-        raise _settings_error(group.gather(settings))
-    if all(each[-1] for each in everyones):
-        _warn_of_hardware(group, parts)
-        _start_from_rank_0(group, parts.weights(with_frozen=True))
-    elif any(each[:-1] != mine[:-1] for each in everyones):
-        name, rank = next(iter(_differing(group, weights).items()))
-        raise CollectiveMismatchError(
-            f"{name} differs between rank 0 and rank {rank}; between calls of "
-            "accumulate_gradients, every rank must update or load the model in the same way"
-        )
+class RankAgreement:
+    """One step's check. It rides on the message that the ranks exchange anyway."""
+
+    def __init__(
+        self, group: DefaultGroup, parts: ModelParts, microbatches: Sequence[Any], seed: int
+    ) -> None:
+        self._group, self._parts = group, parts
+        self._settings = _settings(parts, microbatches, seed) if group.size > 1 else {}
+
+    def start(self) -> None:
+        """Before a model's first step. Ranks whose weights differ get rank 0's, as from DDP."""
+        by_rank = self._gather(True, _hardware(self._parts))
+        if (rank := _first_unlike_rank_0(by_rank)) and self._group.rank == 0:
+            logger.warning(
+                "rank 0 and rank %d have different processors (%s; %s), so the weights may depend "
+                "on which rank computes a microbatch; use one kind to get the same bits",
+                *(rank, by_rank[0], by_rank[rank]),
+            )
+        _start_from_rank_0(self._group, self._parts.weights(with_frozen=True))
+
+    def gather(self, value: T) -> list[T]:
+        return self._gather(False, value)
+
+    def weights_digest(self, step: int) -> bytes:
+        weights = self._parts.weights(with_frozen=False).values() if self._group.size > 1 else ()
+        return _digest(_checksums(weights, step))
+
+    def check_weights(self, digests: Sequence[bytes]) -> None:
+        if _first_unlike_rank_0(digests):
+            differing = _differing(self._group, self._parts.weights(with_frozen=False))
+            name, rank = next(iter(differing.items()))
+            raise CollectiveMismatchError(
+                f"{name} differs between rank 0 and rank {rank}; between calls of "
+                "accumulate_gradients, every rank must update or load the model in the same way"
+            )
+
+    def _gather(self, is_start: bool, value: T) -> list[T]:
+        settings = self._settings | {"use of a new model": is_start}
+        digests, values = zip(*self._group.gather((_digest(settings), value)), strict=True)
+        if _first_unlike_rank_0(digests):
+            raise _settings_error(self._group.gather(settings))
+        return list(values)
+
+
+def _first_unlike_rank_0(by_rank: Sequence[object]) -> int:
+    """0 if all are alike."""
+    return next((rank for rank, each in enumerate(by_rank) if each != by_rank[0]), 0)
 
 
 def _settings(parts: ModelParts, microbatches: Sequence[Any], seed: int) -> dict[str, Any]:
@@ -88,9 +120,14 @@ def _sample(microbatches: Sequence[Any]) -> str | None:
     return _digest((_checksums(tensors), hashes, numbers)).hex()
 
 
-def _checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """Integer sums, which are exact in any order and as fast as memory."""
-    sums = [(words := words_of(tensor)).sum(dtype=words.dtype) for tensor in tensors]
+def _checksums(tensors: Iterable[Tensor], step: int | None = None) -> list[int]:
+    """Integer sums, which are exact in any order. With a `step`, only of that step's parts."""
+    sums = []
+    for words in map(words_of, tensors):
+        if step is not None and len(words) >= _LARGE_WORDS:
+            size = -(-len(words) // _PARTS)
+            words = words[step % _PARTS * size :][:size]
+        sums.append(words.sum(dtype=words.dtype))
     runs = itertools.groupby(sums, lambda each: each.device)  # one wait for each GPU
     return [number for _, run in runs for number in torch.stack(list(run)).tolist()]
 
@@ -119,9 +156,9 @@ def _differing(group: DefaultGroup, weights: dict[str, Tensor]) -> dict[str, int
     """For each weight that some rank has otherwise than rank 0, the first such rank."""
     by_weight = zip(*group.gather(_checksums(weights.values())), strict=True)
     return {
-        name: next(rank for rank, each in enumerate(sums) if each != sums[0])
+        name: rank
         for name, sums in zip(weights, by_weight, strict=True)
-        if len(set(sums)) > 1
+        if (rank := _first_unlike_rank_0(sums))
     }
 
 
@@ -137,16 +174,9 @@ def _start_from_rank_0(group: DefaultGroup, weights: dict[str, Tensor]) -> None:
         )
 
 
-def _warn_of_hardware(group: DefaultGroup, parts: ModelParts) -> None:
+def _hardware(parts: ModelParts) -> str:
     device = parts.parameters[0].device
-    kinds = group.gather(torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu())
-    rank = next((rank for rank, kind in enumerate(kinds) if kind != kinds[0]), 0)
-    if rank and group.rank == 0:
-        logger.warning(
-            "rank 0 and rank %d have different processors (%s; %s), so the weights may depend on "
-            "which rank computes a microbatch; use one kind to get the same bits",
-            *(rank, kinds[0], kinds[rank]),
-        )
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu()
 
 
 @functools.cache

@@ -54,12 +54,22 @@ class FlatGradients:
             kind: torch.empty(size, device=kind[0], dtype=kind[1])
             for kind, size in layout.sizes.items()
         }
+        self._whole = whole
         self.vectors = [_real(vector).flatten() for vector in whole.values()]
         self.views = {
             index: whole[spec.kind].as_strided(spec.shape, spec.stride, layout.offsets[index])
             for index, spec in enumerate(layout.specs)
             if spec is not None
         }
+        self._storages = [vector.untyped_storage() for vector in self.vectors]
+        self._own_references = self._references()
+
+    def _references(self) -> list[int]:
+        return [torch._C._storage_Use_Count(storage._cdata) for storage in self._storages]
+
+    def is_in_use(self) -> bool:
+        """Whether any tensor but this object's own shares its memory."""
+        return self._references() != self._own_references
 
     def assign(self, gradients: dict[int, Tensor]) -> None:
         if gradients:
@@ -77,6 +87,27 @@ class FlatGradients:
     def merge(self, other: "FlatGradients") -> None:
         for own, others in zip(self.vectors, other.vectors, strict=True):
             own.add_(others)
+
+
+class FlatPool:
+    """Memory that is kept between steps: the kernel takes longer to map it than we to fill it."""
+
+    def __init__(self, layout: FlatLayout) -> None:
+        self.layout = layout
+        self.free: list[FlatGradients] = []
+        self.lent: FlatGradients | None = None  # the last step's, which became `.grad`
+        self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def take(self) -> FlatGradients:
+        lent, self.lent = self.lent, None
+        if lent and not lent.is_in_use():
+            return lent
+        return self.free.pop() if self.free else FlatGradients(self.layout)
+
+    def scratch(self, size: int, device: torch.device) -> Tensor:
+        if len(self._scratch) < size or self._scratch.device != device:
+            self._scratch = torch.empty(size, dtype=torch.uint8, device=device)
+        return self._scratch[:size]
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The default process group, used only to move bytes, so that its backend can't change a sum."""
 
-from typing import Any
+from typing import TypeVar
 
 import msgspec
 import torch
@@ -10,8 +10,13 @@ from torch import Tensor
 from rankwise.comm.runtime.channels import decode, encode
 from rankwise.comm.runtime.tensors import flat_bytes, memory_of
 
+T = TypeVar("T")
+
+_FIRST_BYTES = 1024
+_TAG = 0x72616E6B  # unlike any that a user's own messages have
+_frames = msgspec.msgpack.Decoder(list[bytearray]).decode
 # torch 2.11 has only the older name, of which later ones warn.
-all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class DefaultGroup:
@@ -20,7 +25,9 @@ class DefaultGroup:
     def __init__(self) -> None:
         self.handle = dist.group.WORLD if dist.is_initialized() else None
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if self.handle else (0, 1)
-        self._is_nccl = self.size > 1 and "nccl" in dist.get_backend_config()
+        backends = dist.get_backend_config() if self.handle else ""
+        self._is_nccl = "nccl" in backends
+        self._is_gloo = "gloo" in backends and not self._is_nccl
 
     def device_for(self, device: torch.device) -> torch.device:
         """Where data from `device` must be for the backend to move it."""
@@ -28,38 +35,42 @@ class DefaultGroup:
             return torch.device("cpu")
         return device if device.type == "cuda" else torch.device(torch.cuda.current_device())
 
-    def gather_bytes(self, mine: bytes, size: int) -> list[bytearray]:
-        """Every rank's bytes, padded to `size`."""
-        padded = bytearray(mine.ljust(size, b"\0"))
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value. Small ones take one collective, whose size is fixed."""
         if self.size == 1:
-            return [padded]
-        sent = torch.frombuffer(padded, dtype=torch.uint8)
+            return [value]
+        frames = encode(value)  # it keeps the tensors' memory alive
+        body = msgspec.msgpack.encode([bytes(frame) for frame in frames])
+        mine = len(body).to_bytes(8) + body
+        by_rank = self._gather_bytes(mine[:_FIRST_BYTES], _FIRST_BYTES)
+        ends = [8 + int.from_bytes(each[:8]) for each in by_rank]
+        if max(ends) > _FIRST_BYTES:
+            by_rank = self._gather_bytes(mine, max(ends))
+        return [decode(_frames(each[8:end])) for each, end in zip(by_rank, ends, strict=True)]
+
+    def _gather_bytes(self, mine: bytes, size: int) -> list[bytes]:
+        sent = torch.frombuffer(bytearray(mine.ljust(size, b"\0")), dtype=torch.uint8)
         sent = sent.to(self.device_for(sent.device))
         received = sent.new_empty(self.size * size)
-        all_gather(received, sent)
+        self.all_gather(received, sent)
         memory = memory_of(received := received.cpu())
-        return [bytearray(memory[start : start + size]) for start in range(0, len(memory), size)]
+        return [bytes(memory[start : start + size]) for start in range(0, len(memory), size)]
 
-    def gather_packed(self, mine: bytes, sizes: list[int]) -> list[Any]:
-        """Every rank's value, from what `pack` made of it there."""
-        by_rank = zip(self.gather_bytes(mine, max(sizes)), sizes, strict=True)
-        return [decode(_frames(memoryview(data)[:size])) for data, size in by_rank]
-
-    def gather(self, value: object) -> list[Any]:
-        mine = pack(value)
-        sizes = self.gather_bytes(len(mine).to_bytes(8), 8)
-        return self.gather_packed(mine, [int.from_bytes(size) for size in sizes])
+    def all_gather(self, whole: Tensor, mine: Tensor) -> None:
+        if not self._is_gloo:
+            _all_gather(whole, mine)
+            return
+        # Gloo's own takes twice as long, since it gathers into new memory on another thread.
+        parts = whole.split(len(mine))
+        peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
+        transfers = [dist.irecv(parts[peer], peer, tag=_TAG) for peer in peers]
+        transfers += [dist.isend(mine, peer, tag=_TAG) for peer in peers]
+        parts[self.rank].copy_(mine)
+        for transfer in filter(None, transfers):
+            transfer.wait()
 
     def copy_from_rank_0(self, tensor: Tensor) -> None:
         staged = tensor.detach().to(self.device_for(tensor.device)).contiguous()
         dist.broadcast(flat_bytes(staged), 0)
         if self.rank:
             tensor.detach().copy_(staged)
-
-
-def pack(value: object) -> bytes:
-    frames = encode(value)  # it keeps the tensors' memory alive
-    return msgspec.msgpack.encode([bytes(frame) for frame in frames])
-
-
-_frames = msgspec.msgpack.Decoder(list[bytearray]).decode

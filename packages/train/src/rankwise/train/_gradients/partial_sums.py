@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rankwise.train._gradients import tree
 from rankwise.train._gradients.alignment import aligned
 from rankwise.train._gradients.buffers import BufferSnapshot, BufferUpdate
-from rankwise.train._gradients.flat import FlatGradients, FlatLayout
+from rankwise.train._gradients.flat import FlatGradients, FlatPool
 from rankwise.train._gradients.parts import ModelParts
 
 
@@ -55,17 +55,6 @@ def add_gradients(one: Tensor, other: Tensor) -> Tensor:
     return other + one if one.is_sparse else one + other  # torch wants the dense one first
 
 
-class FlatPool:
-    """Memory for sums, kept between steps: the kernel takes longer to map it than we to fill it."""
-
-    def __init__(self, layout: FlatLayout) -> None:
-        self.layout = layout
-        self.free: list[FlatGradients] = []
-
-    def take(self) -> FlatGradients:
-        return self.free.pop() if self.free else FlatGradients(self.layout)
-
-
 @dataclass
 class MicrobatchRunner:
     parts: ModelParts
@@ -76,7 +65,7 @@ class MicrobatchRunner:
     pool: FlatPool
     inspect_first_loss: Callable[[Tensor], None] | None
     index: int = 0  # of the microbatch under way
-    losses: list[Tensor] = field(default_factory=list)
+    losses: dict[int, Tensor] = field(default_factory=dict)
     used: set[int] = field(default_factory=set)  # the parameters with a dense gradient
 
     def sum_of(self, node: range) -> tuple[FlatGradients, IrregularSums]:
@@ -124,11 +113,13 @@ class MicrobatchRunner:
             raise TypeError(f"loss_fn must return a tensor with one element, not {got}")
         if self.inspect_first_loss and not self.losses:
             self.inspect_first_loss(loss)
-        self.losses.append(loss.detach().reshape(()).to(torch.float64, copy=True))
+        device = self.parts.parameters[0].device
+        self.losses[self.index] = loss.detach().reshape(()).to(device, torch.float64, copy=True)
         if loss.requires_grad:
-            device = loss.device.type
-            is_cast = torch.is_autocast_enabled(device)
-            with torch.autocast(device, enabled=False) if is_cast else contextlib.nullcontext():
+            is_cast = torch.is_autocast_enabled(device.type)
+            with (
+                torch.autocast(device.type, enabled=False) if is_cast else contextlib.nullcontext()
+            ):
                 (loss / len(self.microbatches)).backward()
 
 
