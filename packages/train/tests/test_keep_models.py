@@ -2,7 +2,6 @@
 
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from rankwise import train
 from rankwise.train.torch import TorchTrainer, accumulate_gradients, prepare_model
 from testkit.clusters import add_node, ray_cluster
-from testkit.processes import eventually
 from testkit.regression import removing_node, strike_once
 from testkit.training import first_time, rank
 
@@ -153,28 +151,31 @@ def test_a_run_shrinks_grows_and_is_killed_with_no_checkpoint(fit, tmp_path, loo
             (tmp_path / "node").write_text(ray.get_runtime_context().get_node_id())
             time.sleep(300)
         if step == 6 and dist.get_world_size() == 2:
-            (tmp_path / "shrunk").touch()
             while True:  # until the run is stopped in order to grow
                 dist.barrier()
                 time.sleep(0.05)
         if step == 9:
             strike_once(tmp_path / "struck", 1)
 
-    def grow():
-        eventually((tmp_path / "shrunk").exists, 300)
-        add_node(cluster, num_cpus=1)
+    class Grow(train.UserCallback):
+        def after_report(self, run_context, metrics, checkpoint):
+            if metrics[0]["step"] == 5:
+                add_node(cluster, num_cpus=1)
 
     scaling = train.ScalingConfig((2, 4), elastic_resize_monitor_interval_s=0)
     nodes = ({"num_cpus": cpus} for cpus in (0, 2, 2))
     with (
         ray_cluster(*nodes, by_value=sys.modules[__name__]) as cluster,
         removing_node(cluster, tmp_path / "node"),
-        ThreadPoolExecutor(1) as thread,
     ):
-        growth = thread.submit(grow)
         failures = train.FailureConfig(max_failures=3)
-        result = fit(lambda: loop(at_step), scaling, trainer=TorchTrainer, failure_config=failures)
-        growth.result()
+        result = fit(
+            lambda: loop(at_step),
+            scaling,
+            trainer=TorchTrainer,
+            failure_config=failures,
+            callbacks=[Grow()],
+        )
     history = result.metrics_history
     assert [each["step"] for each in history] == list(range(STEPS))
     assert [each["workers"] for each in history][2:7] == [4, 2, 2, 2, 3]

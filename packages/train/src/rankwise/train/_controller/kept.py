@@ -91,9 +91,10 @@ class KeepCoordinator:
         if not self.is_in_use:
             return None
         inventories = gather([worker.execute_async(service.seal) for worker in workers])
-        commit = plan.newest_whole([*inventories, self._rescued.inventory])
+        everything = [*inventories, self._rescued.inventory]
+        commit = plan.newest_whole(everything)
         self.is_in_use = commit is not None
-        for flaw in {each.flaw for each in (*inventories, self._rescued) if each.flaw}:
+        for flaw in {each.flaw for each in everything if each.flaw}:
             logger.warning("%s", flaw)
         handed = self._rescued.only(plan.lacking(commit, inventories)) if commit else Holdings()
         shares = [Holdings(None if rank else handed.commit) for rank in range(len(workers))]

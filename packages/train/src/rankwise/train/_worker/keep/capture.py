@@ -64,11 +64,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Tensor or type(value) is nn.Parameter:
-            if value.layout is not torch.strided or value.is_quantized or value.is_nested:
-                return NotImplemented
-            if value.is_meta:
-                return NotImplemented
-            layout = (None, None)
+            is_dense = value.layout is torch.strided and not (value.is_quantized or value.is_nested)
+            if not is_dense or value.is_meta:
+                return NotImplemented  # torch's own pickle has it
+            layout: tuple[Any, Any] = (None, None)
         elif is_dtensor(value):
             layout = (tuple(value.placements), value.device_mesh.mesh_dim_names)
         else:

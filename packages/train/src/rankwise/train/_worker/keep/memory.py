@@ -10,7 +10,7 @@ from torch import Tensor
 from rankwise.comm.runtime.resharding import Part
 from rankwise.train._worker.keep.capture import Key
 from rankwise.train._worker.keep.plan import CommitId, CommitInfo, Inventory, lacking
-from rankwise.train._worker.session import TrainingStopped
+from rankwise.train._worker.signals import TrainingStopped
 
 
 @dataclass
@@ -39,7 +39,8 @@ class Holdings:
 
     @property
     def inventory(self) -> Inventory:
-        return Inventory(self.commit and self.commit.info, frozenset(self.shards), self.flaw)
+        info = self.commit.info if self.commit else None
+        return Inventory(info, frozenset(self.shards), self.flaw)
 
     def only(self, wanted: Inventory) -> "Holdings":
         has_it = self.commit and wanted.commit and self.commit.info.id == wanted.commit.id
