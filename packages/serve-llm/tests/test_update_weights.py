@@ -160,7 +160,7 @@ def test_a_peft_model_is_merged_as_peft_does_and_left_alone(llm, folder):
     assert all(state[name].equal(x) for name, x in model.state_dict().items())
     llm.update_weights(load_file(folder / "model.safetensors"))
     assert ask(llm) != answer
-    llm.update_weights(model.merge_and_unload().state_dict())
+    llm.update_weights(model.merge_and_unload())
     assert ask(llm) == answer
 
 

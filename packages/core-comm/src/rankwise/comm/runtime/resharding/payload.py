@@ -45,7 +45,12 @@ def payload_of(model: ModelOrState, partial: bool = False, adapter: str | None =
 
 
 def is_peft(model: ModelOrState) -> bool:
-    return bool(getattr(_unwrapped(model), "peft_config", None))
+    """A model whose adapter was merged and unloaded may still have its `peft_config`."""
+    inner = _unwrapped(model)
+    return hasattr(inner, "peft_config") and (
+        hasattr(inner, "merge_and_unload")
+        or any(".lora_" in x for x, _ in inner.named_parameters())
+    )
 
 
 def _unwrapped(model: Any) -> Any:

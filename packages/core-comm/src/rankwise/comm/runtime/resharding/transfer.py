@@ -134,9 +134,10 @@ class ChunkReceiver:
                         f"{reader.peer.name} sent a message of the wrong size; run the same "
                         "version of Rankwise in the trainer and the server"
                     )
-                target.copy_(
-                    torch.frombuffer(frames[0], dtype=tensor.dtype).view(boxes.sizes(piece))
-                )
+                if target.is_contiguous():  # torch would wake its threads, which then spin
+                    memory_of(target)[:] = frames[0]
+                else:
+                    target.copy_(torch.frombuffer(frames[0], dtype=tensor.dtype).view_as(target))
 
     def _take(self, reader: Reader) -> list[bytearray]:
         deadline = Deadline(self._silence_seconds)
