@@ -1,11 +1,13 @@
 """BackendExecutor and the backends, on local workers."""
 
 import contextlib
+import gc
 import json
 import os
 import resource
 import sys
 import time
+import weakref
 from dataclasses import dataclass
 from unittest import mock
 
@@ -153,6 +155,26 @@ def test_it_trains_again_after_an_error(executor):
     with pytest.raises(train.TrainingFailedError, match="metrics must be a dict"):
         run(executor, lambda: train.report(1.0))
     assert run(executor, rank) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("size", "seconds"), [(300 * 2**20, 0), pytest.param(1, 30, marks=pytest.mark.heavy)]
+)
+def test_a_failed_functions_cycles_are_freed_at_once_if_large(size, seconds):
+    def fail():
+        gc.disable()
+        model = nn.Identity()
+        model.cycle = [model, b"x" * size]
+        sys.left_behind = weakref.ref(model)
+        raise KeyError
+
+    executor = train.BackendExecutor(train.BackendConfig())
+    executor.start()
+    with contextlib.ExitStack() as owned:
+        owned.callback(executor.shutdown)
+        with pytest.raises(train.TrainingFailedError):
+            run(executor, fail)
+        run(executor, lambda: processes.eventually(lambda: sys.left_behind() is None, seconds))
 
 
 def test_an_error_arrives_while_another_worker_sleeps_and_so_does_a_death():

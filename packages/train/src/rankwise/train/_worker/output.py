@@ -43,8 +43,10 @@ def connect(addresses: Sequence[OutputAddress]) -> None:
     """Takes an address for each of `STREAMS`."""
     with platform.explaining_shortages():
         for name, address in zip(STREAMS, addresses, strict=True):
-            is_path = isinstance(address, str)
-            _pipes[name] = os.open(address, os.O_WRONLY) if is_path else _start_relay(address)
+            if isinstance(address, str):
+                _pipes[name] = os.open(address, os.O_WRONLY)
+            else:
+                _pipes[name] = _start_relay(address)
     _flush()
     platform.line_buffer_c_stdout()
     redirect()

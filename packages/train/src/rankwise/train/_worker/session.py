@@ -5,7 +5,7 @@ Meanwhile, another thread answers the driver's calls.
 
 import contextlib
 import contextvars
-import gc
+import functools
 import os
 import sys
 import threading
@@ -23,6 +23,7 @@ from rankwise.comm.runtime.threads import wait_for_futures
 from rankwise.comm.runtime.workers import run_on_main_thread
 from rankwise.train._worker import output, protocol
 from rankwise.train._worker.broadcast import Broadcaster
+from rankwise.train._worker.garbage import GarbageCollector
 from rankwise.train._worker.main_thread import MainThreadState
 from rankwise.train._worker.preemption import PreemptionFlag
 from rankwise.train._worker.reporter import Reporter
@@ -149,6 +150,7 @@ def _exit_forked_child(error: BaseException | None) -> NoReturn:
 
 
 _session: Session | None = None
+_garbage = functools.cache(GarbageCollector)
 
 
 def current() -> Session:
@@ -164,6 +166,7 @@ def begin(task: protocol.TrainTask, assignment: protocol.RankAssignment) -> None
     global _session
     if _session is not None:
         _session.close()
+    _garbage()  # the first call notes the memory in use
     _session = Session(task, assignment)
     _session.start()
 
@@ -180,7 +183,8 @@ def status() -> protocol.TrainStatus:
     frames = traceback.extract_stack(frame)
     own = [(each.filename, each.name) for each in frames]
     first = own.index((__file__, "_call")) + 1 if (__file__, "_call") in own else 0
-    waited = max((watch.seconds_waited() for watch in open_watches()), default=0.0)
+    waits = [watch.seconds_waited() for watch in open_watches()]
+    waited = max([_session.broadcaster.seconds_waited(), *waits])
     stack = "".join(traceback.format_list(frames[first:])).rstrip()
     since_blocked = current().reporter.backpressure.seconds_since_blocked()
     return protocol.TrainStatus(True, waited, stack, time.process_time(), since_blocked)
@@ -191,5 +195,5 @@ def has_ended(seconds: float) -> bool:
     if _session is not None:
         if not _session.ends_within(seconds):
             return False
-        gc.collect()  # a model in a reference cycle would keep its device memory
+        _garbage().collect()
     return True
