@@ -160,6 +160,16 @@ def test_a_barrier_against_a_collective_of_torch_ends_at_its_timeout(fit, backen
     assert list(error.value.worker_failures) == [0]
 
 
+def test_a_rank_that_holds_up_a_barrier_is_a_stall(fit):
+    def dawdle():
+        time.sleep(20)
+
+    config = train.FailureConfig(stall_warning_s=0.5, stall_timeout_s=2)
+    with pytest.raises(train.TrainingWorkerError, match=r"(?s)collective.*rank 1.*dawdle") as error:
+        fit(lambda: dawdle() if rank() else barrier(), failure_config=config)
+    assert list(error.value.worker_failures) == [1]
+
+
 def listed(**options):
     reported = train.get_all_reported_checkpoints(**options)
     assert {each.status for each in reported} <= {train.ReportedCheckpointStatus.COMMITTED}
