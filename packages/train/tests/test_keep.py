@@ -19,7 +19,7 @@ from torch import nn
 from rankwise import train
 from rankwise.train._worker.keep import capture, commit, group, plan
 from rankwise.train.torch import TorchConfig, TorchTrainer
-from testkit.training import first_time, rank
+from testkit.training import first_time, load, rank, save
 
 pytestmark = pytest.mark.usefixtures("shared_supervisor")
 heavy = pytest.mark.heavy
@@ -235,6 +235,36 @@ def test_survivors_that_are_replaced_hand_their_copies_on(fit, tmp_path, options
     check_result(fit(work, **failing(1, **options)), tmp_path, 4, [0, 2], 2)
 
 
+def test_a_commit_that_ends_after_the_failure_does_not_undo_the_hand_over(fit, tmp_path):
+    """The new rank 1 dies in the commit that ends `keep`, while rank 0 is still copying."""
+
+    def at(place, step):
+        faults(tmp_path, {("before", 2, 1): die})(place, step)
+        if place == "start" and list(tmp_path.glob("fired*")):
+            slow = on_call(commit, "flat_bytes", 3, lambda: time.sleep(1))
+            dying = on_call(group.KeepGroup, "barrier", 2, die)
+            faults(tmp_path, {("restore", 0): slow, ("restore", 1): dying})("restore")
+
+    result = fit(counting(tmp_path, 4, at), **failing(2, warm_restart=False))
+    check_result(result, tmp_path, 4, None, 3)
+    assert set(noted(tmp_path, "began")[1:]) == {2}
+
+
+@pytest.mark.parametrize(("saved_steps", "published"), [({0, 1}, 1), ({1}, None)])
+def test_a_checkpoint_after_the_commit_outlives_a_rank_that_saves_nothing(
+    fit, tmp_path, saved_steps, published
+):
+    def work():
+        state = train.keep(counters=(counters := Counters()))
+        for step in range(state.step, 2):
+            counters.state["first"] += 1
+            state.commit()
+            faults(tmp_path, {(1, 1): die})(step)
+            save({"step": step}, {"step": step} if rank() == 0 and step in saved_steps else {})
+
+    assert load(fit(work, **failing(1)).checkpoint, "step") == published
+
+
 def test_a_sole_worker_goes_on_after_an_error_and_starts_again_after_a_death(fit, tmp_path, caplog):
     actions = {("update", 1, 0): raise_error, ("before", 2, 0): die}
     work = counting(tmp_path, 3, faults(tmp_path, actions))
@@ -343,13 +373,30 @@ def test_a_large_tensor_that_differs_in_one_element_is_each_ranks_own(fit, tmp_p
         model.register_buffer("seen", torch.zeros(100_000))
         state = train.keep(model=model)
         if state.step == 0:
-            model.seen[12_345] = rank() + 1
+            model.seen[12_346 + 2 * rank()] = 1
             state.commit()
             faults(tmp_path, {("after", 1): die})("after")
         dist.barrier()
-        return model.seen.sum().item()
+        return model.seen.argmax().item()
 
-    assert fit(work, **failing(1)).return_values == [1, 2]
+    assert fit(work, **failing(1)).return_values == [12_346, 12_348]
+
+
+def test_a_commit_in_inference_mode_is_like_any_other(fit):
+    def work():
+        state = train.keep(counters=Counters())
+        for mode in (True, True, False, False):
+            with torch.inference_mode(mode):
+                state.commit()
+        return state.step
+
+    assert fit(work).return_values == [4, 4]
+
+
+def test_tied_weights_are_copied_once():
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
+    model[1].weight = model[0].weight
+    assert capture.capture({"it": model}).tensors.keys() == {("it", capture.SKELETON), ("it", 0)}
 
 
 def test_misuse_is_named(fit):

@@ -55,7 +55,10 @@ def epochs(strategy, strike):
                 strike(state.step)
                 schedule.step()
                 sampler.advance()
+                with torch.no_grad():
+                    model(x)  # FSDP2 leaves its outermost parameters gathered
                 state.commit()
+                train.report({})
         return whole(model), first
 
     return work
@@ -136,6 +139,29 @@ def sharded(at_step):
             train.report({"step": step, "workers": dist.get_world_size()})
             state.commit()
     return whole(model)
+
+
+@heavy
+def test_a_run_that_grows_from_one_worker_draws_other_numbers_on_the_new_one(fit):
+    def work():
+        torch.manual_seed(rank())
+        state = train.keep(sampler=train.ResumableSampler(4, 1))
+        while train.get_context().get_world_size() == 1:
+            train.report({"step": state.step})
+            state.commit()
+            time.sleep(0.05)
+        return state.step > 0, torch.rand(1).item()
+
+    class Grow(train.UserCallback):
+        def after_report(self, run_context, metrics, checkpoint):
+            if len(cluster.list_all_nodes()) == 1:
+                add_node(cluster, num_cpus=1)
+
+    scaling = train.ScalingConfig((1, 2), elastic_resize_monitor_interval_s=0)
+    with ray_cluster({"num_cpus": 1}, by_value=sys.modules[__name__]) as cluster:
+        result = fit(work, scaling, callbacks=[Grow()])
+    draws = [torch.rand(1, generator=torch.Generator().manual_seed(r)).item() for r in (0, 1)]
+    assert result.return_values == [(True, draw) for draw in draws]
 
 
 @heavy

@@ -167,8 +167,7 @@ class Attempt:
             case rank, protocol.Preempted():
                 self.preempted.add(rank)
             case rank, protocol.Committed():
-                self.has_committed = True
-                self._group.kept.note_commit()
+                self.has_committed = self._group.kept.is_in_use = True
             case rank, _:
                 self.lost.add(rank)
                 self._disconnected.add(rank)

@@ -240,6 +240,8 @@ class Controller:
             if grace and (grace[0].passed() or publisher.checkpointed_round >= grace[1]):
                 return _Ending.PREEMPTED
             group.prepare_spares(self._function)
+            if attempt.has_committed:
+                group.kept.drop_rescued()
             is_saved = attempt.has_committed or publisher.checkpointed_round > checkpointed
             if (
                 is_saved

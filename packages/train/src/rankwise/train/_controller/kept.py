@@ -103,12 +103,12 @@ class KeepCoordinator:
         calls = zip(workers, shares, strict=True)
         gather([worker.execute_async(service.reopen, commit, share) for worker, share in calls])
         if commit is None:
-            self._rescued = Holdings()
+            self.drop_rescued()
         return commit
 
-    def note_commit(self) -> None:
-        """The workers hold a commit of their own attempt, so the driver needs none."""
-        self.is_in_use, self._rescued = True, Holdings()
+    def drop_rescued(self) -> None:
+        """Call once the running workers hold a commit of their own."""
+        self._rescued = Holdings()
 
     def _disconnect(self, workers: Collection[WorkerHandle]) -> None:
         for worker in workers:

@@ -14,6 +14,7 @@ from rankwise.train._worker.protocol import CheckpointShard, Reported
 class Round:
     number: int
     reports: list[Reported | None]  # by rank; None for a rank that had returned
+    is_complete: bool = True  # if not, None may be a rank that failed before it could report
 
     @property
     def shards(self) -> dict[int, CheckpointShard]:
@@ -43,12 +44,13 @@ class Rounds:
         return Round(self.next_number - 1, [q.popleft() if q else None for q in self._queues])
 
     def take_incomplete(self) -> Round | None:
-        """After a failure: the next round of which rank 0's report came, with no checkpoint."""
+        """After a failure: the next round of which rank 0's report came."""
         if not self._queues[0]:
             return None
         self.next_number += 1
-        reports = [Reported(q.popleft().metrics, None) if q else None for q in self._queues]
-        return Round(self.next_number - 1, reports)
+        return Round(
+            self.next_number - 1, [q.popleft() if q else None for q in self._queues], False
+        )
 
     @property
     def is_over(self) -> bool:
@@ -79,7 +81,7 @@ def why_unpublishable(round_: Round, previous_ranks: set[int] | None) -> str | N
         pass
     elif previous_ranks is not None:
         needed = sorted(previous_ranks) if len(previous_ranks) > 1 else []
-    elif len(shard_ranks(shards)) > 1:
+    elif len(shard_ranks(shards)) > 1 or not round_.is_complete:
         needed = [rank for rank, report in enumerate(round_.reports) if report is None]
     if missing := [rank for rank in needed if rank not in shards]:
         return f"it has no shard from {name_ranks(missing)} (if it is whole, pass sharded=False)"

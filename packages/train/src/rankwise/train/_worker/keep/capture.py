@@ -61,6 +61,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.tensors: list[Any] = []
         self.specs: list[tuple[Any, ...]] = []  # as plain tuples, which are faster to pickle
+        self._numbers: dict[tuple[Any, ...], int] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Tensor or type(value) is nn.Parameter:
@@ -75,6 +76,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         device = "cpu" if value.is_cpu else value.device.type
         is_parameter = type(value) is not Tensor and isinstance(value, nn.Parameter)
         spec = (value.dtype, tuple(value.shape), device, value.requires_grad, is_parameter)
+        # A state dict has tied weights under each of their names, as tensors of one memory.
+        if layout[0] is None and (address := value.data_ptr()):
+            number = self._numbers.setdefault(
+                (address, value.stride(), value.is_conj(), value.is_neg(), spec), len(self.tensors)
+            )
+            if number < len(self.tensors):
+                return _tensor, (number,)
         self.specs.append(spec + layout)
         self.tensors.append(value)
         return _tensor, (len(self.tensors) - 1,)

@@ -23,7 +23,7 @@ from rankwise.train._worker.keep.group import KeepGroup, new_bytes
 from rankwise.train._worker.keep.memory import Commit, OwnShards, memory
 from rankwise.train._worker.keep.plan import CommitId, CommitInfo
 
-# An attempt's commits number 1, 8, 64 and so on compare all bytes between the ranks.
+# An attempt's commits number 1, 8, 64 and so on copy all bytes, and compare all between the ranks.
 _THOROUGH_FACTOR = 8
 
 
@@ -56,7 +56,11 @@ class Committer:
         new = CommitId(self._last.serial + 1 if self._last else 0, self._attempt)
         digests = digests_of(state.tensors)
         unchanged = self.frozen.unchanged(state, digests)
-        has_shards, small_keys = self._compare(state, digests, step)
+        self._count += 1
+        if is_thorough := self._count == self._next_thorough:
+            self._next_thorough *= _THOROUGH_FACTOR
+            unchanged = set()
+        has_shards, small_keys = self._compare(state, digests, step, is_thorough)
 
         large = self._own.intersection(state.tensors).difference(small_keys)
         shards = self._write_shards(new, state, large, unchanged) if has_shards else None
@@ -79,14 +83,12 @@ class Committer:
             self._group.barrier()
 
     def _compare(
-        self, state: CapturedState, digests: dict[Key, int], step: int
+        self, state: CapturedState, digests: dict[Key, int], step: int, is_thorough: bool
     ) -> tuple[bool, list[Key]]:
         """Updates `_own`. Gives whether any rank may have shards, and this rank's small keys."""
-        self._count += 1
         self._own.update(state.sharded)
         compared: dict[Key, int | None] = {**digests, **dict.fromkeys(self._own & digests.keys())}
-        if self._count == self._next_thorough and self._group.size > 1:
-            self._next_thorough *= _THOROUGH_FACTOR
+        if is_thorough and self._group.size > 1:
             for key in digests.keys() - self._own:
                 compared[key] = digests[key] + (full_digest(state.tensors[key]) << 32)
         sizes = {key: state.tensors[key].nbytes for key in digests.keys() - state.sharded.keys()}

@@ -19,6 +19,7 @@ from rankwise.train._worker.keep.capture import (
 
 _EXACT_BYTES = 8192
 _SAMPLES = 32
+_ROW_BYTES = 8 * 1021  # a prime number of words, so that it lines up with no tensor's rows
 _FINGERPRINTED = 4  # parameters of each module
 
 
@@ -34,10 +35,12 @@ def sample_digest(tensor: Tensor) -> int:
 
 
 def full_digest(tensor: Tensor) -> int:
-    """A sum, since a CRC would take several times longer than the commit's copy."""
+    """Of the sums of its rows and columns of words, which is several times faster than a CRC."""
     on_host = tensor.cpu()
-    words = numpy.frombuffer(memory_of(on_host), numpy.uint64, on_host.nbytes // 8)
-    return int(words.sum()) ^ sample_digest(on_host)
+    data = numpy.frombuffer(memory_of(on_host), numpy.uint8)
+    rows, rest = numpy.split(data, [len(data) - len(data) % _ROW_BYTES])
+    words = rows.view(numpy.uint64).reshape(-1, _ROW_BYTES // 8)
+    return zlib.crc32(words.sum(0).tobytes() + words.sum(1).tobytes() + rest.tobytes())
 
 
 def digests_of(tensors: Mapping[Key, Tensor]) -> dict[Key, int]:
@@ -55,9 +58,13 @@ class Fingerprint:
 
     def __init__(self, objects: Mapping[str, Stateful]) -> None:
         self._objects = objects
+        for each in objects.values():
+            if isinstance(each, nn.Module):
+                each.state_dict()
         self.follow(map(parameters_of, objects.values()))
 
     def follow(self, parameters_by_object: Iterable[list[Tensor]]) -> None:
+        """Call it after `state_dict`, at which FSDP2 puts back the shards that it had gathered."""
         trained = ([p for p in each if p.requires_grad] for each in parameters_by_object)
         self._parameters = [p for each in trained for p in each[-_FINGERPRINTED:]]
 

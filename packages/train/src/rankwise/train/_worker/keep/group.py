@@ -23,7 +23,8 @@ T = TypeVar("T")
 
 
 def new_bytes(size: int, is_pinned: bool = False) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+    with torch.inference_mode(False):  # or only commits in that mode could write to it
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
 
 
 class KeepGroup:

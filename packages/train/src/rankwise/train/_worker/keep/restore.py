@@ -3,6 +3,7 @@
 It only reads what is held, so a failure in the middle loses no more than the dead rank had.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,9 +40,10 @@ def restore(group: KeepGroup, nodes: list[str], objects: Mapping[str, Stateful])
     skeletons = {name: Skeleton(stored[name, SKELETON]) for name in objects}
     dtensors = _empty_dtensors(skeletons, objects)
     stored |= shards.read({key: capture.shard_part(key, each) for key, each in dtensors.items()})
+    # A rank that the run didn't have keeps its own seed, unless the ranks drew the same numbers.
+    drew_alike = old_size > 1 and (GENERATORS, SKELETON) not in own
     for name, kept in objects.items():
-        # A rank that the run didn't have keeps its own seed, so that it draws other numbers.
-        if name != GENERATORS or owner == group.rank or not own.keys() & {(name, SKELETON)}:
+        if name != GENERATORS or owner == group.rank or drew_alike:
             _load(name, kept, skeletons[name], stored, dtensors)
 
 
@@ -166,6 +168,7 @@ def _load(
     # These two move what they load, so it needn't be on the device twice.
     moves = isinstance(kept, nn.Module | torch.optim.Optimizer)
 
+    @functools.cache  # tied weights stay one tensor
     def tensor_at(number: int) -> Tensor:
         """A copy: an object may go on to use what it loads, as an optimiser does."""
         spec = skeleton.specs[number]

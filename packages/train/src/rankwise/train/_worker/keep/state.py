@@ -39,8 +39,8 @@ class KeptState:
         self._committer = Committer(group, attempt, nodes, commit and commit.id)
         if commit is None:
             memory.reopen(None, Holdings())
-            self._step = group.gather(self._step_of_checkpoint() if group.rank == 0 else 0)[0]
             self._baseline = self._fingerprint.take()
+            self._step = group.gather(self._step_of_checkpoint() if group.rank == 0 else 0)[0]
             return
         restore(group, nodes, self._kept)
         self._was_restored = True
@@ -55,7 +55,7 @@ class KeptState:
             mark = parse_manifest(task.checkpoint._location).kept
         except (Damaged, FileNotFoundError):
             mark = None
-        if mark is not None and mark.fingerprint == self._fingerprint.take():
+        if mark is not None and mark.fingerprint == self._baseline:
             return mark.step
         self._doubt = (
             f"the run resumed from {task.checkpoint.path}, but state.step began at 0, as the kept "
@@ -83,11 +83,12 @@ class KeptState:
         self._store(self._step + 1)
 
     def _store(self, step: int) -> None:
+        state = capture(self._kept)
         parameters = [parameters_of(each) for each in self._objects.values()]
         self._committer.frozen.follow(p for each in parameters for p in each)
         self._fingerprint.follow(parameters)
         fingerprint = self._fingerprint.take()
-        self._committer.commit(capture(self._kept), step, self._running.reporter.round)
+        self._committer.commit(state, step, self._running.reporter.round)
         if not self._has_committed:
             self._running.post(protocol.Committed())
         self._step, self._baseline, self._has_committed = step, fingerprint, True
