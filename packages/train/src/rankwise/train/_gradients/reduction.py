@@ -41,11 +41,13 @@ def all_reduce(
         for turn, senders in enumerate(turns):
             received = room[turn][: len(senders) * size]
             sent = sums[turn][bucket].to(device) if group.rank in senders else received[:0]
-            size_bytes, splits = size * result.itemsize, []
+            size_bytes, incoming, outgoing = size * result.itemsize, None, None
             if len(senders) < group.size:  # without them, a backend may take a faster path
-                splits.append([size_bytes * (rank in senders) for rank in range(group.size)])
-                splits.append([size_bytes * (group.rank in senders)] * group.size)
-            dist.all_to_all_single(received.view(torch.uint8), sent.view(torch.uint8), *splits)
+                incoming = [size_bytes * (rank in senders) for rank in range(group.size)]
+                outgoing = [size_bytes * (group.rank in senders)] * group.size
+            dist.all_to_all_single(
+                received.view(torch.uint8), sent.view(torch.uint8), incoming, outgoing
+            )
             slices.update(zip(senders.values(), received.split(size), strict=True))
         total = tree.fold(range(count), slices, Tensor.add_)
         staged = target if target.device == device else torch.empty_like(target, device=device)
