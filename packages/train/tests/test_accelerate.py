@@ -1,7 +1,9 @@
 """Accelerate's plain Accelerator, with no import from Rankwise's integrations."""
 
 import os
+import sys
 import tempfile
+import time
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.utils.data import DataLoader
 from rankwise import train
 from rankwise.train.torch import TorchTrainer
 from testkit import regression
+from testkit.clusters import ray_cluster
 from testkit.regression import strike_once
 from testkit.training import rank
 
@@ -22,7 +25,7 @@ def run_accelerator(on_step):
     """Six steps of gradient descent on all samples, each gathered from two microbatches."""
     from accelerate import Accelerator
 
-    accelerator = Accelerator(gradient_accumulation_steps=2, cpu=True)
+    accelerator = Accelerator(gradient_accumulation_steps=2)
     model, done = regression.Regression(), 0
     if checkpoint := train.get_checkpoint():
         with checkpoint.as_directory() as folder:
@@ -56,3 +59,32 @@ def test_a_run_that_is_killed_between_microbatches_resumes(fit, tmp_path):
     for done, size, weight in result.return_values:
         assert (done, size) == (3, 2)
         torch.testing.assert_close(weight, regression.descended(6))
+
+
+def test_a_survivor_learns_its_new_rank_and_world_size(fit, tmp_path):
+    import ray
+
+    def on_step(step):
+        size = train.get_context().get_world_size()
+        (tmp_path / f"pid-{size}-{os.getpid()}").touch()
+        if (step, size, rank()) == (3, 2, 0):
+            (tmp_path / "node").write_text(ray.get_runtime_context().get_node_id())
+            time.sleep(300)
+
+    def work():
+        from lightning.pytorch.utilities import rank_zero_only
+
+        return rank_zero_only.rank, *run_accelerator(on_step)
+
+    nodes = [{"num_cpus": 0}, *[{"num_cpus": 1}] * 2]
+    with (
+        ray_cluster(*nodes, by_value=sys.modules[__name__]) as cluster,
+        regression.removing_node(cluster, tmp_path / "node"),
+    ):
+        scaling = train.ScalingConfig(num_workers=(1, 2))
+        result = fit(work, scaling, trainer=TorchTrainer, failure_config=RETRY)
+    (survivor,) = tmp_path.glob("pid-1-*")
+    assert (tmp_path / survivor.name.replace("pid-1", "pid-2")).exists()
+    lightnings_rank, done, size, weight = result.return_value
+    assert (lightnings_rank, done, size) == (0, 3, 1)
+    torch.testing.assert_close(weight, regression.descended(6))

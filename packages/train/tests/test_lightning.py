@@ -206,6 +206,8 @@ def test_what_cannot_work_is_refused_by_name(fit):
             pl.Trainer(callbacks=lightning.RayTrainReportCallback(), **QUIET).fit(
                 module(), whole_batch()
             )
+        with pytest.raises(ValueError, match=r"devices=1.*world size \(2\)"):
+            pl.Trainer(strategy="ddp", devices="auto", **QUIET).fit(module(), whole_batch())
         with pytest.raises(RuntimeError, match="RayFSDPStrategy needs a GPU"):
             run_trainer(module(), whole_batch(), strategy=lightning.RayFSDPStrategy())
         with pytest.raises((RuntimeError, MisconfigurationException), match="DeepSpeed"):

@@ -34,7 +34,6 @@ def run_trainer(folder, model=None, data=None, on_step=lambda step: None, given=
             on_step(state.global_step)
 
     defaults = {
-        "use_cpu": True,
         "max_steps": 6,
         "save_steps": 2,
         "logging_steps": 1,
@@ -153,7 +152,7 @@ def test_what_would_train_or_save_the_wrong_thing_is_refused(fit, tmp_path):
             run_trainer(tmp_path / "used", on_step=on_step, save_total_limit=1)
         os.environ["ACCELERATE_USE_CPU"] = "false"
         with pytest.raises(RuntimeError, match=r"counts 1 of the 2 workers.*use_cpu=True"):
-            run_trainer(tmp_path / "alone", use_cpu=False)
+            run_trainer(tmp_path / "alone")
 
     assert fit(work, trainer=TorchTrainer).checkpoint is None
 

@@ -24,6 +24,7 @@ from rankwise.comm.runtime.platform import (
 from rankwise.comm.runtime.rendezvous import as_timedelta, forget_stores, host_store
 from rankwise.comm.runtime.workers import local_ranks
 from rankwise.train._backends.backend import Backend, BackendConfig, call_ranks, shut_down
+from rankwise.train._backends.torch_libraries import informed_of_group
 from rankwise.train._config import env_seconds
 from rankwise.train._errors import logger
 from rankwise.train._worker import session
@@ -112,6 +113,7 @@ _undo = contextlib.ExitStack()
 
 def _join(name: str, config: TorchConfig, variables: dict[str, Any], ip: str) -> None:
     os.environ.update({variable: str(value) for variable, value in variables.items()})
+    _undo.enter_context(informed_of_group())
     # Left to itself Gloo listens where the hostname resolves to, which is often loopback.
     if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := interface_with(ip)):
         os.environ["GLOO_SOCKET_IFNAME"] = interface
