@@ -29,7 +29,7 @@ def cluster():
         yield cluster
 
 
-def search(folder, work, launcher="ray", **options):
+def search(folder, work, launcher="ray", reserved=CPUS, **options):
     """One trial of two workers."""
     from ray import tune
 
@@ -40,7 +40,7 @@ def search(folder, work, launcher="ray", **options):
         run = train.RunConfig(name, folder / "runs", callbacks=[TuneReportCallback()])
         TorchTrainer(work, scaling_config=scaling, run_config=run).fit()
 
-    bundles = tune.PlacementGroupFactory([{"CPU": 1}] * CPUS)
+    bundles = tune.PlacementGroupFactory([{"CPU": 1}] * reserved)
     run = tune.RunConfig(storage_path=str(folder), verbose=0, **options)
     (result,) = tune.Tuner(tune.with_resources(trial, bundles), run_config=run).fit()
     assert result.error is None
@@ -101,15 +101,17 @@ def test_the_example_finishes_a_search_that_was_interrupted(cluster, tmp_path):
     assert [each.read_bytes() for each in first.parents[1].glob("*_000000_*/*.json")] == [written]
 
 
-@pytest.mark.parametrize("launcher", ["ray", "mp"])
-def test_a_stopped_trial_leaves_no_workers(cluster, tmp_path, launcher):
+@pytest.mark.parametrize(("launcher", "reserved"), [("ray", CPUS), ("ray", 1), ("mp", 1)])
+def test_a_stopped_trial_leaves_no_workers(cluster, tmp_path, launcher, reserved):
+    """By default Tune reserves one CPU, as Ray Train's scripts leave it."""
+
     def work():
         (tmp_path / f"worker.{os.getpid()}").touch()
         for step in range(3):
             train.report({"step": step})
         time.sleep(600)
 
-    result = search(tmp_path, work, launcher, stop={"step": 2})
+    result = search(tmp_path, work, launcher, reserved, stop={"step": 2})
     assert result.metrics_dataframe["step"].tolist() == [0, 1, 2]
     assert CHECKPOINT_PATH_KEY not in result.metrics
     assert len(await_release(tmp_path)) == 2

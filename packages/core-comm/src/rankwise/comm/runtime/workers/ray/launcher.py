@@ -89,6 +89,12 @@ def _may_have_gpu() -> bool:
     return bool(local_gpu_ids() or has_gpu_driver() or os.environ.get("RAY_OVERRIDE_RESOURCES"))
 
 
+def _has_room(group: Any, held: dict[str, float]) -> bool:
+    """Whether the placement group has more than its task holds. A trial of Tune's may not."""
+    first, *others = group.bundle_specs
+    return bool(others) or any(first[name] > held.get(name, 0) for name in first)
+
+
 class RayLauncher:
     def __init__(self, request: WorkerRequest) -> None:
         self.ray = ray = _connect_for(request)
@@ -97,8 +103,13 @@ class RayLauncher:
         self._resources = {name: n for name, n in request.resources.items() if n}
         self._group: Any = None
         self._owns_group = False
-        if ray.get_runtime_context().should_capture_child_tasks_in_placement_group:
-            self._group = ray.util.get_current_placement_group()
+        context = ray.get_runtime_context()
+        if context.should_capture_child_tasks_in_placement_group:
+            group = ray.util.get_current_placement_group()
+            # Otherwise use no group: a new one would outlive a task that is killed, as trials are.
+            is_strict = request.strategy.startswith("STRICT")
+            if is_strict or _has_room(group, context.get_assigned_resources()):
+                self._group = group
         elif request.gang:
             self._resources = self._resources or _TOKEN_RESOURCES
             selectors = list(map(request.labels_of, range(request.count)))
