@@ -53,7 +53,8 @@ def test_no_package_uses_a_private_attribute_of_another():
                 case ast.Attribute(attr=name) if name[0] == "_" and not name.endswith("__"):
                     used.add((name, path))
     assert used
-    for name in ("_replace", "_state"):  # the standard library's, of named tuples and futures
+    # The standard library's, of named tuples and futures; and torch's, of modules and tensors.
+    for name in ("_replace", "_state", "_buffers", "_version"):
         defined.pop(name, None)
     foreign = [(n, p.name) for n, p in used if defined[n] and package_of(p) not in defined[n]]
     assert foreign == []
