@@ -311,13 +311,21 @@ def test_a_pushed_adapter_equals_the_saved_one_and_replaces_its_namesake(server,
     next(x for x in broken.parameters() if x.requires_grad).data[0, 0] = torch.nan
     for model, name, message in [
         (broken, "policy", "adapter 'policy' has values in .* that are not finite"),
-        (tiny_peft_model(folder, modules_to_save=["lm_head"]), "policy", "whole trained modules"),
+        (tiny_peft_model(folder, modules_to_save=["lm_head"]), "policy", "lm_head.* a gradient"),
         (tiny_peft_model(folder, target_modules=["embed_tokens"]), "policy", "the embeddings"),
         (tiny_peft_model(folder), server.name, "is the base model's name"),
     ]:
         with pytest.raises(comm.SetupError, match=message):
             push(server, model, adapter=name)
     assert ask(server, model="policy") == (second, expected)
+
+
+def test_an_adapter_is_refused_while_a_merged_one_is_served(server, folder):
+    version = push(server, model := tiny_peft_model(folder, seed=1))
+    with pytest.raises(comm.SetupError, match=f"{version} has an adapter merged in"):
+        push(server, model, adapter="policy")
+    version = push(server, other_weights(folder, seed=22))
+    assert push(server, model, adapter="policy").startswith(version)
 
 
 def test_an_adapter_that_stalls_changes_nothing_and_lets_the_next_push_go(server, trainers, folder):

@@ -85,7 +85,8 @@ def first_token(server: Any, trained: str) -> Any:
     return server.complete("The capital of France is", **options)
 
 
-def measure(case: str, rounds: int) -> tuple[float, float]:
+def measure(case: str, rounds: int) -> tuple[float, float, float]:
+    """The medians of all pushes, of each server's third, and of the restarts."""
     (ranks, strategy, trained, layout), pushes, restarts = CASES[case], [], []
     flags = (*layout, "--dtype", "bfloat16", "--weights-key", KEY)
     with (
@@ -118,7 +119,7 @@ def measure(case: str, rounds: int) -> tuple[float, float]:
                 server = running.enter_context(serving(*restarted, *flags))
                 loaded = first_token(server, trained)
             assert pushed.choices == loaded.choices
-    return statistics.median(pushes), statistics.median(restarts)
+    return statistics.median(pushes), statistics.median(pushes[2::3]), statistics.median(restarts)
 
 
 def main() -> None:
@@ -127,9 +128,10 @@ def main() -> None:
     parser.add_argument("--only", default="", help="only the cases whose names have this")
     options, rows = parser.parse_args(), []
     for case in (name for name in CASES if options.only in name):
-        push, restart = measure(case, options.rounds)
-        rows.append([case, f"{push:.2f}", f"{restart:.1f}", against(restart / push, least=10)])
-    header = ["Trainer to server", "Push", "Save and restart", "Ratio"]
+        push, third, restart = measure(case, options.rounds)
+        ratio = against(restart / push, least=10)
+        rows.append([case, f"{push:.2f}", f"{restart:.1f}", ratio, f"{third:.2f}"])
+    header = ["Trainer to server", "Push", "Save and restart", "Ratio", "Third push"]
     print_table(f"Seconds to the first token, on {describe_machine()}", header, rows)
 
 

@@ -13,12 +13,17 @@ from unittest import mock
 import psutil
 import pytest
 import torch
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 from safetensors.torch import load_file
 
 from rankwise import comm
 from rankwise.comm.runtime.resharding import transfer
 from rankwise.serve import LLM, LoRARequest, RequestError, SamplingParams, SetupError
+from rankwise.serve._api.app import _add_status_routes
+from rankwise.serve._engine.cache_sizing import total_bytes
 from rankwise.serve._engine.executor import Executor
+from rankwise.serve._log import logger
 from rankwise.serve._weight_update import update
 from rankwise.serve._weight_update.receiver import WeightReceiver
 from testkit.adapters import tiny_adapter, tiny_peft_model
@@ -66,6 +71,11 @@ def fresh_answer(folder, **options):
 def workers_of(llm):
     workers = llm._service.engine_client.engine.executor.group.workers
     return [psutil.Process(worker.metadata.pid) for worker in workers]
+
+
+def health(llm):
+    _add_status_routes(app := FastAPI(), llm._service, metrics=None)
+    return TestClient(app).get("/health")
 
 
 def test_new_weights_equal_a_fresh_engine_and_drop_the_prefix_cache(llm, folder, tmp_path):
@@ -182,6 +192,72 @@ def test_an_adapter_equals_the_saved_one_and_replaces_its_namesake(llm, folder):
     assert ask(llm, POLICY) == answers[1]
 
 
+def test_an_adapter_never_applies_on_top_of_a_merged_one(llm, folder):
+    model, weights = tiny_peft_model(folder, seed=1), load_file(folder / "model.safetensors")
+    llm.update_weights(model)
+    version = llm.update_weights({UP: weights[UP]}, partial=True)
+    with pytest.raises(SetupError, match=f"{version} has an adapter merged in, .* 'policy'"):
+        llm.update_weights(model, adapter="policy")
+    llm.update_weights(weights)
+    llm.update_weights(model, adapter="policy")
+    assert ask(llm, POLICY) == ask(llm, LoRARequest("", 2, tiny_adapter(folder, seed=1)))
+
+
+def test_no_part_of_a_peft_model_or_of_the_call_is_ignored(llm, folder):
+    model = tiny_peft_model(folder)
+    for adapter in (None, "policy"):
+        with model.disable_adapter(), pytest.raises(ValueError, match="adapter is disabled"):
+            llm.update_weights(model, adapter=adapter)
+    with pytest.raises(ValueError, match="leave out partial"):
+        llm.update_weights(model, partial=True)
+    model.base_model.model.model.norm.requires_grad_(True)
+    with pytest.raises(SetupError, match=r"model\.norm\.weight needs a gradient"):
+        llm.update_weights(model, adapter="policy")
+
+
+def test_many_adapter_names_get_one_warning(llm, folder):
+    model = tiny_peft_model(folder, target_modules=["q_proj"])
+    with mock.patch.object(logger, "warning") as warning:
+        for name in ["policy"] * 40:
+            llm.update_weights(model, adapter=name)
+        warning.assert_not_called()
+        for step in range(40):
+            llm.update_weights(model, adapter=f"step-{step}")
+    warning.assert_called_once()
+    assert "under one name" in warning.call_args.args[0]
+
+
+def test_the_backup_leaves_a_margin_and_the_untouched_kv_cache(llm, folder):
+    engine, weights = llm._service.engine_client.engine, other_weights(folder, seed=1)
+    llm.update_weights(weights)
+    ask(llm)
+    cache, margin = total_bytes(engine._plan, engine._cache_size), 256 * 2**20
+    assert 0.9 * cache < sum(engine._untouched_cache()) < cache
+    for free in (margin + cache // 2, margin // 2 + cache):
+        with (
+            mock.patch.object(update, "free_memory", return_value=free),
+            pytest.raises(comm.RankwiseError, match="no room for that"),
+        ):
+            llm.update_weights({UP: weights[UP]}, partial=True)
+    with mock.patch.object(update, "free_memory", return_value=2 * (margin + cache)):
+        llm.update_weights({UP: weights[UP]}, partial=True)
+
+
+def test_whole_updates_soon_need_no_fresh_memory_and_spare_the_backup(llm, folder):
+    old, new = other_weights(folder, seed=1), other_weights(folder, seed=2)
+    for weights in (new, old):
+        llm.update_weights(weights)
+    before = ask(llm)
+    with mock.patch.object(update, "share") as share, mock.patch.object(update, "allocate") as copy:
+        for weights in (new, new, old):
+            llm.update_weights(weights)
+        with pytest.raises(comm.RankwiseError, match="differs from the embedding"):
+            llm.update_weights(new | {"lm_head.weight": -new["model.embed_tokens.weight"]})
+    assert share.call_count == copy.call_count == 0
+    llm.update_weights({QUERY: old[QUERY]}, partial=True)  # the keys come from the backup
+    assert ask(llm) == before
+
+
 @heavy
 @pytest.mark.parametrize("method", ["wanted", "open", "has_arrived", "back_up", "swap_some"])
 @pytest.mark.parametrize("partial", [False, True])
@@ -241,7 +317,10 @@ def test_without_room_for_a_backup_a_restart_serves_nothing_until_the_next_updat
     for _ in range(2):
         with pytest.raises(comm.RankwiseError, match=f"{version} was lost .* rank 0"):
             ask(llm)
+    assert health(llm).status_code == 503
+    assert f"{version} was lost" in health(llm).text
     llm.update_weights(weights)
+    assert health(llm).status_code == 200
     assert ask(llm) == before
 
 
@@ -310,6 +389,10 @@ def test_a_peft_model_replaces_the_adapter_that_is_the_model(folder):
         before = ask(llm)
         llm.update_weights(tiny_peft_model(folder, seed=2))
         assert ask(llm) == fresh_answer(tiny_adapter(folder, seed=2)) != before
+        with pytest.raises(SetupError, match="needs a gradient"):
+            llm.update_weights(tiny_peft_model(folder).requires_grad_(True))
+        with pytest.raises(ValueError, match="leave out partial"):
+            llm.update_weights(tiny_peft_model(folder), partial=True)
         with pytest.raises(SetupError, match="needs enable_lora"):
             llm.update_weights(tiny_peft_model(folder), adapter="policy")
         with pytest.raises(RequestError, match="enable_lora"):

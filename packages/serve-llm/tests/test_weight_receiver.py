@@ -70,7 +70,7 @@ def push_to(worker, model, weights, partial=False):
     push = validate_update([request], Weights(model, is_dummy=True))
     names = {part.name for part in push.held[0]}
     ((chunks,),) = route(push.held, [taker.wanted(names).parts], lambda *_: True)
-    addresses = taker.open({0: (here, chunks)}, [], here, 60)
+    addresses = taker.open({0: (here, chunks)}, [], None, here, 60)
     plan = Routes("bfloat16", [Route(0, "the worker", addresses[0], chunks)])
     with sending([(h.box, tensor) for h, tensor in held], plan, Deadline(60)):
         eventually(taker.has_arrived)
@@ -166,10 +166,10 @@ def test_a_push_is_refused_if_a_rank_has_no_room_for_it_beside_the_old_weights(m
     # The machine's four ranks all take the push at once.
     monkeypatch.setattr(receiver, "free_memory", lambda: 4 * needed - 1)
     with pytest.raises(RankwiseError, match=f"needs {needed:,} bytes .* has {needed - 1:,}; free"):
-        taker.open({}, [], Place.here(), 60)
+        taker.open({}, [], None, Place.here(), 60)
     assert logits(worker).equal(before)
     monkeypatch.setattr(receiver, "free_memory", lambda: 4 * needed)
-    assert taker.open({}, [], Place.here(), 60) == {}
+    assert taker.open({}, [], None, Place.here(), 60) == {}
     taker.close()
 
 

@@ -126,6 +126,8 @@ def _add_status_routes(app: FastAPI, service: Service, metrics: Metrics) -> None
             return error_response(503, "the engine has stopped")
         if service.engine_client.is_restarting:
             return error_response(503, "the workers are restarting")
+        if loss := service.engine_client.stats.loss:
+            return error_response(503, loss)
         return Response()
 
     @app.get("/version")

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 class BlockPool:
     def __init__(self, count: int) -> None:
         self.count = count
+        self.touched = 0  # how many have ever been in use
         self.ref_counts: Counter[int] = Counter()
         # A stack, so that the same few blocks are reused and the rest never take memory.
         self._empty = list(reversed(range(count)))
@@ -20,6 +21,7 @@ class BlockPool:
 
     def allocate(self, count: int) -> list[int]:
         blocks = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
+        self.touched = max(self.touched, self.count - len(self._empty))
         self.ref_counts.update(blocks)
         return blocks
 

@@ -113,8 +113,9 @@ def context_length(plan: EnginePlan, size: CacheSize) -> int:
     return min([plan.settings.max_length, *(pool.blocks * BLOCK_TOKENS for pool in limiting)])
 
 
-def total_bytes(plan: EnginePlan, size: CacheSize) -> int:
-    costs = _budget(plan, 0, plan.shards)
+def total_bytes(plan: EnginePlan, size: CacheSize, shards: Sequence[ModelShard] = ()) -> int:
+    """In all ranks, or in those with `shards`."""
+    costs = _budget(plan, 0, shards or plan.shards)
     return size.blocks * costs.full + (size.window_blocks or size.blocks) * costs.sliding
 
 

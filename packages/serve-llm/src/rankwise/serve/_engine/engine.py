@@ -16,7 +16,7 @@ from rankwise.comm.runtime.resharding import Done
 from rankwise.comm.runtime.threads import SerialExecutor
 from rankwise.serve._engine import protocol
 from rankwise.serve._engine.adapter_cache import AdapterCache
-from rankwise.serve._engine.cache_sizing import context_length, pool_shapes
+from rankwise.serve._engine.cache_sizing import context_length, pool_shapes, total_bytes
 from rankwise.serve._engine.executor import Executor, StepOverdue
 from rankwise.serve._engine.launch import resolve_device
 from rankwise.serve._engine.quarantine import FailedRequests, Quarantine
@@ -61,6 +61,8 @@ class Engine:
         self._abandoned: set[Sequence] = set()  # suspects that were cancelled
         self._is_closing, self._restarts_begun = False, 0
         self._version, self._backup = 0, WeightBackup()
+        self._is_merged = False
+        self._touched_share = 0.0  # of these workers' KV cache, at least
         self._loss: str | None = None  # what requests are told while the workers lack the version
         self._weight_update: WeightUpdate | None = None
         # Sequences that arrived after the new weights. They start after the swap.
@@ -241,9 +243,17 @@ class Engine:
 
     def _begin_weight_update(self, command: StartPush | None) -> WeightUpdate:
         dtype, timeout = self._plan.settings.weight_dtype, self._plan.options.worker_timeout
+        untouched, thread = self._untouched_cache(), self._update_thread
         return WeightUpdate(
-            command, self.executor, self._backup, dtype, timeout, self._update_thread, self._wake
+            command, self.executor, self._backup, untouched, dtype, timeout, thread, self._wake
         )
+
+    def _untouched_cache(self) -> list[int]:
+        """By rank, the bytes of host memory that look free, and that the KV cache may yet take."""
+        plan, pools = self._plan, self._scheduler.cache.pools
+        self._touched_share = max(self._touched_share, min(x.touched / x.count for x in pools))
+        share = 1 - self._touched_share if plan.settings.device == "cpu" else 0
+        return [int(share * total_bytes(plan, self._cache_size, [x])) for x in plan.shards]
 
     def _advance_weight_update(self, weight_update: WeightUpdate) -> None:
         if routes := weight_update.take_routes():
@@ -255,6 +265,8 @@ class Engine:
             weight_update.swap()
             self._scheduler.reset()  # cached prefixes came from the old weights
             self._version, self._loss = self._version + 1, None
+            if not weight_update.command.is_partial:
+                self._is_merged = weight_update.command.is_merged
             self._end_weight_update(Done(version_name(self._version)))
 
     def _end_weight_update(self, outcome: Done | Failure) -> None:
@@ -274,6 +286,7 @@ class Engine:
         updates, self._updates, stats = self._updates, [], self._scheduler.stats()
         stats.waiting += len(self._deferred) + len(self._structured_output.waiting)
         stats.restarts, stats.version = self._restarts_begun, self._version
+        stats.is_merged, stats.loss = self._is_merged, self._loss
         self._on_report(protocol.EngineReport(updates, stats, is_restarting, failure, push))
 
     def _lose_version(self, cause: Exception) -> None:
@@ -355,7 +368,7 @@ class Engine:
         self._end_weight_update(Failure("broken", f"the server's workers failed: {cause}"))
         while not self._is_closing:
             logger.error("error: %s\nRestarting the workers", cause)
-            self._restarts_begun += 1
+            self._restarts_begun, self._touched_share = self._restarts_begun + 1, 0.0
             self._report(is_restarting=True)
             self.executor.close()
             self._update_thread.flush()  # only now is the backup left alone

@@ -142,6 +142,8 @@ class Stats(msgspec.Struct, array_like=True):
     step_tokens: int = 0
     steps: list[int] = []  # those at index i had up to 2**i tokens
     version: int = 0  # of the weights
+    is_merged: bool = False  # the last whole push had an adapter merged in
+    loss: str | None = None  # why every request fails, while the workers lack the version
 
 
 class EngineReport(Message):

@@ -44,7 +44,7 @@ class WeightUpdater:
 
     def run(self, model: ModelOrState, partial: bool, adapter: str | None) -> str:
         if adapter is None and self._service.own_adapter is not None and is_peft(model):
-            adapter, partial = self._model_name, False
+            adapter = self._model_name
         payload = payload_of(model, partial, adapter)
         # On this thread, since gathering takes part in the caller's collectives.
         state = {name: _gathered(tensor) for name, tensor in payload.state.items()}

@@ -2,17 +2,25 @@
 
 The engine outlives its workers and their nodes, so restarted workers get their slices from here.
 So does a worker that must fuse a newly pushed weight with one that was pushed before.
+
+A worker on the engine's host stages a push in memory that the engine shares with it, and that then
+becomes the backup. The next whole push but one uses it again, since in a virtual machine the first
+touch of fresh pages can take longer than all the rest of a push.
 """
 
+import contextlib
+import itertools
+import mmap
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rankwise.comm.runtime.channels import Address, Peer
-from rankwise.comm.runtime.platform import Place
+from rankwise.comm.runtime.platform import Place, Segment, SegmentAddress
 from rankwise.comm.runtime.resharding import (
     BoxedTensor,
     ChunkReceiver,
@@ -26,7 +34,16 @@ from rankwise.serve._models.loaders.weights import WeightSlice
 
 ENGINE = Peer(-1, "the engine")
 
+# A backup leaves this much free for everything else on the host: the larger of the two.
+_MARGIN_BYTES, _MARGIN_SHARE = 256 * 2**20, 0.05
+_ALIGNMENT = 64  # in numbers
+
 Slices = dict[WeightSlice, Tensor]  # each is flat
+
+
+class SharedSlices(NamedTuple):
+    address: SegmentAddress  # valid while any of the slices lives
+    slices: Slices
 
 
 class WeightBackup:
@@ -34,6 +51,8 @@ class WeightBackup:
 
     def __init__(self) -> None:
         self.by_rank: dict[int, Slices] = defaultdict(dict)
+        self._shared: dict[int, SharedSlices] = {}  # those of `by_rank` that a worker can attach
+        self.retired: dict[int, SharedSlices] = {}  # the version before, for its memory alone
         self.replaces_checkpoint = False  # once a whole model has been pushed
         self.is_missing = False  # there was no room, so the workers alone have the weights
 
@@ -41,7 +60,8 @@ class WeightBackup:
     def bytes(self) -> int:
         return sum(each.nbytes for own in self.by_rank.values() for each in own.values())
 
-    def replace(self, by_rank: Sequence[Slices]) -> None:
+    def replace(self, by_rank: Sequence[Slices], shared: dict[int, SharedSlices]) -> None:
+        self.retired, self._shared = self._shared, shared
         self.by_rank = defaultdict(dict, enumerate(by_rank))
         self.replaces_checkpoint, self.is_missing = True, False
 
@@ -53,8 +73,8 @@ class WeightBackup:
                 own[key] = own[key].copy_(values) if key in own else values.clone()
 
     def drop(self) -> None:
-        self.replace([])
-        self.is_missing = True
+        self.replace([], {})
+        self.retired, self.is_missing = {}, True
 
 
 class BackupPlan(NamedTuple):
@@ -62,11 +82,16 @@ class BackupPlan(NamedTuple):
     keeps_new: bool
 
 
+def usable_memory(free: int) -> int:
+    return free - max(_MARGIN_BYTES, int(free * _MARGIN_SHARE))
+
+
 def plan_backup(spare: int, old: int, new: int) -> BackupPlan:
     """For a whole model. A backup never takes the room that a push needs.
 
-    `spare` is the memory on the engine's host once the workers there have staged the push, and
-    may be negative. `old` and `new` are the sizes of the two backups.
+    `spare` is the usable memory on the engine's host once the workers there have staged the push
+    and filled their KV cache, and may be negative. `old` is the size of the old backup, and `new`
+    what the new one needs beside the staged slices.
     """
     keeps_new = new <= spare + old
     needed = new if keeps_new else 0
@@ -76,6 +101,31 @@ def plan_backup(spare: int, old: int, new: int) -> BackupPlan:
 def allocate(slices: Iterable[WeightSlice], dtype: torch.dtype) -> Slices:
     arena = Arena()
     return {each: arena.take([each.size], dtype) for each in slices}
+
+
+def share(slices: Collection[WeightSlice], dtype: torch.dtype) -> SharedSlices:
+    segment = Segment.create(_starts(slices)[-1] * dtype.itemsize)
+    weakref.finalize(memory := _map(segment), segment.close)
+    return SharedSlices(segment.address, _lay_out(memory, slices, dtype))
+
+
+def attach(address: SegmentAddress, slices: Collection[WeightSlice], dtype: torch.dtype) -> Slices:
+    with contextlib.closing(Segment.attach(address)) as segment:
+        return _lay_out(_map(segment), slices, dtype)
+
+
+def _starts(slices: Iterable[WeightSlice]) -> list[int]:
+    return list(itertools.accumulate((x.size + -x.size % _ALIGNMENT for x in slices), initial=0))
+
+
+def _map(segment: Segment) -> mmap.mmap:
+    """Not `Segment.map`, which touches every page at once, and would hold up a worker's steps."""
+    return mmap.mmap(segment.address.descriptor, 0)
+
+
+def _lay_out(memory: mmap.mmap, slices: Collection[WeightSlice], dtype: torch.dtype) -> Slices:
+    numbers = torch.frombuffer(memory, dtype=dtype)
+    return {x: numbers[at : at + x.size] for x, at in zip(slices, _starts(slices), strict=False)}
 
 
 def send_slices(slices: Slices, dtype: Any, peer: Peer, address: Address) -> ChunkSender:

@@ -14,6 +14,7 @@ class StartPush(Message):
     places: list[Place]  # by training rank
     held: list[list[Part]]
     is_partial: bool = False
+    is_merged: bool = False  # with an adapter
 
 
 class AbortPush(Message):

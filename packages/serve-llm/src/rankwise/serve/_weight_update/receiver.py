@@ -9,7 +9,7 @@ import torch
 from rankwise.comm import RankwiseError, SetupError
 from rankwise.comm.runtime.channels import Address
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Deadline
-from rankwise.comm.runtime.platform import Place, free_memory
+from rankwise.comm.runtime.platform import Place, SegmentAddress, free_memory
 from rankwise.comm.runtime.resharding import ChunkReceiver, ChunkSender, Part, TransferChunk, sizes
 from rankwise.serve._models.layers.loader import Reload
 from rankwise.serve._models.loaders.weights import Weights, WeightSlice
@@ -17,6 +17,7 @@ from rankwise.serve._weight_update.backup import (
     ENGINE,
     Slices,
     allocate,
+    attach,
     receive_slices,
     send_slices,
 )
@@ -69,18 +70,23 @@ class WeightReceiver:
         self,
         senders: Mapping[int, tuple[Place, Sequence[TransferChunk]]],
         backed_up: Sequence[WeightSlice],
+        shared: SegmentAddress | None,
         engine: Place,
         silence_seconds: float,
     ) -> dict[int, Address]:
-        """The addresses for the training ranks, and for the engine if it has slices to send."""
-        slices = [*self._parts, *self._others]
+        """The addresses for the training ranks, and for the engine if it has slices to send.
+
+        `shared` is the engine's memory for the pushed slices.
+        """
+        staged = attach(shared, self._pushed, self._dtype) if shared else {}
+        slices = [each for each in (*self._parts, *self._others) if each not in staged]
         needed = sum(each.size for each in slices) * self._dtype.itemsize
         if needed > (free := free_memory() // self._local_workers):
             raise RankwiseError(
                 f"a serving rank needs {needed:,} bytes to hold the new weights beside the old, "
                 f"and has {free:,}; free some host memory (on the CPU, by a smaller KV cache)"
             )
-        self._staged = staged = allocate(slices, self._dtype)
+        self._staged = staged = staged | allocate(slices, self._dtype)
         slabs = [(part.box, staged[x].view(sizes(part.box))) for x, part in self._parts.items()]
         self._receivers.append(ChunkReceiver(slabs, senders, silence_seconds))
         if from_engine := {each: staged[each] for each in backed_up}:

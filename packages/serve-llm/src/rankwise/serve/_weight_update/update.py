@@ -12,18 +12,21 @@ from rankwise.comm import ClosedError, RankwiseError, WorkerGroup
 from rankwise.comm.runtime.channels import Address, Peer
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
 from rankwise.comm.runtime.platform import Place, free_memory
-from rankwise.comm.runtime.resharding import ChunkReceiver, ChunkSender, Route, Routes, route
-from rankwise.comm.runtime.threads import SerialExecutor
+from rankwise.comm.runtime.resharding import ChunkSender, Route, Routes, route
+from rankwise.comm.runtime.threads import SerialExecutor, start_call
 from rankwise.serve._log import logger
 from rankwise.serve._models.loaders.weights import WeightSlice
 from rankwise.serve._weight_update.backup import (
     ENGINE,
+    SharedSlices,
     Slices,
     WeightBackup,
     allocate,
     plan_backup,
     receive_slices,
     send_slices,
+    share,
+    usable_memory,
 )
 from rankwise.serve._weight_update.protocol import StartPush
 from rankwise.serve._weight_update.receiver import RankNeeds, WeightReceiver
@@ -47,46 +50,48 @@ class WeightUpdate:
         command: StartPush | None,
         executor: _Executor,
         backup: WeightBackup,
+        untouched_cache: Sequence[int],
         dtype: str,
         timeout: float,
         thread: SerialExecutor,
         wake: Callable[[], None],
     ) -> None:
-        self._restores = command is None
-        self._command = command or StartPush([], [], is_partial=True)
+        """`untouched_cache` has the bytes that each rank's KV cache may yet take on its host."""
+        self._restores, self._untouched_cache = command is None, untouched_cache
+        self.command = command or StartPush([], [], is_partial=True)
         self._executor, self._backup, self._workers = executor, backup, executor.group.workers
         self._peers = [Peer(rank, f"serving {x.name}") for rank, x in enumerate(self._workers)]
         self._dtype, self._timeout, self._here = dtype, timeout, Place.here()
+        self._is_near = [x.place.shares_memory_with(self._here) for x in self._workers]
         self._thread, self._wake = thread, wake
         self._is_closed = False
         self._routes: list[Routes] | None = None
         self._channels = contextlib.ExitStack()
         self._senders: list[ChunkSender] = []
-        self._receivers: dict[int, ChunkReceiver] = {}  # by rank
         self._new_backup: list[Slices] | None = None
+        self._shared: dict[int, SharedSlices] = {}  # by rank
         self.transferred: Future[None] = thread.submit(self._transfer)
         self.transferred.add_done_callback(lambda _: wake())
 
     def _transfer(self) -> None:
-        names = {part.name for held in self._command.held for part in held}
+        names = {part.name for held in self.command.held for part in held}
         restored = [
             list(self._backup.by_rank[x.rank]) if self._restores else [] for x in self._peers
         ]
         needs = self._executor.call_receivers(
             "answer", WeightReceiver.wanted, [names] * len(restored), restored
         )
-        keeps_backup = not self._restores and self._make_room(needs)
+        self._shared = self._take_retired(needs)
+        if keeps_backup := not self._restores and self._make_room(needs):
+            self._share_backup(needs)
+        else:
+            self._shared = {}
         self._routes = self._open_routes(needs)
         self._wake()
         while not all(self._executor.call_receivers("answer", WeightReceiver.has_arrived)):
             self._check()
         if keeps_backup:
-            self._start_backup(needs)
-            # The others are quick, and go on during the swap. These would hold up requests.
-            places = {rank: self._workers[rank].place for rank in self._receivers}
-            self._await_backup(
-                x for x, at in places.items() if not at.shares_memory_with(self._here)
-            )
+            self._copy_backup(needs)
 
     def _check(self) -> None:
         if self._is_closed:
@@ -100,13 +105,16 @@ class WeightUpdate:
 
     def _make_room(self, needs: Sequence[RankNeeds]) -> bool:
         """Whether the new weights get a backup."""
-        new = sum(self._bytes(own.pushed) for own in needs)
-        spare = free_memory() - sum(
-            self._bytes([*own.pushed, *own.others])
-            for own, worker in zip(needs, self._workers, strict=True)
+        new = sum(self._bytes(x.pushed) for rank, x in enumerate(needs) if not self._is_near[rank])
+        reused = sum(self._bytes(each.slices) for each in self._shared.values())
+        spare = usable_memory(free_memory() + reused) - sum(
+            self._bytes([*own.pushed, *own.others]) + cache
+            for own, cache, worker in zip(needs, self._untouched_cache, self._workers, strict=True)
             if worker.place.host == self._here.host
         )
-        if self._command.is_partial:
+        if self.command.is_partial:
+            kept = self._backup.by_rank  # `amend` copies the slices that it lacks
+            new += sum(self._bytes(set(x.pushed) - set(kept[i])) for i, x in enumerate(needs))
             if self._backup.is_missing or new > spare:
                 raise RankwiseError(
                     "a partial push needs the engine's copy of the pushed weights, and its host "
@@ -124,10 +132,29 @@ class WeightUpdate:
             )
         return plan.keeps_new
 
+    def _share_backup(self, needs: Sequence[RankNeeds]) -> None:
+        """For the ranks that can stage the push in the new backup itself."""
+        dtype = getattr(torch, self._dtype)
+        fresh = {
+            rank: start_call("rankwise-backup", share, own.pushed, dtype)
+            for rank, own in enumerate(needs)
+            if own.pushed and self._is_near[rank] and rank not in self._shared
+        }
+        self._shared |= {rank: call.result() for rank, call in fresh.items()}
+
+    def _take_retired(self, needs: Sequence[RankNeeds]) -> dict[int, SharedSlices]:
+        """Frees what doesn't fit. It is never given back: a failed push may still write to it."""
+        retired, self._backup.retired = self._backup.retired, {}
+        return {
+            rank: each
+            for rank, each in retired.items()
+            if self._is_near[rank] and list(each.slices) == needs[rank].pushed
+        }
+
     def _open_routes(self, needs: Sequence[RankNeeds]) -> list[Routes]:
-        places, workers = self._command.places, self._workers
+        places, workers = self.command.places, self._workers
         chunks = route(
-            self._command.held,
+            self.command.held,
             [own.parts for own in needs],
             lambda sender, rank: places[sender].shares_memory_with(workers[rank].place),
         )
@@ -147,6 +174,7 @@ class WeightUpdate:
             ),
             senders,
             list(map(list, backed_up)),
+            [self._shared[x].address if x in self._shared else None for x in range(len(workers))],
         )
         for peer, slices, own in zip(self._peers, backed_up, addresses, strict=True):
             if slices:
@@ -164,24 +192,26 @@ class WeightUpdate:
             for sender, own in enumerate(chunks)
         ]
 
-    def _start_backup(self, needs: Sequence[RankNeeds]) -> None:
-        """From the workers, so that a trainer sends nothing twice and needs no way to this host."""
-        self._new_backup = [allocate(own.pushed, getattr(torch, self._dtype)) for own in needs]
+    def _copy_backup(self, needs: Sequence[RankNeeds]) -> None:
+        """From the other workers, so that a trainer sends nothing twice and needs no way here."""
+        shared = self._shared
+        self._new_backup = [shared[x].slices if x in shared else {} for x in range(len(needs))]
         addresses: dict[int, Address] = {}
-        for peer, worker, slices in zip(self._peers, self._workers, self._new_backup, strict=True):
-            if slices:
+        receivers = []
+        for peer, worker, own in zip(self._peers, self._workers, needs, strict=True):
+            if own.pushed and not self._is_near[peer.rank]:
+                slices = allocate(own.pushed, getattr(torch, self._dtype))
+                self._new_backup[peer.rank] = slices
                 receiver = receive_slices(slices, peer, worker.place, self._timeout)
                 self._channels.callback(receiver.close)
-                self._receivers[peer.rank] = receiver
+                receivers.append(receiver)
                 addresses |= receiver.addresses
         back_up = functools.partial(WeightReceiver.back_up, dtype=self._dtype)
         self._executor.call_receivers(
             "answer", back_up, [addresses.get(x.rank) for x in self._peers]
         )
-
-    def _await_backup(self, ranks: Iterable[int]) -> None:
-        for rank in ranks:
-            while not self._receivers[rank].is_complete(PAUSE_SECONDS):
+        for receiver in receivers:
+            while not receiver.is_complete(PAUSE_SECONDS):
                 self._executor.call_receivers("answer", WeightReceiver.check_backup)
                 self._check()
 
@@ -205,12 +235,13 @@ class WeightUpdate:
         swap = WeightReceiver.swap_some
         while not all(self._executor.call_receivers("swap their weights", swap)):
             pass
-        self._await_backup(self._receivers)
-        if self._new_backup is not None:
-            commit = self._backup.amend if self._command.is_partial else self._backup.replace
-            commit(self._new_backup)
-        elif not self._restores:
-            self._backup.drop()
+        if self._new_backup is None:
+            if not self._restores:
+                self._backup.drop()
+        elif self.command.is_partial:
+            self._backup.amend(self._new_backup)
+        else:
+            self._backup.replace(self._new_backup, self._shared)
 
     def close(self) -> None:
         self._is_closed = True
@@ -218,6 +249,6 @@ class WeightUpdate:
 
     def _release(self) -> None:
         self._channels.close()
-        self._senders, self._receivers, self._new_backup = [], {}, None
+        self._senders, self._new_backup, self._shared = [], None, {}
         # It can fail only if a worker is lost, which the watchdog reports.
         self._executor.call_receivers("answer", WeightReceiver.close)

@@ -41,7 +41,7 @@ def validate_update(requests: Sequence[UpdateRequest], weights: Weights) -> Star
             remedy += ", or give partial=True to change only some weights"
         raise SetupError(f"the pushed model {problem}; {remedy}")
     held = [[Part(weights.short_name(s.name), s.box) for s in each.shards] for each in requests]
-    return StartPush([request.place for request in requests], held, is_partial)
+    return StartPush([request.place for request in requests], held, is_partial, requests[0].merged)
 
 
 def shard_problem(

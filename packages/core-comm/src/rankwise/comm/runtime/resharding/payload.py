@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from torch import Tensor, nn
 
+from rankwise.comm._errors import SetupError
 from rankwise.comm.runtime.resharding.protocol import MAX_ADAPTER_NAME, AdapterMetadata
 
 ModelOrState = nn.Module | Mapping[str, Tensor]
@@ -33,7 +34,12 @@ def payload_of(model: ModelOrState, partial: bool = False, adapter: str | None =
             raise ValueError("an adapter is pushed whole; leave out partial")
         return _adapter(model, adapter)
     if is_peft(model):
-        return Payload(_state_of(_merged(_unwrapped(model))), merged=True)
+        if partial:
+            raise ValueError(
+                "a PEFT model is merged and pushed whole; leave out partial, and give "
+                "adapter=NAME to push only its adapter"
+            )
+        return Payload(_state_of(_merged(_enabled(model))), merged=True)
     state = _state_of(model, keep_vars=True) if partial else _state_of(model)
     if any(".lora_A." in name for name in state):
         raise ValueError(
@@ -59,6 +65,17 @@ def _unwrapped(model: Any) -> Any:
         return _unwrapped(model.module)
     children = dict(model.named_children()) if isinstance(model, nn.Module) else {}
     return _unwrapped(children["_orig_mod"]) if "_orig_mod" in children else model
+
+
+def _enabled(model: ModelOrState) -> Any:
+    """The PEFT model itself. `disable_adapters` is a flag in its layers, and elsewhere a method."""
+    peft = _unwrapped(model)
+    if any(getattr(each, "disable_adapters", False) is True for each in peft.modules()):
+        raise ValueError(
+            "the PEFT model's adapter is disabled, but the push would carry it; push outside "
+            "disable_adapter(), or push the base model's own weights"
+        )
+    return peft
 
 
 def _state_of(model: ModelOrState, **options: Any) -> dict[str, Tensor]:
@@ -100,7 +117,13 @@ def _adapter(model: ModelOrState, name: str) -> Payload:
         raise ValueError(f"adapter must be the name that requests will use, not {name!r:.80}")
     if not is_peft(model):
         raise TypeError(f"adapter needs a PEFT model, not a {type(model).__name__}")
-    peft = _unwrapped(model)
+    peft = _enabled(model)
+    for key, parameter in peft.named_parameters():
+        if parameter.requires_grad and ".lora_" not in key:
+            raise SetupError(
+                f"{key} needs a gradient and is no LoRA matrix, so the adapter {name!r} would "
+                "lack what it learns; freeze it, or serve the base model and push without adapter"
+            )
     # A method in a model from transformers' add_adapter.
     active = peft.active_adapters() if callable(peft.active_adapters) else peft.active_adapters
     if len(active) != 1:
