@@ -9,7 +9,7 @@
 /* Function `name` is defined as `FASTCALL(py_name)`, and module.c exports it. */
 #define FOR_EACH_FUNCTION(X)                                                                  \
     X(load_zeromq) X(set_codec) X(encode) X(decode) X(run_steps)                              \
-    X(reduce) X(memory_at) X(die_with_parent) X(now)
+    X(reduce) X(memory_at) X(copy_uncached) X(die_with_parent) X(now)
 
 #define DECLARE(name) FASTCALL(py_##name);
 FOR_EACH_FUNCTION(DECLARE)

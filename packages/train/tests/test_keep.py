@@ -1,6 +1,7 @@
 """`train.keep` on local workers that die at chosen points. The state is a known function of the
 step, so a torn or misplaced piece shows."""
 
+import itertools
 import json
 import os
 import random
@@ -17,7 +18,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from rankwise import train
+from rankwise.comm.runtime.tensors import copy_for_later, flat_bytes
 from rankwise.train._worker.keep import capture, commit, group, plan
+from rankwise.train._worker.keep.module_cache import ModuleCache
 from rankwise.train.torch import TorchConfig, TorchTrainer
 from testkit.training import first_time, load, rank, save
 
@@ -166,7 +169,7 @@ def test_a_death_at_each_stage_of_a_commit_leaves_a_whole_one(fit, tmp_path):
         stages = [
             *((group.KeepGroup, "gather", number) for number in (1, 2, 3)),
             *((group.KeepGroup, "exchange", number) for number in (1, 3)),
-            *((commit, "flat_bytes", number) for number in (1, 3)),
+            *((commit, "copy_for_later", number) for number in (1, 3)),
             (group.KeepGroup, "barrier", 1),
         ]
         actions = {("reported", i + 1, i % 3): on_call(*s, die) for i, s in enumerate(stages)}
@@ -181,7 +184,7 @@ def test_a_death_at_each_stage_of_a_commit_leaves_a_whole_one(fit, tmp_path):
 def test_a_survivor_that_was_interrupted_in_its_copy_hands_nothing_on(fit, tmp_path):
     def at(place, step):
         # Between two of the shared tensors. The first call is for this rank's large one.
-        actions = {("reported", 2, 0): on_call(commit, "flat_bytes", 4, raise_error)}
+        actions = {("reported", 2, 0): on_call(commit, "copy_for_later", 4, raise_error)}
         faults(tmp_path, actions)(place, step)
 
     check_result(fit(counting(tmp_path, 4, at), **failing(1)), tmp_path, 4, None, 1)
@@ -241,7 +244,7 @@ def test_a_commit_that_ends_after_the_failure_does_not_undo_the_hand_over(fit, t
     def at(place, step):
         faults(tmp_path, {("before", 2, 1): die})(place, step)
         if place == "start" and list(tmp_path.glob("fired*")):
-            slow = on_call(commit, "flat_bytes", 3, lambda: time.sleep(1))
+            slow = on_call(commit, "copy_for_later", 3, lambda: time.sleep(1))
             dying = on_call(group.KeepGroup, "barrier", 2, die)
             faults(tmp_path, {("restore", 0): slow, ("restore", 1): dying})("restore")
 
@@ -393,6 +396,42 @@ def test_a_commit_in_inference_mode_is_like_any_other(fit):
     assert fit(work).return_values == [4, 4]
 
 
+class WithExtraState(nn.Linear):
+    def get_extra_state(self):
+        return self.bias.item()
+
+
+CHANGES = {
+    "in place": lambda m: m[0].weight.data.add_(1),
+    "new data": lambda m: setattr(m[0].weight, "data", m[0].weight + 1),
+    "transposed": lambda m: setattr(m[0].weight, "data", m[0].weight.data.T),
+    "new parameter": lambda m: setattr(m[0], "bias", nn.Parameter(m[0].bias + 1)),
+    "new buffer": lambda m: m.register_buffer("count", getattr(m, "count", 0) + torch.ones(1)),
+    "new layer": lambda m: m.append(nn.Linear(2, 2)),
+    "other dtype": lambda m: m.double(),
+    "hook": lambda m: m.register_state_dict_post_hook(
+        lambda _, state, *rest: state.update(sum=m[0].weight.sum())
+    ),
+    "extra state": lambda m: m.append(WithExtraState(1, 1)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_modules_cached_capture_follows_every_change(change):
+    def contents(state):
+        return {key: flat_bytes(each).tolist() for key, each in state.tensors.items()}
+
+    cache = ModuleCache({"it": (model := nn.Sequential(nn.Linear(2, 2)))})
+    first = cache.capture().tensors["it", capture.SKELETON]
+    assert cache.capture().tensors["it", capture.SKELETON] is first
+    for _ in range(2):
+        CHANGES[change](model)
+        for _ in range(2):
+            assert contents(cache.capture()) == contents(capture.capture({"it": model}))
+            for parameter in model.parameters():
+                parameter.data += 1
+
+
 def test_tied_weights_are_copied_once():
     model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False))
     model[1].weight = model[0].weight
@@ -452,7 +491,7 @@ def test_any_state_comes_back_as_it_was():
     skeleton = capture.Skeleton(tensors["it", capture.SKELETON])
 
     def tensor_at(number):
-        spec, stored = skeleton.specs[number], commit.flat_bytes(tensors["it", number])
+        spec, stored = skeleton.specs[number], flat_bytes(tensors["it", number])
         return capture.filled(capture.empty_tensor(spec, "cpu", []), spec, stored)
 
     back, plain, one, same = skeleton.fill(tensor_at)
@@ -477,3 +516,17 @@ def test_the_newest_commit_whose_shards_all_survive_is_chosen():
     assert plan.newest_whole([ahead]) is None
     assert plan.newest_whole([ahead, behind]) == old
     assert plan.newest_whole([ahead, behind, plan.Inventory(None, frozenset({(new.id, 1)}))]) == new
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_copy_has_every_byte_at_any_size_and_alignment(threads):
+    source, before = torch.randint(1, 256, (400,), dtype=torch.uint8), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for start, size in itertools.product((0, 3, 64), (0, 1, 63, 64, 65, 200)):
+            target = torch.zeros(400, dtype=torch.uint8)
+            copy_for_later(target[start:][:size], source[5:][:size])
+            assert target[start:][:size].equal(source[5:][:size])
+            assert target.count_nonzero() == size
+    finally:
+        torch.set_num_threads(before)

@@ -62,7 +62,7 @@ def _slow_down_keep() -> None:
 
     for name in ("gather", "exchange", "barrier"):
         setattr(group.KeepGroup, name, slowed(getattr(group.KeepGroup, name)))
-    commit.flat_bytes = slowed(commit.flat_bytes)
+    commit.copy_for_later = slowed(commit.copy_for_later)
 
 
 def _train(job: Job) -> tuple[torch.Tensor, torch.Tensor]:

@@ -14,6 +14,7 @@ def reduce(result: int, sources: list[int], count: int, dtype: int, op: int, /) 
 def memory_at(address: int, size: int, /) -> memoryview:
     """A view that does not keep its memory alive."""
 
+def copy_uncached(target: int, source: int, size: int, /) -> None: ...
 def die_with_parent() -> None: ...
 def now() -> float:
     """The clock of every deadline, in seconds. Readings can't be compared between processes.

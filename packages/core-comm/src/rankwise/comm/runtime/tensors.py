@@ -57,3 +57,13 @@ def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
 def flat(tensor: torch.Tensor) -> torch.Tensor:
     # `view(-1)` would keep the arbitrary stride of a tensor with one element or none.
     return tensor.data.as_strided((tensor.numel(),), (1,))
+
+
+def copy_for_later(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copies a contiguous tensor into a CPU vector of as many bytes, which is not read soon."""
+    if target.nbytes != source.nbytes:
+        raise ValueError(f"{source.nbytes} bytes can't be copied into {target.nbytes}")
+    if source.is_cpu and torch.get_num_threads() == 1:  # or torch's threads are faster
+        _native.copy_uncached(target.data_ptr(), source.data_ptr(), source.nbytes)
+    else:
+        target.copy_(flat_bytes(source))

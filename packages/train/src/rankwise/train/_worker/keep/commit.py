@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rankwise.comm import ClosedError, CollectiveMismatchError, PeerLostError
 from rankwise.comm.runtime.resharding import Part
-from rankwise.comm.runtime.tensors import flat_bytes, memory_of
+from rankwise.comm.runtime.tensors import copy_for_later, memory_of
 from rankwise.train._worker.keep import plan
 from rankwise.train._worker.keep.capture import CapturedState, Key, shard_part
 from rankwise.train._worker.keep.digests import digests_of, full_digest
@@ -35,12 +35,19 @@ def own_part(owner: int, key: Key, size: int) -> Part:
 class Committer:
     """Lives for one attempt."""
 
-    def __init__(self, group: KeepGroup, attempt: str, nodes: list[str], last: CommitId | None):
+    def __init__(
+        self,
+        group: KeepGroup,
+        attempt: str,
+        nodes: list[str],
+        last: CommitId | None,
+        frozen: FrozenParameters,
+    ) -> None:
         self._group, self._attempt, self._last = group, attempt, last
         backups = plan.backup_ranks(nodes)
         self._backup = backups[group.rank]
         self._backed_up = [r for r, b in enumerate(backups) if b == group.rank != r]
-        self.frozen = FrozenParameters()
+        self._frozen = frozen
         self._own: set[Key] = set()  # once a tensor has differed, a sample is no proof
         self._parts: dict[Key, tuple[object, Part]] = {}
         self._count, self._next_thorough = 0, 1
@@ -49,13 +56,13 @@ class Committer:
         try:
             self._commit(state, step, rounds)
         except BaseException:
-            self.frozen.forget()
+            self._frozen.forget()
             raise
 
     def _commit(self, state: CapturedState, step: int, rounds: int) -> None:
         new = CommitId(self._last.serial + 1 if self._last else 0, self._attempt)
         digests = digests_of(state.tensors)
-        unchanged = self.frozen.unchanged(state, digests)
+        unchanged = self._frozen.unchanged(state, digests)
         self._count += 1
         if is_thorough := self._count == self._next_thorough:
             self._next_thorough *= _THOROUGH_FACTOR
@@ -74,7 +81,7 @@ class Committer:
             held.commit = None
             shared = _copies(sources, before, unchanged & before.keys(), before)
             copies = shared | (shards.tensors if shards else {})
-            memory.verify = self.frozen.verifier({k: copies[k] for k in unchanged & copies.keys()})
+            memory.verify = self._frozen.verifier(copies) if unchanged else None
             info = CommitInfo(new, step, rounds, owners)
             held.commit = Commit(info, shared, [each for each, _ in by_rank])
         self._last = new
@@ -166,9 +173,11 @@ def _copies(
     unchanged: Collection[Key],
     spares: Mapping[Key, Tensor],
 ) -> dict[Key, Tensor]:
-    return {
-        key: last[key]
-        if key in unchanged
-        else _room(spares.get(key), source.nbytes, source.is_cuda).copy_(flat_bytes(source))
-        for key, source in sources.items()
-    }
+    copies = {}
+    for key, source in sources.items():
+        if key in unchanged:
+            copies[key] = last[key]
+        else:
+            copies[key] = _room(spares.get(key), source.nbytes, source.is_cuda)
+            copy_for_later(copies[key], source)
+    return copies

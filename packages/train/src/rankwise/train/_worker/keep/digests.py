@@ -56,16 +56,9 @@ class Fingerprint:
     On rank 0 it is the same for any number of workers, so a checkpoint can record it.
     """
 
-    def __init__(self, objects: Mapping[str, Stateful]) -> None:
+    def __init__(self, objects: Mapping[str, Stateful], parameters: Iterable[list[Tensor]]) -> None:
         self._objects = objects
-        for each in objects.values():
-            if isinstance(each, nn.Module):
-                each.state_dict()
-        self.follow(map(parameters_of, objects.values()))
-
-    def follow(self, parameters_by_object: Iterable[list[Tensor]]) -> None:
-        """Call it after `state_dict`, at which FSDP2 puts back the shards that it had gathered."""
-        trained = ([p for p in each if p.requires_grad] for each in parameters_by_object)
+        trained = ([p for p in each if p.requires_grad] for each in parameters)
         self._parameters = [p for each in trained for p in each[-_FINGERPRINTED:]]
 
     def take(self) -> int:
@@ -86,4 +79,7 @@ def _layout_free_digest(parameter: Tensor) -> int:
 def parameters_of(kept: object) -> list[Tensor]:
     if isinstance(kept, torch.optim.Optimizer):
         return [parameter for group in kept.param_groups for parameter in group["params"]]
-    return list(kept.parameters()) if isinstance(kept, nn.Module) else []
+    if not isinstance(kept, nn.Module):
+        return []
+    kept.state_dict()  # at this, FSDP2 puts back the shards in place of what it had gathered
+    return list(kept.parameters())

@@ -9,11 +9,13 @@ from rankwise.train._errors import logger
 from rankwise.train._storage.manifest import Damaged, KeptMark, parse_manifest
 from rankwise.train._worker import protocol, session
 from rankwise.train._worker.keep import plan
-from rankwise.train._worker.keep.capture import Stateful, capture
+from rankwise.train._worker.keep.capture import Stateful
 from rankwise.train._worker.keep.commit import Committer
 from rankwise.train._worker.keep.digests import Fingerprint, parameters_of
+from rankwise.train._worker.keep.frozen import FrozenParameters
 from rankwise.train._worker.keep.group import KeepGroup
 from rankwise.train._worker.keep.memory import Holdings, memory
+from rankwise.train._worker.keep.module_cache import ModuleCache
 from rankwise.train._worker.keep.randomness import GENERATORS, GlobalGenerators
 from rankwise.train._worker.keep.restore import restore
 
@@ -26,7 +28,10 @@ class KeptState:
     ) -> None:
         self._running, self._group, self._objects = running, group, objects
         self._kept = {**objects, GENERATORS: GlobalGenerators()}
-        self._fingerprint = Fingerprint(objects)
+        self._cache = ModuleCache(self._kept)
+        parameters = [parameters_of(each) for each in objects.values()]
+        self._fingerprint = Fingerprint(objects, parameters)
+        self._frozen = FrozenParameters({each for own in parameters for each in own})
         self._step = 0
         self._baseline = 0  # the fingerprint when `step` last changed
         self._was_restored = self._has_committed = self._has_outrun_stop = False
@@ -36,7 +41,7 @@ class KeptState:
         running, group = self._running, self._group
         nodes = group.gather(running.assignment.metadata.node_id)
         attempt = running.assignment.attempt
-        self._committer = Committer(group, attempt, nodes, commit and commit.id)
+        self._committer = Committer(group, attempt, nodes, commit and commit.id, self._frozen)
         if commit is None:
             memory.reopen(None, Holdings())
             self._baseline = self._fingerprint.take()
@@ -83,10 +88,7 @@ class KeptState:
         self._store(self._step + 1)
 
     def _store(self, step: int) -> None:
-        state = capture(self._kept)
-        parameters = [parameters_of(each) for each in self._objects.values()]
-        self._committer.frozen.follow(p for each in parameters for p in each)
-        self._fingerprint.follow(parameters)
+        state = self._cache.capture()
         fingerprint = self._fingerprint.take()
         self._committer.commit(state, step, self._running.reporter.round)
         if not self._has_committed:
