@@ -1,6 +1,8 @@
 """`accumulate_gradients` gives the right gradients, with the same bits on any number of ranks."""
 
+import collections
 import copy
+import dataclasses
 import math
 import random
 
@@ -14,7 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from rankwise import comm
-from rankwise.train._gradients import tree
+from rankwise.train._gradients import agreement, tree
 from rankwise.train.torch import accumulate_gradients
 from testkit.gradients import MODELS, bits, bits_of_state, in_new_group, loss_on, warnings_logged
 
@@ -516,6 +518,31 @@ class TestWhatWouldBreakThePromise:
         with pytest.raises(RuntimeError, match="changed the parameter weight"):
             accumulate_gradients(model, model, torch.arange(4), seed=0)
 
+    @pytest.mark.parametrize("is_trained", [True, False])
+    def test_a_plain_tensor_outside_the_model_is_warned_of_if_it_lasts(self, is_trained):
+        model, scale = nn.Linear(2, 1), torch.ones(1, requires_grad=True)
+
+        def loss_of(x):
+            return model(x) * (scale if is_trained else torch.ones(1, requires_grad=True))
+
+        torch.set_num_threads(1)
+        with warnings_logged() as logged:
+            accumulate_gradients(model, loss_of, rows(2, 2), seed=0)
+        assert ["not the model's" in each for each in logged] == [True] * is_trained
+
+    @pytest.mark.parametrize(
+        "batch_of",
+        [
+            lambda n: collections.UserDict(ids=torch.tensor([n])),  # as a tokenizer's output is
+            lambda n: dataclasses.make_dataclass("Batch", ["ids"])(torch.tensor([n])),
+            lambda n: [f"text {n}"],
+            numpy.int64,
+        ],
+    )
+    def test_ranks_that_pass_their_own_data_are_told_apart(self, batch_of):
+        one, same, other = (agreement._sample([batch_of(n)]) for n in (1, 1, 2))
+        assert one == same != other
+
     def test_state_outside_the_model_or_its_state_dict_is_warned_of_once(self):
         model, scale = nn.Linear(2, 1), nn.Parameter(torch.ones(1))
         model.register_buffer("calls", torch.zeros(()), persistent=False)
@@ -525,7 +552,7 @@ class TestWhatWouldBreakThePromise:
                 accumulate_gradients(
                     model, lambda x: model(x) * scale + model.calls.add_(1), rows(2, 2), seed=step
                 )
-        threads, parameter, buffer = logged
+        threads, buffer, parameter = logged
         assert "from 8 to 1" in threads
         assert "shape (1,) that is not the model's" in parameter
         assert "changed calls" in buffer

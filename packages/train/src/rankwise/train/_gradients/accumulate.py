@@ -17,7 +17,7 @@ from rankwise.train._gradients.alignment import align_weights
 from rankwise.train._gradients.buffers import BufferSnapshot
 from rankwise.train._gradients.flat import FlatGradients, FlatLayout, FlatPool
 from rankwise.train._gradients.group import DefaultGroup
-from rankwise.train._gradients.partial_sums import MicrobatchRunner, add_gradients, parameters_under
+from rankwise.train._gradients.partial_sums import MicrobatchRunner, add_gradients, leaves_under
 from rankwise.train._gradients.parts import ModelParts
 
 T = TypeVar("T")
@@ -67,8 +67,10 @@ def accumulate_gradients(
             agreement.start()
         history.calls[group.handle] = call + 1
 
+    leaves: list[weakref.ref[Tensor]] = []
+
     def inspect(loss: Tensor) -> None:
-        _warn_of_other_parameters(loss, parts)
+        leaves.extend(map(weakref.ref, leaves_under(loss)))
 
     pool, buffers = history.pool_for(parts, group.size), BufferSnapshot(parts.buffers, device)
     with (
@@ -78,6 +80,7 @@ def accumulate_gradients(
         first = inspect if group.rank == 0 and not history.steps else None
         runner = MicrobatchRunner(parts, loss_fn, microbatches, reseed, buffers, pool, first)
         flat, summary = _sum_everywhere(group, agreement, call, runner, history)
+    _warn_of_other_leaves(leaves, parts)
     if not summary.used and not summary.irregular.gradients:
         raise RuntimeError(
             "no microbatch gave any of the model's parameters a gradient; loss_fn must compute "
@@ -187,14 +190,17 @@ def _watching_for_state(parts: ModelParts, history: _ModelHistory) -> Iterator[N
             )
 
 
-def _warn_of_other_parameters(loss: Tensor, parts: ModelParts) -> None:
+def _warn_of_other_leaves(leaves: list[weakref.ref[Tensor]], parts: ModelParts) -> None:
+    """A leaf that has outlived its microbatch with a gradient is probably being trained."""
     own = {id(parameter) for parameter in parts.parameters}
-    if others := [each for each in parameters_under(loss) if id(each) not in own]:
-        logger.warning(
-            "the loss depends on a parameter of shape %s that is not the model's, so its gradient "
-            "is only this rank's; to train it, pass one module that holds it too",
-            tuple(others[0].shape),
-        )
+    for reference in leaves:
+        if (leaf := reference()) is not None and id(leaf) not in own and leaf.grad is not None:
+            logger.warning(
+                "the loss depends on a parameter of shape %s that is not the model's, so its "
+                "gradient is only this rank's; to train it, pass one module that holds it too",
+                tuple(leaf.shape),
+            )
+            return
 
 
 def _add_to_grad(parts: ModelParts, flat: FlatGradients, summary: exchange.StepSummary) -> None:

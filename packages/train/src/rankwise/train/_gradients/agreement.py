@@ -1,9 +1,11 @@
 """Checking, in each step, that the ranks would compute the same from the same microbatch."""
 
+import collections
+import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy
@@ -21,6 +23,7 @@ from rankwise.train._gradients.parts import ModelParts
 T = TypeVar("T")
 
 _DIGEST_BYTES = 8
+_PLAIN = (int, float, range, str, bytes, numpy.generic)
 # A step checks one of so many parts of a large weight. Ranks that drift apart differ in all.
 _PARTS, _LARGE_WORDS = 8, 4096
 _SAME_CALL = "every rank passes the whole step's microbatches, not its own share"
@@ -112,12 +115,23 @@ def _sample(microbatches: Sequence[Any]) -> str | None:
     """Only what is in memory is looked into: another sequence may load its items."""
     if type(microbatches) not in (list, tuple, range, Tensor, numpy.ndarray):
         return None
-    leaves = _pytree.tree_leaves(microbatches[0])
+    leaves = list(_leaves(microbatches[0]))
     tensors = [leaf for leaf in leaves if type(leaf) is Tensor and not leaf.is_nested]
     arrays = [leaf for leaf in leaves if type(leaf) is numpy.ndarray and not leaf.dtype.hasobject]
-    numbers = [leaf for leaf in leaves if type(leaf) in (int, float, range)]
+    numbers = [leaf for leaf in leaves if isinstance(leaf, _PLAIN)]
     hashes = [hashlib.blake2b(array.tobytes()).digest() for array in arrays]
     return _digest((_checksums(tensors), hashes, numbers)).hex()
+
+
+def _leaves(value: object) -> Iterator[object]:
+    """Also inside what torch's pytrees don't know, such as a tokenizer's output."""
+    for leaf in _pytree.tree_leaves(value):
+        if isinstance(leaf, collections.UserDict | dict):
+            yield from _leaves(list(leaf.values()))
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            yield from _leaves([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
+        else:
+            yield leaf
 
 
 def _checksums(tensors: Iterable[Tensor], step: int | None = None) -> list[int]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rankwise.train._gradients import tree
 from rankwise.train._gradients.alignment import aligned
@@ -123,7 +123,7 @@ class MicrobatchRunner:
                 (loss / len(self.microbatches)).backward()
 
 
-def parameters_under(loss: Tensor) -> list[nn.Parameter]:
+def leaves_under(loss: Tensor) -> list[Tensor]:
     nodes, seen = [loss.grad_fn], {None, loss.grad_fn}
     for node in nodes:
         for child, _ in node.next_functions if node else ():
@@ -131,4 +131,4 @@ def parameters_under(loss: Tensor) -> list[nn.Parameter]:
                 seen.add(child)
                 nodes.append(child)
     leaves = (getattr(node, "variable", None) for node in nodes)
-    return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
+    return [leaf for leaf in leaves if leaf is not None]
