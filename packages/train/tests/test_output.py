@@ -19,11 +19,12 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from rankwise import train
-from rankwise.train._controller.output import files, spool
+from rankwise.train._controller.output import collector, files, spool
 from rankwise.train._controller.output.text import LineSplitter, tagged
 from rankwise.train._storage.location import Location
 from rankwise.train._worker.output import END_MARK
 from testkit.clusters import ray_cluster
+from testkit.processes import eventually
 from testkit.training import first_time, rank
 
 pytestmark = pytest.mark.usefixtures("shared_supervisor")
@@ -223,6 +224,26 @@ def test_a_log_leaves_room_on_its_disk(tmp_path, monkeypatch):
     kept = b"".join((tmp_path / f"logs/rank-0.log{end}").read_bytes() for end in (".1", ""))
     assert 2**17 < len(kept) < 2**20
     assert list(map(int, kept.split())) == list(range(10_000 - len(kept) // 1000, 10_000))
+
+
+def test_a_log_at_a_url_is_uploaded_while_a_rank_prints_steadily(fit, tmp_path, monkeypatch):
+    monkeypatch.setattr(collector, "_FLUSH_SECONDS", 0.5)
+
+    class AwaitUpload(train.UserCallback):
+        def after_report(self, run_context, metrics, checkpoint):
+            try:
+                eventually(lambda: fsspec.filesystem("memory").glob(f"/{tmp_path.name}/run/logs/*"))
+            finally:
+                (tmp_path / "seen").touch()
+
+    def work():
+        train.report({})
+        while not (tmp_path / "seen").exists():
+            print("a step")
+            time.sleep(0.002)
+
+    result = fit(work, ONE, storage_path=f"memory://{tmp_path.name}", callbacks=[AwaitUpload()])
+    assert result.metrics_history == [{}]
 
 
 def test_logs_at_a_url_have_the_last_words_of_each_run(fit, tmp_path):

@@ -4,14 +4,17 @@ import asyncio
 import contextlib
 import contextvars
 import ctypes
+import io
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import textwrap
 import threading
 import time
 
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -21,7 +24,7 @@ from rankwise.train._worker.signals import TrainingStopped, is_cleaning_up
 from testkit import processes
 from testkit.clusters import ray_cluster
 from testkit.processes import eventually
-from testkit.training import first_time, rank
+from testkit.training import first_time, load, rank, save
 
 pytestmark = pytest.mark.usefixtures("shared_supervisor")
 LAUNCHERS = ["mp", pytest.param("ray", marks=pytest.mark.heavy)]
@@ -131,6 +134,51 @@ def test_nothing_leaks_into_the_next_attempt(executor):
     before = run(executor, look)
     run(executor, make_a_mess)
     assert run(executor, look) == before
+
+
+@pytest.mark.parametrize("wraps", ["buffer", "descriptor"])
+def test_a_function_that_rewraps_stdout_can_run_again(executor, capfd, wraps):
+    def work():
+        if wraps == "buffer":
+            sys.stdout = io.TextIOWrapper(sys.stdout.buffer, encoding="utf-8")
+        else:
+            sys.stdout = os.fdopen(sys.stdout.fileno(), "w", 1)
+        print("said it", flush=True)
+
+    for _ in range(3):
+        run(executor, work)
+    assert capfd.readouterr().out.count("said it") == 6
+
+
+def test_a_hook_after_the_function_has_an_open_event_loop(executor):
+    run(executor, int)
+    loops = executor.worker_group.execute(lambda: asyncio.get_event_loop().is_closed())
+    assert loops == [False, False]
+
+
+def test_sigterm_to_every_process_of_a_worker_leaves_it_able_to_save(fit, two, tmp_path):
+    """As a scheduler sends it: to a loader's workers too, and to the relay of its output."""
+
+    def work():
+        if checkpoint := train.get_checkpoint():
+            return load(checkpoint, "state")
+        batches = iter(DataLoader(range(100), num_workers=1))
+        next(batches)
+        pipe, readers = os.readlink("/proc/self/fd/1"), []
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{process.pid}/fd/0") == pipe:
+                    readers.append(process.pid)
+        (loader,) = multiprocessing.active_children()
+        subprocess.run(["kill", "-TERM", *map(str, [*readers, loader.pid, os.getpid()])])
+        loader.join()
+        while not train.get_context().is_preempted():
+            time.sleep(0.05)
+        print("saving")
+        save({}, {"state": "saved"} if rank() == 0 else {})
+        return None
+
+    assert fit(work, two).return_values == ["saved", "saved"]
 
 
 def test_a_timer_that_keeps_raising_fails_the_function_and_not_the_worker(executor):

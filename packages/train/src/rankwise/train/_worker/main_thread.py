@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import functools
 import signal
 import sys
 
@@ -10,6 +11,7 @@ from torch.utils.data._utils import signal_handling
 
 _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
 _SIGNALS = [int(each) for each in signal.valid_signals()]
+_loop_between_attempts = functools.cache(asyncio.new_event_loop)  # for a backend's hooks
 
 
 class MainThreadState:
@@ -21,7 +23,9 @@ class MainThreadState:
         self._idle_timers = [timer for timer in _TIMERS if not any(signal.getitimer(timer))]
         self._trace, self._profile = sys.gettrace(), sys.getprofile()
         self._is_grad_enabled, self._device = torch.is_grad_enabled(), torch.get_default_device()
-        self._loader_has_handler = signal_handling._SIGCHLD_handler_set
+        # A DataLoader's handler would raise in mid-step when a job-wide SIGTERM ends its workers,
+        # before the function could save. Without one, the loader finds dead workers as it waits.
+        signal_handling._SIGCHLD_handler_set = True
         # `get_event_loop` makes none after an earlier `asyncio.run`, nor with Ray's uvloop.
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
@@ -33,14 +37,13 @@ class MainThreadState:
         faulthandler.cancel_dump_traceback_later()
         if not self._loop.is_running():
             self._loop.close()  # this resets the signals that it handled
+            asyncio.set_event_loop(_loop_between_attempts())
         for number in signal.sigpending() - self._blocked:
             signal.sigtimedwait([number], 0)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._blocked)
         for number, handler in self._handlers.items():
             if handler is not None and signal.getsignal(number) is not handler:
                 signal.signal(number, handler)
-        # A DataLoader learns of its workers' deaths from a handler that it sets only once.
-        signal_handling._SIGCHLD_handler_set = self._loader_has_handler
         if sys.gettrace() is not self._trace:
             sys.settrace(self._trace)
         if sys.getprofile() is not self._profile:

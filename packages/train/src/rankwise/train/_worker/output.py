@@ -20,10 +20,12 @@ STREAMS = {"stdout": 1, "stderr": 2}
 # Follows a function's output on each stream.
 END_MARK = b"\0rankwise: the function has ended\0"
 CONNECT_SECONDS = 30.0
+_KEEPALIVE_SECONDS = 60  # so that no firewall forgets the link of a quiet rank
 
 # It outlives the worker, and is not its child. If the link is lost it goes on reading, so that
 # writes still succeed. The worker can't write to the socket itself: /dev/stdout would not open.
-_RELAY = "exec 3<&0; (cat; exec cat >/dev/null) <&3 &"
+# A scheduler may signal every process of the job, and the function must still be able to print.
+_RELAY = "trap '' TERM HUP USR1 USR2; exec 3<&0; (cat; exec cat >/dev/null) <&3 &"
 
 
 class OutputSocket(NamedTuple):
@@ -37,6 +39,8 @@ OutputAddress = str | OutputSocket
 
 _pipes: dict[str, int] = {}
 _streams: dict[str, TextIO] = {}
+# Streams that a function put in place of ours. Freeing one would close what it wraps.
+_replaced: list[TextIO] = []
 
 
 def connect(addresses: Sequence[OutputAddress]) -> None:
@@ -68,6 +72,8 @@ def _start_relay(address: OutputSocket) -> int:
     with link, open(reader, "rb") as source:
         link.setblocking(True)
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
         link.sendall(address.token)
         subprocess.run(
             _RELAY,
@@ -90,6 +96,8 @@ def redirect() -> None:
             _streams[name] = open(  # noqa: SIM115
                 descriptor, "w", 1, encoding="utf-8", errors="backslashreplace", closefd=False
             )
+        if (current := getattr(sys, name)) is not _streams[name]:
+            _replaced.append(current)
         setattr(sys, name, _streams[name])
     keep_crash_reports()
 
@@ -121,8 +129,7 @@ def mark_end() -> None:
 
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr, *_streams.values()):
-        with contextlib.suppress(
-            Exception
-        ):  # it may be closed, or anything that the user put there
+        # It may be closed, or anything that the user put there.
+        with contextlib.suppress(Exception):
             stream.flush()
     platform.flush_c_stdout()

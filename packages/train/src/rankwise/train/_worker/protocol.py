@@ -67,11 +67,6 @@ class Raised(NamedTuple):
     failure: Failure
 
 
-class Printed(NamedTuple):
-    line: str
-    stream: str
-
-
 class Preempted(NamedTuple):
     """The worker got SIGTERM."""
 
@@ -120,15 +115,7 @@ class Disconnected(NamedTuple):
 
 
 WorkerEvent = (
-    Reported
-    | Returned
-    | Raised
-    | Printed
-    | Preempted
-    | Committed
-    | Proposed
-    | DriverCall
-    | Disconnected
+    Reported | Returned | Raised | Preempted | Committed | Proposed | DriverCall | Disconnected
 )
 
 

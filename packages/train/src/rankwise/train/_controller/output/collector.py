@@ -6,6 +6,7 @@ import os
 import queue
 import select
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -132,7 +133,8 @@ class OutputCollector:
     # The rest runs on the reading thread.
 
     def _read_until_closed(self) -> None:
-        next_flush = Deadline(_FLUSH_SECONDS)
+        next_flush, flushed = Deadline(_FLUSH_SECONDS), threading.Event()
+        flushed.set()
         with select.epoll() as self._poller:
             self._poller.register(self._wakeup, select.EPOLLIN)
             while not self._is_closed:
@@ -146,10 +148,12 @@ class OutputCollector:
                     self._read(descriptor)
                 self._rounds += 1
                 self._changed.notify_all()
-                if next_flush.passed() and self._storage.flush(0):
+                if next_flush.passed() and flushed.is_set():  # never two in the queue
                     next_flush = Deadline(_FLUSH_SECONDS)
+                    flushed.clear()
                     for log in self._logs.values():
                         self._storage.submit(0, log.flush)
+                    self._storage.submit(0, flushed.set)
             for descriptor in list(self._sources):
                 self._remove(descriptor)
         for log in self._logs.values():
