@@ -36,16 +36,46 @@ def whole(model):
     return {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in state}
 
 
+def prepared(strategy):
+    """The model, its optimiser, and what of that to keep."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    if strategy == "zero":
+        model = prepare_model(network())
+        zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
+        return model, zero, {"optimizer": zero.optim, "groups": Groups(zero)}
+    options = {}
+    if strategy == "hsdp":
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
+        strategy, options = "fsdp", {"mesh": mesh}
+    model = prepare_model(network(), parallel_strategy=strategy, parallel_strategy_kwargs=options)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    return model, optimizer, {"optimizer": optimizer}
+
+
+class Groups:
+    """ZeRO's own learning rate, which a scheduler sets, and which it copies to its `.optim`."""
+
+    def __init__(self, zero):
+        self.group = zero.param_groups[0]
+
+    def state_dict(self):
+        return {"lr": self.group["lr"]}
+
+    def load_state_dict(self, state):
+        self.group.update(state)
+
+
 def epochs(strategy, strike):
     """With each rank's own dropout and statistics. Gives the weights, and the first step."""
 
     def work():
-        model = prepare_model(network(), parallel_strategy=strategy)
+        model, optimizer, kept = prepared(strategy)
         torch.manual_seed(rank())
-        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
         sampler = train.ResumableSampler(48, 4)
-        state = train.keep(model=model, optimizer=optimizer, schedule=schedule, sampler=sampler)
+        state = train.keep(model=model, schedule=schedule, sampler=sampler, **kept)
         first = state.step
         while sampler.epoch < 2:
             for x, y in DataLoader(data(), batch_sampler=sampler, generator=torch.Generator()):
@@ -65,7 +95,8 @@ def epochs(strategy, strike):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "workers"), [("ddp", 2), pytest.param("fsdp", 3, marks=heavy)]
+    ("strategy", "workers"),
+    [("ddp", 2), *(pytest.param(*p, marks=heavy) for p in [("fsdp", 3), ("hsdp", 4), ("zero", 2)])],
 )
 def test_kills_change_no_bit(fit, tmp_path, strategy, workers):
     def strike(step):
