@@ -215,9 +215,9 @@ class _RayConnection:
             return snapshot(self._await(actor.answer.remote(request), location))
         try:
             return self._exchange_directly(request, actor, location, self._place)
-        except ConnectionError as error:
+        except ConnectionError:
             self._check_serving(_REPORT_SECONDS)
-            raise WorkerGone(f"lost its channel ({error})") from None
+            raise WorkerGone("died or can't be reached") from None
         finally:
             if self._references is None:  # `end` came meanwhile
                 self._drop_channels()
