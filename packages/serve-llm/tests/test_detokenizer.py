@@ -126,16 +126,31 @@ def digits_alone(has_spaces):
     return transformers.TokenizersBackend(tokenizer_object=backend)
 
 
+def with_decoder(decoder, *pieces):
+    vocab = {piece: index for index, piece in enumerate(["<unk>", *pieces])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "<unk>"))
+    backend.decoder = decoder
+    return transformers.TokenizersBackend(tokenizer_object=backend, unk_token="<unk>")
+
+
 @pytest.mark.parametrize(
     ("make", "pieces"),
     [
         (without_letters, ["▁", "<0xE4>", "<0xBD>", "<0xA0>", "<0x20>", "<0x61>"]),
         (lambda: digits_alone(True), ["▁1", "▁", "2", "▁2"]),
         (lambda: digits_alone(False), ["1", "2", "1"]),
+        (
+            lambda: with_decoder(without_letters().backend_tokenizer.decoder, "▁1", "▁2"),
+            ["▁1", "▁2", "▁1", "▁2"],
+        ),
+        (
+            lambda: with_decoder(tokenizers.decoders.BPEDecoder(), "a", "b</w>"),
+            ["a", "b</w>", "a", "b</w>", "b</w>"],
+        ),
     ],
-    ids=["bytes", "digits", "words"],
+    ids=["bytes", "digits", "words", "unknown letters", "spaces after words"],
 )
-def test_a_vocabulary_needs_no_letters(make, pieces, tmp_path):
+def test_an_unusual_vocabulary_streams_as_it_decodes(make, pieces, tmp_path):
     theirs = make()
     theirs.save_pretrained(tmp_path)
     first, *rest = tokens = theirs.convert_tokens_to_ids(pieces)

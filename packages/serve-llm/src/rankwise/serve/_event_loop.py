@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from starlette.types import Receive
 
 from rankwise.comm.runtime.platform import now
+from rankwise.serve._log import logger
 
 T = TypeVar("T")
 
@@ -40,13 +43,37 @@ async def timeout(seconds: float) -> AsyncIterator[None]:
             timer.cancel()
 
 
+class _PendingCalls:
+    """Calls from other threads. Those that come together, like a step's, wake the loop once."""
+
+    def __init__(self) -> None:
+        self.calls: deque[tuple[Callable[[Any], None], Any]] = deque()
+        self.is_scheduled = False
+
+    def run(self) -> None:
+        self.is_scheduled = False  # first, so that a call which comes meanwhile is not missed
+        for _ in range(len(self.calls)):
+            callback, argument = self.calls.popleft()
+            try:
+                callback(argument)
+            except Exception:  # the other calls are for other requests
+                logger.exception("error: an event from the engine was not handled")
+
+
+_pending: WeakKeyDictionary[asyncio.AbstractEventLoop, _PendingCalls] = WeakKeyDictionary()
+
+
 def threadsafe_callback(callback: Callable[[T], None]) -> Callable[[T], None]:
     """Wraps `callback`, so that a call from any thread runs it on the current event loop."""
     loop = asyncio.get_running_loop()
+    pending = _pending.setdefault(loop, _PendingCalls())
 
     def listener(event: T) -> None:
-        with contextlib.suppress(RuntimeError):  # the server has stopped
-            loop.call_soon_threadsafe(callback, event)
+        pending.calls.append((callback, event))
+        if not pending.is_scheduled:
+            pending.is_scheduled = True
+            with contextlib.suppress(RuntimeError):  # the server has stopped
+                loop.call_soon_threadsafe(pending.run)
 
     return listener
 

@@ -72,8 +72,11 @@ class AnswerParser:
         self._form, self._splitter = form, ThinkingSplitter(form.thinking)
         self._tools = form.tool_parser(form.tool_names) if form.tool_parser else None
         self.calls = self.thinking_tokens = 0
+        self._is_plain = form.thinking == "over" and not self._tools and form.forced_tool is None
 
     def push(self, delta: Delta) -> list[AnswerPart]:
+        if self._is_plain:
+            return [AnswerPart("text", delta.text)] if delta.text else []
         splitter, is_last = self._splitter, bool(delta.finish_reason)
         was_thinking = splitter.thinking == "open"
         thought, text = splitter.push(delta.text, is_last)

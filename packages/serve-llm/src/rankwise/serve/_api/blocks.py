@@ -1,6 +1,5 @@
 """What Responses and Messages share: one answer as a list of blocks that open, grow and close."""
 
-import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field
 from rankwise.serve._api.answer_parser import AnswerForm, AnswerParser, AnswerPart
 from rankwise.serve._api.fields import Json
 from rankwise.serve._api.formatter import ResponseFormatter
+from rankwise.serve._api.json_encoding import to_json
 from rankwise.serve._frontend.input_processor import TokenizedRequest
 from rankwise.serve._frontend.output_processor import Delta
 
@@ -44,7 +44,9 @@ class BlocksFormatter(ResponseFormatter):
     def whole(self) -> Json: ...
 
     def encode(self, events: Iterable[Json]) -> bytes:
-        return "".join(f"event: {x['type']}\ndata: {json.dumps(x)}\n\n" for x in events).encode()
+        return b"".join(
+            b"event: %b\ndata: %b\n\n" % (x["type"].encode(), to_json(x)) for x in events
+        )
 
     def events(self, delta: Delta) -> bytes:
         return self.encode(self._advance(delta))
@@ -54,7 +56,7 @@ class BlocksFormatter(ResponseFormatter):
             pass
 
     def body(self) -> Iterator[bytes]:
-        yield json.dumps(self.whole()).encode()
+        yield to_json(self.whole())
 
     def _advance(self, delta: Delta) -> Iterator[Json]:
         blocks = self.blocks

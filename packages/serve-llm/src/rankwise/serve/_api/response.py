@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
 from fastapi import Response
-from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from rankwise.serve._api.errors import Busy, describe, error_response
@@ -32,6 +32,7 @@ _TIME_SLICE_SECONDS = 0.002  # for how long one response may keep the event loop
 _SHORT_PROMPT_TOKENS = 64
 _BYTES_A_LOGPROB = 32
 _WRITE_BYTES = 1024 * 1024
+_STREAM_TYPE = (b"content-type", b"text/event-stream; charset=utf-8")
 
 T = TypeVar("T")
 
@@ -84,8 +85,9 @@ class GenerationResponse(Response):
         self._generation.adapters = [adapter] * len(self._generation.adapters)
         self._about = {"adapter": self._facts.model} if adapter else {}
         self._queued: set[int] = set()  # ids that count towards the queue's limit
-        self._events: asyncio.Queue[RequestEvent] = asyncio.Queue()
-        self._unread, self._slice_end = 0, 0.0
+        self._events: deque[RequestEvent] = deque()
+        self._arrival: asyncio.Future[None] | None = None  # while it waits for an event
+        self._unread = 0
 
     def _check_prompt_logprobs(self) -> None:
         params = self._formatter.requests[0].params
@@ -131,8 +133,7 @@ class GenerationResponse(Response):
         if self._state.throughput is not None:
             self._state.throughput.wake()
         if self._is_streamed:
-            stream = StreamingResponse(self._stream(scope), media_type="text/event-stream")
-            await stream.stream_response(send)
+            await self._stream(scope, send)
             return
         try:
             parts = await self._full_body()
@@ -144,7 +145,9 @@ class GenerationResponse(Response):
 
     def _on_event(self, event: RequestEvent) -> None:
         """Runs for each event from the engine, whether or not the client is reading."""
-        self._events.put_nowait(event)
+        self._events.append(event)
+        if self._arrival is not None and not self._arrival.done():
+            self._arrival.set_result(None)
         if isinstance(event, TokenUpdate):
             self._unread += _unread_size(event)
             if event.finish_reason:
@@ -152,7 +155,7 @@ class GenerationResponse(Response):
             if self._unread > MAX_UNREAD and self._is_streamed and self._queued:
                 self._leave_queue()
                 behind = f"the client fell {MAX_UNREAD} tokens and logprobs behind the stream"
-                self._events.put_nowait(RequestError(f"{behind}; read it faster", "stream"))
+                self._events.append(RequestError(f"{behind}; read it faster", "stream"))
 
     def _dequeue(self, request_id: int) -> None:
         if request_id in self._queued:
@@ -164,37 +167,38 @@ class GenerationResponse(Response):
         self._state.open_choices -= len(self._queued)
         self._queued.clear()
 
-    async def _yield_if_due(self) -> None:
-        """Lets other tasks run. Awaiting a non-empty queue or a fast client never does."""
-        if time.monotonic() > self._slice_end:
-            await asyncio.sleep(0)
-            self._slice_end = time.monotonic() + _TIME_SLICE_SECONDS
+    async def _present_some(self, present: Callable[[Delta], T], results: list[T]) -> None:
+        """Lets other tasks run, and then adds `present(delta)` for one time slice of deltas.
 
-    async def _deltas(self, present: Callable[[Delta], T]) -> AsyncIterator[T]:
-        """Yields `present(delta)` for each delta. A long prompt is presented on a thread."""
-        requests = self._generation.command.requests
-        while self._generation.open:
-            if self._events.empty():
-                event = await self._events.get()
-                self._slice_end = time.monotonic() + _TIME_SLICE_SECONDS
-            else:
-                await self._yield_if_due()
-                event = self._events.get_nowait()
-            if (delta := self._state.service.process(self._generation, event)) is not None:
-                request = requests[delta.index]
+        Those before an error are in `results` when it is raised.
+        """
+        events, generation = self._events, self._generation
+        if events:
+            await asyncio.sleep(0)
+        else:
+            self._arrival = asyncio.get_running_loop().create_future()
+            await self._arrival
+        end = time.monotonic() + _TIME_SLICE_SECONDS
+        while True:
+            event = events.popleft()
+            if (delta := self._state.service.process(generation, event)) is not None:
+                request = generation.command.requests[delta.index]
                 self._count(delta, request)
-                length = len(request.prompt)
-                if (
-                    delta.prefill
-                    and self._formatter.repeats_prompt
-                    and length > _SHORT_PROMPT_TOKENS
-                ):
-                    size = length * (1 + (request.prompt_logprobs or 0)) * _BYTES_A_LOGPROB
-                    yield await self._state.pools.for_size(size).run(partial(present, delta))
+                if delta.prefill and (size := self._repeated_bytes(request)):
+                    pool = self._state.pools.for_size(size)
+                    results.append(await pool.run(partial(present, delta)))
                 else:
-                    yield present(delta)
+                    results.append(present(delta))
             assert isinstance(event, TokenUpdate)  # or `process` has raised it
             self._unread -= _unread_size(event)
+            if not (events and generation.open and time.monotonic() < end):
+                return
+
+    def _repeated_bytes(self, request: EngineRequest) -> int:
+        """The size of a prompt that is long enough to be presented on a thread, or else 0."""
+        if not self._formatter.repeats_prompt or len(request.prompt) <= _SHORT_PROMPT_TOKENS:
+            return 0
+        return len(request.prompt) * (1 + (request.prompt_logprobs or 0)) * _BYTES_A_LOGPROB
 
     def _count(self, delta: Delta, request: EngineRequest) -> None:
         self._facts.output_tokens += delta.token is not None
@@ -210,27 +214,33 @@ class GenerationResponse(Response):
             self._dequeue(request.id)
 
     async def _full_body(self) -> list[bytes]:
-        async for _ in self._deltas(self._formatter.keep):
-            pass
-        parts = []
+        while self._generation.open:
+            await self._present_some(self._formatter.keep, [])
+        parts, end = [], time.monotonic() + _TIME_SLICE_SECONDS
         for part in self._formatter.body():
             parts.append(part)
-            await self._yield_if_due()
+            if time.monotonic() > end:
+                await asyncio.sleep(0)
+                end = time.monotonic() + _TIME_SLICE_SECONDS
         return parts
 
-    async def _stream(self, scope: Scope) -> AsyncIterator[bytes]:
-        problem = None
+    async def _stream(self, scope: Scope, send: Send) -> None:
+        """Each token has its own event, and those that are ready together share one write."""
+        await send({"type": "http.response.start", "status": 200, "headers": [_STREAM_TYPE]})
+        problem, unsent = None, list[bytes]()
         try:
-            if opening := self._formatter.opening():
-                yield opening
-            async for events in self._deltas(self._formatter.events):
-                if events:
-                    yield events
+            unsent.append(self._formatter.opening())
+            while self._generation.open:
+                if body := b"".join(unsent):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                unsent.clear()
+                await self._present_some(self._formatter.events, unsent)
         except Exception as error:
             self._leave_queue()
             problem = describe(error)
             problem.note_in(scope)
-        yield self._formatter.closing(problem)
+        unsent.append(self._formatter.closing(problem))
+        await send({"type": "http.response.body", "body": b"".join(unsent)})
 
 
 def _unread_size(update: TokenUpdate) -> int:

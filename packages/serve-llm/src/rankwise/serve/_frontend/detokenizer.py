@@ -29,13 +29,19 @@ class Detokenizer:
         decode: Callable[[list[int]], str],
         prompt: Sequence[int],
         token_info: Callable[[int], TokenInfo] = lambda _: TokenInfo(),
+        concatenates: bool = False,
     ) -> None:
-        self._decode, self._token_info = decode, token_info
+        """With `concatenates`, a whole token that follows another adds just its own `data`."""
+        self._decode, self._token_info, self._concatenates = decode, token_info, concatenates
         visible = (token for token in reversed(prompt) if token_info(token).data != b"")
         tail = list(itertools.islice(visible, _LONGEST_RUN + 2 * _CONTEXT_TOKENS))[::-1]
         self._context = self._context_in(tail)
         # The context's text, then the same less a trailing partial character (ids may end in one).
-        self._known = [decode(self._context), self._whole_characters(self._context)]
+        # None stands for the text of a context that is one whole token, which is seldom needed.
+        self._known: list[str] | None = [
+            decode(self._context),
+            self._whole_characters(self._context),
+        ]
         self._pending: list[int] = []
         self._released = 0
         self.held = ""  # the whole characters of an open run of byte tokens
@@ -46,13 +52,18 @@ class Detokenizer:
         self.offset = self._released + len(self.held)
         if token is None or (info := self._token_info(token)).data == b"":
             return ""
+        if info.is_whole and info.data and self._concatenates and self._known is None:
+            text, self._context[0] = info.data.decode(), token
+            self._released += len(text)
+            return text
+        self._known = self._known or [self._decode(self._context)]
         self._pending.append(token)
         if info.is_whole:
             text, self.held = self._pending_text(), ""
             self._released += len(text)
             if REPLACEMENT in text and info.data:  # earlier bytes may have just gone bad
                 self.offset = max(self.offset, self._released - len(info.data.decode()))
-            self._context, self._pending, self._known = [token], [], [self._decode([token])]
+            self._context, self._pending, self._known = [token], [], None
             return text
         self.held = self._pending_text()
         # One bad byte turns its whole run into replacement characters, so a run waits for its end.
@@ -71,7 +82,7 @@ class Detokenizer:
 
     def _pending_text(self) -> str:
         text = self._whole_characters(self._context + self._pending)
-        for known in self._known:
+        for known in self._known or ():
             if text.startswith(known):
                 return text[len(known) :]
         # These bytes invalidate a run of byte tokens whose start was already emitted.

@@ -1,7 +1,8 @@
 """Turning the engine's tokens into text deltas, for each of a request's choices."""
 
 import queue
-from dataclasses import dataclass, replace
+
+import msgspec
 
 from rankwise.comm import RankwiseError
 from rankwise.serve._engine.protocol import AddRequests, EngineRequest, Prefill, TokenUpdate
@@ -16,8 +17,7 @@ RequestEvent = TokenUpdate | Exception
 RequestEvents = queue.SimpleQueue[RequestEvent]
 
 
-@dataclass(frozen=True)
-class Delta:
+class Delta(msgspec.Struct, frozen=True, gc=False):
     """What one token adds to choice `index`. Choices count through all of a request's prompts."""
 
     index: int
@@ -38,7 +38,7 @@ class _PooledChoice:
 
     def process(self, update: TokenUpdate) -> Delta:
         nothing = Delta(self._index, None, "", None, None, update.finish_reason)
-        return replace(nothing, prefill=update.prefill, embedding=update.embedding)
+        return msgspec.structs.replace(nothing, prefill=update.prefill, embedding=update.embedding)
 
 
 class _Choice:
@@ -49,6 +49,7 @@ class _Choice:
         self._detokenizer = tokenizer.detokenizer(request.prompt, params.skip_special_tokens)
         self._exempt = 0  # held characters from before min_tokens, which no stop string may match
         self._stops = StopFilter(params._stop_strings(), params.include_stop_str_in_output)
+        self._has_stops = bool(params._stop_strings())
 
     def process(self, update: TokenUpdate) -> Delta:
         if self._params.max_tokens == 0:
@@ -59,7 +60,8 @@ class _Choice:
         reason: str | None = update.finish_reason
         is_hidden = reason == "stop" and not self._params.include_stop_str_in_output
         text = self._detokenizer.push(None if is_hidden else update.token)
-        text = self._until_stop(text, is_last=bool(reason))
+        if reason or self._has_stops:
+            text = self._until_stop(text, is_last=bool(reason))
         cause: str | int | None = self._stops.found
         if cause is not None:
             reason = "stop"

@@ -143,7 +143,19 @@ class Tokenizer:
 
     def detokenizer(self, prompt: Sequence[int], skip_special_tokens: bool) -> Detokenizer:
         decode = functools.partial(self.decode, skip_special_tokens=skip_special_tokens)
-        return Detokenizer(decode, prompt, self._token_info[skip_special_tokens])
+        info = self._token_info[skip_special_tokens]
+        return Detokenizer(decode, prompt, info, self._concatenates)
+
+    @functools.cached_property
+    def _concatenates(self) -> bool:
+        """Other decoders, and a model's own code, may join two tokens by rules of their own."""
+        tokenizer = self._tokenizer
+        if not (type(tokenizer).__module__.startswith("transformers.") and tokenizer.is_fast):
+            return False
+        if self._anchor[1].strip() != "a":  # without it, a token's `data` may lack its space
+            return False
+        decoder = repr(tokenizer.backend_tokenizer.decoder)
+        return decoder.startswith("ByteLevel") or "ByteFallback" in decoder
 
     def offsets(self, tokens: list[int], text: str, add_special_tokens: bool | None) -> list[int]:
         """Where each token begins in `text`. None means that `text` was decoded from the tokens."""

@@ -10,6 +10,7 @@ from typing import Any
 from rankwise.serve._api.errors import ApiError
 from rankwise.serve._api.fields import Json
 from rankwise.serve._api.formatter import ResponseFormatter
+from rankwise.serve._api.json_encoding import to_json
 from rankwise.serve._api.openai.schema import GenerationRequest, StreamOptions
 from rankwise.serve._api.options import ApiOptions
 from rankwise.serve._errors import RequestError
@@ -19,7 +20,7 @@ from rankwise.serve._step import Logprobs
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 MAX_LOGPROB_BYTES = 512 * 1024 * 1024  # in a response that is not streamed
-_TOKENS_AT_ONCE = 256  # one call of `json.dumps` holds the GIL until it ends
+_TOKENS_AT_ONCE = 256  # one call of an encoder holds the GIL until it ends
 
 
 class ChoicesFormatter(ResponseFormatter):
@@ -92,7 +93,7 @@ class ChoicesFormatter(ResponseFormatter):
                 logprobs = _EncodedLogprobs()
                 logprobs.take_from(piece)
                 piece["logprobs"] = logprobs.encoded()
-            choice = json.dumps(piece).encode() if delta.prefill is None else _encode(piece)
+            choice = to_json(piece) if delta.prefill is None else _encode(piece)
             chunks.append(self._chunk(choice, self._always_has_usage))
         return b"".join(chunks)
 
@@ -137,12 +138,14 @@ class ChoicesFormatter(ResponseFormatter):
         return json.dumps(fields)[:-1].encode() + b', "choices": ['
 
     def _end(self, has_usage: bool | None) -> bytes:
+        if not (self.beside_choices or has_usage or self.facts.fingerprint):
+            return b"]}"
         fields, self.beside_choices = self.beside_choices, {}
         if self.facts.fingerprint is not None:
             fields["system_fingerprint"] = self.facts.fingerprint
         if has_usage:
             fields["usage"] = self.usage()
-        return b"], " + _encode(fields)[1:] if fields else b"]}"
+        return b"], " + _encode(fields)[1:]
 
     def usage(self) -> Json:
         facts = self.facts
@@ -178,12 +181,12 @@ class _EncodedLogprobs:
 def _items(values: Sequence[Any], convert: Callable[[Any], object] = lambda x: x) -> bytes:
     """A list's JSON, without the brackets."""
     parts = (values[i : i + _TOKENS_AT_ONCE] for i in range(0, len(values), _TOKENS_AT_ONCE))
-    return b", ".join(json.dumps(list(map(convert, part)))[1:-1].encode() for part in parts)
+    return b", ".join(to_json(list(map(convert, part)))[1:-1] for part in parts)
 
 
 def _encode(fields: Json) -> bytes:
     """A value that is bytes is JSON already."""
     return b"{%b}" % b", ".join(
-        b'"%b": %b' % (name.encode(), x if isinstance(x, bytes) else json.dumps(x).encode())
+        b'"%b": %b' % (name.encode(), x if isinstance(x, bytes) else to_json(x))
         for name, x in fields.items()
     )
