@@ -32,6 +32,7 @@ from rankwise.comm.runtime.workers.launcher import WorkerGone, frozen
 from rankwise.comm.runtime.workers.local.framing import recv_frames, send_frames
 from rankwise.comm.runtime.workers.ray import direct, feasibility, ray_runtime
 from rankwise.comm.runtime.workers.ray.freeze_detector import FreezeDetector
+from rankwise.comm.runtime.workers.ray.group_cleaner import start_cleaner
 from rankwise.comm.runtime.workers.request import WorkerRequest
 
 # A bundle can't be empty, and workers that ask for nothing should fit anywhere.
@@ -103,6 +104,7 @@ class RayLauncher:
         self._resources = {name: n for name, n in request.resources.items() if n}
         self._group: Any = None
         self._owns_group = False
+        self._cleaner: Any = None
         context = ray.get_runtime_context()
         if context.should_capture_child_tasks_in_placement_group:
             group = ray.util.get_current_placement_group()
@@ -119,6 +121,7 @@ class RayLauncher:
                 bundle_label_selector=selectors if any(selectors) else None,
             )
             self._owns_group = True
+            self._cleaner = start_cleaner(ray, self._group)
 
     def start(self, slot: int) -> "_RayConnection":
         others = dict(self._resources)
@@ -171,6 +174,8 @@ class RayLauncher:
     def close(self) -> None:
         if self._owns_group and self.is_connected():
             self.ray.util.remove_placement_group(self._group)
+            if self._cleaner is not None:
+                self.ray.kill(self._cleaner)
 
 
 class _RayConnection:
