@@ -27,6 +27,13 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
     return _native.memory_at(tensor.data_ptr(), tensor.nbytes)
 
 
+def bytes_as_tensor(data: bytes) -> torch.Tensor:
+    """A copy, as a CPU vector."""
+    if not data:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
 def check_storage(tensor: torch.Tensor) -> None:
     """Reading a strided tensor whose storage was shrunk, as FSDP does, could crash the process."""
     size = tensor.nbytes

@@ -1,54 +1,17 @@
-"""The random number generators that a sampler may draw from, behind one interface."""
+"""The generators that a sampler draws from, and the state that all ranks' samplers share."""
 
 import contextlib
 import hashlib
-import pickle
 import random
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy
 import torch
 from torch.utils.data import Sampler
 
-
-class RandomSource(NamedTuple):
-    get_state: Callable[[], Any]  # in a form that can be compared and sent
-    set_state: Callable[[Any], object]
-    seed: Callable[[int], object] | None = None
-    initial_seed: Callable[[], int] | None = None
-
-
-def _of_torch(generator: torch.Generator) -> RandomSource:
-    return RandomSource(
-        lambda: generator.get_state().numpy().tobytes(),
-        lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
-        generator.manual_seed,
-        generator.initial_seed,
-    )
-
-
-def _of_numpy(generator: Any) -> RandomSource:
-    """A RandomState, or the module that stands for the global one."""
-    return RandomSource(
-        lambda: pickle.dumps(generator.get_state(legacy=False)),
-        lambda state: generator.set_state(pickle.loads(state)),
-        lambda seed: generator.seed(seed % 2**32),
-    )
-
-
-def _of_numpy_bits(bits: numpy.random.BitGenerator) -> RandomSource:
-    return RandomSource(
-        lambda: pickle.dumps(bits.state), lambda state: setattr(bits, "state", pickle.loads(state))
-    )
-
-
-def _of_python(generator: Any) -> RandomSource:
-    return RandomSource(generator.getstate, generator.setstate, generator.seed)
-
-
-def global_sources() -> list[RandomSource]:
-    return [_of_torch(torch.default_generator), _of_numpy(numpy.random), _of_python(random)]
+from rankwise.train._worker import generators
+from rankwise.train._worker.generators import RandomSource
 
 
 def samplers_in(sampler: object) -> list[Any]:
@@ -68,13 +31,13 @@ def own_sources(sampler: object) -> list[RandomSource]:
     sources = []
     for value in {id(each): each for each in values}.values():
         if isinstance(value, torch.Generator) and value is not torch.default_generator:
-            sources.append(_of_torch(value))
+            sources.append(generators.of_torch(value))
         elif isinstance(value, numpy.random.RandomState):
-            sources.append(_of_numpy(value))
+            sources.append(generators.of_numpy(value))
         elif isinstance(value, numpy.random.Generator):
-            sources.append(_of_numpy_bits(value.bit_generator))
+            sources.append(generators.of_numpy_bits(value.bit_generator))
         elif type(value) is random.Random:
-            sources.append(_of_python(value))
+            sources.append(generators.of_python(value))
     return sources
 
 
@@ -87,7 +50,7 @@ def _seed_of(source: RandomSource) -> int:
 
 
 # The seeds that no user set: a worker imports this module before any user code runs.
-_UNSEEDED = frozenset(map(_seed_of, global_sources()))
+_UNSEEDED = frozenset(map(_seed_of, generators.global_sources()))
 
 
 def users_seed(source: RandomSource) -> int:

@@ -14,7 +14,7 @@ from torch.utils.data import (
 )
 
 from rankwise.train._data import randomness
-from rankwise.train._worker import session
+from rankwise.train._worker import generators, session
 
 T = TypeVar("T")
 
@@ -106,11 +106,11 @@ class RankSampler(DistributedSampler[Any]):
             if len(chunk) < self._chunk:
                 return
 
-    def _reseeded(self) -> list[randomness.RandomSource]:
+    def _reseeded(self) -> list[generators.RandomSource]:
         """The generators that `set_epoch` reseeds. A user's sampler class must seed its own."""
         if self._is_torchs:
-            return [randomness.global_sources()[0], *randomness.own_sources(self._sampler)]
-        return randomness.global_sources()
+            return [generators.global_sources()[0], *randomness.own_sources(self._sampler)]
+        return generators.global_sources()
 
     def _shared_state(self) -> randomness.SharedRandomState:
         if not self._is_random:

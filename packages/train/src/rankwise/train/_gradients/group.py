@@ -8,11 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rankwise.comm.runtime.channels import decode, encode
-from rankwise.comm.runtime.tensors import flat_bytes, memory_of
+from rankwise.comm.runtime.tensors import flat_bytes
+from rankwise.train._worker.gathering import gather_bytes
 
 T = TypeVar("T")
 
-_FIRST_BYTES = 1024
 _TAG = 0x72616E6B  # unlike any that a user's own messages have
 _frames = msgspec.msgpack.Decoder(list[bytearray]).decode
 # torch 2.11 has only the older name, of which later ones warn.
@@ -36,25 +36,18 @@ class DefaultGroup:
         return device if device.type == "cuda" else torch.device(torch.cuda.current_device())
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value. Small ones take one collective, whose size is fixed."""
+        """Every rank's value."""
         if self.size == 1:
             return [value]
         frames = encode(value)  # it keeps the tensors' memory alive
-        body = msgspec.msgpack.encode([bytes(frame) for frame in frames])
-        mine = len(body).to_bytes(8) + body
-        by_rank = self._gather_bytes(mine[:_FIRST_BYTES], _FIRST_BYTES)
-        ends = [8 + int.from_bytes(each[:8]) for each in by_rank]
-        if max(ends) > _FIRST_BYTES:
-            by_rank = self._gather_bytes(mine, max(ends))
-        return [decode(_frames(each[8:end])) for each, end in zip(by_rank, ends, strict=True)]
+        mine = msgspec.msgpack.encode([bytes(frame) for frame in frames])
+        return [decode(_frames(each)) for each in gather_bytes(mine, self._gathered)]
 
-    def _gather_bytes(self, mine: bytes, size: int) -> list[bytes]:
-        sent = torch.frombuffer(bytearray(mine.ljust(size, b"\0")), dtype=torch.uint8)
-        sent = sent.to(self.device_for(sent.device))
-        received = sent.new_empty(self.size * size)
-        self.all_gather(received, sent)
-        memory = memory_of(received := received.cpu())
-        return [bytes(memory[start : start + size]) for start in range(0, len(memory), size)]
+    def _gathered(self, mine: Tensor) -> Tensor:
+        mine = mine.to(self.device_for(mine.device))
+        whole = mine.new_empty(self.size * len(mine))
+        self.all_gather(whole, mine)
+        return whole.cpu()
 
     def all_gather(self, whole: Tensor, mine: Tensor) -> None:
         if not self._is_gloo:

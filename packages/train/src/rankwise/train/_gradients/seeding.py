@@ -12,6 +12,7 @@ import numpy
 import torch
 
 from rankwise.train._errors import logger
+from rankwise.train._worker import generators
 
 _MANY_THREADS = 4
 
@@ -77,12 +78,10 @@ def seeded(seed: int, devices: Iterable[torch.device]) -> Iterator[Callable[[int
         random.seed(for_python)
         numpy.random.seed(for_numpy)
 
-    of_torch = [(each, each.get_state()) for each in (torch.default_generator, *on_gpus)]
-    of_python, of_numpy = random.getstate(), numpy.random.get_state(legacy=False)
+    sources = [*generators.global_sources(), *map(generators.of_torch, on_gpus)]
+    saved = [(source, source.get_state()) for source in sources]
     try:
         yield seed_microbatch
     finally:
-        for generator, state in of_torch:
-            generator.set_state(state)
-        random.setstate(of_python)
-        numpy.random.set_state(of_numpy)
+        for source, state in saved:
+            source.set_state(state)

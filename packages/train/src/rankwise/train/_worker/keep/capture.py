@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.comm.runtime.resharding import Part
-from rankwise.comm.runtime.tensors import check_storage, flat_bytes
+from rankwise.comm.runtime.tensors import bytes_as_tensor, check_storage, flat_bytes
 
 Key = tuple[str, int]  # a kept object's name, and the number of one of its tensors
 SKELETON = -1  # the number of the pickle, which is stored as one more tensor
@@ -98,7 +98,7 @@ def capture(objects: Mapping[str, Stateful]) -> CapturedState:
             error.add_note(f"train.keep takes the state_dict() of {name}, and pickles it")
             raise
         skeleton = pickle.dumps((pickler.specs, body.getvalue()), pickle.HIGHEST_PROTOCOL)
-        state.tensors[name, SKELETON] = as_tensor(skeleton)
+        state.tensors[name, SKELETON] = bytes_as_tensor(skeleton)
         for number, (tensor, spec) in enumerate(zip(pickler.tensors, pickler.specs, strict=True)):
             if spec[-2] is not None:
                 state.sharded[name, number], tensor = tensor, local_part(tensor)
@@ -112,12 +112,6 @@ def _in_order(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         return tensor
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
-
-
-def as_tensor(data: bytes) -> Tensor:
-    if not data:
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 def shard_part(key: Key, tensor: Any) -> Part:

@@ -13,10 +13,10 @@ from rankwise.comm import Communicator
 from rankwise.comm.runtime.collectives import join
 from rankwise.comm.runtime.failures import PAUSE_SECONDS
 from rankwise.comm.runtime.rendezvous import RendezvousInfo, host_store
-from rankwise.comm.runtime.tensors import memory_of
+from rankwise.comm.runtime.tensors import bytes_as_tensor, memory_of
 from rankwise.comm.runtime.threads import start_call, wait_for_futures
 from rankwise.train._worker.calls import broadcast_from_rank_zero
-from rankwise.train._worker.keep.capture import as_tensor
+from rankwise.train._worker.gathering import gather_bytes
 from rankwise.train._worker.session import Session
 
 T = TypeVar("T")
@@ -59,14 +59,13 @@ class KeepGroup:
         if not self._communicator:
             return [value]
         mine = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        sizes = torch.empty(self.size, dtype=torch.int64, device="cpu")
-        self._communicator.allgather(torch.tensor([len(mine)], device="cpu"), sizes)
-        room = int(sizes.max())
-        received = new_bytes(self.size * room)
-        self._communicator.allgather(as_tensor(mine.ljust(room, b"\0")), received)
-        everyones = memory_of(received)
-        pickles = (bytes(everyones[r * room :][:size]) for r, size in enumerate(sizes.tolist()))
+        pickles = gather_bytes(mine, self._gathered)
         return [value if each == mine else pickle.loads(each) for each in pickles]
+
+    def _gathered(self, mine: Tensor) -> Tensor:
+        whole = new_bytes(self.size * len(mine))
+        self.communicator.allgather(mine, whole)
+        return whole
 
     def exchange(
         self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
@@ -80,7 +79,7 @@ class KeepGroup:
 
     def exchange_values(self, value: object, peer: int, senders: Sequence[int]) -> list[Any]:
         """Sends `peer` the value, and gives those that the senders sent."""
-        mine = as_tensor(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+        mine = bytes_as_tensor(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
         sizes = [(each, torch.empty(1, dtype=torch.int64, device="cpu")) for each in senders]
         self.exchange([(peer, torch.tensor([len(mine)], device="cpu"))], sizes)
         theirs = [(each, new_bytes(int(size))) for each, size in sizes]

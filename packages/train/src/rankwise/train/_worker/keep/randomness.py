@@ -1,12 +1,11 @@
 """The global random generators, which are kept with the user's objects."""
 
-import random
 from typing import Any
 
-import numpy
 import torch
 
-from rankwise.train._worker.keep.capture import as_tensor
+from rankwise.comm.runtime.tensors import bytes_as_tensor
+from rankwise.train._worker.generators import global_sources
 
 GENERATORS = "the random generators"  # as a kept object's name; no keyword has a space
 
@@ -14,16 +13,12 @@ GENERATORS = "the random generators"  # as a kept object's name; no keyword has 
 class GlobalGenerators:
     def state_dict(self) -> tuple[Any, ...]:
         # Bytes go into the pickle, so all of this is one small piece of a rank's own state.
-        on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-        of_torch = [
-            each is not None and each.numpy().tobytes() for each in (torch.get_rng_state(), on_gpu)
-        ]
-        return random.getstate(), numpy.random.get_state(legacy=False), *of_torch
+        on_gpu = torch.cuda.is_initialized() and torch.cuda.get_rng_state().numpy().tobytes()
+        return [source.get_state() for source in global_sources()], on_gpu
 
     def load_state_dict(self, state: tuple[Any, ...]) -> None:
-        of_python, of_numpy, on_cpu, on_gpu = state
-        random.setstate(of_python)
-        numpy.random.set_state(of_numpy)
-        torch.set_rng_state(as_tensor(on_cpu))
+        on_host, on_gpu = state
+        for source, each in zip(global_sources(), on_host, strict=True):
+            source.set_state(each)
         if on_gpu:
-            torch.cuda.set_rng_state(as_tensor(on_gpu))
+            torch.cuda.set_rng_state(bytes_as_tensor(on_gpu))

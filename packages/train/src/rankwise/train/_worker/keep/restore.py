@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rankwise.comm.runtime.resharding import Part, route, sizes, volume, within
+from rankwise.comm.runtime.tensors import bytes_as_tensor
 from rankwise.train._errors import logger
 from rankwise.train._worker.keep import capture
 from rankwise.train._worker.keep.capture import SKELETON, Key, Skeleton, Stateful
@@ -25,7 +26,7 @@ def restore(group: KeepGroup, nodes: list[str], objects: Mapping[str, Stateful])
     shards = _ShardReader(group, nodes)
     old_size = len(commit.small)
     owner = group.rank if group.rank < old_size else 0
-    own = {key: capture.as_tensor(data) for key, data in commit.small[owner].items()}
+    own = {key: bytes_as_tensor(data) for key, data in commit.small[owner].items()}
     plain = {key: part for key, part in shards.parts_of(owner).items() if _is_plain(key, part)}
     own |= shards.read(plain)
     stored = commit.shared | own
