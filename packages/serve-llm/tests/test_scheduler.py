@@ -13,8 +13,15 @@ from rankwise.serve._engine.kv_cache import PoolShape, most_window_blocks
 from rankwise.serve._engine.protocol import EngineRequest
 from rankwise.serve._engine.scheduler import Scheduler, SchedulerLimits
 from rankwise.serve._engine.sequence import Sequence
-from rankwise.serve._step import BLOCK_TOKENS, Sample, SamplingMetadata, Step
+from rankwise.serve._engine.speculation.costs import CostModel
+from rankwise.serve._engine.speculation.draft_model import DraftCache
+from rankwise.serve._engine.speculation.speculator import Speculator
+from rankwise.serve._speculative_config import SpeculativeConfig
+from rankwise.serve._step import BLOCK_TOKENS, Sample, SamplingMetadata, Step, StepResult
 from rankwise.serve._step_delta import StepDecoder, StepEncoder
+from rankwise.serve._worker.drafting import propose
+from rankwise.serve._worker.logits_tasks import logits_tasks
+from rankwise.serve._worker.sampling import ScoreTask
 
 CONTEXT = 5 * BLOCK_TOKENS
 ADAPTERS = (1, 2, 3)
@@ -35,9 +42,16 @@ def hidden_state(tokens):
     return fingerprint(tokens) % 1000
 
 
+def speculator(method, count=5, adaptive=False, blocks=64, length=CONTEXT):
+    config = SpeculativeConfig(method=method, num_speculative_tokens=count, adaptive=adaptive)
+    cache = DraftCache(blocks, length, True) if method == "draft_model" else None
+    return Speculator(config, 2, CostModel(6), cache)
+
+
 class Simulation:
-    def __init__(self, limits):
-        self.limits, self.scheduler = limits, Scheduler(limits)
+    def __init__(self, limits, speculator=None):
+        self.limits, self.scheduler = limits, Scheduler(limits, speculator)
+        self.draft_slots, self.draft_cache = {}, speculator and speculator._draft_cache
         self.adapters = AdapterCache(limits.adapters)
         self.adapters.weights = {each: {"id": each} for each in ADAPTERS}
         self.slots, self.adapter_slots, self.under_way = {}, {}, deque()
@@ -66,7 +80,7 @@ class Simulation:
 
     def crash(self):
         self.slots, self.adapter_slots, self.under_way = {}, {}, deque()
-        self.encoder = StepEncoder()
+        self.encoder, self.draft_slots = StepEncoder(), {}
         self.scheduler.reset()
         self.adapters.forget_slots()
 
@@ -82,7 +96,8 @@ class Simulation:
                     self.visit(sequence, chunk, use)
             samples = [sample for pair in received.items() for sample in self.sample(*pair)]
             pooled = [self.pool(s, chunk) for s, chunk in received.items() if chunk.pooled_rows]
-            self.under_way.append((batch, samples, pooled))
+            proposals = propose(self.draft, list(received.values()), samples)
+            self.under_way.append((batch, StepResult(samples, pooled, 1.0, proposals, 0.1)))
         if self.under_way:
             for update in self.scheduler.complete(*self.under_way.popleft()):
                 self.updates[update.id].append(update)
@@ -105,8 +120,10 @@ class Simulation:
         adapter = None if chunk.adapter is None else self.adapter_slots[chunk.adapter]["id"]
         is_long = len(sequence.tokens) > (self.limits.long_rope_after or CONTEXT)
         assert (adapter, chunk.is_long) == (sequence.request.adapter, is_long)
-        assert chunk.tokens == sequence.tokens[chunk.start : chunk.end]
-        tokens, tables = bytes(sequence.tokens), (chunk.blocks, chunk.window_blocks)
+        tokens, tables = bytes(sequence.tokens + chunk.draft), (chunk.blocks, chunk.window_blocks)
+        assert bytes(chunk.tokens) == tokens[chunk.start : chunk.end]
+        assert is_long == (len(tokens) > (self.limits.long_rope_after or CONTEXT))
+        assert len(tokens) < sequence.request.max_length
         for pool, (shape, table) in enumerate(zip(self.limits.pools, tables, strict=False)):
             first_seen = max(0, chunk.start + 1 - (shape.window or CONTEXT))
             for at in range(first_seen if use == self.check_slot else chunk.start, chunk.end):
@@ -114,13 +131,36 @@ class Simulation:
                 use(place, (tokens[: at + 1], adapter, is_long))
 
     def sample(self, sequence, chunk):
-        for end, token in enumerate(chunk.scoring.tokens if chunk.scoring else [], chunk.start + 1):
-            yield Sample(token, [(token, 0.0, fingerprint(sequence.tokens[:end]))])
-        if chunk.sampling:
-            assert chunk.sampling == sequence.request.sampling
-            assert sorted(chunk.constraints.repeated) == sorted(set(sequence.tokens))
-            assert chunk.constraints.generated == sequence.tokens[len(sequence.request.prompt) :]
-            yield Sample(fingerprint(sequence.tokens[: chunk.end]) % 2)
+        for row, task in logits_tasks([chunk]):
+            seen = (sequence.tokens + chunk.draft)[: chunk.start + row + 1]
+            if isinstance(task, ScoreTask):
+                yield Sample(task.token, [(task.token, 0.0, fingerprint(seen))])
+                continue
+            assert (task.sampling, task.position) == (sequence.request.sampling, len(seen))
+            assert set(task.constraints.repeated) == set(seen)
+            assert task.constraints.generated == seen[len(sequence.request.prompt) :]
+            yield Sample(fingerprint(seen) % 2)
+
+    def draft(self, chunks):
+        """A draft model that is right three times in four, if its cache holds what it should."""
+        assert sum(len(chunk.tokens) for chunk in chunks) <= self.limits.step_tokens
+
+        def place(chunk, at):
+            assert at < self.draft_cache.max_length
+            return chunk.blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS
+
+        for chunk in chunks:
+            for at, token in enumerate(chunk.tokens, chunk.start):
+                self.draft_slots[place(chunk, at)] = token
+        samples = []
+        for chunk in (each for each in chunks if each.sampling):
+            seen = [self.draft_slots[place(chunk, at)] for at in range(chunk.end)]
+            generated = chunk.constraints.generated
+            prompts = [sequence.request.prompt for sequence in self.sequences]
+            assert any(seen == prompt + generated for prompt in prompts)
+            token = (fingerprint(seen) + (fingerprint(seen) % 8 >= 6)) % 2
+            samples.append(Sample(token, [(token, -0.1, 1)]))
+        return samples
 
     def pool(self, sequence, chunk):
         ends = range(chunk.end, chunk.end - chunk.pooled_rows, -1)
@@ -185,10 +225,27 @@ events = st.one_of(
 )
 
 
-@settings(max_examples=150)
-@given(limits(), st.lists(additions, min_size=2, max_size=5), st.lists(events, max_size=20))
-def test_no_block_leaks_or_is_held_twice_and_every_request_gets_its_tokens(limits, first, later):
-    simulation = Simulation(limits)
+speculators = st.none() | st.builds(
+    speculator,
+    st.sampled_from(["ngram", "draft_model"]),
+    st.sampled_from([1, 3, 40]),
+    st.booleans(),
+    st.integers(2, 12),
+    st.sampled_from([70, CONTEXT]),
+)
+
+
+@settings(max_examples=200)
+@given(
+    limits(),
+    speculators,
+    st.lists(additions, min_size=2, max_size=5),
+    st.lists(events, max_size=20),
+)
+def test_no_block_leaks_or_is_held_twice_and_every_request_gets_its_tokens(
+    limits, speculator, first, later
+):
+    simulation = Simulation(limits, speculator)
     for name, *arguments in first + later:
         for _ in range(5 if name == "step" else 1):
             getattr(simulation, name)(*arguments)
@@ -196,6 +253,7 @@ def test_no_block_leaks_or_is_held_twice_and_every_request_gets_its_tokens(limit
     simulation.run_dry()
     simulation.check_blocks()
     assert simulation.scheduler.cache.usage == 0
+    assert not simulation.draft_cache or simulation.draft_cache.manager.usage == 0
     for request in (
         s.request for s in simulation.sequences if s.request.id not in simulation.cancelled
     ):

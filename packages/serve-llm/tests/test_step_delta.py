@@ -14,7 +14,15 @@ from rankwise.serve._engine.kv_cache import PoolShape
 from rankwise.serve._engine.protocol import EngineRequest
 from rankwise.serve._engine.scheduler import Scheduler, SchedulerLimits
 from rankwise.serve._engine.sequence import Sequence
-from rankwise.serve._step import Chunk, LogitsConstraints, Sample, SamplingMetadata, Scoring, Step
+from rankwise.serve._step import (
+    Chunk,
+    LogitsConstraints,
+    Sample,
+    SamplingMetadata,
+    Scoring,
+    Step,
+    StepResult,
+)
 from rankwise.serve._step_delta import StepDecoder, StepEncoder
 from testkit.models import tiny_checkpoint
 
@@ -104,7 +112,8 @@ def test_a_decoded_token_takes_a_few_dozen_bytes_however_long_its_sequence_is(le
         if len(batch) == count and all(chunk.start >= length for chunk in batch.values()):
             sizes.append(size)
         token += 1
-        scheduler.complete(batch, [Sample(token) for chunk in batch.values() if chunk.sampling])
+        samples = [Sample(token) for chunk in batch.values() if chunk.sampling]
+        scheduler.complete(batch, StepResult(samples))
     assert len(sizes) > 90
     assert max(sizes) < 64 * (count + 1)
 

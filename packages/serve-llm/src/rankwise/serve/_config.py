@@ -10,6 +10,11 @@ from typing import Any
 from rankwise.comm import SetupError
 from rankwise.serve._log import logger
 from rankwise.serve._reasoning import REASONING_PARSERS
+from rankwise.serve._speculative_config import (
+    SpeculativeConfig,
+    speculative_config,
+    warn_of_ignored_keys,
+)
 from rankwise.serve._step import BLOCK_TOKENS
 from rankwise.serve._vllm_flags.outcomes import sort_out
 from rankwise.serve._vllm_flags.values import object_of, size_of
@@ -17,7 +22,7 @@ from rankwise.serve._vllm_flags.values import object_of, size_of
 DTYPES = ("float16", "bfloat16", "float32")
 AUTO_LENGTH = -1  # as `max_model_len`: the longest context that the KV cache holds
 SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
-OBJECTS = ("hf_overrides", "override_generation_config", "pooler_config")
+OBJECTS = ("hf_overrides", "override_generation_config", "pooler_config", "speculative_config")
 DEFAULT_LORA_RANK, MAX_LORA_RANK = 64, 512  # the second is the kernels' limit
 # Each value of --quantization, and what it stands for. vLLM also has names for its GPU kernels.
 QUANTIZATIONS = {
@@ -40,6 +45,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 _COUNTS = {
     **dict.fromkeys(["tensor_parallel_size", "pipeline_parallel_size", "max_model_len"], 1),
     **dict.fromkeys(["max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"], 1),
+    "data_parallel_size": 1,
     **dict.fromkeys(["max_restarts", "seed"], 0),
 }
 _LORA_COUNTS = {"max_loras": 1, "max_lora_rank": 1}  # without LoRA, any value is harmless
@@ -51,11 +57,13 @@ class EngineOptions:
 
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
+    data_parallel_size: int = 1
     enable_expert_parallel: bool = False
     distributed_executor_backend: str | None = None
     device: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None
+    speculative_config: Mapping[str, Any] | None = None
     enable_lora: bool = False
     max_loras: int = 8
     max_lora_rank: int | None = None
@@ -109,6 +117,12 @@ class EngineOptions:
         # Checked here, as the HTTP client's error about a bad header would quote the token.
         if self.hf_token is not None and not re.fullmatch("[!-~]+", str(self.hf_token)):
             raise SetupError("hf_token (--hf-token) has a space, or a character that no token has")
+        speculative_config(self.speculative_config or {})
+
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        """None leaves the choice to the engine."""
+        return speculative_config(self.speculative_config) if self.speculative_config else None
 
     @property
     def lora_rank(self) -> int:
@@ -129,6 +143,7 @@ def engine_options(keywords: Mapping[str, Any]) -> EngineOptions:
     for warning in warnings:
         logger.warning("%s", warning)
     values = {_keyword(flag): _value(flag, value) for flag, value in kept.items()}
+    warn_of_ignored_keys(values.get("speculative_config") or {})
     return EngineOptions(**{name: value for name, value in values.items() if value is not None})
 
 

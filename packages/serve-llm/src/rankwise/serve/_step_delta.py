@@ -14,7 +14,15 @@ import msgspec
 from rankwise.comm import RankwiseError
 from rankwise.comm.runtime.messages import Message
 from rankwise.serve._adapter import AdapterWeights
-from rankwise.serve._step import Chunk, LogitsConstraints, SamplingMetadata, Scoring, Step
+from rankwise.serve._step import (
+    Chunk,
+    LogitsConstraints,
+    Lookahead,
+    SamplingMetadata,
+    Scoring,
+    Step,
+    TokenLimits,
+)
 
 # How many of a list's items stay, and the items that follow them.
 Splice = tuple[int, list[int]]
@@ -29,10 +37,13 @@ class ChunkDelta(msgspec.Struct, array_like=True, omit_defaults=True):
     tokens: list[int]
     start: int
     is_sampled: bool = True
+    drafted: int = 0
     adapter: int | None = None
     is_long: bool = False
     pooled_rows: int = 0
     scoring: Scoring | None = None
+    draft_limits: list[TokenLimits] = []
+    lookahead: Lookahead | None = None
     # From here on, None means unchanged.
     blocks: Splice | None = None
     window_blocks: Splice | None = None
@@ -78,10 +89,13 @@ class _SentSequence:
             chunk.tokens,
             chunk.start,
             chunk.sampling is not None,
+            chunk.drafted,
             chunk.adapter,
             chunk.is_long,
             chunk.pooled_rows,
             chunk.scoring,
+            chunk.draft_limits,
+            chunk.lookahead,
             self._blocks.splice_to(chunk.blocks),
             self._window_blocks.splice_to(chunk.window_blocks or []),
         )
@@ -144,6 +158,9 @@ class _HeldSequence:
             delta.is_long,
             delta.pooled_rows,
             delta.sequence,
+            delta.drafted,
+            delta.draft_limits,
+            delta.lookahead,
         )
 
 

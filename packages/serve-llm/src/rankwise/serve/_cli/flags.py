@@ -16,12 +16,15 @@ Command = Callable[..., None]
 _ENGINE_HELP = {
     "tensor_parallel_size": "Ranks that share each layer.",
     "pipeline_parallel_size": "Stages that the layers are split into.",
+    "data_parallel_size": "Replicas: whole engines, each with that layout, behind one address.",
     "enable_expert_parallel": "Deal whole experts out to a stage's ranks, and don't split each.",
     "distributed_executor_backend": "mp or ray. The default is ray if RAY_ADDRESS is set.",
     "device": "auto, cpu or cuda. auto takes GPUs if there are any.",
     "dtype": "How weights and KV cache are stored: auto, float16, bfloat16 or float32.",
     "quantization": "q8_0 or q4_0 quantises the weights as they load, which makes a CPU two or "
     "three times as fast. A GGUF, AWQ, GPTQ, compressed-tensors or FP8 model needs no flag.",
+    "speculative_config": 'Drafts tokens, and never changes an answer: {"method": "ngram"}, '
+    '{"model": A_SMALLER_MODEL} or {"method": "none"}.',
     "enable_lora": "Let requests choose a LoRA adapter.",
     "max_loras": "Adapters that run at once. Requests on others wait their turn.",
     "max_lora_rank": "The highest rank of an adapter. The default is 64, or the highest of those "
@@ -59,6 +62,8 @@ _ENGINE_HELP = {
 _FLAG_NAMES = {
     "tensor_parallel_size": ("--tensor-parallel-size", "-tp"),
     "pipeline_parallel_size": ("--pipeline-parallel-size", "-pp"),
+    "data_parallel_size": ("--data-parallel-size", "-dp"),
+    "speculative_config": ("--speculative-config", "-sc"),
     "enable_expert_parallel": ("--enable-expert-parallel/--no-enable-expert-parallel", "-ep"),
     "quantization": ("--quantization", "-q"),
 }

@@ -46,7 +46,7 @@ def cache_size(
         budgets = []
         for place, info in zip(places, memory, strict=True):
             shards = [x for x, at in zip(plan.shards, places, strict=True) if at == place]
-            uses = _weight_bytes, _adapter_bytes, _working_bytes
+            uses = _weight_bytes, _adapter_bytes, _working_bytes, _draft_bytes
             taken = sum(use(plan, shard) for use in uses for shard in shards)
             budgets.append(_budget(plan, _cache_bytes(plan, info, taken), shards))
         more = "GPUs" if plan.settings.device == "cuda" else "machines"
@@ -64,7 +64,14 @@ def cache_size(
 
 def _budget(plan: EnginePlan, size: int, shards: Sequence[ModelShard]) -> _Budget:
     sliding = sum(block_bytes(plan, shard, _windows(plan, shard.layers)) for shard in shards)
-    return _Budget(size, sum(block_bytes(plan, shard) for shard in shards) - sliding, sliding)
+    full = sum(block_bytes(plan, shard) for shard in shards) - sliding
+    if plan.draft is None or plan.draft_shard not in shards:
+        return _Budget(size, full, sliding)
+    # The draft model gets as many blocks as the first pool.
+    draft, layers = block_bytes(plan.draft, plan.draft.shards[0]), plan.settings.model.spec.layers
+    if len(_windows(plan, range(layers))) == layers:
+        return _Budget(size, full, sliding + draft)
+    return _Budget(size, full + draft, sliding)
 
 
 def _share_out(plan: EnginePlan, budgets: Sequence[_Budget]) -> CacheSize:
@@ -155,6 +162,12 @@ def _weight_bytes(plan: EnginePlan, shard: ModelShard) -> int:
     whole = sum(map(spec.weights_of, range(spec.layers)))
     whole += (2 - spec.tied_embeddings) * spec.vocab_size * spec.hidden_size
     return settings.model.file_bytes * numbers // whole
+
+
+def _draft_bytes(plan: EnginePlan, shard: ModelShard) -> int:
+    if plan.draft is None or shard != plan.draft_shard:
+        return 0
+    return sum(use(plan.draft, *plan.draft.shards) for use in (_weight_bytes, _working_bytes))
 
 
 def _adapter_bytes(plan: EnginePlan, shard: ModelShard) -> int:

@@ -24,6 +24,7 @@ from rankwise.serve._engine.restarts import RestartBudget
 from rankwise.serve._engine.scheduler import ScheduledBatch, Scheduler, SchedulerLimits
 from rankwise.serve._engine.sequence import Sequence, caused_by_request, failure_of
 from rankwise.serve._engine.sizing import EnginePlan
+from rankwise.serve._engine.speculation.speculator import speculator_of
 from rankwise.serve._engine.structured_output import StructuredOutputManager
 from rankwise.serve._engine.summary import summary
 from rankwise.serve._errors import reason_of
@@ -84,7 +85,8 @@ class Engine:
                     caches_prefixes=plan.options.enable_prefix_caching,
                     adapters=plan.settings.adapter_slots,
                     long_rope_after=plan.settings.model.spec.long_rope_after,
-                )
+                ),
+                speculator_of(plan, self._cache_size.blocks),
             )
             self._structured_output = StructuredOutputManager(self._wake)
             self._update_thread = SerialExecutor("rankwise-weight-update")
@@ -167,11 +169,12 @@ class Engine:
         """Waits only briefly, so that a long step doesn't keep a cancelled sequence's blocks."""
         batch, step = self._in_flight[0]
         if (result := self.executor.collect(step)) is not None:
-            self._updates = self._scheduler.complete(batch, result.samples, result.pooled)
+            self._updates = self._scheduler.complete(batch, result)
             self._in_flight.popleft()
             for update in self._updates:
                 update.version = self._version
-                sequence = self._sequences[update.id]
+                if (sequence := self._sequences.get(update.id)) is None:
+                    continue  # abandoned, and removed at its first token of this step
                 self._quarantine.release(sequence)
                 if update.finish_reason or sequence in self._abandoned:
                     self._remove(sequence)

@@ -122,6 +122,8 @@ class Executor:
             awaited = [calls[min(index, len(calls) - 1)] for calls in load_calls]
             _gather(awaited, "load a layer", self._work_seconds)
         self._plan.checksums.update(enumerate(calls[-1].result() for calls in load_calls))
+        if self._plan.draft is not None:
+            self._load_draft(self._plan.draft, size.blocks)
         from_gpu = settings.device != "cpu" and not self._shares_gpus
         self._graph = dag.compile(_pipeline(handles, len(self._plan.stages[0]), from_gpu))
 
@@ -130,6 +132,18 @@ class Executor:
             on_failure()
 
         self.watchdog = Watchdog(self.group, self._plan.options.worker_timeout, end_all)
+
+    def _load_draft(self, draft: EnginePlan, blocks: int) -> None:
+        rank = len(self._handles) - len(self._plan.stages[-1])
+        arguments = draft.settings, *draft.shards, blocks
+        loaded = self._handles[rank].execute_async(Worker.load_draft, *arguments)
+        try:
+            gather([loaded], _DOWNLOAD_SECONDS)  # its machine may have to fetch it
+        except GatherTimeout:
+            raise RankwiseError(
+                f"rank {rank} did not load the draft model within {_DOWNLOAD_SECONDS:g} s; "
+                "look for a frozen process or a slow download"
+            ) from None
 
     def kernels(self) -> list[str]:
         return self._ask_all(describe_kernels, self._plan.settings)

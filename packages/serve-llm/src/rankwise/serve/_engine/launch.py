@@ -18,7 +18,8 @@ def resolve_device(plan: EnginePlan) -> EnginePlan:
     if plan.options.device != "auto" or not _count_gpus(plan.options):
         return plan
     if torch_has_cuda():
-        return make_plan(replace(plan.options, device="cuda"), plan.settings.model)
+        draft_model = plan.draft.settings.model if plan.draft else None
+        return make_plan(replace(plan.options, device="cuda"), plan.settings.model, draft_model)
     log("Serving on the CPU: there is a GPU, but torch is built without CUDA")
     return plan
 

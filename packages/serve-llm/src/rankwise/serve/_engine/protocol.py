@@ -34,6 +34,7 @@ class EngineRequest(msgspec.Struct, array_like=True):
     thinking_budget: int | None = None
     adapter: int | None = None  # the id of a `LoadAdapter`
     pooling: Pooling | None = None  # asks for the prompt's embedding, and for no token
+    output: list[int] = []  # tokens that another engine gave; this one goes on after them
 
     def for_choice(self, id: int, choice: int) -> "EngineRequest":
         """A copy for another choice, which shares this request's prompt and lists."""
@@ -130,6 +131,14 @@ class TokenUpdate(msgspec.Struct, array_like=True):
     embedding: bytes | None = None  # float32, not normalised; it comes alone, with the token -1
 
 
+class DraftStats(msgspec.Struct, array_like=True):
+    """Totals of speculation. A draft is the tokens that one step checked for one sequence."""
+
+    drafts: int = 0
+    tokens: int = 0
+    accepted: list[int] = []  # by position in the draft; empty if speculation is off
+
+
 class Stats(msgspec.Struct, array_like=True):
     running: int = 0
     waiting: int = 0
@@ -144,6 +153,7 @@ class Stats(msgspec.Struct, array_like=True):
     version: int = 0  # of the weights
     is_merged: bool = False  # the last whole push had an adapter merged in
     loss: str | None = None  # why every request fails, while the workers lack the version
+    drafts: DraftStats = msgspec.field(default_factory=DraftStats)
 
 
 class EngineReport(Message):

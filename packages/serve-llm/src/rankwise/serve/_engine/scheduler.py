@@ -2,18 +2,20 @@
 
 Several steps may be under way, one for each pipeline stage. All stages take them in order, so a
 block that is freed now can go into the very next step, and so can a prompt's next chunk. For the
-same reason a block can be shared as soon as the chunk that fills it is scheduled.
+same reason a block can be shared as soon as the chunk that fills it is scheduled, unless a guess
+fills it: then that must first be accepted.
 """
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rankwise.serve._engine.kv_cache import KvCacheManager, PoolShape
 from rankwise.serve._engine.protocol import Stats, TokenUpdate
 from rankwise.serve._engine.sequence import Sequence, caused_by_request
-from rankwise.serve._step import BLOCK_TOKENS, Chunk, Sample
+from rankwise.serve._engine.speculation.speculator import Speculator
+from rankwise.serve._step import BLOCK_TOKENS, Chunk, Sample, StepResult, accepted_samples
 
 # Below this, cutting prompts finer to fill the pipeline costs more than it gains.
 _MIN_PREFILL = 64
@@ -40,8 +42,8 @@ class Scheduler:
     It is recomputed later, so the oldest always makes progress.
     """
 
-    def __init__(self, limits: SchedulerLimits) -> None:
-        self._limits = limits
+    def __init__(self, limits: SchedulerLimits, speculator: Speculator | None = None) -> None:
+        self._limits, self._speculator = limits, speculator
         self.cache = KvCacheManager(limits.pools, limits.step_tokens)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first, and all older than those waiting
@@ -67,11 +69,15 @@ class Scheduler:
         for sequence in self.waiting:
             sequence.awaits_sample = False
         self.cache = KvCacheManager(self._limits.pools, self._limits.step_tokens)
+        if self._speculator:
+            self._speculator.reset()
 
     def stats(self) -> Stats:
         totals = (self._preemptions, self._prefix_queries, self._prefix_hits)
         stats = Stats(len(self.running), len(self.waiting), self.cache.usage, *totals)
         stats.step_tokens, stats.steps = self._step_tokens, list(self._steps)
+        if self._speculator:
+            stats.drafts = self._speculator.stats()
         return stats
 
     def running_adapters(self) -> set[int]:
@@ -96,6 +102,8 @@ class Scheduler:
                 break
             self._add_chunk(batch, sequence, count)
             budget, share = budget - count, share - count
+        if self._speculator and batch:
+            self._add_drafts(self._speculator, batch, budget)
         if self._limits.adapters:  # neighbouring rows share a pass over their adapter
             return {sequence: batch[sequence] for sequence in sorted(batch, key=_adapter_order)}
         return batch
@@ -103,6 +111,7 @@ class Scheduler:
     def schedule_alone(self, sequence: Sequence) -> ScheduledBatch:
         """A step with nothing else in it. No other sequence may have one under way."""
         batch: ScheduledBatch = {}
+        sequence.may_draft = False  # its guesses may be why the step failed
         if not sequence.tables:
             while self.running:
                 self._preempt_youngest()
@@ -176,45 +185,84 @@ class Scheduler:
         except BaseException as error:  # a panic in llguidance is no Exception
             self.errors[sequence] = error
             return
+        self._publish(sequence, chunk.start, chunk.end)
+
+    def _add_drafts(self, speculator: Speculator, batch: ScheduledBatch, budget: int) -> None:
+        """Guesses take only the rows and blocks that are left over."""
+        if (costs := speculator.costs(batch)) is None:
+            return
+        for sequence, chunk in batch.items():
+            if not (chunk.decodes and sequence.may_draft and sequence.has_output):
+                continue
+            draft = speculator.draft(sequence, costs, budget)
+            if draft and self.cache.advance(sequence.tables, chunk.start, chunk.end + len(draft)):
+                try:
+                    sequence.add_draft(chunk, draft)
+                except BaseException as error:  # as in `_add_chunk`
+                    self.errors[sequence] = error
+            budget -= chunk.drafted
+            budget -= speculator.look_ahead(sequence, chunk, costs, budget)
+
+    def _publish(self, sequence: Sequence, start: int, end: int) -> None:
         if self._limits.caches_prefixes:
-            filled = range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS)
-            digests = sequence.digests(chunk.end) if filled else []
+            filled = range(start // BLOCK_TOKENS, end // BLOCK_TOKENS)
+            digests = sequence.digests(end) if filled else []
             for index in filled:
                 self.cache.publish(sequence.tables, index, digests[index])
 
     def _free(self, sequence: Sequence) -> None:
         self.cache.clear(sequence.tables)
         sequence.tables, sequence.scheduled = [], 0
+        if self._speculator:
+            self._speculator.forget(sequence)
 
-    def complete(
-        self, batch: ScheduledBatch, samples: list[Sample], pooled: Iterable[bytes] = ()
-    ) -> list[TokenUpdate]:
-        updates, unread, sums = [], iter(samples), iter(pooled)
+    def complete(self, batch: ScheduledBatch, result: StepResult) -> list[TokenUpdate]:
+        updates: list[TokenUpdate] = []
+        unread, sums = iter(result.samples), iter(result.pooled)
         tokens = sum(len(chunk.tokens) for chunk in batch.values())
         self._step_tokens += tokens
         self._steps[(tokens - 1).bit_length()] += 1
         for sequence, chunk in batch.items():
             if chunk.scoring:
                 sequence.record_scores(chunk.start, [next(unread) for _ in chunk.scoring.tokens])
-            update = None
+            own: list[TokenUpdate] = []
             if chunk.pooled_rows:
                 update = sequence.record_pooled(chunk, next(sums))
+                own = [update] if update and not sequence.is_over else []
             elif chunk.sampling:
-                update = self._advance(sequence, next(unread))
-            if update is not None and not sequence.is_over:
-                updates.append(update)
-                if update.finish_reason:
-                    self.remove(sequence)
+                own = self._accept(sequence, chunk, [*itertools.islice(unread, 1 + chunk.drafted)])
+            updates += own
+            if own and own[-1].finish_reason:
+                self.remove(sequence)
+        if self._speculator:
+            self._speculator.complete(batch, result, len(updates))
         return updates
 
-    def _advance(self, sequence: Sequence, sample: Sample) -> TokenUpdate | None:
+    def _accept(self, sequence: Sequence, chunk: Chunk, samples: list[Sample]) -> list[TokenUpdate]:
+        """Takes the tokens one by one, as if each had come from a step of its own."""
         sequence.awaits_sample = False
         if sequence.is_over:
-            return None
+            return []
+        first, *later = accepted_samples(chunk, samples)
+        updates = [self._advance(sequence, first)]
+        for sample in later:
+            if updates[-1].finish_reason:
+                break
+            if sequence.tables:  # it may have been preempted meanwhile
+                sequence.scheduled += 1
+                self._publish(sequence, sequence.scheduled - 1, sequence.scheduled)
+            updates.append(self._advance(sequence, sample))
+        if self._speculator and chunk.drafted:
+            self._speculator.count(chunk.drafted, len(updates) - 1)
+        return updates
+
+    def _advance(self, sequence: Sequence, sample: Sample) -> TokenUpdate:
         try:
             update = sequence.advance(sample)
         except BaseException as error:
             return sequence.failure(caused_by_request(error))
+        if self._speculator and not update.finish_reason:
+            self._speculator.observe(sequence)
         if sequence.has_just_become_long:  # it keeps its place, and is computed again
             self.cache.clear(sequence.tables)
             sequence.scheduled = 0

@@ -1,8 +1,9 @@
 """One request as it runs: its tokens, what it needs from each step, and when it ends."""
 
 import hashlib
+import itertools
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from llguidance import LLMatcher
@@ -18,9 +19,22 @@ from rankwise.serve._engine.protocol import (
     TokenUpdate,
 )
 from rankwise.serve._engine.thinking import ThinkingMatcher
-from rankwise.serve._engine.token_filter import BadWords, DistinctTokens, in_both, leaves_none
+from rankwise.serve._engine.token_filter import (
+    BadWords,
+    DistinctTokens,
+    in_both,
+    leaves_none,
+    permits,
+)
 from rankwise.serve._errors import reason_of
-from rankwise.serve._step import BLOCK_TOKENS, Chunk, LogitsConstraints, Sample, Scoring
+from rankwise.serve._step import (
+    BLOCK_TOKENS,
+    Chunk,
+    LogitsConstraints,
+    Sample,
+    Scoring,
+    TokenLimits,
+)
 
 Matcher = LLMatcher | ThinkingMatcher
 
@@ -51,6 +65,7 @@ class Sequence:
         self.long_rope_after: int | None = None
         self.scheduled = 0  # tokens whose keys and values are cached, or on their way
         self.awaits_sample = self.is_over = False
+        self.may_draft = True
         self._digests = [] if prompt_digests is None else prompt_digests
         self._scores: list[Sample] = []  # of the prompt, from position 1 on
         self._pooled_sum: np.ndarray | float = 0.0
@@ -62,15 +77,21 @@ class Sequence:
         self._bad_words: BadWords | None = None
         self._arrival = now()
         self._start: tuple[float, int] | None = None  # when first scheduled, and at which token
+        if request.output:
+            self.tokens, self._generated = request.prompt + request.output, list(request.output)
+            self._digests = []
 
     @property
     def unscheduled(self) -> int:
         return 0 if self.awaits_sample else len(self.tokens) - self.scheduled
 
     @property
+    def has_output(self) -> bool:
+        return bool(self._generated)
+
+    @property
     def scores_prompt(self) -> bool:
-        request = self.request
-        return request.prompt_logprobs is not None and len(self.tokens) == len(request.prompt)
+        return self.request.prompt_logprobs is not None and not self.has_output
 
     @property
     def needs_every_row(self) -> bool:
@@ -85,6 +106,14 @@ class Sequence:
     def has_just_become_long(self) -> bool:
         """After a new token: whether the cached keys were rotated in the other way."""
         return len(self.tokens) - 1 == self.long_rope_after
+
+    @property
+    def draft_room(self) -> int:
+        """The most guesses that may follow its tokens. LongRoPE's switch changes all rows."""
+        end = self.request.max_length - 1
+        if self.long_rope_after is not None and not self.is_long:
+            end = min(end, self.long_rope_after)
+        return end - len(self.tokens)
 
     def digests(self, length: int) -> list[bytes]:
         """One for each full block among the first `length` tokens."""
@@ -122,16 +151,46 @@ class Sequence:
             constraints.repeated = self._distinct.of(self.tokens)
         if request.sampling.presence_penalty or request.sampling.frequency_penalty:
             constraints.generated = self._generated
-        if len(self.tokens) < request.min_length:
-            constraints.banned = list(request.stop_tokens)
+        if self._make_matcher is not None and self._matcher is None:
+            self._matcher = self._make_matcher()
+            for token in self._generated:
+                self._matcher.consume_token(token)
+        constraints.banned, constraints.allowed = self._limits(self.tokens, self._matcher)
+        return None if constraints == LogitsConstraints() else constraints
+
+    def _limits(self, tokens: list[int], matcher: Matcher | None) -> TokenLimits:
+        """On the token that follows `tokens`."""
+        request = self.request
+        banned = list(request.stop_tokens) if len(tokens) < request.min_length else []
         if request.bad_words:
             self._bad_words = self._bad_words or BadWords(request.bad_words)
-            constraints.banned += self._bad_words.banned(self.tokens, len(self._generated))
-        constraints.allowed = request.allowed
-        if self._make_matcher is not None:
-            self._matcher = self._matcher or self._make_matcher()
-            constraints.allowed = in_both(request.allowed, self._matcher.compute_bitmask())
-        return None if constraints == LogitsConstraints() else constraints
+            banned += self._bad_words.banned(tokens, len(tokens) - len(request.prompt))
+        return banned, in_both(request.allowed, matcher.compute_bitmask() if matcher else None)
+
+    def add_draft(self, chunk: Chunk, draft: list[int]) -> None:
+        """Adds the guesses to a chunk that decodes, up to the first that ends or breaks a rule."""
+        request, first = self.request, chunk.constraints or LogitsConstraints()
+        draft = list(itertools.takewhile(lambda token: token not in request.stop_tokens, draft))
+        if not draft or not permits(first.allowed, first.banned, draft[0]):
+            return
+        if first.banned or request.bad_words or self._matcher:
+            chunk.draft_limits = list(self._limits_after(draft))
+            del draft[len(chunk.draft_limits) :]
+        chunk.tokens += draft
+        chunk.drafted = len(draft)
+
+    def _limits_after(self, draft: list[int]) -> Iterator[TokenLimits]:
+        tokens, matcher = list(self.tokens), self._matcher and self._matcher.deep_copy()
+        for token, following in itertools.zip_longest(draft, draft[1:]):
+            tokens.append(token)
+            if matcher:
+                matcher.consume_token(token)
+            banned, allowed = self._limits(tokens, matcher)
+            if matcher and matcher.is_error():  # the real one reports it, if it gets there
+                return
+            yield banned, allowed
+            if following is None or not permits(allowed, banned, following):
+                return
 
     def record_scores(self, start: int, scores: list[Sample]) -> None:
         """A recomputed chunk overwrites its earlier scores."""

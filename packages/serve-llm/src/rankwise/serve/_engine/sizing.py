@@ -1,7 +1,7 @@
 """From the options and the model to the sizes that the engine and the workers run with."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rankwise.comm import SetupError
 from rankwise.serve._config import AUTO_LENGTH, DTYPES, QUANTIZATIONS, EngineOptions
@@ -9,6 +9,7 @@ from rankwise.serve._models.loaders.checkpoint import Checksums
 from rankwise.serve._models.loaders.model_info import ModelInfo
 from rankwise.serve._models.loaders.quantizer import BITS_PER_WEIGHT
 from rankwise.serve._models.sharding import ModelShard, shards
+from rankwise.serve._speculative_config import SpeculativeConfig
 from rankwise.serve._worker.settings import Device, WorkerSettings
 
 # Enough for the kernels to reach their full rate, and few enough that streams don't stall for long.
@@ -22,6 +23,8 @@ class EnginePlan:
     options: EngineOptions
     settings: WorkerSettings
     stages: list[list[ModelShard]]
+    speculation: SpeculativeConfig | None = None
+    draft: "EnginePlan | None" = None  # of the draft model, which `draft_shard`'s rank holds whole
     # By rank, of the weights that the first workers loaded. Restarted workers must match.
     checksums: dict[int, Checksums] = field(default_factory=dict, compare=False)
 
@@ -30,8 +33,15 @@ class EnginePlan:
         """By rank."""
         return [shard for stage in self.stages for shard in stage]
 
+    @property
+    def draft_shard(self) -> ModelShard:
+        """That of the rank that samples, so that drafting can follow at once."""
+        return self.stages[-1][0]
 
-def make_plan(options: EngineOptions, model: ModelInfo) -> EnginePlan:
+
+def make_plan(
+    options: EngineOptions, model: ModelInfo, draft_model: ModelInfo | None = None
+) -> EnginePlan:
     spec = model.spec
     sizes = options.tensor_parallel_size, options.pipeline_parallel_size
     stages = shards(spec, *sizes, options.enable_expert_parallel)
@@ -74,7 +84,38 @@ def make_plan(options: EngineOptions, model: ModelInfo) -> EnginePlan:
         adapter_slots=options.max_loras if options.enable_lora else 0,
         adapter_rank=options.lora_rank if options.enable_lora else 0,
     )
-    return EnginePlan(options, settings, stages)
+    speculation, draft = _speculation(options, settings), None
+    if speculation is not None and draft_model is not None:
+        draft = _draft_plan(options, settings, speculation, draft_model)
+    return EnginePlan(options, settings, stages, speculation, draft)
+
+
+def _speculation(options: EngineOptions, settings: WorkerSettings) -> SpeculativeConfig | None:
+    config = options.speculation
+    return config if config and config.method != "none" and settings.model.spec.has_head else None
+
+
+def _draft_plan(
+    options: EngineOptions, served: WorkerSettings, config: SpeculativeConfig, model: ModelInfo
+) -> EnginePlan:
+    spec = model.spec
+    lengths = served.max_length, spec.max_positions, spec.long_rope_after, config.max_model_len
+    # Its precision changes no answer, and half the bytes make it nearly twice as fast.
+    fastest = None if model.quantization or served.widened_dtype else "q8_0"
+    try:
+        own = EngineOptions(
+            device=options.device,
+            dtype=options.dtype,
+            quantization=config.quantization or fastest,
+            enforce_eager=options.enforce_eager,
+            max_model_len=min(filter(None, lengths)),
+            max_num_seqs=options.max_num_seqs,
+            max_num_batched_tokens=served.max_step_tokens,
+            load_format=options.load_format,
+        )
+        return replace(make_plan(own, model), speculation=None)
+    except SetupError as error:
+        raise SetupError(f"the draft model in --speculative-config: {error}") from None
 
 
 def _quantize_to(asked: str | None, model: ModelInfo) -> str | None:

@@ -4,6 +4,7 @@ The tags are followed as text, since they may be one token or several. Masks are
 here, with a bit for each token.
 """
 
+import copy
 from collections.abc import Callable
 
 from llguidance import LLMatcher, LLTokenizer
@@ -67,6 +68,11 @@ class ThinkingMatcher:
         self._tags, self._answer, self._thinking, self._budget = tags, answer, thinking, budget
         self._written = ""  # of the next tag
         self._fits_grammar = True  # a grammar may begin as the opening tag does
+
+    def deep_copy(self) -> "ThinkingMatcher":
+        other = copy.copy(self)
+        other._answer = self._answer and self._answer.deep_copy()
+        return other
 
     def compute_bitmask(self) -> bytes | None:
         tags, answer = self._tags, self._answer

@@ -41,6 +41,13 @@ def in_both(one: bytes | None, other: bytes | None) -> bytes | None:
     return both.to_bytes(len(one), "little")
 
 
+def permits(allowed: bytes | None, banned: list[int], token: int) -> bool:
+    byte = token // 8  # a mask may end before the model's vocabulary does
+    if allowed is not None and not any(x >> token % 8 & 1 for x in allowed[byte : byte + 1]):
+        return False
+    return token not in banned
+
+
 def leaves_none(allowed: bytes | None, banned: list[int]) -> bool:
     if allowed is None:
         return False

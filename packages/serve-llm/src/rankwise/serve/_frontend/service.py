@@ -14,6 +14,7 @@ from rankwise.serve._engine.sizing import make_plan
 from rankwise.serve._errors import RequestError
 from rankwise.serve._frontend.adapters import Adapter, AdapterReader, LoadedAdapters, with_room_for
 from rankwise.serve._frontend.chat_messages import Conversation, fallback_forms, for_template
+from rankwise.serve._frontend.draft_files import find_draft_model
 from rankwise.serve._frontend.embedder import Embedder
 from rankwise.serve._frontend.engine_client import EngineClient, Listener
 from rankwise.serve._frontend.generation_config import (
@@ -58,7 +59,8 @@ class Service:
             # All that a user can get wrong is checked first, before any weights are loaded.
             files = find_model(name, options)
             self._read(name, files, options)
-            plan = make_plan(self._read_adapters(files, options, lora_modules or {}), files.model)
+            settled = self._read_adapters(files, options, lora_modules or {})
+            plan = make_plan(settled, files.model, find_draft_model(options, self.tokenizer))
             self.engine_client = EngineClient(plan, launcher)
         # With `auto`, the context is known only once the engine has sized its cache.
         self.max_length = self.inputs.max_length = self.engine_client.engine.max_length
@@ -87,7 +89,7 @@ class Service:
         self.max_length, vocab_size = model.spec.max_positions, model.spec.vocab_size
         with tokenizer_folder(files.tokenizer) as folder:
             own_config = None if options.tokenizer or model.is_gguf else files.config
-            self.tokenizer = Tokenizer(
+            self.tokenizer: Tokenizer = Tokenizer(
                 folder, own_config, options.chat_template, options.trust_remote_code
             )
         with generation_folder(model.source) as folder:

@@ -26,6 +26,14 @@ _STRUCTURED_OUTPUT_FLAGS = {
     "reasoning_parser": "reasoning-parser",
     "reasoning_parser_plugin": "reasoning-parser-plugin",
 }
+# Flags that each stand for a key of --speculative-config.
+_SPECULATIVE_KEYS = {
+    "spec-method": "method",
+    **dict.fromkeys(["spec-model", "speculative-model"], "model"),
+    **dict.fromkeys(["spec-tokens", "num-speculative-tokens"], "num_speculative_tokens"),
+    "ngram-prompt-lookup-min": "prompt_lookup_min",
+    "ngram-prompt-lookup-max": "prompt_lookup_max",
+}
 _SAFETENSORS_LOADERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")
 # The runner that each value of a flag asks for.
 _RUNNERS = {
@@ -124,6 +132,9 @@ def _is_neutral(flag: VllmFlag, value: Any) -> bool:
 def _unfolded(given: Mapping[str, Any]) -> dict[str, Any]:
     """Turns the flags that stand for others into those."""
     flags = dict(given)
+    for name in ("pooler-config", "override-pooler-config", "lora-modules", "speculative-config"):
+        if str(flags.get(name)).lower() in _LEFT_OUT:
+            flags.pop(name, None)
     name = "structured-outputs-config"
     for key, value in object_of(name, flags.pop(name, None)).items():
         if key in _STRUCTURED_OUTPUT_FLAGS:
@@ -133,17 +144,15 @@ def _unfolded(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("rope-scaling", "rope-theta"):
         if (value := flags.pop(name, None)) is not None:
             value = object_of(name, value) if name == "rope-scaling" else json_or_text(str(value))
-            overrides = object_of("hf-overrides", flags.get("hf-overrides"))
-            if overrides.setdefault(name.replace("-", "_"), value) != value:
-                raise FlagError(f"--{name} and --hf-overrides differ about it; keep one")
-            flags["hf-overrides"] = overrides
+            _move_into(flags, "hf-overrides", name.replace("-", "_"), value, name)
+    for name, key in _SPECULATIVE_KEYS.items():
+        if str(value := flags.pop(name, None)).lower() not in _LEFT_OUT:
+            value = value if key in ("method", "model") else json_or_text(str(value))
+            _move_into(flags, "speculative-config", key, value, name)
     if "kv-cache-dtype" in flags and flags["kv-cache-dtype"] == flags.get("dtype"):
         del flags["kv-cache-dtype"]
     if flags.get("distributed-executor-backend") == "uni":  # one worker, on this machine
         flags["distributed-executor-backend"] = "mp"
-    for name in ("pooler-config", "override-pooler-config", "lora-modules"):
-        if str(flags.get(name)).lower() in _LEFT_OUT:
-            flags.pop(name, None)
     if flags.get("lora-target-modules") and (flags.get("enable-lora") or "lora-modules" in flags):
         raise FlagError(
             "--lora-target-modules is not supported: Rankwise applies all of an adapter; leave it "
@@ -152,6 +161,13 @@ def _unfolded(given: Mapping[str, Any]) -> dict[str, Any]:
     if runner := _runner({name: flags.pop(name, None) for name in _RUNNERS}):
         flags["runner"] = runner
     return flags
+
+
+def _move_into(flags: dict[str, Any], owner: str, key: str, value: Any, name: str) -> None:
+    """Sets a key of the flag `owner` to the value that the flag `name` had."""
+    flags[owner] = object_of(owner, flags.get(owner))
+    if flags[owner].setdefault(key, value) != value:
+        raise FlagError(f"--{name} and --{owner} differ about it; keep one")
 
 
 def _runner(given: Mapping[str, Any]) -> str | None:

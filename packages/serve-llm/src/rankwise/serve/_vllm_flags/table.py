@@ -13,6 +13,8 @@ DONE = """
     kv-cache-memory-bytes= enable-prefix-caching enable-chunked-prefill max-num-seqs=
     max-num-batched-tokens= quantization= enable-expert-parallel enable-lora max-loras=
     max-lora-rank= lora-modules=... runner= convert= task= pooler-config= override-pooler-config=
+    data-parallel-size= speculative-config= spec-method= spec-model= spec-tokens=
+    speculative-model= num-speculative-tokens= ngram-prompt-lookup-max= ngram-prompt-lookup-min=
     host= port= api-key=... allowed-origins=... allowed-methods=... allowed-headers=...
     allow-credentials ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-cert-reqs= ssl-ciphers=
     root-path= enable-auto-tool-choice tool-call-parser= default-chat-template-kwargs=
@@ -138,12 +140,8 @@ LACKING = {
     "prompt adapters, and adapters for media": """
         default-mm-loras= enable-prompt-adapter prompt-adapters=...
     """,
-    "speculative decoding": """
-        speculative-config= spec-method= spec-model= spec-tokens= speculative-model=
-        num-speculative-tokens=0 ngram-prompt-lookup-max= ngram-prompt-lookup-min=
-    """,
-    "data parallelism": """
-        data-parallel-size=1 data-parallel-size-local=1 data-parallel-rank=0 data-parallel-hybrid-lb
+    "replicas that are started or balanced one by one (--data-parallel-size starts all)": """
+        data-parallel-size-local=1 data-parallel-rank=0 data-parallel-hybrid-lb
         data-parallel-start-rank=0 data-parallel-external-lb data-parallel-multi-port-external-lb
     """,
     "context parallelism": "decode-context-parallel-size=1 prefill-context-parallel-size=1",

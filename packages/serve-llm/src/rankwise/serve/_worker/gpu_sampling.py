@@ -89,7 +89,7 @@ class GpuSampler:
         scores = logits.clone(memory_format=torch.contiguous_format)
         biases, repeats, costs, bans = (_Edits(scores) for _ in range(4))
         masks = {}
-        for row, (sampling, constraints, _) in picks.items():
+        for row, (sampling, constraints, *_) in picks.items():
             constraints = constraints or LogitsConstraints()
             biases.add(row, [*sampling.logit_bias], [*sampling.logit_bias.values()])
             repeats.add(row, constraints.repeated, sampling.repetition_penalty)

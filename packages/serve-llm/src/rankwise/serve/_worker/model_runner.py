@@ -12,7 +12,7 @@ from rankwise.serve._kernels.cpu.ops import NativeOps, instruction_sets
 from rankwise.serve._kernels.ops import Forward, Ops, Program, Storage
 from rankwise.serve._kernels.reference import ReferenceOps
 from rankwise.serve._step import Sample
-from rankwise.serve._worker.sampling import LogitsTask, run_task
+from rankwise.serve._worker.sampling import LogitsTask, run_tasks
 from rankwise.serve._worker.settings import WorkerSettings
 
 # Returns the samples, once the step has ended.
@@ -57,5 +57,5 @@ class CpuModelRunner(ModelRunner):
         return rows[list(indices)]
 
     def sample(self, logits: Tensor, tasks: Sequence[LogitsTask]) -> PendingSamples:
-        samples = [run_task(*pair) for pair in zip(logits.numpy(), tasks, strict=True)]
+        samples = run_tasks(logits.numpy(), tasks)
         return lambda: samples

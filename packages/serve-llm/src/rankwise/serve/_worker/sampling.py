@@ -4,6 +4,7 @@ It is Gumbel-max with noise keyed on (seed, choice, position, token id), so a sa
 nothing else: not on the batch, and not on how often the sequence was computed before.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ class SampleTask(NamedTuple):
     sampling: SamplingMetadata
     constraints: LogitsConstraints | None
     position: int
+    guess: int | None = None  # the result is of use only if the row before it picked this
 
 
 class ScoreTask(NamedTuple):
@@ -37,9 +39,21 @@ class ScoreTask(NamedTuple):
 LogitsTask = SampleTask | ScoreTask
 
 
+def run_tasks(logits: Floats, tasks: Sequence[LogitsTask]) -> list[Sample]:
+    """A task for each row. Those that follow a wrong guess are left out, and get no token."""
+    samples: list[Sample] = []
+    for row, task in zip(logits, tasks, strict=True):
+        guess = task.guess if isinstance(task, SampleTask) and samples else None
+        is_wasted = guess is not None and samples[-1].token != guess
+        samples.append(Sample(None) if is_wasted else run_task(row, task))
+    return samples
+
+
 def run_task(logits: Floats, task: LogitsTask) -> Sample:
     try:
-        return sample(logits, *task) if isinstance(task, SampleTask) else score(logits, *task)
+        if isinstance(task, ScoreTask):
+            return score(logits, *task)
+        return sample(logits, task.sampling, task.constraints, task.position)
     except Exception as error:  # one bad row must not fail the step's other rows
         return failed(error)
 

@@ -1,7 +1,8 @@
 """One worker: its shard of one pipeline stage."""
 
 import os
-from collections.abc import Iterator, Sequence
+import time
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,13 +15,15 @@ from rankwise.serve._models.layers.decoder import Decoder
 from rankwise.serve._models.loaders.checkpoint import Checksums
 from rankwise.serve._models.loaders.quantizer import Quantizer
 from rankwise.serve._models.loaders.weights import Weights
-from rankwise.serve._step import Chunk, SamplingMetadata, Step, StepResult, trial_chunk
+from rankwise.serve._models.sharding import ModelShard
+from rankwise.serve._step import Chunk, Sample, SamplingMetadata, Step, StepResult, trial_chunk
 from rankwise.serve._step_delta import StepDecoder, StepDelta, StepEncoder
 from rankwise.serve._weight_update.receiver import WeightReceiver
+from rankwise.serve._worker.drafting import propose
 from rankwise.serve._worker.gpu_checks import require_triton
+from rankwise.serve._worker.logits_tasks import logits_tasks
 from rankwise.serve._worker.model_runner import CpuModelRunner, ModelRunner, PendingSamples
 from rankwise.serve._worker.pooling import pooled_sums
-from rankwise.serve._worker.sampling import LogitsTask, SampleTask, ScoreTask
 from rankwise.serve._worker.settings import WorkerContext, WorkerSettings
 
 
@@ -33,6 +36,7 @@ class Worker:
         self._settings, self._context = settings, context
         self._shard = context.stage[context.tensor_rank]
         self._steps = StepDecoder()
+        self._draft: Worker | None = None
         self._group: Communicator | None = join(context.rendezvous) if context.rendezvous else None
         dtypes = getattr(torch, settings.weight_dtype), getattr(torch, settings.cache_dtype)
         adapters = settings.adapter_slots, settings.adapter_rank
@@ -82,6 +86,15 @@ class Worker:
             self._warm_up()
         return checksums
 
+    def load_draft(self, settings: WorkerSettings, shard: ModelShard, blocks: int) -> None:
+        """The draft model is a worker within this one, with the same cores or GPU."""
+        self._draft = Worker()
+        context = replace(self._context, stage=[shard], tensor_rank=0, rendezvous=None)
+        self._draft.begin(replace(settings, threads=self._settings.threads), context, blocks)
+        for _ in shard.layers:
+            self._draft.load_layer()
+        self._draft.finish()
+
     def _warm_up(self) -> None:
         """Has Triton compile every kernel now, and not for the first request."""
         sampling = SamplingMetadata(1.0, top_p=0.5, logprobs=1)
@@ -102,6 +115,7 @@ class Worker:
 
     def compute(self, step: Step, rows: Tensor | None = None) -> Tensor | StepResult:
         """The rows for the next stage or, from the last stage, the samples."""
+        began = time.perf_counter()
         with self._runner.stepping():
             for slot, adapter in step.adapters.items():
                 self._decoder.adapters.write(slot, adapter)
@@ -110,11 +124,21 @@ class Worker:
                 return rows
             pending, sums = self._sample(step, rows), self._pool(step, rows)
         samples = [sample for read in pending for sample in read()]
-        return StepResult(samples, [total.cpu().numpy().tobytes() for total in sums])
+        pooled = [total.cpu().numpy().tobytes() for total in sums]
+        result = StepResult(samples, pooled, time.perf_counter() - began)
+        if self._draft is not None:
+            result.proposals = propose(self._draft._samples_of, step.chunks, samples)
+            result.draft_seconds = time.perf_counter() - began - result.seconds
+        return result
+
+    def _samples_of(self, chunks: list[Chunk]) -> list[Sample]:
+        result = self.compute(Step(chunks))
+        assert isinstance(result, StepResult)
+        return result.samples
 
     def _sample(self, step: Step, rows: Tensor) -> list[PendingSamples]:
         """Only the tensor group's first rank samples; the others return an empty list."""
-        wanted, pending, most = list(_logits_tasks(step.chunks)), [], self._settings.logit_rows
+        wanted, pending, most = list(logits_tasks(step.chunks)), [], self._settings.logit_rows
         for first in range(0, len(wanted), most):
             indices, tasks = zip(*wanted[first : first + most], strict=True)
             asked = rows if len(indices) == len(rows) else self._runner.select(rows, indices)
@@ -140,15 +164,3 @@ class Worker:
             parts.append(own.new_empty(len(own), len(shard.vocab)))
             self._group.recv(parts[-1].shape, own.dtype, rank, lambda *_: parts[-1])
         return torch.cat(parts, dim=1)
-
-
-def _logits_tasks(chunks: Sequence[Chunk]) -> Iterator[tuple[int, LogitsTask]]:
-    """The rows whose logits are needed, each with its task."""
-    first = 0
-    for chunk in chunks:
-        if chunk.scoring:
-            for row, token in enumerate(chunk.scoring.tokens, first):
-                yield row, ScoreTask(token, chunk.scoring.top_logprobs)
-        first += len(chunk.tokens)
-        if chunk.sampling:
-            yield first - 1, SampleTask(chunk.sampling, chunk.constraints, chunk.end)
