@@ -2,26 +2,17 @@
 
 import contextlib
 import itertools
-import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import pytest
 
 from testkit.breaking import sitecustomize as planted
-from testkit.models import tiny_checkpoint
 from testkit.processes import eventually
-from testkit.servers import serving
+from testkit.servers import breakable
 
 heavy = pytest.mark.heavy
 RESTART = "Restarting the workers"
-
-
-def breakable(*flags, **variables):
-    paths = os.pathsep.join([str(Path(planted.__file__).parent), os.environ["PYTHONPATH"]])
-    model = tiny_checkpoint("mistral", max_position_embeddings=100_000)
-    return serving(model, *flags, env=os.environ | variables | {"PYTHONPATH": paths})
 
 
 @pytest.fixture(scope="module")

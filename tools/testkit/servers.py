@@ -1,6 +1,7 @@
 """`rankwise serve` as users run it."""
 
 import contextlib
+import os
 import re
 import signal
 import sys
@@ -12,6 +13,8 @@ import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from testkit.breaking import sitecustomize as planted
+from testkit.models import tiny_checkpoint
 from testkit.processes import await_end, eventually, is_running, started
 
 RANKWISE = str(Path(sys.executable).with_name("rankwise"))
@@ -36,10 +39,15 @@ class Command:
 
         return eventually(found, seconds)
 
-    def workers(self):
-        """By rank; after a restart, the new ones."""
-        pids = dict(re.findall(r"rank (\d+) \(pid (\d+) on \S+\) holds", self.log))
-        return [psutil.Process(int(pid)) for pid in pids.values()]
+    def workers(self, replica=None):
+        """By replica and rank; after a restart, the new ones."""
+        found = re.findall(r"(?:Replica (\d+): )?rank (\d+) \(pid (\d+) on \S+\) holds", self.log)
+        pids = {(int(owner or 0), int(rank)): int(pid) for owner, rank, pid in found}
+        return [psutil.Process(pids[key]) for key in sorted(pids) if replica in (None, key[0])]
+
+    def engine(self, replica):
+        pids = re.findall(rf"Replica {replica} serves, with its engine in pid (\d+)", self.log)
+        return psutil.Process(int(pids[-1]))
 
     def processes(self):
         return [self.program, *self.program.children(recursive=True)]
@@ -85,13 +93,17 @@ class Server(Command):
             messages = [{"role": "user", "content": messages}]
         return self.client.chat.completions.create(model=self.name, messages=messages, **options)
 
-    def metric(self, name):
+    def metric(self, name, **labels):
+        """The sum of the series with those labels."""
         families = text_string_to_metric_families(self.get("/metrics").text)
-        values = [
-            s.value for family in families for s in family.samples if s.name == f"vllm:{name}"
-        ]
+        wanted = {(label, str(value)) for label, value in labels.items()}
+        samples = (s for family in families for s in family.samples if s.name == f"vllm:{name}")
+        values = [sample.value for sample in samples if wanted <= sample.labels.items()]
         assert values, f"there is no metric {name}"
         return sum(values)
+
+    def await_replicas(self, count, seconds=150):
+        eventually(lambda: self.metric("replica_serving") == count, seconds)
 
     def is_idle(self):
         busy = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
@@ -110,8 +122,17 @@ def serving(model, *flags, api_key=None, **options):
         with server.client:
             yield server
         if is_running(server.program):
-            processes = server.processes() + server.workers()
+            processes = server.processes()
+            with contextlib.suppress(psutil.NoSuchProcess):  # a replica may be out
+                processes += server.workers()
             server.program.terminate()
             assert server.program.wait(15) == 0, server.log
             await_end(processes)
         assert "Traceback" not in server.log, server.log
+
+
+def breakable(*flags, **variables):
+    """A server of a model with a long context, which the seeds in `planted` break."""
+    paths = os.pathsep.join([str(Path(planted.__file__).parent), os.environ["PYTHONPATH"]])
+    model = tiny_checkpoint("mistral", max_position_embeddings=100_000)
+    return serving(model, *flags, env=os.environ | variables | {"PYTHONPATH": paths})

@@ -6,9 +6,11 @@ No real request is known to, and these stand for the bugs that nobody has found 
 import importlib.abc
 import importlib.machinery
 import os
+import signal
 import sys
 
 SAMPLER, STEP, DEATH, CHUNK, ADVANCE, ADMISSION, SUBMISSION, FIRST_STAGE = range(9001, 9009)
+KILL, ENGINE_DEATH = 9009, 9010  # the first as by the kernel, when memory runs out
 BROKEN_IF_EXISTS = "RANKWISE_TEST_BROKEN_IF_EXISTS"  # a path; from then on every step raises
 
 
@@ -37,7 +39,16 @@ def _check_step(_, step, rows):
         raise RuntimeError("planted for all")
     if any(sampling.seed == DEATH for sampling in samplings):
         os._exit(3)
+    if any(sampling.seed == KILL for sampling in samplings):
+        os.kill(os.getpid(), signal.SIGKILL)
     _raise_for(STEP, samplings)
+
+
+def _check_submission(_, step):
+    samplings = [chunk.sampling for chunk in step.chunks if chunk.sampling]
+    if any(sampling.seed == ENGINE_DEATH for sampling in samplings):
+        os._exit(3)
+    _raise_for(SUBMISSION, samplings)
 
 
 def _check_first_stage(_, step, rows):
@@ -62,11 +73,7 @@ _PLANTS = {
     "_engine.scheduler": lambda m: _before(
         m.Scheduler, "_admit", lambda _, s: _raise_for(ADMISSION, [s.request.sampling])
     ),
-    "_engine.executor": lambda m: _before(
-        m.Executor,
-        "submit",
-        lambda _, step: _raise_for(SUBMISSION, [c.sampling for c in step.chunks]),
-    ),
+    "_engine.executor": lambda m: _before(m.Executor, "submit", _check_submission),
 }
 
 

@@ -6,12 +6,14 @@ import logging
 import os
 import select
 import sys
+import textwrap
 from typing import Any, TextIO, cast
 
 logger = logging.getLogger("rankwise.serve")
 
 _PATIENCE_MILLISECONDS = 200  # with a reader that has fallen behind
 _handler: logging.Handler | None = None
+_prefix = ""
 
 
 class _BestEffort:
@@ -71,10 +73,27 @@ def best_effort(stream: TextIO | None) -> TextIO:
 
 def log(line: str, *, stamped: bool = True) -> None:
     """For the few lines about starting, which no log level hides."""
+    line = _prefixed(line)
     if _handler is None or not stamped:
-        print(line, file=best_effort(sys.stderr), flush=True)
+        print(f"{line}\n", end="", file=best_effort(sys.stderr), flush=True)  # in one write
     else:
         _handler.handle(logger.makeRecord(logger.name, logging.INFO, "", 0, line, (), None))
+
+
+def prefix_lines(prefix: str) -> None:
+    """For a replica's process, since all write to one log."""
+    global _prefix
+    _prefix = prefix
+    logger.addFilter(_add_prefix)
+
+
+def _add_prefix(record: logging.LogRecord) -> bool:
+    record.msg, record.args = _prefixed(record.getMessage()), ()
+    return True
+
+
+def _prefixed(text: str) -> str:
+    return textwrap.indent(text, _prefix)
 
 
 def make_streams_best_effort() -> None:

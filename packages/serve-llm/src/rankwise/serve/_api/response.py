@@ -202,7 +202,7 @@ class GenerationResponse(Response):
 
     def _count(self, delta: Delta, request: EngineRequest) -> None:
         self._facts.output_tokens += delta.token is not None
-        self._timer.record(delta, request)
+        self._timer.record(delta, request, self._generation.replica)
         if delta.prefill is not None:
             if not request.sampling.choice:  # later choices find the first one's blocks
                 self._facts.cached_tokens += delta.prefill.cached_tokens

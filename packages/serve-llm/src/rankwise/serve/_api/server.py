@@ -18,7 +18,7 @@ from rankwise.serve._api.options import ApiOptions, ListenerOptions
 from rankwise.serve._api.root_path import path_prefix, with_root_path
 from rankwise.serve._api.tls import tls_context
 from rankwise.serve._event_loop import Timer
-from rankwise.serve._frontend.engine_client import EngineClient
+from rankwise.serve._frontend.replicas.replica_set import Engines
 from rankwise.serve._frontend.service import Service
 from rankwise.serve._log import log
 
@@ -64,7 +64,7 @@ def _bind(host: str, port: int) -> socket.socket:
 
 class _Server(uvicorn.Server):
     def __init__(
-        self, config: uvicorn.Config, client: EngineClient, connections: Connections, drain: float
+        self, config: uvicorn.Config, client: Engines, connections: Connections, drain: float
     ) -> None:
         super().__init__(config)
         self._client, self._connections, self._drain = client, connections, drain

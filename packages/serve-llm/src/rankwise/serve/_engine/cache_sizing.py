@@ -37,20 +37,24 @@ class _Budget(NamedTuple):
 def cache_size(
     plan: EnginePlan, places: Sequence[Hashable], memory: Sequence[MemoryInfo]
 ) -> CacheSize:
-    """Given each rank's machine or GPU, and its memory before loading."""
+    """Given each rank's machine or GPU, and its memory before loading.
+
+    With the ranks of several replicas, one after another, it is the size for each of them.
+    """
     options, length = plan.options, plan.settings.max_length
     if options.kv_cache_memory_bytes is not None:
         budgets = [_budget(plan, options.kv_cache_memory_bytes, [shard]) for shard in plan.shards]
         remedy = "raise kv_cache_memory_bytes"
     else:
-        budgets = []
+        budgets, ranks = [], plan.shards * (len(places) // len(plan.shards))
         for place, info in zip(places, memory, strict=True):
-            shards = [x for x, at in zip(plan.shards, places, strict=True) if at == place]
+            shards = [x for x, at in zip(ranks, places, strict=True) if at == place]
             uses = _weight_bytes, _adapter_bytes, _working_bytes, _draft_bytes
             taken = sum(use(plan, shard) for use in uses for shard in shards)
             budgets.append(_budget(plan, _cache_bytes(plan, info, taken), shards))
         more = "GPUs" if plan.settings.device == "cuda" else "machines"
-        remedy = f"raise gpu_memory_utilization, free some memory or add {more}"
+        fewer = "lower data_parallel_size, " if len(places) > len(plan.shards) else ""
+        remedy = f"{fewer}raise gpu_memory_utilization, free some memory or add {more}"
     size = _share_out(plan, budgets)
     if (room := context_length(plan, size)) < (
         1 if options.max_model_len == AUTO_LENGTH else length
@@ -69,6 +73,7 @@ def _budget(plan: EnginePlan, size: int, shards: Sequence[ModelShard]) -> _Budge
         return _Budget(size, full, sliding)
     # The draft model gets as many blocks as the first pool.
     draft, layers = block_bytes(plan.draft, plan.draft.shards[0]), plan.settings.model.spec.layers
+    draft *= shards.count(plan.draft_shard)
     if len(_windows(plan, range(layers))) == layers:
         return _Budget(size, full, sliding + draft)
     return _Budget(size, full + draft, sliding)

@@ -19,7 +19,7 @@ from rankwise.serve._engine.adapter_cache import AdapterCache
 from rankwise.serve._engine.cache_sizing import context_length, pool_shapes, total_bytes
 from rankwise.serve._engine.executor import Executor, StepOverdue
 from rankwise.serve._engine.launch import resolve_device
-from rankwise.serve._engine.quarantine import FailedRequests, Quarantine
+from rankwise.serve._engine.quarantine import FailedRequests, Quarantine, is_crash
 from rankwise.serve._engine.restarts import RestartBudget
 from rankwise.serve._engine.scheduler import ScheduledBatch, Scheduler, SchedulerLimits
 from rankwise.serve._engine.sequence import Sequence, caused_by_request, failure_of
@@ -58,6 +58,7 @@ class Engine:
         self._updates: list[protocol.TokenUpdate] = []
         self._restarts = RestartBudget(plan.options.max_restarts)
         self._quarantine, self._failed_requests = Quarantine(), FailedRequests()
+        self._is_crash = False  # of the latest failure
         self._counted_at: float | None = None  # when the suspects' restart was counted
         self._abandoned: set[Sequence] = set()  # suspects that were cancelled
         self._is_closing, self._restarts_begun = False, 0
@@ -187,7 +188,7 @@ class Engine:
                 self._add_requests(command)
         elif isinstance(command, protocol.CancelRequests):
             for each in command.ids:
-                self._cancel(each)
+                self._cancel(each, command.are_innocent)
         elif isinstance(command, protocol.LoadAdapter):
             self._adapters.weights[command.id] = command.weights
         elif isinstance(command, protocol.UnloadAdapter):
@@ -219,13 +220,13 @@ class Engine:
             for sequence in sequences:
                 self._start(sequence)
 
-    def _cancel(self, request_id: int) -> None:
+    def _cancel(self, request_id: int, is_innocent: bool) -> None:
         self._structured_output.waiting.discard(request_id)
         self._deferred.pop(request_id, None)
         if (sequence := self._sequences.get(request_id)) is None:
             return
-        if sequence in self._quarantine.suspects:  # or a disconnect would hide the culprit
-            self._abandoned.add(sequence)
+        if sequence in self._quarantine.suspects and not is_innocent:
+            self._abandoned.add(sequence)  # or a disconnect would hide the culprit
         else:
             self._remove(sequence)
 
@@ -290,7 +291,10 @@ class Engine:
         stats.waiting += len(self._deferred) + len(self._structured_output.waiting)
         stats.restarts, stats.version = self._restarts_begun, self._version
         stats.is_merged, stats.loss = self._is_merged, self._loss
-        self._on_report(protocol.EngineReport(updates, stats, is_restarting, failure, push))
+        report = protocol.EngineReport(updates, stats, is_restarting, failure, push)
+        if suspects := self._quarantine.suspects:
+            report.suspects, report.is_crash = [x.request.id for x in suspects], self._is_crash
+        self._on_report(report)
 
     def _lose_version(self, cause: Exception) -> None:
         """Other weights must never answer in its place."""
@@ -331,6 +335,7 @@ class Engine:
         workers_are_healthy = bool(computed) and not is_loss and self._can_step(steps)
         cause = symptom if workers_are_healthy else self.executor.watchdog.diagnose(symptom)
         is_loss = is_loss or cause is not symptom
+        self._is_crash = not is_loss or is_crash(cause)
         was_alone = bool(self._quarantine.suspects and computed)
         if culprit := self._quarantine.record_failure(computed, is_loss):
             self._reject(culprit, cause)

@@ -22,6 +22,7 @@ from rankwise.comm.runtime.threads import GatherTimeout, gather
 from rankwise.serve._engine.cache_sizing import CacheSize, cache_size
 from rankwise.serve._engine.launch import start_workers
 from rankwise.serve._engine.sizing import EnginePlan
+from rankwise.serve._engine.survey import WorkerSurvey
 from rankwise.serve._engine.watchdog import Watchdog
 from rankwise.serve._log import best_effort, log
 from rankwise.serve._step import SamplingMetadata, Step, StepResult, trial_chunk
@@ -77,12 +78,22 @@ class Executor:
         found = self._ask_all(gpu_id_in_use)
         return [gpu_id or str(gpu) for gpu_id, gpu in zip(found, self._gpus, strict=True)]
 
-    def size_cache(self) -> CacheSize:
-        self._is_sized = True
+    def survey(self) -> WorkerSurvey:
+        found = self._plan, [each.place.node_id for each in self.group.workers], self._machines
         if self._plan.settings.device == "cuda":
             needs_nccl = len(self._gpu_ids) > 1 and not self._shares_gpus
-            return cache_size(self._plan, self._gpus, self._ask_all(gpu_memory, needs_nccl))
-        return cache_size(self._plan, self._machines, self._ask_all(host_memory))
+            return WorkerSurvey(*found, self._gpus, self._ask_all(gpu_memory, needs_nccl))
+        return WorkerSurvey(*found, self._machines, self._ask_all(host_memory))
+
+    def size_cache(self) -> CacheSize:
+        if self._plan.replica is not None:
+            return CacheSize(*self._plan.replica.cache_size)
+        self._is_sized = True
+        return self._largest_cache()
+
+    def _largest_cache(self) -> CacheSize:
+        survey = self.survey()
+        return cache_size(self._plan, survey.places, survey.memory)
 
     def _ask_all(self, function: Callable[..., T], *arguments: object) -> list[T]:
         return _gather(self.group.execute_async(function, *arguments), "answer", self._work_seconds)
@@ -92,7 +103,7 @@ class Executor:
         deadline = Deadline(_FREE_MEMORY_SECONDS)
         while not deadline.passed():
             with contextlib.suppress(SetupError):
-                if all(map(operator.ge, self.size_cache(), size)):
+                if all(map(operator.ge, self._largest_cache(), size)):
                     return
             time.sleep(deadline.pause())
 
@@ -118,7 +129,9 @@ class Executor:
         rounds = range(max(map(len, load_calls)))
         stream = best_effort(sys.stderr)
         pause = 0.1 if stream.isatty() else 5.0
-        for index in tqdm(rounds, "Loading weights", mininterval=pause, unit="part", file=stream):
+        bar: dict[str, Any] = {"mininterval": pause, "unit": "part", "file": stream}
+        is_hidden = self._plan.replica is not None and self._plan.replica.index > 0  # one bar
+        for index in tqdm(rounds, "Loading weights", disable=is_hidden, **bar):
             awaited = [calls[min(index, len(calls) - 1)] for calls in load_calls]
             _gather(awaited, "load a layer", self._work_seconds)
         self._plan.checksums.update(enumerate(calls[-1].result() for calls in load_calls))
@@ -163,7 +176,7 @@ class Executor:
             )
 
     def _contexts(self, server: RendezvousServer) -> Iterator[WorkerContext]:
-        seen: Counter[str] = Counter()
+        seen, place = Counter[str](), self._plan.replica
         # The same for all stages, or a stage whose ranks have their own GPUs would need NCCL.
         backend = "host" if self._shares_gpus else "auto"
         for index, stage in enumerate(self._plan.stages):
@@ -171,7 +184,9 @@ class Executor:
             for rank, rendezvous in enumerate(infos):
                 machine = self._machines[index * len(stage) + rank]
                 own = rendezvous if len(stage) > 1 else None
-                yield WorkerContext(stage, rank, own, seen[machine], self._machines.count(machine))
+                before, others = place.workers_beside(machine) if place else (0, 0)
+                workers = others + self._machines.count(machine)
+                yield WorkerContext(stage, rank, own, before + seen[machine], workers)
                 seen[machine] += 1
 
     def submit(self, step: Step) -> dag.ResultRef:

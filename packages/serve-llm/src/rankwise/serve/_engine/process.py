@@ -19,7 +19,14 @@ from rankwise.comm.runtime.threads import (
 from rankwise.comm.runtime.workers import fork_supervisor
 from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.engine import Engine, ReportCallback
-from rankwise.serve._engine.launch import start_early, uses_ray
+from rankwise.serve._engine.executor import Executor
+from rankwise.serve._engine.launch import (
+    engine_resources,
+    resolve_device,
+    start_early,
+    start_workers,
+    uses_ray,
+)
 from rankwise.serve._engine.protocol import (
     AddRequests,
     EngineCommand,
@@ -28,12 +35,15 @@ from rankwise.serve._engine.protocol import (
     Stats,
 )
 from rankwise.serve._engine.sizing import EnginePlan
+from rankwise.serve._engine.survey import WorkerSurvey
 from rankwise.serve._log import (
     configure_logging,
     configured_level,
     make_stderr_never_block,
     make_streams_best_effort,
+    prefix_lines,
 )
+from rankwise.serve._models.loaders.checkpoint import Checksums
 
 _FRONTEND = channels.Peer(-1, "the frontend")
 _CLOSE_SECONDS = 5.0
@@ -44,14 +54,22 @@ class EngineLauncher:
     """Starts an engine's processes at once, so that they import torch while this one imports
     transformers. An exception that leaves the `with` block ends them."""
 
-    def __init__(self, options: EngineOptions, in_process: bool) -> None:
+    def __init__(
+        self, options: EngineOptions, in_process: bool, replica: int | None = None
+    ) -> None:
         self._in_process, self._starter = in_process, ThreadPoolExecutor(1)
         self._host: Future[Any] | None = None
         self._options, self._group = options, Future[WorkerGroup | None]()
+        self._replica, self._surveyed = replica, Future[WorkerGroup | None]()
 
     def _start_host(self, options: EngineOptions) -> WorkerGroup:
         try:
-            process = WorkerGroup(1, launcher="mp", timeout=options.worker_timeout)
+            process = WorkerGroup(
+                1,
+                launcher="mp",
+                resources_per_worker=engine_resources(options),
+                timeout=options.worker_timeout,
+            )
         except WorkerDiedError as death:  # whose message calls the process a worker
             raise RankwiseError(f"the engine process did not start: {death}") from None
         worker = process.workers[0]
@@ -61,12 +79,20 @@ class EngineLauncher:
     def _create_host(self) -> Any:
         group = self._group.result()
         assert group is not None
-        return group.create(_Host, self._options, configured_level())[0]
+        return group.create(_Host, self._options, configured_level(), self._replica)[0]
+
+    def survey(self, plan: EnginePlan) -> WorkerSurvey:
+        """Starts a replica's workers, without loading them."""
+        if self._host is not None:
+            return self._host.result().execute(_Host.survey, plan)  # type: ignore[no-any-return]
+        plan, early = resolve_device(plan), self._group.result()
+        settle(self._surveyed, lambda: early or start_workers(plan, self._replica))
+        return Executor(plan, self._surveyed.result()).survey()
 
     def launch(self, plan: EnginePlan, on_report: ReportCallback) -> "Engine | EngineProcess":
         group = self._group.result()
         if self._in_process:
-            return Engine(plan, on_report, group)
+            return Engine(plan, on_report, self._surveyed.result() if plan.replica else group)
         assert group is not None
         assert self._host is not None
         return EngineProcess(group, self._host.result(), plan, on_report)
@@ -83,9 +109,13 @@ class EngineLauncher:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        if kind is not None:  # a callback, so that Ctrl-C needn't wait and can't skip it
-            self._group.add_done_callback(_end_processes)
+        if kind is not None:
+            self.abort()
         self._starter.shutdown(wait=kind is not KeyboardInterrupt)
+
+    def abort(self) -> None:
+        for started in (self._group, self._surveyed):
+            started.add_done_callback(_end_processes)  # so Ctrl-C needn't wait, and can't skip it
 
 
 def _end_processes(started: Future[WorkerGroup | None]) -> None:
@@ -101,11 +131,13 @@ class EngineProcess:
     ) -> None:
         self._on_report, self._timeout = on_report, plan.options.worker_timeout
         self._host, self._name = host, process.workers[0].name
+        self.pid = process.workers[0].metadata.pid
+        self.is_lost = False  # it has died or frozen, as opposed to giving up
         with contextlib.ExitStack() as owned:
             self._group = owned.enter_context(process)
             self._reports = channels.NetworkReader(channels.Peer(-1, self._name), LOOPBACK)
             owned.callback(self._reports.close)
-            self._host.execute(_Host.start, plan, self._reports.address)
+            plan.checksums.update(self._host.execute(_Host.start, plan, self._reports.address))
             self._commands = channels.NetworkWriter(
                 channels.Peer(-1, self._name), self._host.execute(_Host.address)
             )
@@ -141,6 +173,7 @@ class EngineProcess:
             )
         except Exception as symptom:
             error = self._diagnose(symptom)
+        self.is_lost = True
         self._on_report(EngineReport([], Stats(), failure=Failure.of(error, "the frontend")))
 
     def _diagnose(self, symptom: Exception) -> Exception:
@@ -160,20 +193,28 @@ class EngineProcess:
 class _Host:
     """Runs in the engine's process, and connects the `Engine` to the channels."""
 
-    def __init__(self, options: EngineOptions, log_level: int | None) -> None:
+    def __init__(self, options: EngineOptions, log_level: int | None, replica: int | None) -> None:
         if not uses_ray(options):
             fork_supervisor(options.worker_timeout)
         make_streams_best_effort()
         if log_level is not None:
             make_stderr_never_block()
             configure_logging(log_level)
-        self._workers = start_early(options)
+        if replica is not None:
+            prefix_lines(f"Replica {replica}: ")
+        self._replica, self._workers = replica, start_early(options)
 
-    def start(self, plan: EnginePlan, reports: channels.NetworkAddress) -> None:
+    def survey(self, plan: EnginePlan) -> WorkerSurvey:
+        plan = resolve_device(plan)
+        self._workers = self._workers or start_workers(plan, self._replica)
+        return Executor(plan, self._workers).survey()
+
+    def start(self, plan: EnginePlan, reports: channels.NetworkAddress) -> dict[int, Checksums]:
         self._reports = channels.NetworkWriter(_FRONTEND, reports)
         self._commands = channels.NetworkReader(_FRONTEND, LOOPBACK)
         self._engine = Engine(plan, self._report, self._workers)
         threading.Thread(target=self._forward, name="rankwise-commands", daemon=True).start()
+        return plan.checksums
 
     def address(self) -> channels.NetworkAddress:
         return self._commands.address

@@ -42,7 +42,7 @@ class EngineRequest(msgspec.Struct, array_like=True):
 
 
 class AddRequests(Message):
-    """One client request. A prompt's choices follow each other, from choice 0."""
+    """One client request. A prompt's choices follow each other. A replica may get only some."""
 
     requests: list[EngineRequest]
     grammars: list[str] = []  # noqa: RUF012 (msgspec copies it)
@@ -56,30 +56,32 @@ class PackedRequests(Message):
     """An `AddRequests` for sending between processes: each prompt is held only once."""
 
     firsts: list[EngineRequest]
-    ids: list[list[int]]  # for each of `firsts`, by choice
+    others: list[list[tuple[int, int, list[int]]]]  # for each first: ids, choices and outputs
     grammars: list[str]
 
     @classmethod
     def of(cls, command: AddRequests) -> "PackedRequests":
         packed = cls([], [], command.grammars)
         for request in command.requests:
-            if request.sampling.choice == 0:
-                packed.firsts.append(request)
-                packed.ids.append([])
-            packed.ids[-1].append(request.id)
+            choice, firsts = request.sampling.choice, packed.firsts
+            if choice and firsts and request.prompt is firsts[-1].prompt:
+                packed.others[-1].append((request.id, choice, request.output))
+            else:
+                firsts.append(request)
+                packed.others.append([])
         return packed
 
     def unpack(self) -> AddRequests:
-        requests = [
-            first.for_choice(id, choice)
-            for first, ids in zip(self.firsts, self.ids, strict=True)
-            for choice, id in enumerate(ids)
-        ]
+        requests = []
+        for first, others in zip(self.firsts, self.others, strict=True):
+            requests.append(first)
+            requests += (replace(first.for_choice(id, n), output=x) for id, n, x in others)
         return AddRequests(requests, self.grammars)
 
 
 class CancelRequests(Message):
     ids: list[int]
+    are_innocent: bool = False  # another replica has computed them, so none need run alone
 
 
 class LoadAdapter(Message):
@@ -129,6 +131,7 @@ class TokenUpdate(msgspec.Struct, array_like=True):
     prefill: Prefill | None = None  # with the first token
     error_field: str | None = None  # if the error is the request's own fault
     embedding: bytes | None = None  # float32, not normalised; it comes alone, with the token -1
+    replica: int = 0  # set in the frontend
 
 
 class DraftStats(msgspec.Struct, array_like=True):
@@ -162,3 +165,5 @@ class EngineReport(Message):
     is_restarting: bool = False
     failure: Failure | None = None  # set in the engine's final report
     push: PushEvent | None = None
+    suspects: list[int] = []  # noqa: RUF012 (requests of a failed step, which are to run alone)
+    is_crash: bool = False  # that step raised, or a worker ended by itself

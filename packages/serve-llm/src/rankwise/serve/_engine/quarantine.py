@@ -5,10 +5,12 @@ or fails again. The engine first makes sure that the workers can compute a step 
 """
 
 import hashlib
+import re
 
 import msgspec
 from msgspec.structs import replace
 
+from rankwise.comm import WorkerDiedError
 from rankwise.serve._engine.protocol import AddRequests, EngineRequest
 from rankwise.serve._engine.restarts import WINDOW_SECONDS
 from rankwise.serve._engine.sequence import Sequence
@@ -16,6 +18,13 @@ from rankwise.serve._engine.sequence import Sequence
 # A worker may be killed from outside at any moment, so one death proves little.
 _LOSSES_ALONE = 2
 _MOST_REMEMBERED = 1024
+# As the local launcher words it: an exit, or SIGILL, SIGABRT, SIGBUS, SIGFPE or SIGSEGV.
+_OWN_END = re.compile(r"exited with status|killed by signal (4|6|7|8|11) ")
+
+
+def is_crash(cause: Exception) -> bool:
+    """Whether a worker is known to have ended by itself, and not from outside."""
+    return isinstance(cause, WorkerDiedError) and _OWN_END.search(str(cause)) is not None
 
 
 class Quarantine:
@@ -61,5 +70,5 @@ def _digest(request: EngineRequest, grammars: list[str]) -> bytes:
     seed = request.sampling.seed if request.has_own_seed else 0
     sampling = replace(request.sampling, choice=0, seed=seed)
     grammar = None if request.grammar is None else grammars[request.grammar]
-    asked = (replace(request, id=0, sampling=sampling, grammar=None), grammar)
+    asked = (replace(request, id=0, sampling=sampling, grammar=None, output=[]), grammar)
     return hashlib.sha256(msgspec.msgpack.encode(asked)).digest()

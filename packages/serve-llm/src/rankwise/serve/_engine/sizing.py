@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from rankwise.comm import SetupError
 from rankwise.serve._config import AUTO_LENGTH, DTYPES, QUANTIZATIONS, EngineOptions
+from rankwise.serve._engine.placement import ReplicaPlace
 from rankwise.serve._models.loaders.checkpoint import Checksums
 from rankwise.serve._models.loaders.model_info import ModelInfo
 from rankwise.serve._models.loaders.quantizer import BITS_PER_WEIGHT
@@ -27,6 +28,7 @@ class EnginePlan:
     draft: "EnginePlan | None" = None  # of the draft model, which `draft_shard`'s rank holds whole
     # By rank, of the weights that the first workers loaded. Restarted workers must match.
     checksums: dict[int, Checksums] = field(default_factory=dict, compare=False)
+    replica: ReplicaPlace | None = None  # if there are several, once their workers have started
 
     @property
     def shards(self) -> list[ModelShard]:

@@ -24,7 +24,12 @@ class EngineClient:
         self.on_push: Callable[[PushEvent | Exception], None] = lambda _: None
         self._lock = threading.Lock()
         self.engine = launcher.launch(plan, self._on_report)
-        self.send = self.engine.send
+        self.send, self.close = self.engine.send, self.engine.close
+        self.max_length = self.engine.max_length
+
+    @property
+    def stats_by_replica(self) -> list[Stats]:
+        return [self.stats]
 
     def add(self, command: AddRequests, listener: Listener) -> None:
         """`listener` gets each token until its request ends, or the engine's failure."""

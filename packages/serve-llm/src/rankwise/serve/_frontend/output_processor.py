@@ -90,6 +90,7 @@ class Generation:
         self.open: dict[int, _Choice | _PooledChoice] = {}  # unfinished, by request id
         self.adapters: list[Adapter | None] = []  # by choice; None stands for the model itself
         self.version = 0  # of the weights, from the first token on
+        self.replica = 0  # that gave the latest token
 
     def add_choice(self, request: EngineRequest, params: SamplingParams) -> None:
         index = len(self.open)
@@ -111,7 +112,7 @@ class Generation:
             if event.error_field is not None:
                 raise RequestError(event.error, event.error_field)
             raise RankwiseError(event.error)
-        self.version = event.version
+        self.version, self.replica = event.version, event.replica
         delta = self.open[event.id].process(event)
         if delta.finish_reason:
             del self.open[event.id]

@@ -31,6 +31,8 @@ from rankwise.serve._frontend.input_processor import (
 )
 from rankwise.serve._frontend.model_files import ModelFiles, find_model
 from rankwise.serve._frontend.output_processor import Delta, Generation, RequestEvent, RequestEvents
+from rankwise.serve._frontend.replicas.engines import ReplicaLauncher
+from rankwise.serve._frontend.replicas.replica_set import Engines, ReplicaSet
 from rankwise.serve._frontend.token_limits import token_limits
 from rankwise.serve._frontend.tokenizer import Tokenizer
 from rankwise.serve._log import log, logger
@@ -55,15 +57,24 @@ class Service:
         self.reasoning_parser = options.reasoning_parser
         options = replace(options, enable_lora=True) if lora_modules else options
         check_overrides(options.override_generation_config or {})
-        with EngineLauncher(options, in_process=not engine_process) as launcher:
+        launcher: EngineLauncher | ReplicaLauncher = (
+            ReplicaLauncher(options)
+            if options.data_parallel_size > 1
+            else EngineLauncher(options, in_process=not engine_process)
+        )
+        with launcher:
             # All that a user can get wrong is checked first, before any weights are loaded.
             files = find_model(name, options)
             self._read(name, files, options)
             settled = self._read_adapters(files, options, lora_modules or {})
             plan = make_plan(settled, files.model, find_draft_model(options, self.tokenizer))
-            self.engine_client = EngineClient(plan, launcher)
+            self.engine_client: Engines = (
+                ReplicaSet(plan, launcher)
+                if isinstance(launcher, ReplicaLauncher)
+                else EngineClient(plan, launcher)
+            )
         # With `auto`, the context is known only once the engine has sized its cache.
-        self.max_length = self.inputs.max_length = self.engine_client.engine.max_length
+        self.max_length = self.inputs.max_length = self.engine_client.max_length
         self.adapters = LoadedAdapters(self.engine_client.send)
         self._adapters_lock = threading.Lock()
         for adapter in filter(None, [self.own_adapter, *self.named_adapters.values()]):
@@ -312,4 +323,4 @@ class Service:
             self.cancel(generation)
 
     def close(self) -> None:
-        self.engine_client.engine.close()
+        self.engine_client.close()

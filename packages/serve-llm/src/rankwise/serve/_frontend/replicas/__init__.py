@@ -1,0 +1,1 @@
+"""Several engines behind one frontend: routing requests, moving them, and replacing engines."""
