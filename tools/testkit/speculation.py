@@ -8,7 +8,7 @@ LETTERS = b"abc"
 PROMPT = list(b"abcabbacbcaacb" * 4)
 
 
-def varied_params(length=40):
+def varied_params(length=60):
     def params(**given):
         biases = dict.fromkeys(LETTERS, 12.0) | given.pop("logit_bias", {})
         common = {"max_tokens": length, "seed": 3, "logprobs": 2, "logit_bias": biases}

@@ -418,3 +418,45 @@ def test_a_bad_keyword_is_a_setup_error_and_a_type_error(keywords, message):
     with pytest.raises(SetupError, match=message) as caught:
         engine_options(keywords)
     assert isinstance(caught.value, TypeError)
+
+
+def test_speculation_is_asked_for_in_each_of_vllms_ways(saved):
+    forms = [
+        """--speculative-config '{"model": "small", "num_speculative_tokens": 3}'""",
+        "-sc.method draft_model -sc.model small --speculative-config.num_speculative_tokens=3",
+        "--speculative-model small --num-speculative-tokens 3",
+        "--spec-model small --spec-tokens 3",
+        saved("speculative-config:\n  model: small\n  num_speculative_tokens: 3\n"),
+    ]
+    for form in forms:
+        found = options(f"m {form}").engine.speculation
+        assert (found.method, found.model, found.num_speculative_tokens) == (
+            "draft_model",
+            "small",
+            3,
+        )
+    found = options("m --speculative-model [ngram] --ngram-prompt-lookup-max 4").engine.speculation
+    assert (found.method, found.prompt_lookup_max) == ("ngram", 4)
+    assert options("m --num-speculative-tokens 0").engine.speculation.method == "none"
+    assert options("m").engine.speculation is None
+    made = options(
+        "m -sc.method ngram -sc.num_speculative_token 3 -sc.draft_tensor_parallel_size 1"
+    )
+    assert "did you mean num_speculative_tokens?" in made.log
+    assert "'draft_tensor_parallel_size' in --speculative-config is ignored" in made.log
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-sc.method eagle -sc.model small", "must be ngram, draft_model or none, not 'eagle'"),
+        ("-sc.method draft_model", "model in --speculative-config must be a smaller model"),
+        ("-sc.num_speculative_tokens 65", "a whole number from 0 to 64, not 65"),
+        ("-sc.prompt_lookup_min 5 -sc.prompt_lookup_max 4", "at least prompt_lookup_min"),
+        ("-sc.adaptive 3", "must be true or false"),
+        ("-sc.model one --spec-model other", "differ"),
+        ("-sc ngram", "not valid JSON"),
+    ],
+)
+def test_a_wrong_speculative_config_is_named(flags, message):
+    assert message in error(f"m {flags}")

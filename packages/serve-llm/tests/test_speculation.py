@@ -45,15 +45,17 @@ def adapter():
 
 
 @pytest.mark.parametrize(
-    ("method", "tp", "pp"),
+    ("method", "tp", "pp", "cache"),
     [
-        ("ngram", 1, 1),
-        ("draft_model", 1, 2),
-        pytest.param("ngram", 2, 2, marks=pytest.mark.heavy),
-        pytest.param("draft_model", 3, 1, marks=pytest.mark.heavy),
+        ("ngram", 1, 1, 800_000),
+        ("draft_model", 1, 2, 800_000),
+        pytest.param("ngram", 2, 2, 300_000, marks=pytest.mark.heavy),
+        pytest.param("draft_model", 3, 1, 800_000, marks=pytest.mark.heavy),
     ],
 )
-def test_no_bit_changes_with_any_sampling_an_adapter_cached_prefixes_or_preemption(method, tp, pp):
+def test_no_bit_changes_with_any_sampling_an_adapter_cached_prefixes_or_preemption(
+    method, tp, pp, cache
+):
     model, expected = tiny_checkpoint("llama"), plain("llama")
     with LLM(
         model,
@@ -62,7 +64,7 @@ def test_no_bit_changes_with_any_sampling_an_adapter_cached_prefixes_or_preempti
         pipeline_parallel_size=pp,
         enable_lora=True,
         max_model_len=128,
-        kv_cache_memory_bytes=800_000,
+        kv_cache_memory_bytes=cache,
     ) as llm:
         found = answers(llm, varied_params())
         assert found + answers(llm, varied_params(), lora_request=adapter()) == expected
@@ -83,7 +85,7 @@ def test_no_bit_changes_with_any_sampling_an_adapter_cached_prefixes_or_preempti
     ("family", "options"),
     [
         ("gemma2", {}),  # some layers slide
-        ("mistral", {"enforce_eager": True}),  # all do
+        ("mistral", {}),  # all do
         ("phi4", {}),  # LongRoPE switches in mid-answer
         ("granitemoe", {"quantization": "q4_0"}),
         ("gpt2", {"dtype": "bfloat16"}),

@@ -6,8 +6,8 @@ checking if its chance of being accepted is above the cost of a row.
 
 from typing import NamedTuple
 
-_KEPT_RATE, _KEPT_COST = 0.9, 0.98  # of the past, at each step
-_PRIOR_WEIGHT = 4.0
+_KEPT_RATE, _KEPT_COST = 0.9, 0.995  # of the past, at each step
+_PRIOR_WEIGHT = 2.0
 _PRIOR_DRAFT = 0.1  # a pass of the draft model, as a share of a step
 
 

@@ -15,8 +15,7 @@ from rankwise.serve._step import BLOCK_TOKENS, Chunk, Lookahead, Proposal
 # By `confidence_level`, and last for a guess that is not yet made.
 _PRIORS = (0.25, 0.42, 0.58, 0.74, 0.87, 0.97, 0.65)
 _ANY = -1
-# Reading so many tokens of the past costs about what drafting gains on one token.
-_CATCH_UP_PER_TOKEN = 16
+_CATCH_UP_COST = 0.1  # of reading one token of the past, as a share of a guess's cost
 
 
 class DraftCache:
@@ -65,7 +64,8 @@ class ModelDrafter:
         if not self._reserve(min(chunk.end + count, end)):
             return None
         start = self._cached
-        if cost and len(tokens) - start > _CATCH_UP_PER_TOKEN * (end - len(tokens)):
+        most_gain = (rates[_ANY] - cost) * (end - len(tokens))
+        if (len(tokens) - start) * _CATCH_UP_COST * cost > most_gain:
             return None
         missing = tokens[start : start + budget]
         self._cached += len(missing)
