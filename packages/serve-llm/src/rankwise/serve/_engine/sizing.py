@@ -10,7 +10,7 @@ from rankwise.serve._models.loaders.checkpoint import Checksums
 from rankwise.serve._models.loaders.model_info import ModelInfo
 from rankwise.serve._models.loaders.quantizer import BITS_PER_WEIGHT
 from rankwise.serve._models.sharding import ModelShard, shards
-from rankwise.serve._speculative_config import SpeculativeConfig
+from rankwise.serve._speculative_config import SpeculativeConfig, speculative_config
 from rankwise.serve._worker.settings import Device, WorkerSettings
 
 # Enough for the kernels to reach their full rate, and few enough that streams don't stall for long.
@@ -93,7 +93,9 @@ def make_plan(
 
 
 def _speculation(options: EngineOptions, settings: WorkerSettings) -> SpeculativeConfig | None:
-    config = options.speculation
+    """It is on unasked only with the native kernels, where it can't change a bit."""
+    default = None if settings.widened_dtype else speculative_config({"method": "ngram"})
+    config = options.speculation or default
     return config if config and config.method != "none" and settings.model.spec.has_head else None
 
 

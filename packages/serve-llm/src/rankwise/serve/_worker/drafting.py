@@ -19,11 +19,10 @@ from rankwise.serve._step import (
 )
 from rankwise.serve._worker.logits_tasks import constraints_after, samples_by_chunk
 
-# Computes chunks with the draft model.
-Compute = Callable[[list[Chunk]], list[Sample]]
+DraftPass = Callable[[list[Chunk]], list[Sample]]
 
 
-def propose(compute: Compute, chunks: Sequence[Chunk], samples: list[Sample]) -> list[Proposal]:
+def propose(compute: DraftPass, chunks: Sequence[Chunk], samples: list[Sample]) -> list[Proposal]:
     """One for each chunk with a lookahead. `samples` are the served model's."""
     drafts = [
         _Draft(chunk, chunk.lookahead, own)
