@@ -24,7 +24,7 @@ from rankwise.serve._api.app import _add_status_routes
 from rankwise.serve._engine.cache_sizing import total_bytes
 from rankwise.serve._engine.executor import Executor
 from rankwise.serve._log import logger
-from rankwise.serve._weight_update import update
+from rankwise.serve._weight_update import backup, update
 from rankwise.serve._weight_update.receiver import WeightReceiver
 from testkit.adapters import tiny_adapter, tiny_peft_model
 from testkit.clusters import ray_cluster
@@ -248,7 +248,7 @@ def test_whole_updates_soon_need_no_fresh_memory_and_spare_the_backup(llm, folde
     for weights in (new, old):
         llm.update_weights(weights)
     before = ask(llm)
-    with mock.patch.object(update, "share") as share, mock.patch.object(update, "allocate") as copy:
+    with mock.patch.object(backup, "share") as share, mock.patch.object(update, "allocate") as copy:
         for weights in (new, new, old):
             llm.update_weights(weights)
         with pytest.raises(comm.RankwiseError, match="differs from the embedding"):

@@ -6,14 +6,12 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from rankwise import dag
 from rankwise.comm import ClosedError, CollectiveTimeoutError, PeerLostError, WorkerGroup
 from rankwise.comm.runtime.failures import Failure
 from rankwise.comm.runtime.platform import now
 from rankwise.comm.runtime.resharding import Done
-from rankwise.comm.runtime.threads import SerialExecutor
 from rankwise.serve._engine import protocol
 from rankwise.serve._engine.adapter_cache import AdapterCache
 from rankwise.serve._engine.cache_sizing import context_length, pool_shapes, total_bytes
@@ -23,6 +21,7 @@ from rankwise.serve._engine.quarantine import FailedRequests, Quarantine, is_cra
 from rankwise.serve._engine.restarts import RestartBudget
 from rankwise.serve._engine.scheduler import ScheduledBatch, Scheduler, SchedulerLimits
 from rankwise.serve._engine.sequence import Sequence, caused_by_request, failure_of
+from rankwise.serve._engine.served_weights import ServedWeights
 from rankwise.serve._engine.sizing import EnginePlan
 from rankwise.serve._engine.speculation.speculator import speculator_of
 from rankwise.serve._engine.structured_output import StructuredOutputManager
@@ -30,8 +29,13 @@ from rankwise.serve._engine.summary import summary
 from rankwise.serve._errors import reason_of
 from rankwise.serve._log import log, logger
 from rankwise.serve._step import Step
-from rankwise.serve._weight_update.backup import WeightBackup
-from rankwise.serve._weight_update.protocol import AbortPush, PushEvent, StartPush, version_name
+from rankwise.serve._weight_update.protocol import (
+    AbortPush,
+    PushEvent,
+    ReplicaCommand,
+    StartPush,
+    version_name,
+)
 from rankwise.serve._weight_update.update import WeightUpdate
 
 # Called on a background thread, so it must only hand the report on.
@@ -62,11 +66,7 @@ class Engine:
         self._counted_at: float | None = None  # when the suspects' restart was counted
         self._abandoned: set[Sequence] = set()  # suspects that were cancelled
         self._is_closing, self._restarts_begun = False, 0
-        self._version, self._backup = 0, WeightBackup()
-        self._is_merged = False
         self._touched_share = 0.0  # of these workers' KV cache, at least
-        self._loss: str | None = None  # what requests are told while the workers lack the version
-        self._weight_update: WeightUpdate | None = None
         # Sequences that arrived after the new weights. They start after the swap.
         self._deferred: dict[int, Sequence] = {}
         self._adapters = AdapterCache(plan.settings.adapter_slots)
@@ -90,7 +90,7 @@ class Engine:
                 speculator_of(plan, self._cache_size.blocks),
             )
             self._structured_output = StructuredOutputManager(self._wake)
-            self._update_thread = SerialExecutor("rankwise-weight-update")
+            self._weights = ServedWeights(plan, self._untouched_cache, self._wake)
             self._thread = threading.Thread(target=self._run, name="rankwise-engine", daemon=True)
             self._thread.start()
         except BaseException:
@@ -125,18 +125,21 @@ class Engine:
             cause_of_exit = error
         self._report(failure=Failure.of(cause_of_exit, "the engine"))
         self.executor.close()
-        self._update_thread.stop()
+        self._weights.close()
         self._structured_output.close()
 
     def _iterate(self) -> None:
         if self.executor.watchdog.failure is not None:
             raise self.executor.watchdog.failure
-        while not self._inbox.empty():
+        while not (self._inbox.empty() or self._weights.pending):
             self._handle(self._inbox.get())
+        if self._weights.pending:
+            self._switch_version()
+            return
         for command, error in self._structured_output.take_compiled():
             self._add_requests(command, error)
-        if self._weight_update is not None:
-            self._advance_weight_update(self._weight_update)
+        if self._weights.push is not None:
+            self._advance_push(self._weights.push)
         while len(self._in_flight) < len(self._plan.stages) and (batch := self._schedule()):
             self._scheduling = batch
             adapters = self._adapters.assign(batch, self._scheduler.running_adapters())
@@ -173,7 +176,7 @@ class Engine:
             self._updates = self._scheduler.complete(batch, result)
             self._in_flight.popleft()
             for update in self._updates:
-                update.version = self._version
+                update.version = self._weights.version
                 if (sequence := self._sequences.get(update.id)) is None:
                     continue  # abandoned, and removed at its first token of this step
                 self._quarantine.release(sequence)
@@ -194,9 +197,11 @@ class Engine:
         elif isinstance(command, protocol.UnloadAdapter):
             self._adapters.unloaded.add(command.id)
         elif isinstance(command, StartPush):
-            self._weight_update = self._begin_weight_update(command)
+            self._weights.begin_push(command, self.executor)
         elif isinstance(command, AbortPush):
-            self._end_weight_update(command.reason)
+            self._end_push(command.reason)
+        elif isinstance(command, ReplicaCommand):
+            self._weights.handle(command, self.executor)
         elif command is not None:
             self._structured_output.set_vocabulary(command)
 
@@ -207,14 +212,14 @@ class Engine:
             if error is not None:
                 raise error
             self._adapters.check(request.adapter for request in command.requests)
-            refusal = self._loss or self._failed_requests.error_of(command, now())
+            refusal = self._weights.loss or self._failed_requests.error_of(command, now())
             sequences = list(self._structured_output.sequences(command))
         except BaseException as raised:
             refusal = caused_by_request(raised)
         if refusal is not None:
             self._updates += [failure_of(request, refusal) for request in command.requests]
         # Decided once, so that all choices of a request get the same weights.
-        elif self._weight_update is not None and self._weight_update.has_arrived:
+        elif self._weights.push is not None and self._weights.push.has_arrived:
             self._deferred.update((sequence.request.id, sequence) for sequence in sequences)
         else:
             for sequence in sequences:
@@ -245,13 +250,6 @@ class Engine:
         self._sequences[sequence.request.id] = sequence
         self._scheduler.add(sequence)
 
-    def _begin_weight_update(self, command: StartPush | None) -> WeightUpdate:
-        dtype, timeout = self._plan.settings.weight_dtype, self._plan.options.worker_timeout
-        untouched, thread = self._untouched_cache(), self._update_thread
-        return WeightUpdate(
-            command, self.executor, self._backup, untouched, dtype, timeout, thread, self._wake
-        )
-
     def _untouched_cache(self) -> list[int]:
         """By rank, the bytes of host memory that look free, and that the KV cache may yet take."""
         plan, pools = self._plan, self._scheduler.cache.pools
@@ -259,27 +257,40 @@ class Engine:
         share = 1 - self._touched_share if plan.settings.device == "cpu" else 0
         return [int(share * total_bytes(plan, self._cache_size, [x])) for x in plan.shards]
 
-    def _advance_weight_update(self, weight_update: WeightUpdate) -> None:
-        if routes := weight_update.take_routes():
+    def _advance_push(self, push: WeightUpdate) -> None:
+        if routes := push.take_routes():
             self._report(push=routes)
-        if weight_update.failure is not None:
-            self._end_weight_update(weight_update.failure)
-        elif weight_update.has_arrived and not (self._sequences or self._in_flight):
+        if push.failure is not None:
+            self._end_push(push.failure)
+        elif push.has_arrived and not (self._sequences or self._in_flight):
             self._report()  # the last tokens need not wait for the swap
-            weight_update.swap()
+            self._weights.swap_push(push)
             self._scheduler.reset()  # cached prefixes came from the old weights
-            self._version, self._loss = self._version + 1, None
-            if not weight_update.command.is_partial:
-                self._is_merged = weight_update.command.is_merged
-            self._end_weight_update(Done(version_name(self._version)))
+            self._end_push(Done(version_name(self._weights.version)))
 
-    def _end_weight_update(self, outcome: Done | Failure) -> None:
-        if self._weight_update is not None:
-            self._weight_update.close()
-            self._weight_update = None
+    def _end_push(self, outcome: Done | Failure) -> None:
+        if self._weights.push is not None:
+            self._weights.push.close()
+            self._weights.push = None
             for each in list(self._deferred):
                 self._start(self._deferred.pop(each))
             self._report(push=outcome)
+
+    def _switch_version(self) -> None:
+        """A replica's. The frontend has ended all requests, so any sequence here is cancelled."""
+        for sequence in list(self._abandoned):  # an error would make it the culprit
+            self._remove(sequence)
+        self._fail_all("the weights changed before the request ended")
+        self._report()
+        if self._in_flight:
+            self._collect()
+        else:
+            self._weights.switch(self.executor)
+            self._scheduler.reset()
+
+    def _fail_all(self, message: str) -> None:
+        for sequence in list(self._sequences.values()):
+            self._fail(sequence, message)
 
     def _report(
         self,
@@ -289,35 +300,13 @@ class Engine:
     ) -> None:
         updates, self._updates, stats = self._updates, [], self._scheduler.stats()
         stats.waiting += len(self._deferred) + len(self._structured_output.waiting)
-        stats.restarts, stats.version = self._restarts_begun, self._version
-        stats.is_merged, stats.loss = self._is_merged, self._loss
+        stats.restarts, stats.version = self._restarts_begun, self._weights.version
+        stats.is_merged, stats.loss = self._weights.is_merged, self._weights.loss
         report = protocol.EngineReport(updates, stats, is_restarting, failure, push)
+        report.answer = self._weights.take_answer()
         if suspects := self._quarantine.suspects:
             report.suspects, report.is_crash = [x.request.id for x in suspects], self._is_crash
         self._on_report(report)
-
-    def _lose_version(self, cause: Exception) -> None:
-        """Other weights must never answer in its place."""
-        self._loss = self._loss or (
-            f"{version_name(self._version)} was lost with the server's workers, as the engine had "
-            f"no room for a copy, so push the whole model again; the cause: {cause}"
-        )
-        logger.error("error: %s", self._loss)
-        for sequence in list(self._sequences.values()):
-            self._fail(sequence, self._loss)
-
-    def _plan_for_restart(self) -> EnginePlan:
-        """After a whole model's push, the checkpoint is of no use, and may have been replaced."""
-        if not self._backup.replaces_checkpoint:
-            return self._plan
-        return replace(self._plan, settings=replace(self._plan.settings, dummy_weights=True))
-
-    def _restore_weights(self) -> None:
-        if self._version and not self._backup.is_missing:
-            with contextlib.closing(self._begin_weight_update(None)) as update:
-                update.transferred.result()
-                update.swap()
-            log(f"Restored {version_name(self._version)}")
 
     def _recover(self, symptom: Exception) -> None:
         """Handles a failed step or worker, and recomputes every sequence. Raises if it gives up."""
@@ -373,22 +362,21 @@ class Engine:
             self._restarts.forgive(self._counted_at)
 
     def _restart(self, cause: Exception, must_try_step: bool) -> None:
-        self._end_weight_update(Failure("broken", f"the server's workers failed: {cause}"))
+        self._end_push(Failure("broken", f"the server's workers failed: {cause}"))
         while not self._is_closing:
             logger.error("error: %s\nRestarting the workers", cause)
             self._restarts_begun, self._touched_share = self._restarts_begun + 1, 0.0
             self._report(is_restarting=True)
-            self.executor.close()
-            self._update_thread.flush()  # only now is the backup left alone
-            if self._backup.is_missing:
-                self._lose_version(cause)
+            self._weights.end_workers(self.executor, cause)
+            if self._weights.loss:
+                self._fail_all(self._weights.loss)
             try:
-                self.executor = Executor(self._plan_for_restart())
+                self.executor = Executor(self._weights.plan_for_restart())
                 if not self._is_closing:  # or `close` has missed these workers
                     self.executor.load(self._cache_size, self._wake)
                     if must_try_step:  # if every step fails, no request is to blame
                         self.executor.try_step()
-                    self._restore_weights()
+                    self._weights.restore(self.executor)
                 return
             except Exception as error:
                 cause = error

@@ -10,7 +10,13 @@ from rankwise.comm.runtime.messages import Message
 from rankwise.serve._adapter import AdapterWeights
 from rankwise.serve._reasoning import Thinking
 from rankwise.serve._step import Logprobs, Pooling, SamplingMetadata
-from rankwise.serve._weight_update.protocol import AbortPush, PushEvent, StartPush
+from rankwise.serve._weight_update.protocol import (
+    AbortPush,
+    PushEvent,
+    ReplicaAnswer,
+    ReplicaCommand,
+    StartPush,
+)
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -106,7 +112,14 @@ class Vocabulary(Message):
 
 
 EngineCommand = (
-    AddRequests | CancelRequests | LoadAdapter | UnloadAdapter | Vocabulary | StartPush | AbortPush
+    AddRequests
+    | CancelRequests
+    | LoadAdapter
+    | UnloadAdapter
+    | Vocabulary
+    | StartPush
+    | AbortPush
+    | ReplicaCommand
 )
 
 
@@ -167,3 +180,4 @@ class EngineReport(Message):
     push: PushEvent | None = None
     suspects: list[int] = []  # noqa: RUF012 (requests of a failed step, which are to run alone)
     is_crash: bool = False  # that step raised, or a worker ended by itself
+    answer: ReplicaAnswer | None = None

@@ -10,20 +10,12 @@ from torch import Tensor
 
 from rankwise.comm import SetupError
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
-from rankwise.comm.runtime.platform import Place, free_memory
-from rankwise.comm.runtime.resharding import (
-    AdapterMetadata,
-    ChunkReceiver,
-    Done,
-    Part,
-    Route,
-    Routes,
-    UpdateRequest,
-    route,
-)
+from rankwise.comm.runtime.platform import free_memory
+from rankwise.comm.runtime.resharding import AdapterMetadata, Done, Part, UpdateRequest
 from rankwise.comm.runtime.threads import start_call
 from rankwise.serve._models.loaders.checkpoint import Header
-from rankwise.serve._weight_update.protocol import PushEvent
+from rankwise.serve._weight_update.frontend_receiver import open_receiver
+from rankwise.serve._weight_update.protocol import PushEvent, StartPush
 from rankwise.serve._weight_update.validation import shard_problem
 
 
@@ -83,22 +75,16 @@ class AdapterUpdate:
         self._on_event(outcome)
 
     def _receive(self) -> Done | Failure:
-        requests, here = self._requests, Place.here()
+        requests = self._requests
         shapes = {shard.name: shard.shape for each in requests for shard in each.shards}
         tensors = {name: torch.empty(shape, dtype=torch.float32) for name, shape in shapes.items()}
         wanted = [Part(name, tuple((0, size) for size in shape)) for name, shape in shapes.items()]
-        chunks = route(
-            [[Part(shard.name, shard.box) for shard in each.shards] for each in requests],
-            [wanted],
-            lambda sender, _: requests[sender].place.shares_memory_with(here),
-        )
-        senders = {rank: (requests[rank].place, own) for rank, (own,) in enumerate(chunks) if own}
-        boxed = [(part.box, tensors[part.name]) for part in wanted]
-        with contextlib.closing(ChunkReceiver(boxed, senders, self._silence_seconds)) as receiver:
-            plans = [Routes("float32", []) for _ in requests]
-            for rank, (_, own) in senders.items():
-                plans[rank].routes.append(Route(0, "the server", receiver.addresses[rank], own))
-            self._on_event(plans)
+        held = [[Part(shard.name, shard.box) for shard in each.shards] for each in requests]
+        push = StartPush([each.place for each in requests], held)
+        targets = [(part.box, tensors[part.name]) for part in wanted]
+        receiver, routes = open_receiver(push, wanted, targets, "float32", self._silence_seconds)
+        with contextlib.closing(receiver):
+            self._on_event(routes)
             while not (self._abort_reason or receiver.is_complete(PAUSE_SECONDS)):
                 pass
         assert requests[0].adapter is not None

@@ -6,11 +6,14 @@ So does a worker that must fuse a newly pushed weight with one that was pushed b
 A worker on the engine's host stages a push in memory that the engine shares with it, and that then
 becomes the backup. The next whole push but one uses it again, since in a virtual machine the first
 touch of fresh pages can take longer than all the rest of a push.
+
+Replicas have one copy between them, which is the frontend's (`shared_backup`). They only read it.
 """
 
 import contextlib
 import itertools
 import mmap
+import pickle
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -20,6 +23,7 @@ import torch
 from torch import Tensor
 
 from rankwise.comm.runtime.channels import Address, Peer
+from rankwise.comm.runtime.messages import Pickle
 from rankwise.comm.runtime.platform import Place, Segment, SegmentAddress
 from rankwise.comm.runtime.resharding import (
     BoxedTensor,
@@ -29,7 +33,9 @@ from rankwise.comm.runtime.resharding import (
     Routes,
     TransferChunk,
 )
+from rankwise.comm.runtime.threads import start_call
 from rankwise.serve._kernels.memory import Arena
+from rankwise.serve._log import logger
 from rankwise.serve._models.loaders.weights import WeightSlice
 
 ENGINE = Peer(-1, "the engine")
@@ -37,6 +43,11 @@ ENGINE = Peer(-1, "the engine")
 # A backup leaves this much free for everything else on the host: the larger of the two.
 _MARGIN_BYTES, _MARGIN_SHARE = 256 * 2**20, 0.05
 _ALIGNMENT = 64  # in numbers
+
+NO_ROOM_FOR_PARTIAL = (
+    "a partial push needs the engine's copy of the pushed weights, and its host has had no room "
+    "for that; push the whole model, or free some memory there"
+)
 
 Slices = dict[WeightSlice, Tensor]  # each is flat
 
@@ -53,6 +64,7 @@ class WeightBackup:
         self.by_rank: dict[int, Slices] = defaultdict(dict)
         self._shared: dict[int, SharedSlices] = {}  # those of `by_rank` that a worker can attach
         self.retired: dict[int, SharedSlices] = {}  # the version before, for its memory alone
+        self.borrowed: dict[int, SharedSlices] = {}  # all of `by_rank`, in a replica
         self.replaces_checkpoint = False  # once a whole model has been pushed
         self.is_missing = False  # there was no room, so the workers alone have the weights
 
@@ -76,6 +88,11 @@ class WeightBackup:
         self.replace([], {})
         self.retired, self.is_missing = {}, True
 
+    def borrow(self, copy: dict[int, SharedSlices] | None, replaces_checkpoint: bool) -> None:
+        self.borrowed, self.is_missing = copy or {}, copy is None
+        self.by_rank = defaultdict(dict, {rank: x.slices for rank, x in self.borrowed.items()})
+        self.replaces_checkpoint = replaces_checkpoint
+
 
 class BackupPlan(NamedTuple):
     drops_old: bool  # before the transfer
@@ -98,13 +115,49 @@ def plan_backup(spare: int, old: int, new: int) -> BackupPlan:
     return BackupPlan(spare < needed <= spare + old, keeps_new)
 
 
+def warn_of_no_room(plan: BackupPlan, lacking: int) -> None:
+    if plan.drops_old or not plan.keeps_new:
+        logger.warning(
+            "The engine's host lacks %s bytes for a copy of the pushed weights, so a restart "
+            "of the workers %s would lose them; free some memory there",
+            *(f"{lacking:,}", "during this push" if plan.keeps_new else "after this push"),
+        )
+
+
+def bytes_in(slices: Iterable[WeightSlice], dtype: torch.dtype) -> int:
+    return sum(each.size for each in slices) * dtype.itemsize
+
+
 def allocate(slices: Iterable[WeightSlice], dtype: torch.dtype) -> Slices:
     arena = Arena()
     return {each: arena.take([each.size], dtype) for each in slices}
 
 
 def share(slices: Collection[WeightSlice], dtype: torch.dtype) -> SharedSlices:
-    segment = Segment.create(_starts(slices)[-1] * dtype.itemsize)
+    return _hold(Segment.create(_starts(slices)[-1] * dtype.itemsize), slices, dtype)
+
+
+def share_each(
+    by_rank: Mapping[int, Collection[WeightSlice]], dtype: torch.dtype
+) -> dict[int, SharedSlices]:
+    calls = {rank: start_call("rankwise-backup", share, x, dtype) for rank, x in by_rank.items()}
+    return {rank: call.result() for rank, call in calls.items()}
+
+
+def describe(by_rank: Mapping[int, SharedSlices]) -> Pickle:
+    """For `borrow`, in another process on this host."""
+    return Pickle(pickle.dumps({rank: (x.address, list(x.slices)) for rank, x in by_rank.items()}))
+
+
+def borrow(described: Pickle, dtype: str) -> dict[int, SharedSlices]:
+    """Outlives the owner's hold on the memory. FileNotFoundError if that has ended already."""
+    return {
+        rank: _hold(Segment.attach(address), slices, getattr(torch, dtype))
+        for rank, (address, slices) in pickle.loads(described).items()
+    }
+
+
+def _hold(segment: Segment, slices: Collection[WeightSlice], dtype: torch.dtype) -> SharedSlices:
     weakref.finalize(memory := _map(segment), segment.close)
     return SharedSlices(segment.address, _lay_out(memory, slices, dtype))
 

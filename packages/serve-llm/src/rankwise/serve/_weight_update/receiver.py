@@ -10,7 +10,14 @@ from rankwise.comm import RankwiseError, SetupError
 from rankwise.comm.runtime.channels import Address
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Deadline
 from rankwise.comm.runtime.platform import Place, SegmentAddress, free_memory
-from rankwise.comm.runtime.resharding import ChunkReceiver, ChunkSender, Part, TransferChunk, sizes
+from rankwise.comm.runtime.resharding import (
+    BoxedTensor,
+    ChunkReceiver,
+    ChunkSender,
+    Part,
+    TransferChunk,
+    sizes,
+)
 from rankwise.serve._models.layers.loader import Reload
 from rankwise.serve._models.loaders.weights import Weights, WeightSlice
 from rankwise.serve._weight_update.backup import (
@@ -18,6 +25,7 @@ from rankwise.serve._weight_update.backup import (
     Slices,
     allocate,
     attach,
+    bytes_in,
     receive_slices,
     send_slices,
 )
@@ -27,9 +35,25 @@ _TIED_ROWS_COMPARED = 64
 
 
 class RankNeeds(NamedTuple):
-    parts: list[Part]  # from the trainers: those of `pushed`, then a few rows of a tied head
+    parts: list[Part]  # from the trainers: those of `pushed`, then those of `tied`
     pushed: list[WeightSlice]
+    tied: dict[WeightSlice, WeightSlice]  # a few rows of a tied head, and the embedding's slice
     others: list[WeightSlice]  # from the engine's backup, or else from the checkpoint
+
+    def targets(self, staged: Slices) -> list[BoxedTensor]:
+        """Where each of `parts` goes."""
+        pairs = zip([*self.pushed, *self.tied], self.parts, strict=True)
+        return [(part.box, staged[each].view(sizes(part.box))) for each, part in pairs]
+
+    def check_tied(self, staged: Slices) -> None:
+        parts = self.parts[len(self.pushed) :]
+        for (head, embedding), part in zip(self.tied.items(), parts, strict=True):
+            rows = staged[head]
+            if not rows.allclose(staged[embedding][: len(rows)], 0, 0, equal_nan=True):
+                raise RankwiseError(
+                    f"the pushed {part.name} differs from the embedding, and the served model "
+                    "ties the two; start the server from a checkpoint that has a head of its own"
+                )
 
 
 class WeightReceiver:
@@ -57,14 +81,15 @@ class WeightReceiver:
             )
         tied = self._weights.tied_slices(own, _TIED_ROWS_COMPARED)
         parts = self._weights.parts_of([*own, *tied], names)
-        self._parts = {each: part for each, part in parts.items() if part.name in names}
-        self._tied = {head: each for head, each in tied.items() if head in self._parts}
-        self._pushed = [each for each in self._parts if each not in tied]
-        changed = {*self._pushed, *restored}
+        parts = {each: part for each, part in parts.items() if part.name in names}
+        pushed = [each for each in parts if each not in tied]
+        tied = {head: each for head, each in tied.items() if head in parts}
+        self._changed = restored or pushed
+        changed = set(self._changed)
         self._unswapped = deque(x for x in self._reloads if not changed.isdisjoint(x.slices))
-        others = (each for x in self._unswapped for each in x.slices if each not in self._parts)
-        self._others = list(dict.fromkeys(others))
-        return RankNeeds(list(self._parts.values()), self._pushed, self._others)
+        others = (each for x in self._unswapped for each in x.slices if each not in parts)
+        self._needs = RankNeeds(list(parts.values()), pushed, tied, list(dict.fromkeys(others)))
+        return self._needs
 
     def open(
         self,
@@ -76,22 +101,22 @@ class WeightReceiver:
     ) -> dict[int, Address]:
         """The addresses for the training ranks, and for the engine if it has slices to send.
 
-        `shared` is the engine's memory for the pushed slices.
+        `shared` is the engine's memory for the pushed slices, or has the restored ones already.
         """
-        staged = attach(shared, self._pushed, self._dtype) if shared else {}
-        slices = [each for each in (*self._parts, *self._others) if each not in staged]
-        needed = sum(each.size for each in slices) * self._dtype.itemsize
+        needs = self._needs
+        attached = attach(shared, self._changed, self._dtype) if shared else {}
+        slices = [x for x in (*needs.pushed, *needs.tied, *needs.others) if x not in attached]
+        needed = bytes_in(slices, self._dtype)
         if needed > (free := free_memory() // self._local_workers):
             raise RankwiseError(
                 f"a serving rank needs {needed:,} bytes to hold the new weights beside the old, "
                 f"and has {free:,}; free some host memory (on the CPU, by a smaller KV cache)"
             )
-        self._staged = staged = staged | allocate(slices, self._dtype)
-        slabs = [(part.box, staged[x].view(sizes(part.box))) for x, part in self._parts.items()]
-        self._receivers.append(ChunkReceiver(slabs, senders, silence_seconds))
+        self._staged = staged = attached | allocate(slices, self._dtype)
+        self._receivers.append(ChunkReceiver(needs.targets(staged), senders, silence_seconds))
         if from_engine := {each: staged[each] for each in backed_up}:
             self._receivers.append(receive_slices(from_engine, ENGINE, engine, silence_seconds))
-        self._unread = deque(each for each in self._others if each not in from_engine)
+        self._unread = deque(x for x in needs.others if x not in from_engine and x not in attached)
         return {rank: at for each in self._receivers for rank, at in each.addresses.items()}
 
     def has_arrived(self) -> bool:
@@ -100,14 +125,7 @@ class WeightReceiver:
             return False
         if not all(each.is_complete(PAUSE_SECONDS) for each in self._receivers):
             return False
-        for head, embedding in self._tied.items():
-            rows = self._staged[head]
-            if not rows.allclose(self._staged[embedding][: len(rows)], 0, 0, equal_nan=True):
-                raise RankwiseError(
-                    f"the pushed {self._parts[head].name} differs from the embedding, and the "
-                    "served model ties the two; start the server from a checkpoint that has a "
-                    "head of its own"
-                )
+        self._needs.check_tied(self._staged)
         return True
 
     def _read_some(self) -> None:
@@ -127,7 +145,7 @@ class WeightReceiver:
     def back_up(self, address: Address | None, dtype: str) -> None:
         """Starts to send the engine what the trainers sent."""
         if address is not None:
-            pushed = {each: self._staged[each] for each in self._pushed}
+            pushed = {each: self._staged[each] for each in self._needs.pushed}
             self._sender = send_slices(pushed, dtype, ENGINE, address)
 
     def check_backup(self) -> None:

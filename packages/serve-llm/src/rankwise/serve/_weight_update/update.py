@@ -13,20 +13,22 @@ from rankwise.comm.runtime.channels import Address, Peer
 from rankwise.comm.runtime.failures import PAUSE_SECONDS, Failure
 from rankwise.comm.runtime.platform import Place, free_memory
 from rankwise.comm.runtime.resharding import ChunkSender, Route, Routes, route
-from rankwise.comm.runtime.threads import SerialExecutor, start_call
-from rankwise.serve._log import logger
+from rankwise.comm.runtime.threads import SerialExecutor
 from rankwise.serve._models.loaders.weights import WeightSlice
 from rankwise.serve._weight_update.backup import (
     ENGINE,
+    NO_ROOM_FOR_PARTIAL,
     SharedSlices,
     Slices,
     WeightBackup,
     allocate,
+    bytes_in,
     plan_backup,
     receive_slices,
     send_slices,
-    share,
+    share_each,
     usable_memory,
+    warn_of_no_room,
 )
 from rankwise.serve._weight_update.protocol import StartPush
 from rankwise.serve._weight_update.receiver import RankNeeds, WeightReceiver
@@ -41,13 +43,13 @@ class _Executor(Protocol):
 class WeightUpdate:
     """Runs on `thread`, so that one update is closed before the next one starts.
 
-    Without a command, it gives restarted workers the backup. The backup changes only after a whole
-    swap, so a restart at any point before that brings the old version back.
+    The backup changes only after a whole swap, so a restart at any point before that brings the old
+    version back.
     """
 
     def __init__(
         self,
-        command: StartPush | None,
+        source: StartPush | dict[int, SharedSlices] | None,
         executor: _Executor,
         backup: WeightBackup,
         untouched_cache: Sequence[int],
@@ -56,9 +58,13 @@ class WeightUpdate:
         thread: SerialExecutor,
         wake: Callable[[], None],
     ) -> None:
-        """`untouched_cache` has the bytes that each rank's KV cache may yet take on its host."""
-        self._restores, self._untouched_cache = command is None, untouched_cache
-        self.command = command or StartPush([], [], is_partial=True)
+        """`source` is the trainers, or the frontend's slices by rank, or else the backup.
+
+        `untouched_cache` has the bytes that each rank's KV cache may yet take on its host.
+        """
+        self._restores, self._untouched_cache = not isinstance(source, StartPush), untouched_cache
+        self.command = source if isinstance(source, StartPush) else StartPush([], [], True)
+        self._borrowed = source if isinstance(source, dict) else backup.borrowed
         self._executor, self._backup, self._workers = executor, backup, executor.group.workers
         self._peers = [Peer(rank, f"serving {x.name}") for rank, x in enumerate(self._workers)]
         self._dtype, self._timeout, self._here = dtype, timeout, Place.here()
@@ -75,9 +81,7 @@ class WeightUpdate:
 
     def _transfer(self) -> None:
         names = {part.name for held in self.command.held for part in held}
-        restored = [
-            list(self._backup.by_rank[x.rank]) if self._restores else [] for x in self._peers
-        ]
+        restored = [list(self._restored(x.rank)) for x in self._peers]
         needs = self._executor.call_receivers(
             "answer", WeightReceiver.wanted, [names] * len(restored), restored
         )
@@ -85,13 +89,18 @@ class WeightUpdate:
         if keeps_backup := not self._restores and self._make_room(needs):
             self._share_backup(needs)
         else:
-            self._shared = {}
+            self._shared = {rank: x for rank, x in self._borrowed.items() if self._is_near[rank]}
         self._routes = self._open_routes(needs)
         self._wake()
         while not all(self._executor.call_receivers("answer", WeightReceiver.has_arrived)):
             self._check()
         if keeps_backup:
             self._copy_backup(needs)
+
+    def _restored(self, rank: int) -> Slices:
+        if self._borrowed:
+            return self._borrowed[rank].slices if rank in self._borrowed else {}
+        return self._backup.by_rank[rank] if self._restores else {}
 
     def _check(self) -> None:
         if self._is_closed:
@@ -100,8 +109,7 @@ class WeightUpdate:
             sender.check()
 
     def _bytes(self, slices: Iterable[WeightSlice]) -> int:
-        item_bytes: int = getattr(torch, self._dtype).itemsize
-        return sum(each.size for each in slices) * item_bytes
+        return bytes_in(slices, getattr(torch, self._dtype))
 
     def _make_room(self, needs: Sequence[RankNeeds]) -> bool:
         """Whether the new weights get a backup."""
@@ -116,31 +124,22 @@ class WeightUpdate:
             kept = self._backup.by_rank  # `amend` copies the slices that it lacks
             new += sum(self._bytes(set(x.pushed) - set(kept[i])) for i, x in enumerate(needs))
             if self._backup.is_missing or new > spare:
-                raise RankwiseError(
-                    "a partial push needs the engine's copy of the pushed weights, and its host "
-                    "has had no room for that; push the whole model, or free some memory there"
-                )
+                raise RankwiseError(NO_ROOM_FOR_PARTIAL)
             return True
         plan = plan_backup(spare, self._backup.bytes, new)
         if plan.drops_old:
             self._backup.drop()
-        if plan.drops_old or not plan.keeps_new:
-            logger.warning(
-                "The engine's host lacks %s bytes for a copy of the pushed weights, so a restart "
-                "of the workers %s would lose them; free some memory there",
-                *(f"{new - spare:,}", "during this push" if plan.keeps_new else "after this push"),
-            )
+        warn_of_no_room(plan, new - spare)
         return plan.keeps_new
 
     def _share_backup(self, needs: Sequence[RankNeeds]) -> None:
         """For the ranks that can stage the push in the new backup itself."""
-        dtype = getattr(torch, self._dtype)
         fresh = {
-            rank: start_call("rankwise-backup", share, own.pushed, dtype)
+            rank: own.pushed
             for rank, own in enumerate(needs)
             if own.pushed and self._is_near[rank] and rank not in self._shared
         }
-        self._shared |= {rank: call.result() for rank, call in fresh.items()}
+        self._shared |= share_each(fresh, getattr(torch, self._dtype))
 
     def _take_retired(self, needs: Sequence[RankNeeds]) -> dict[int, SharedSlices]:
         """Frees what doesn't fit. It is never given back: a failed push may still write to it."""
@@ -162,11 +161,7 @@ class WeightUpdate:
             {sender: (places[sender], own[rank]) for sender, own in enumerate(chunks) if own[rank]}
             for rank in range(len(workers))
         ]
-        kept = self._backup.by_rank
-        backed_up = [
-            {each: kept[rank][each] for each in own.others if each in kept[rank]}
-            for rank, own in enumerate(needs)
-        ]
+        backed_up = [self._to_send(rank, own.others) for rank, own in enumerate(needs)]
         addresses = self._executor.call_receivers(
             "make room for new weights",
             functools.partial(
@@ -191,6 +186,12 @@ class WeightUpdate:
             )
             for sender, own in enumerate(chunks)
         ]
+
+    def _to_send(self, rank: int, wanted: Iterable[WeightSlice]) -> Slices:
+        """Those of the slices that the engine has, and that the worker can't attach."""
+        kept = self._backup.by_rank[rank] | self._restored(rank)
+        attached = self._shared[rank].slices if rank in self._shared else {}
+        return {each: kept[each] for each in wanted if each in kept and each not in attached}
 
     def _copy_backup(self, needs: Sequence[RankNeeds]) -> None:
         """From the other workers, so that a trainer sends nothing twice and needs no way here."""
@@ -249,6 +250,6 @@ class WeightUpdate:
 
     def _release(self) -> None:
         self._channels.close()
-        self._senders, self._new_backup, self._shared = [], None, {}
+        self._senders, self._new_backup, self._shared, self._borrowed = [], None, {}, {}
         # It can fail only if a worker is lost, which the watchdog reports.
         self._executor.call_receivers("answer", WeightReceiver.close)
