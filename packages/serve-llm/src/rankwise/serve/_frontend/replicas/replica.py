@@ -18,6 +18,7 @@ from rankwise.serve._engine.restarts import WINDOW_SECONDS, RestartBudget
 from rankwise.serve._engine.sizing import EnginePlan
 from rankwise.serve._frontend.replicas.engines import ReplicaEngine
 from rankwise.serve._frontend.replicas.failover import OpenChoice
+from rankwise.serve._frontend.replicas.pushes import ReplicaPushes
 from rankwise.serve._frontend.replicas.routing import ReplicaLoad
 from rankwise.serve._frontend.replicas.totals import total_stats, without_sequences
 from rankwise.serve._log import log, logger
@@ -32,6 +33,7 @@ class ReplicaOwner(Protocol):
     """Its methods are called under its lock."""
 
     lock: threading.RLock
+    pushes: ReplicaPushes
 
     def on_start(self, replica: "Replica") -> None: ...
 
@@ -157,7 +159,7 @@ class Replica:
             self._earlier_stats.restarts += 1
         with engine.launcher:
             engine.launcher.survey(self._plan)
-            engine.load(self._plan)
+            engine.load(self._owner.pushes.plan_for_replacement(self._plan))
 
     def close(self) -> None:
         with self._owner.lock:

@@ -28,12 +28,13 @@ from rankwise.serve._engine.sizing import EnginePlan
 from rankwise.serve._frontend.engine_client import EngineClient, Listener
 from rankwise.serve._frontend.replicas.engines import ReplicaLauncher, close_all
 from rankwise.serve._frontend.replicas.failover import OpenChoice
+from rankwise.serve._frontend.replicas.pushes import ReplicaPushes
 from rankwise.serve._frontend.replicas.replica import Replica
 from rankwise.serve._frontend.replicas.routing import block_hashes, route
 from rankwise.serve._frontend.replicas.shared_state import SharedState
 from rankwise.serve._frontend.replicas.totals import total_stats
 from rankwise.serve._log import logger
-from rankwise.serve._weight_update.protocol import PushEvent, StartPush
+from rankwise.serve._weight_update.protocol import AbortPush, PushEvent, StartPush
 
 
 class ReplicaSet:
@@ -50,7 +51,7 @@ class ReplicaSet:
         self._is_paused = False
         self._on_trial: OpenChoice | None = None  # the one suspicious choice that was sent out
         self._engine_ids, self._failed_requests = itertools.count(), FailedRequests()
-        self._shared = SharedState(self.broadcast)
+        self._shared, self.pushes = SharedState(self.broadcast), ReplicaPushes(self, plan)
         plans = enumerate(launcher.launch(plan))
         self.replicas = [Replica(i, own, launcher.engines[i], self) for i, own in plans]
         self.max_length = launcher.engines[0].engine.max_length
@@ -73,9 +74,14 @@ class ReplicaSet:
     def stats(self) -> Stats:
         with self.lock:
             stats, serving = total_stats(self.stats_by_replica), self.serving()
-            losses = [self.replicas[index].stats.loss for index in serving]
+            losses = [self._loss_of(self.replicas[index]) for index in serving]
         usage, loss = stats.cache_usage / max(len(serving), 1), losses[0] if losses else None
+        stats.version, stats.is_merged = self.pushes.version, self.pushes.is_merged
         return replace(stats, cache_usage=usage, loss=loss if all(losses) else None)
+
+    def _loss_of(self, replica: Replica) -> str | None:
+        """The loss of an earlier version no longer matters."""
+        return replica.stats.loss if replica.stats.version == self.pushes.version else None
 
     def serving(self) -> list[int]:
         return [replica.index for replica in self.replicas if replica.state == "serving"]
@@ -108,8 +114,8 @@ class ReplicaSet:
         with self.lock:
             if isinstance(command, LoadAdapter | UnloadAdapter | Vocabulary):
                 self._shared.send(command)
-            elif isinstance(command, StartPush):
-                self.on_push(Failure("refused", "a server with replicas takes no new weights"))
+            elif isinstance(command, StartPush | AbortPush):
+                self.pushes.send(command)
 
     def send_to(self, index: int, command: EngineCommand) -> None:
         with self.lock:
@@ -156,12 +162,15 @@ class ReplicaSet:
         with self.lock:
             self.failure = self.failure or Failure.of(error, "the frontend")
         self.interrupt(self.failure.error())
+        self.pushes.close()
 
     def _candidates(self) -> list[Replica]:
         """The fittest of those that serve. One that lacks the weights answers with an error."""
         left = [replica for replica in self.replicas if replica.state != "given up"]
-        left = [replica for replica in left if not replica.stats.loss] or left
+        left = [replica for replica in left if not self._loss_of(replica)] or left
         serving = [replica for replica in left if replica.state == "serving"]
+        is_loading = self.pushes.is_loading
+        serving = [x for x in serving if not is_loading(x.index, x.stats.version)] or serving
         return [replica for replica in serving if not replica.suspects] or serving
 
     def _dispatch(self) -> None:
@@ -217,6 +226,8 @@ class ReplicaSet:
     def on_start(self, replica: Replica) -> None:
         for command in self._shared.for_new_engine():
             replica.send(command)
+        if self.pushes.current is not None:
+            replica.send(self.pushes.current)
         self._dispatch()
 
     def on_give_up(self, replica: Replica, cause: Exception) -> None:
@@ -239,6 +250,7 @@ class ReplicaSet:
         if replica.state == "restarting" and not report.is_restarting:
             replica.state = "serving"
             replica.announce()
+        self.pushes.on_report(replica.index, report)
         self._dispatch()
 
     def _on_token(self, replica: Replica, choice: OpenChoice, update: TokenUpdate) -> None:
