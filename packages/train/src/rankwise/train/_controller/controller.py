@@ -5,7 +5,7 @@ import enum
 import functools
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,7 @@ from rankwise.train._errors import (
     only_warning,
 )
 from rankwise.train._storage.checkpoint import Checkpoint
+from rankwise.train._worker.keep.plan import CommitInfo
 from rankwise.train._worker.keep.state import KeepSetup, call_with_keep
 from rankwise.train._worker.protocol import TrainTask
 
@@ -194,29 +195,47 @@ class Controller:
         commit = self._group.kept.prepare(workers)
         checkpoint, first = start or self._run.rewind(commit and commit.rounds)
         self._used = set(self._group.members.values())
-        nodes = [worker.metadata.node_id for worker in workers]
+        self._announce(len(workers), checkpoint, commit, expected_commit=start is None)
+        task = self._task(workers, checkpoint, commit, first)
+        self._attempt = Attempt(self._group, self._config, first)
+        self._attempt.begin(task, self._shards_for([each.metadata.node_id for each in workers]))
+        self._publisher = Publisher(self._run, self._progress, workers)
+        return self._attempt, self._publisher
+
+    def _announce(
+        self,
+        size: int,
+        checkpoint: Checkpoint | None,
+        commit: CommitInfo | None,
+        *,
+        expected_commit: bool,
+    ) -> None:
         source = f"from {checkpoint._location}" if checkpoint else "from the start"
         if commit:
             source = f"from step {commit.step}, which was kept in memory"
-        elif start is None:
+        elif expected_commit:
             remedy = "its last checkpoint" if checkpoint else "the start, as it has no checkpoint"
             logger.warning(
                 "no whole copy of the kept state is left, so the run falls back to %s", remedy
             )
-        self._progress.update(workers=len(nodes))
-        self._progress.note(f"training on {len(nodes)} workers, {source}")
-        context = self._context.backend_config.train_func_context
-        retention = self._context.run_config.checkpoint_config
-        ahead = _MOST_CHECKPOINTS_AHEAD if retention and retention.num_to_keep else None
+        self._progress.update(workers=size)
+        self._progress.note(f"training on {size} workers, {source}")
+
+    def _task(
+        self,
+        workers: Sequence[WorkerHandle],
+        checkpoint: Checkpoint | None,
+        commit: CommitInfo | None,
+        first_round: int,
+    ) -> TrainTask:
         ip = workers[0].place.listen_address([worker.place for worker in workers])
         # Longer than a stall may last, so that the driver names the late rank.
         setup = KeepSetup(commit, ip, 2 * self._config.stall_timeout_s + 60)
         function = functools.partial(call_with_keep, setup, self._function)
-        task = TrainTask(function, context, self._run.location, checkpoint, first, ahead)
-        self._attempt = Attempt(self._group, self._config, first)
-        self._attempt.begin(task, self._shards_for(nodes))
-        self._publisher = Publisher(self._run, self._progress, workers)
-        return self._attempt, self._publisher
+        context = self._context.backend_config.train_func_context
+        retention = self._context.run_config.checkpoint_config
+        ahead = _MOST_CHECKPOINTS_AHEAD if retention and retention.num_to_keep else None
+        return TrainTask(function, context, self._run.location, checkpoint, first_round, ahead)
 
     def _monitor(self, attempt: Attempt, publisher: Publisher) -> _Ending:
         group, size, start = self._group, len(self._group.members), now()

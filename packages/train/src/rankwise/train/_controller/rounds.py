@@ -38,19 +38,16 @@ class Rounds:
         return [r for r, q in enumerate(self._queues) if not q and r not in self.return_values]
 
     def take(self) -> Round | None:
-        if not any(self._queues) or self.awaited():
-            return None
-        self.next_number += 1
-        return Round(self.next_number - 1, [q.popleft() if q else None for q in self._queues])
+        return self._pop(is_complete=True) if any(self._queues) and not self.awaited() else None
 
     def take_incomplete(self) -> Round | None:
         """After a failure: the next round of which rank 0's report came."""
-        if not self._queues[0]:
-            return None
+        return self._pop(is_complete=False) if self._queues[0] else None
+
+    def _pop(self, is_complete: bool) -> Round:
         self.next_number += 1
-        return Round(
-            self.next_number - 1, [q.popleft() if q else None for q in self._queues], False
-        )
+        reports = [queue.popleft() if queue else None for queue in self._queues]
+        return Round(self.next_number - 1, reports, is_complete)
 
     @property
     def is_over(self) -> bool:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch.utils.data import (
     BatchSampler,
     DistributedSampler,
@@ -109,7 +110,8 @@ class RankSampler(DistributedSampler[Any]):
     def _reseeded(self) -> list[generators.RandomSource]:
         """The generators that `set_epoch` reseeds. A user's sampler class must seed its own."""
         if self._is_torchs:
-            return [generators.global_sources()[0], *randomness.own_sources(self._sampler)]
+            default = generators.of_torch(torch.default_generator)
+            return [default, *randomness.own_sources(self._sampler)]
         return generators.global_sources()
 
     def _shared_state(self) -> randomness.SharedRandomState:
