@@ -18,61 +18,78 @@ def assign_groups(
     default: BaseGroup | None,
 ) -> tuple[list[PlannedGroup], dict[Any, int]]:
     """The groups, and the group index for each collective and each (node, receiving actor)."""
-    groups: dict[Hashable, PlannedGroup] = {}
-    keys: dict[Any, Hashable] = {}
-
-    def gpus(actors: Iterable[Actor]) -> list[str | None]:
-        return [processes[actor].gpu_in_use if actor in processes else None for actor in actors]
-
-    def planned(actors: tuple[Actor, ...], requested: BackendSpec) -> PlannedGroup:
-        is_nccl = requested == "auto" and suits_nccl(gpus(actors))
-        return PlannedGroup(actors, "nccl" if is_nccl else requested, requested)
-
-    def users_group(transport: TransportSpec) -> BaseGroup | None:
-        group = transport if isinstance(transport, BaseGroup) else default
-        if group is not None:
-            groups.setdefault(group, planned(group.actors, group.backend))
-        return group
-
-    for call in operations:
-        if isinstance(call, CollectiveCall):
-            actors = tuple(call.inputs_by_actor)
-            if group := users_group(call.transport):
-                check_same_actors(call.kind, list(actors), group)
-                keys[call] = group
-            else:
-                keys[call] = (call.transport, frozenset(actors))
-                groups.setdefault(keys[call], planned(actors, str(call.transport)))
-
-    shared = [key for key in groups if isinstance(key, tuple)]
-    uncovered: dict[Hashable, PlannedGroup] = {}
+    assigner = _GroupAssigner(processes, default)
+    calls = [each for each in operations if isinstance(each, CollectiveCall)]
+    keys: dict[Any, Hashable] = {call: assigner.for_collective(call) for call in calls}
     for node, source, target in _tensor_edges(operations):
+        keys[node, target] = assigner.for_edge(node, source, target)
+
+    groups = assigner.groups | assigner.edge_groups
+    for each in groups.values():
+        _check_placement(each, processes)
+    index = {key: position for position, key in enumerate(groups)}
+    return list(groups.values()), {user: index[key] for user, key in keys.items()}
+
+
+class _GroupAssigner:
+    """Its methods give a group's key. Collectives come first, as edges may use their groups."""
+
+    def __init__(
+        self, processes: Mapping[Actor | None, ProcessInfo], default: BaseGroup | None
+    ) -> None:
+        self._processes, self._default = processes, default
+        self.groups: dict[Hashable, PlannedGroup] = {}  # the user's own, and the collectives'
+        self.edge_groups: dict[Hashable, PlannedGroup] = {}  # for the edges that none of those has
+
+    def for_collective(self, call: CollectiveCall) -> Hashable:
+        actors = tuple(call.inputs_by_actor)
+        if group := self._users_group(call.transport):
+            check_same_actors(call.kind, list(actors), group)
+            return group
+        key = (call.transport, frozenset(actors))
+        self.groups.setdefault(key, self._planned(actors, str(call.transport)))
+        return key
+
+    def for_edge(self, node: Node, source: Actor, target: Actor) -> Hashable:
         assert node._transport is not None
-        if group := users_group(node._transport):
+        if group := self._users_group(node._transport):
             if not {source, target} <= set(group.actors):
                 raise ValueError(
                     f"{node._producer.label} sends tensors from {source} to {target}, but its "
                     f"group has only {list(group.actors)}"
                 )
-            keys[node, target] = group
-            continue
-        pair = planned((source, target), str(node._transport))
-        covering = (key for key in shared if {source, target} <= set(groups[key].actors))
-        keys[node, target] = next((key for key in covering if _is_alike(groups[key], pair)), None)
-        if keys[node, target] is None:
-            # The remaining edges share a group, unless two of its NCCL ranks would share a GPU.
-            for key, other in [*uncovered.items(), (len(uncovered), pair)]:
-                actors = tuple(dict.fromkeys((*other.actors, source, target)))
-                may_join = pair.backend != "nccl" or not sharing(gpus(actors))
-                if other is pair or (_is_alike(other, pair) and may_join):
-                    keys[node, target], uncovered[key] = key, planned(actors, pair._requested)
-                    break
-    groups |= uncovered
+            return group
+        pair = self._planned((source, target), str(node._transport))
+        for key, other in self.groups.items():
+            has_both = {source, target} <= set(other.actors)
+            if has_both and _is_alike(other, pair) and not isinstance(key, BaseGroup):
+                return key
+        return self._edge_group(pair)
 
-    for each in groups.values():
-        _check_placement(each, processes)
-    index = {key: position for position, key in enumerate(groups)}
-    return list(groups.values()), {user: index[key] for user, key in keys.items()}
+    def _edge_group(self, pair: PlannedGroup) -> Hashable:
+        """The remaining edges share a group, unless two of its NCCL ranks would share a GPU."""
+        for key, other in self.edge_groups.items():
+            actors = tuple(dict.fromkeys((*other.actors, *pair.actors)))
+            may_join = pair.backend != "nccl" or not sharing(self._gpus(actors))
+            if _is_alike(other, pair) and may_join:
+                self.edge_groups[key] = self._planned(actors, pair._requested)
+                return key
+        self.edge_groups[key := len(self.edge_groups)] = pair
+        return key
+
+    def _users_group(self, transport: TransportSpec) -> BaseGroup | None:
+        group = transport if isinstance(transport, BaseGroup) else self._default
+        if group is not None:
+            self.groups.setdefault(group, self._planned(group.actors, group.backend))
+        return group
+
+    def _planned(self, actors: tuple[Actor, ...], requested: BackendSpec) -> PlannedGroup:
+        is_nccl = requested == "auto" and suits_nccl(self._gpus(actors))
+        return PlannedGroup(actors, "nccl" if is_nccl else requested, requested)
+
+    def _gpus(self, actors: Iterable[Actor]) -> list[str | None]:
+        known = self._processes
+        return [known[actor].gpu_in_use if actor in known else None for actor in actors]
 
 
 def _is_alike(first: PlannedGroup, second: PlannedGroup) -> bool:
