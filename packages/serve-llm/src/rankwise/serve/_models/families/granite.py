@@ -5,7 +5,8 @@ from typing import Any
 
 from rankwise.serve._models.families.experts import fused_experts
 from rankwise.serve._models.families.llama import LLAMA, llama_like
-from rankwise.serve._models.spec import ExpertsSpec, ModelSpec
+from rankwise.serve._models.families.mixtral import mixtral_experts
+from rankwise.serve._models.spec import ModelSpec
 
 _MIXTURE = "model.layers.{}.block_sparse_moe"
 
@@ -28,13 +29,7 @@ def _dense(config: Any) -> ModelSpec:
 
 
 def _mixture(config: Any) -> ModelSpec:
-    experts = ExpertsSpec(
-        count=config.num_local_experts,
-        per_token=config.num_experts_per_tok,
-        size=config.intermediate_size,
-        renormalises=True,
-    )
-    return _granite_like(config, experts=experts)
+    return _granite_like(config, experts=mixtral_experts(config))
 
 
 GRANITE = replace(LLAMA, architecture="GraniteForCausalLM", model_type="granite", spec_of=_dense)

@@ -10,14 +10,17 @@ from rankwise.serve._models.spec import ExpertsSpec, ModelSpec
 _MIXTURE = "model.layers.{}.block_sparse_moe"
 
 
-def _spec(config: Any) -> ModelSpec:
-    experts = ExpertsSpec(
+def mixtral_experts(config: Any) -> ExpertsSpec:
+    return ExpertsSpec(
         count=config.num_local_experts,
         per_token=config.num_experts_per_tok,
         size=config.intermediate_size,
         renormalises=True,
     )
-    return llama_like(config, windows=window_everywhere(config), experts=experts)
+
+
+def _spec(config: Any) -> ModelSpec:
+    return llama_like(config, windows=window_everywhere(config), experts=mixtral_experts(config))
 
 
 MIXTRAL = replace(
