@@ -1,5 +1,6 @@
 """What the benchmarks share: interleaved timing, and tables of ratios against targets."""
 
+import json
 import platform
 import statistics
 import time
@@ -11,6 +12,9 @@ import torch
 from rankwise.comm.runtime.platform.cores import usable_cores
 
 Call = Callable[[], object]
+# Serving with no speculation, as the peers do.
+PLAIN = {"method": "none"}
+PLAIN_FLAGS = ["--speculative-config", json.dumps(PLAIN)]
 
 
 def describe_machine() -> str:

@@ -24,7 +24,7 @@ import torch.distributed as dist
 import transformers
 from serve_contenders import DECODED, Rankwise, Transformers, batch_prompts, bytes_per_token
 
-from benchkit import against, micro, print_table, race
+from benchkit import PLAIN, against, micro, print_table, race
 from rankwise import comm
 from rankwise.comm.runtime.threads import gather
 from rankwise.serve import LLM
@@ -164,7 +164,8 @@ def compare_serving(scale: Scale, vllm_python: str | None, rounds: int, folder: 
     gpu, bandwidth = in_own_process(scale, describe_gpu)
     print(f"{gpu}, torch {torch.__version__}: {bandwidth / 1e9:,.0f} GB/s measured", flush=True)
     print("Layers, hidden size, MLP size, heads, KV heads and vocabulary:", *scale.shape)
-    with LLM(folder, device="cuda", load_format="dummy", enable_prefix_caching=False) as llm:
+    options = {"load_format": "dummy", "enable_prefix_caching": False, "speculative_config": PLAIN}
+    with LLM(folder, device="cuda", **options) as llm:
         ours = rates(Rankwise(llm, scale.decoded), work_at(scale), rounds)
     for title, rate in ours.items():  # now, in case a peer fails
         print(f"{title}: {rate:,.1f} tokens a second", flush=True)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from benchkit import against, describe_machine, print_table
+from benchkit import PLAIN_FLAGS, against, describe_machine, print_table
 from rankwise import comm
 from testkit.models import SMOL
 from testkit.pushes import KEY, join_ranks
@@ -88,7 +88,7 @@ def first_token(server: Any, trained: str) -> Any:
 def measure(case: str, rounds: int) -> tuple[float, float, float]:
     """The medians of all pushes, of each server's third, and of the restarts."""
     (ranks, strategy, trained, layout), pushes, restarts = CASES[case], [], []
-    flags = (*layout, "--dtype", "bfloat16", "--weights-key", KEY)
+    flags = (*layout, "--dtype", "bfloat16", "--weights-key", KEY, *PLAIN_FLAGS)
     with (
         tempfile.TemporaryDirectory() as scratch,
         comm.WorkerGroup(ranks, launcher="mp") as group,

@@ -9,9 +9,16 @@ import tempfile
 from pathlib import Path
 
 from serve import ON_CPU, WORK, compare, probe, start_ratios
-from serve_contenders import LlamaCpp, Rankwise, batch_through_http, bytes_per_token, gguf_of
+from serve_contenders import (
+    ENGINE_OPTIONS,
+    LlamaCpp,
+    Rankwise,
+    batch_through_http,
+    bytes_per_token,
+    gguf_of,
+)
 
-from benchkit import against, describe_machine, print_table
+from benchkit import PLAIN_FLAGS, against, describe_machine, print_table
 from rankwise.comm import WorkerGroup
 from rankwise.comm.runtime.platform.cores import usable_cores
 from rankwise.serve import LLM, SamplingParams
@@ -22,8 +29,8 @@ from rankwise.serve._worker.settings import WorkerContext
 from testkit.layouts import checked_model, loaded
 from testkit.servers import serving
 
-OPTIONS = {"device": "cpu", "enable_prefix_caching": False, "max_model_len": 4096}
-FLAGS = [*ON_CPU, "--no-enable-prefix-caching", "--max-model-len", 4096]
+OPTIONS = ENGINE_OPTIONS | {"dtype": "auto"}
+FLAGS = [*ON_CPU, *PLAIN_FLAGS, "--no-enable-prefix-caching", "--max-model-len", 4096]
 # The least ratios to llama.cpp.
 TARGETS = {"decode": 1.15, "prefill-256": 1.5, "prefill-2048": 1.5, "batch": 1.5}
 F16_TARGETS = {"decode": 1.1}

@@ -26,7 +26,7 @@ from serve_contenders import (
     gguf_of,
 )
 
-from benchkit import against, describe_machine, print_table
+from benchkit import PLAIN_FLAGS, against, describe_machine, print_table
 from rankwise.comm.runtime.platform.cores import usable_cores
 from rankwise.serve import LLM
 from rankwise.serve._models.loaders.model_info import read_model
@@ -193,11 +193,15 @@ def close_ratio(
 
 
 def checkout_ratios(model: Path, checkout: Path, rounds: int) -> list[list[str]]:
-    """The other checkout's interpreter runs this one's launcher script, and so its own packages."""
+    """The other checkout's interpreter runs this one's launcher script, and so its own packages.
+
+    It may be older than `--speculative-config`, and is then given no such flag."""
+    knows_flag = any(checkout.glob("packages/**/_speculative_config.py"))
+    flags = SERVER_FLAGS + (PLAIN_FLAGS if knows_flag else [])
     works = {"16 requests": ((), rounds, 0.97), "One stream": ([[1]], 3 * rounds, 0.99)}
     with (
-        serving(model, *SERVER_FLAGS) as ours,
-        serving(model, *SERVER_FLAGS, prefix=[checkout / ".venv/bin/python"]) as theirs,
+        serving(model, *SERVER_FLAGS, *PLAIN_FLAGS) as ours,
+        serving(model, *flags, prefix=[checkout / ".venv/bin/python"]) as theirs,
     ):
         return [
             close_ratio(
@@ -267,7 +271,7 @@ def main() -> None:
     with contextlib.ExitStack() as running:
         ours = Rankwise(running.enter_context(LLM(model, **ENGINE_OPTIONS)))
         if {"batch", "idle"} & set(options.only):
-            server = running.enter_context(serving(model, *SERVER_FLAGS))
+            server = running.enter_context(serving(model, *SERVER_FLAGS, *PLAIN_FLAGS))
             server.complete("Hello")
         results, limits = {}, (0.0, 0.0)
         for work in (work for work in WORK if work in options.only):

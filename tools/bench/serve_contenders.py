@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ import torch
 import transformers
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from benchkit import PLAIN
 from rankwise.serve import LLM, SamplingParams
 from rankwise.serve._frontend.input_processor import TokenizedRequest
 from rankwise.serve._models.spec import ModelSpec
@@ -31,6 +33,7 @@ ENGINE_OPTIONS = {
     "dtype": "float16",
     "enable_prefix_caching": False,
     "max_model_len": 4096,
+    "speculative_config": PLAIN,
 }
 
 
@@ -139,6 +142,18 @@ class LlamaCpp:
         flags = ["-f", text, "-c", context, "--chunks", chunks, "--no-escape"]
         output = self._output("llama-perplexity", *flags)
         return float((output.stdout + output.stderr).partition("PPL = ")[2].split()[0])
+
+    def speculate(
+        self, draft: Path, prompt: str, most: int, flash_attention: str, longest: int, least: float
+    ) -> tuple[int, float]:
+        """The tokens of a greedy answer and their seconds, with drafts of at most `longest` tokens
+        that each have a probability of at least `least`."""
+        flags = ["-md", draft, "--spec-type", "draft-simple", "--spec-draft-n-max", longest]
+        flags += ["--spec-draft-p-min", least, "-fa", flash_attention, "-c", 512, "-n", most]
+        flags += ["--temp", 0, "--top-k", 1, "-p", prompt, "--no-escape"]
+        output = self._output("llama-speculative-simple", *flags)
+        ((tokens, seconds),) = re.findall(r"decoded +(\d+) tokens in +(\S+)", output.stderr)
+        return int(tokens), float(seconds)
 
     def _run(self, program: str, flash_attention: str, *flags: object) -> Any:
         output = self._output(program, "-fa", flash_attention, *flags)
