@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rankwise.serve import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
+from testkit import speculation
 from testkit.adapters import peft_logprobs, tiny_adapter
 from testkit.embedders import in_old_format, reference_embeddings, with_end_token
 from testkit.gpus import HEAVY_PLACES, environment
@@ -98,3 +99,25 @@ def test_embeddings_are_those_of_sentence_transformers(place, tmp_path):
     with environment(place), LLM(folder, device="cuda", **options) as llm:
         found = torch.tensor([each.outputs.embedding for each in llm.embed(texts, use_tqdm=False)])
     torch.testing.assert_close(found, reference_embeddings(folder, texts), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("place", HEAVY_PLACES)
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_guesses_are_checked_as_on_the_cpu(place, method):
+    model, params = (
+        tiny_checkpoint("llama", num_hidden_layers=1),
+        speculation.varied_params(12)[::4],
+    )
+    config = {"method": method, "model": model if method == "draft_model" else None}
+    config |= {"num_speculative_tokens": 3, "adaptive": False}
+
+    def tokens(**options):
+        with LLM(model, max_num_seqs=4, **options) as llm:
+            found = speculation.answers(llm, params, list(b"abcabbacbcaacb"))
+            accepted = sum(llm._service.engine_client.stats.drafts.accepted)
+        return [outputs[0].token_ids for _, outputs in found], accepted
+
+    with environment(place):
+        found, accepted = tokens(device="cuda", speculative_config=config)
+    assert found == tokens(device="cpu", speculative_config={"method": "none"})[0]
+    assert accepted > 0
