@@ -259,14 +259,15 @@ def test_run_batch_uses_replicas(tmp_path):
 
 
 def node_of(worker):
-    return worker.environ()["RAY_NODE_ID"]
+    """The pid of its raylet."""
+    return next(each.pid for each in worker.parents() if each.name() == "raylet")
 
 
 @heavy
 @pytest.mark.timeout(600)
 def test_replicas_get_a_node_each_and_that_of_a_lost_node_gets_the_spare_one():
     with ray_cluster({"num_cpus": 0}, *[{"num_cpus": 1}] * 3) as cluster:
-        nodes = {node.node_id: node for node in cluster.worker_nodes}
+        nodes = {node.all_processes["raylet"][0].process.pid: node for node in cluster.worker_nodes}
         environment = os.environ | {"RAY_ADDRESS": cluster.address}
         with serving(long_model(), "-dp", 2, env=environment) as server:
             homes = list(map(node_of, server.workers()))

@@ -196,7 +196,7 @@ class ReplicaSet:
         for (replica, _), command in commands.items():
             replica.send(command)
 
-    def _detach(self, choice: OpenChoice) -> None:
+    def _unassign(self, choice: OpenChoice) -> None:
         if choice.replica is not None:
             replica, choice.replica = self.replicas[choice.replica], None
             del replica.choices[choice.engine_id]
@@ -210,7 +210,7 @@ class ReplicaSet:
             if ids := [each.engine_id for each in choices if each.replica == replica.index]:
                 replica.send(CancelRequests(ids))
         for choice in choices:
-            self._detach(choice)
+            self._unassign(choice)
 
     def _forget(self, choice: OpenChoice) -> None:
         if self._open.pop(choice.request.id, None):
@@ -261,7 +261,7 @@ class ReplicaSet:
             choice.clear_of_suspicion()
             self._on_trial = None if choice is self._on_trial else self._on_trial
         if update.finish_reason:
-            self._detach(choice)
+            self._unassign(choice)
             self._forget(choice)
         update.id, update.replica = choice.request.id, replica.index
         choice.listener(update)

@@ -1,6 +1,7 @@
 """Choosing a replica for a sequence: where its prefix is cached, unless that one is overloaded."""
 
 import bisect
+import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -32,10 +33,11 @@ def choose(candidates: Sequence[Candidate], prompt_tokens: int) -> int:
 
 
 def _is_overloaded(replica: Candidate, idlest: Candidate) -> bool:
-    """Then its prefix is worth computing on another. Loads differ by chance, and a prefix that is
-    copied for that takes up cache for nothing, so the gap must be wide, or must have lasted."""
-    has_lasted = replica.load > idlest.load and replica.mean_load > 1.5 * idlest.mean_load + 1
-    return has_lasted or replica.load >= 4 * idlest.load + 6
+    """Then its prefix is worth computing on another. By chance, loads differ by about their square
+    root, and a prefix copied for that is wasted. So the gap must be wider, or must have lasted."""
+    gap, mean_gap = replica.load - idlest.load, replica.mean_load - idlest.mean_load
+    has_lasted = gap > 0 and mean_gap > 1 + 1.5 * math.sqrt(idlest.mean_load)
+    return has_lasted or gap >= 6 + 2.5 * math.sqrt(idlest.load)
 
 
 def block_hashes(request: EngineRequest) -> list[int]:
