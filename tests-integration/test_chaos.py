@@ -54,7 +54,7 @@ def check_no_harm(result):
 
 @pytest.mark.timeout(900)
 def test_faults_do_no_harm():
-    seeds = (6, 10, 34, 69)
+    seeds = (6, 10, 34, 69, 77)
     result = chaos(*seeds)
     check_no_harm(result)
     assert f" faults in {len(seeds)} runs: " in result.stdout
@@ -170,7 +170,7 @@ def test_the_seeds_of_500_faults_bring_every_kind():
     assert plans[5] == Plan.of(5)
     assert {(plan.workload, plan.launcher) for plan in plans} == set(KINDS)
     actions = {*HARMS, *INTERRUPTS, "delay", "suspend"}
-    for word in ("collectives", "graph", "training", "server", "ray"):
+    for word in ("collectives", "graph", "training", "server", "replicas", "ray"):
         assert actions <= set().union(*(plan.words for plan in plans if word in plan.words)), word
     assert all(any(plan.count(fill) for plan in plans) for fill in FILLS)
     suspensions = [(p, f) for p in plans for f in p.faults if f.action == "suspend"]

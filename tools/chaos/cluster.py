@@ -17,26 +17,35 @@ def prepare() -> None:
         importlib.import_module(module)
 
 
-def keep(job: Job) -> None:
+def keep(job: Job, nodes: int) -> None:
     """Runs the cluster until this process is killed."""
     from testkit.clusters import ray_cluster
 
     tempfile.tempdir = str(job.folder)
-    with ray_cluster({"num_cpus": 4, "include_log_monitor": False, "no_monitor": True}) as cluster:
+    node = {"num_cpus": 4, "include_log_monitor": False, "no_monitor": True}
+    with ray_cluster(*[node] * nodes) as cluster:
+        for each in cluster.worker_nodes:
+            job.note("node", each.all_processes["raylet"][0].process.pid)
         job.note("cluster", [cluster.address, os.environ["RAY_TMPDIR"]])
         while True:
             signal.pause()
 
 
 @contextlib.contextmanager
+def addressed(job: Job) -> Iterator[None]:
+    from rankwise.comm.runtime.workers.ray.ray_runtime import private_cluster
+
+    ((os.environ["RAY_ADDRESS"], os.environ["RAY_TMPDIR"]),) = job.noted("cluster")
+    with private_cluster():
+        yield
+
+
+@contextlib.contextmanager
 def joined(job: Job) -> Iterator[None]:
     import ray
 
-    from rankwise.comm.runtime.workers.ray.ray_runtime import private_cluster
-
-    ((address, os.environ["RAY_TMPDIR"]),) = job.noted("cluster")
-    with private_cluster():
-        ray.init(address=address, logging_level=logging.ERROR)
+    with addressed(job):
+        ray.init(address=os.environ["RAY_ADDRESS"], logging_level=logging.ERROR)
         try:
             yield
         finally:

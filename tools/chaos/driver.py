@@ -17,7 +17,8 @@ _RELEASE_SECONDS = {"mp": 3.0, "ray": 10.0}
 
 def drive(workload: Workload, job: Job) -> None:
     atexit._clear()  # those of the tool
-    with cluster.joined(job) if job.plan.launcher == "ray" else contextlib.nullcontext():
+    on_ray = cluster.addressed if workload.is_command else cluster.joined
+    with on_ray(job) if job.plan.launcher == "ray" else contextlib.nullcontext():
         inherited = family.shared_memory(os.getpid())
         _run(workload, job)
         job.note("ended")

@@ -7,11 +7,13 @@ HARMS = ("kill", "freeze", "interrupt-worker")  # the victim may be lost
 INTERRUPTS = ("interrupt", "ctrl-c")  # SIGINT to the driver alone, and to its process group
 FILLS = ("fill", "fill-briefly")
 
-# Runs in each hundred seeds, by workload and launcher. The server and Ray cost the most CPU.
+# Runs in each hundred seeds, by workload and launcher. Servers and Ray cost the most CPU.
 KINDS = {
-    ("collectives", "mp"): 18,
-    ("graph", "mp"): 15,
-    ("training", "mp"): 18,
+    ("replicas", "mp"): 9,
+    ("replicas", "ray"): 2,
+    ("collectives", "mp"): 13,
+    ("graph", "mp"): 12,
+    ("training", "mp"): 15,
     ("keeping", "mp"): 11,
     ("notebook_communicator", "mp"): 4,
     ("notebook_graph", "mp"): 4,
@@ -145,7 +147,7 @@ def _faults(draw: random.Random, workload: str, launcher: str) -> list[Fault]:
         if action in (*INTERRUPTS, "fill") or milestone == "stopping":
             break
         # Where nothing recovers, a harm can only be followed while the workload winds down.
-        recovers = workload in ("training", "keeping", "server")
+        recovers = workload in ("training", "keeping", "server", "replicas")
         goes_on = recovers or not any(f.action in HARMS for f in faults)
         milestone = draw.choice(("struck", "working")) if goes_on else "struck"
         after = draw.uniform(0, _FOLLOWING_WINDOW)

@@ -79,3 +79,5 @@ class Workload:
     resumes: bool = False  # a second driver finishes what the first could not
     catches_interrupts: bool = False  # and goes on to the end
     client: Callable[[Job, int], None] | None = None  # runs beside the driver, and gets its pid
+    nodes: int = 1  # of its Ray cluster; all but the head can be victims
+    is_command: bool = False  # which finds Ray by RAY_ADDRESS, and connects by itself

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from chaos import cluster, family
 from chaos.disk import Disk
-from chaos.faults import FILLS, INTERRUPTS, Fault
+from chaos.faults import FILLS, HARMS, INTERRUPTS, Fault
 from chaos.job import Job, Workload
 from chaos.verdict import Strike, Victim
 
@@ -23,6 +23,7 @@ _SIGNALS = {
 _FRESH_STEPS = 2
 _COMMITS_BEFORE_A_FAULT = 4  # so that both generations of shards are in use
 _STOP_ROUNDS = 20
+_NODE_WEIGHT = 5  # against a process, as a victim
 
 
 class Striker:
@@ -103,20 +104,24 @@ class Striker:
     def _signal(self, fault: Fault) -> Strike | None:
         victims = [each for each in self._victims() if each.pid not in self._frozen]
         if fault.action == "interrupt-worker":
-            victims = [each for each in victims if not each.is_root]
+            victims = [each for each in victims if not each.is_root and each.role != "node"]
         if not victims:
             return None
         victim = victims[int(fault.victim * len(victims))]
-        if not family.send(_SIGNALS[fault.action], victim.pid):
+        dependants = [pid for pid, _ in family.tree(victim.pid)]
+        if fault.action in HARMS:
+            self._job.note("harming", dependants)
+        pids = dependants if victim.role == "node" else [victim.pid]
+        if not family.send(_SIGNALS[fault.action], *pids):
             return None
         if fault.action == "delay":
             time.sleep(fault.pause)
-            family.send(signal.SIGCONT, victim.pid)
+            family.send(signal.SIGCONT, *pids)
         elif fault.action == "freeze":
             self._frozen.add(victim.pid)
-            if victim.is_root:
+            if victim.is_root or victim.role == "node":
                 time.sleep(self._job.plan.timeout + 1)  # nothing can end it but its user
-                family.send(signal.SIGKILL, victim.pid)
+                family.send(signal.SIGKILL, *pids)
         return Strike(fault.action, victim)
 
     def _victims(self) -> list[Victim]:
@@ -130,6 +135,8 @@ class Striker:
             ranks = dict(self._job.noted("worker"))
             actors = sorted(filter(cluster.is_actor, ranks), key=ranks.get)
             found += [(pid, "worker", ranks[pid]) for pid in actors]
+            nodes = filter(family.runs, self._job.noted("node"))  # by their raylets
+            found += [(pid, "node", 0) for pid in nodes] * _NODE_WEIGHT
         return [
             Victim(pid, role, rank, pid == self._driver, self._workload.survives(role, self._job))
             for pid, role, rank in found

@@ -67,7 +67,8 @@ class _Trial:
 
     def _start_cluster(self) -> None:
         job = self._job
-        self._cluster = keeper = family.fork(functools.partial(cluster.keep, job), job.log)
+        keep = functools.partial(cluster.keep, job, self._workload.nodes)
+        self._cluster = keeper = family.fork(keep, job.log)
         self._wait(lambda: job.noted("cluster") or not family.runs(keeper), _CLUSTER_START_SECONDS)
         if not job.noted("cluster"):
             raise RuntimeError(f"Ray's cluster did not start:\n{job.log.read_text()}")

@@ -134,6 +134,8 @@ def _names_victims(error: Error, victims: list[Victim]) -> bool:
 def _names(error: Error, victim: Victim, harmed_ranks: set[int]) -> bool:
     if "supervisor" in victim.role:  # its workers die with it, and may be named in its place
         return bool(re.search(r"supervisor|\bdied\b", error["text"]))
+    if victim.role == "node":
+        return bool(re.search(r"\b(node|died)\b", error["text"]))
     if victim.role == "worker" and error["ranks"]:
         return set(error["ranks"]) <= harmed_ranks
     name = rf"(rank|worker) {victim.rank}" if victim.role == "worker" else victim.role

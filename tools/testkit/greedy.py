@@ -3,15 +3,16 @@
 from testkit import models
 
 
-def streamed(client, model_name, prompt, count):
+def streamed(client, model_name, prompt, count, temperature=0, **sampling):
     for chunk in client.completions.create(
         model=model_name,
         prompt=prompt,
         max_tokens=count,
-        temperature=0,
+        temperature=temperature,
         logprobs=0,
         stream=True,
         extra_body={"ignore_eos": True},
+        **sampling,
     ):
         yield from chunk.choices[0].logprobs.token_logprobs
 

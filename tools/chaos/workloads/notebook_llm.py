@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from chaos import notebook
+from chaos import notebook, serving
 from chaos.job import Job, Workload
 from rankwise.serve import LLM, SamplingParams
 from testkit import models
@@ -31,7 +31,8 @@ def _continuation(model: Path, prompt: list[int]) -> list[int]:
 
 
 def _drive(model: Path, references: list[list[int]], job: Job) -> None:
-    load = functools.partial(LLM, model, tensor_parallel_size=2)
+    drafts = serving.speculation(model, job)
+    load = functools.partial(LLM, model, tensor_parallel_size=2, speculative_config=drafts)
     llm, turns = load(), itertools.cycle(range(len(_PROMPTS)))
     params = SamplingParams(max_tokens=_TOKENS, temperature=0, ignore_eos=True)
 
