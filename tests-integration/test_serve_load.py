@@ -106,6 +106,19 @@ def test_a_long_answer_with_logprobs_equals_its_stream(server):
         assert len(choice["logprobs"]["top_logprobs"]) > 700
 
 
+def test_a_stop_string_cuts_among_the_tokens_of_one_step(server):
+    """Over two letters the model repeats itself, and so most of its tokens are guessed."""
+    options = {"max_tokens": 120, "seed": 1, "temperature": 0.3, "logit_bias": {97: 12, 98: 12}}
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    text = server.complete("abba" * 9, **options).choices[0].text
+    accepted = server.metric("spec_decode_num_accepted_tokens_total")
+    for stop in (text[start : start + 12] for start in range(0, 100, 7)):
+        *chunks, last = server.complete("abba" * 9, stop=stop, **options, **streaming)
+        assert "".join(chunk.choices[0].text for chunk in chunks) == text.partition(stop)[0]
+        assert last.usage.completion_tokens == text.index(stop) + len(stop)
+    assert server.metric("spec_decode_num_accepted_tokens_total") > accepted
+
+
 def test_a_long_conversation_is_still_taken(server):
     message = {"role": "user", "content": "", "name": None, "refusal": None, "tool_calls": []}
     answer = server.post("/tokenize", {"messages": [message] * 20_000})
