@@ -1,6 +1,7 @@
 """Starting programs as users do, and seeing what they leave behind."""
 
 import contextlib
+import resource
 import subprocess
 import sys
 import textwrap
@@ -68,6 +69,11 @@ def suspended(pids):
         for process in stopped:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.resume()
+
+
+def limit_file_size(size=resource.RLIM_INFINITY):
+    """In this process. Shared memory counts as a file, so it runs short as a disk does."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
 
 def listening_addresses(pids):

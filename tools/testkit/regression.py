@@ -3,10 +3,12 @@
 import contextlib
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from rankwise import train
 from testkit.processes import eventually
 from testkit.training import first_time, rank
 
@@ -50,9 +52,36 @@ def strike_once(marker, victim, number=signal.SIGKILL):
         os.kill(os.getpid(), number)
 
 
+def await_node_removal(folder):
+    """In a worker: asks `removing_node` to kill this worker's node."""
+    import ray
+
+    (folder / "node").write_text(ray.get_runtime_context().get_node_id())
+    time.sleep(300)
+
+
+def losing_rank_0(folder, lost_step):
+    """A function of the step, under which two ranks lose rank 0's node."""
+
+    def on_step(step):
+        size = train.get_context().get_world_size()
+        (folder / f"pid-{size}-{os.getpid()}").touch()
+        if (step, size, rank()) == (lost_step, 2, 0):
+            await_node_removal(folder)
+
+    return on_step
+
+
+def survivor_kept_its_process(folder):
+    """After `losing_rank_0`: whether the rank that went on alone is one of the first two."""
+    (survivor,) = folder.glob("pid-1-*")
+    return (folder / survivor.name.replace("pid-1", "pid-2")).exists()
+
+
 @contextlib.contextmanager
-def removing_node(cluster, file):
-    """Kills a Ray node as soon as a worker has written its id to the file."""
+def removing_node(cluster, folder):
+    """Kills a Ray node as soon as a worker on it has called `await_node_removal`."""
+    file = folder / "node"
 
     def remove():
         eventually(lambda: has_ended or (file.exists() and file.read_text()), 300)

@@ -27,6 +27,10 @@ def load(checkpoint, name, default=None):
         return json.loads(Path(folder, name).read_text())
 
 
+def steps(result):
+    return [metrics["step"] for metrics in result.metrics_history]
+
+
 def first_time(path):
     """True for exactly one caller, across processes and restarts."""
     try:

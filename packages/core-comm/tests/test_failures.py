@@ -3,7 +3,6 @@
 import concurrent.futures
 import itertools
 import os
-import resource
 import signal
 import socket
 import subprocess
@@ -402,15 +401,12 @@ def test_two_groups_start_at_once(workers, backend):
 
 @pytest.mark.parametrize("backend", WITH_SHARED_MEMORY)
 def test_a_shortage_of_shared_memory_gives_the_size(workers, backend):
-    def limit_files(size):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
-
-    workers[0].execute(limit_files, 4096)
+    workers[0].execute(processes.limit_file_size, 4096)
     try:
         futures = start_ranks(workers[:2], backend, still_works, nodes="aa")
         errors = [future.exception() for future in futures]
     finally:
-        workers[0].execute(limit_files, resource.RLIM_INFINITY)
+        workers[0].execute(processes.limit_file_size)
     size = 32_768 if backend in ("gloo", "nccl") else bytes_needed(2)
     for error in errors:
         assert isinstance(error, comm.RankwiseError)

@@ -1,7 +1,6 @@
 """Odd values and exceptions, low limits, and bound work that would not be done."""
 
 import functools
-import resource
 import threading
 import warnings
 
@@ -167,29 +166,25 @@ def test_odd_constants(actors, inp):
 
 
 def test_a_value_for_which_there_is_no_shared_memory_fails_one_execution(actors, inp):
-    def limit(_, size):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
-
     with dag.compile(actors[0].call.bind(inp)) as running:
-        ask(actors[0], limit, 10**6)
+        ask(actors[0], lambda _: processes.limit_file_size(10**6))
         try:
             fails_alone(running, lambda: bytes(10**7), match="shared memory")
         finally:
-            ask(actors[0], limit, resource.RLIM_INFINITY)
+            ask(actors[0], lambda _: processes.limit_file_size())
 
 
 @pytest.mark.parametrize("large", [0, 1])
 def test_an_input_for_which_there_is_no_shared_memory_keeps_the_actors_in_step(actors, inp, large):
     graph = dag.MultiOutputNode([actor.echo.bind(inp[i]) for i, actor in enumerate(actors)])
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
     with dag.compile(graph) as running:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (10**7, before[1]))
+        processes.limit_file_size(10**7)
         try:
             with pytest.raises(comm.RankwiseError, match="shared memory"):
                 running.execute(*[bytes(2 * 10**7 * (i == large)) for i in range(2)])
             assert running.execute(1, 2).get(30) == [1, 2]
         finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+            processes.limit_file_size()
 
 
 @pytest.mark.heavy

@@ -53,6 +53,12 @@ def own_supervisor():
 
 
 @pytest.fixture
+def two(launcher):
+    """Two workers, for a file that has a `launcher` fixture."""
+    return train.ScalingConfig(2, launcher=launcher)
+
+
+@pytest.fixture
 def fit(tmp_path):
     """Runs a function as the run "run" in the test's folder. Further keywords are RunConfig's."""
 

@@ -3,7 +3,6 @@
 import os
 import sys
 import tempfile
-import time
 
 import pytest
 import torch
@@ -62,14 +61,7 @@ def test_a_run_that_is_killed_between_microbatches_resumes(fit, tmp_path):
 
 
 def test_a_survivor_learns_its_new_rank_and_world_size(fit, tmp_path):
-    import ray
-
-    def on_step(step):
-        size = train.get_context().get_world_size()
-        (tmp_path / f"pid-{size}-{os.getpid()}").touch()
-        if (step, size, rank()) == (3, 2, 0):
-            (tmp_path / "node").write_text(ray.get_runtime_context().get_node_id())
-            time.sleep(300)
+    on_step = regression.losing_rank_0(tmp_path, 3)
 
     def work():
         from lightning.pytorch.utilities import rank_zero_only
@@ -79,12 +71,11 @@ def test_a_survivor_learns_its_new_rank_and_world_size(fit, tmp_path):
     nodes = [{"num_cpus": 0}, *[{"num_cpus": 1}] * 2]
     with (
         ray_cluster(*nodes, by_value=sys.modules[__name__]) as cluster,
-        regression.removing_node(cluster, tmp_path / "node"),
+        regression.removing_node(cluster, tmp_path),
     ):
         scaling = train.ScalingConfig(num_workers=(1, 2))
         result = fit(work, scaling, trainer=TorchTrainer, failure_config=RETRY)
-    (survivor,) = tmp_path.glob("pid-1-*")
-    assert (tmp_path / survivor.name.replace("pid-1", "pid-2")).exists()
+    assert regression.survivor_kept_its_process(tmp_path)
     lightnings_rank, done, size, weight = result.return_value
     assert (lightnings_rank, done, size) == (0, 3, 1)
     torch.testing.assert_close(weight, regression.descended(6))

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import json
 import os
-import resource
 import sys
 import time
 import weakref
@@ -143,12 +142,9 @@ def test_paused_reporting_lets_training_finish(executor):
 
 
 def test_a_result_that_cannot_be_sent_is_an_error(executor):
-    def limit_files(size):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
-
     with pytest.raises(train.TrainingFailedError, match="bytes of shared memory"):
-        run(executor, lambda: limit_files(2**20) or bytes(2**22))
-    executor.worker_group.execute(limit_files, resource.RLIM_INFINITY)
+        run(executor, lambda: processes.limit_file_size(2**20) or bytes(2**22))
+    executor.worker_group.execute(processes.limit_file_size)
 
 
 def test_it_trains_again_after_an_error(executor):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from rankwise import train
 from rankwise.train.torch import TorchTrainer, accumulate_gradients, prepare_model
 from testkit.clusters import add_node, ray_cluster
-from testkit.regression import removing_node, strike_once
+from testkit.regression import await_node_removal, removing_node, strike_once
 from testkit.training import first_time, rank
 
 heavy = pytest.mark.heavy
@@ -202,11 +202,8 @@ def test_a_run_shrinks_grows_and_is_killed_with_no_checkpoint(fit, tmp_path, loo
     """Rank 0's node, with two of four workers, is lost. Later a node of one worker joins."""
 
     def at_step(step):
-        import ray
-
         if (step, rank()) == (3, 0) and first_time(tmp_path / "lost"):
-            (tmp_path / "node").write_text(ray.get_runtime_context().get_node_id())
-            time.sleep(300)
+            await_node_removal(tmp_path)
         if step == 6 and dist.get_world_size() == 2:
             while True:  # until the run is stopped in order to grow
                 dist.barrier()
@@ -223,7 +220,7 @@ def test_a_run_shrinks_grows_and_is_killed_with_no_checkpoint(fit, tmp_path, loo
     nodes = ({"num_cpus": cpus} for cpus in (0, 2, 2))
     with (
         ray_cluster(*nodes, by_value=sys.modules[__name__]) as cluster,
-        removing_node(cluster, tmp_path / "node"),
+        removing_node(cluster, tmp_path),
     ):
         failures = train.FailureConfig(max_failures=3)
         result = fit(

@@ -229,24 +229,16 @@ def test_ray_data_feeds_a_run_that_loses_a_node(fit, tmp_path):
 
     def work():
         size = train.get_context().get_world_size()
-
-        def on_step(step):
-            (tmp_path / f"pid-{size}-{os.getpid()}").touch()
-            if (step, size, rank()) == (2, 2, 0):
-                (tmp_path / "node").write_text(ray.get_runtime_context().get_node_id())
-                time.sleep(300)
-
         batches = train.get_dataset_shard("train").iter_torch_batches(batch_size=8 // size)
-        return run_trainer(module(on_step), batches).world_size
+        return run_trainer(module(regression.losing_rank_0(tmp_path, 2)), batches).world_size
 
     rows = [{name: value.numpy() for name, value in each.items()} for each in regression.samples()]
     nodes = [{"num_cpus": 2}, *[{"num_cpus": 0, "resources": {"worker": 1}}] * 2]
     with ray_cluster(*nodes, by_value=sys.modules[__name__]) as cluster:
         scaling = train.ScalingConfig(num_workers=(1, 2), resources_per_worker={"worker": 1})
         options = {"given": {"datasets": {"train": ray.data.from_items(rows)}}}
-        with regression.removing_node(cluster, tmp_path / "node"):
+        with regression.removing_node(cluster, tmp_path):
             result = fit(work, scaling, trainer=TorchTrainer, failure_config=RETRY, **options)
     assert result.return_values == [1]
-    (survivor,) = tmp_path.glob("pid-1-*")
-    assert (tmp_path / survivor.name.replace("pid-1", "pid-2")).exists()
+    assert regression.survivor_kept_its_process(tmp_path)
     torch.testing.assert_close(weight_in(result.checkpoint), regression.descended(4))

@@ -40,11 +40,6 @@ def launcher(request):
         yield request.param
 
 
-@pytest.fixture
-def two(launcher):
-    return train.ScalingConfig(2, launcher=launcher)
-
-
 def logged(folder, rank):
     """A rank's lines, with None where an attempt begins."""
     lines = (folder / f"run/logs/rank-{rank}.log").read_bytes().split(b"\n")[:-1]

@@ -16,7 +16,7 @@ from rankwise import comm, train
 from rankwise.train.torch import prepare_data_loader
 from testkit import processes
 from testkit.processes import eventually
-from testkit.training import load, rank, save
+from testkit.training import load, rank, save, steps
 
 pytestmark = pytest.mark.usefixtures("shared_supervisor")
 
@@ -33,10 +33,6 @@ def counting(stop):
         return start
 
     return work
-
-
-def steps(result):
-    return [metrics["step"] for metrics in result.metrics_history]
 
 
 def tensorboard_scalars(folder):

@@ -39,11 +39,6 @@ def launcher(request):
 
 
 @pytest.fixture
-def two(launcher):
-    return train.ScalingConfig(2, launcher=launcher)
-
-
-@pytest.fixture
 def executor(launcher):
     executor = train.BackendExecutor(train.BackendConfig(), 2, launcher=launcher)
     executor.start()

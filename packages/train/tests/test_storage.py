@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import resource
 import threading
 import time
 import uuid
@@ -20,8 +19,8 @@ from rankwise.train._storage import transfer
 from rankwise.train._storage.location import Location
 from rankwise.train._storage.manifest import Manifest
 from rankwise.train._worker.protocol import TrainStatus
-from testkit.processes import eventually
-from testkit.training import AWKWARD_TREE, load, make_tree, rank, save, save_tree, tree_of
+from testkit.processes import eventually, limit_file_size
+from testkit.training import AWKWARD_TREE, load, make_tree, rank, save, save_tree, steps, tree_of
 
 pytestmark = pytest.mark.usefixtures("shared_supervisor")
 
@@ -62,10 +61,6 @@ def publish(run, source, round_):
 
 def stored(location):
     return train.Result.from_path(location.path, location.filesystem)
-
-
-def steps(result):
-    return [metrics["step"] for metrics in result.metrics_history]
 
 
 def test_names_are_literal_and_a_checkpoint_comes_back_as_given(storage, source, tmp_path):
@@ -194,10 +189,10 @@ def test_a_failed_save_that_is_caught_never_mixes_steps(fit, tmp_path, caplog):
             (folder / f"{rank()}").write_text(json.dumps(step) + " " * 5000)
             checkpoint = train.Checkpoint.from_directory(folder)
             if rank() == 1 and step in (1, 2):
-                resource.setrlimit(resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))
+                limit_file_size(100)
                 with pytest.raises(OSError, match=f"checkpoint {tmp_path}/run/checkpoint_0+{step}"):
                     train.report({"step": step}, checkpoint)
-                resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+                limit_file_size()
                 if step == 1:
                     continue  # at step 2 it tries again
             train.report({"step": step}, checkpoint)

@@ -163,13 +163,6 @@ def test_ray_data_feeds_a_run_that_loses_a_node(fit, tmp_path):
 
     def work():
         size = train.get_context().get_world_size()
-
-        def on_step(step):
-            (tmp_path / f"pid-{size}-{os.getpid()}").touch()
-            if (step, size, rank()) == (3, 2, 0):
-                (tmp_path / "node").write_text(ray.get_runtime_context().get_node_id())
-                time.sleep(300)
-
         shards = {name: train.get_dataset_shard(name) for name in ("train", "eval")}
         batches = {name: shards[name].iter_torch_batches(batch_size=8 // size) for name in shards}
         with pytest.raises(TypeError, match="iter_torch_batches"):
@@ -177,7 +170,7 @@ def test_ray_data_feeds_a_run_that_loses_a_node(fit, tmp_path):
         trainer = run_trainer(
             tmp_path / "output",
             data=batches["train"],
-            on_step=on_step,
+            on_step=regression.losing_rank_0(tmp_path, 3),
             given={"eval_dataset": {"all": batches["eval"]}},
             eval_strategy="steps",
             eval_steps=2,
@@ -189,12 +182,11 @@ def test_ray_data_feeds_a_run_that_loses_a_node(fit, tmp_path):
     with ray_cluster(*nodes, by_value=sys.modules[__name__]) as cluster:
         data = {name: ray.data.from_items(rows) for name in ("train", "eval")}
         scaling = train.ScalingConfig(num_workers=(1, 2), resources_per_worker={"worker": 1})
-        with regression.removing_node(cluster, tmp_path / "node"):
+        with regression.removing_node(cluster, tmp_path):
             options = {"given": {"datasets": data}, "failure_config": RETRY}
             result = fit(work, scaling, trainer=TorchTrainer, **options)
     assert result.return_values == [1]
-    (survivor,) = tmp_path.glob("pid-1-*")
-    assert (tmp_path / survivor.name.replace("pid-1", "pid-2")).exists()
+    assert regression.survivor_kept_its_process(tmp_path)
     torch.testing.assert_close(weights_in(result.checkpoint)["weight"], regression.descended(6))
     for metrics in result.metrics_history:
         assert metrics["eval_all_loss"] == pytest.approx(regression.loss_after(metrics["step"]))
