@@ -11,13 +11,13 @@ import openai
 import psutil
 import pytest
 
-from rankwise.comm import RankwiseError
+from rankwise.comm import RankwiseError, SetupError
 from rankwise.serve import LLM, LoRARequest, SamplingParams
 from testkit.adapters import tiny_adapter
 from testkit.breaking import sitecustomize as planted
 from testkit.clusters import ray_cluster
 from testkit.models import random_tokens, reference_continuation, tiny_checkpoint
-from testkit.processes import await_end, eventually, run
+from testkit.processes import await_end, eventually, python, run
 from testkit.servers import RANKWISE, breakable, rankwise, serving
 from testkit.speculation import answers, varied_params
 
@@ -167,6 +167,19 @@ def test_a_request_that_kills_replicas_fails_alone_and_costs_no_restart(seed, st
 
 @heavy
 @pytest.mark.timeout(400)
+def test_no_request_is_blamed_when_all_engines_die_at_once():
+    with serving(long_model(), "-dp", 3) as server, open_streams(server):
+        engines = [server.engine(replica) for replica in range(3)]
+        for engine in engines:
+            engine.suspend()
+        for count, engine in enumerate(engines):
+            engine.kill()
+            server.await_replicas(2 - count)
+        assert server.get("/health").status_code == 503
+
+
+@heavy
+@pytest.mark.timeout(400)
 def test_frozen_replicas_are_left_and_the_server_ends_with_the_last_restart():
     with breakable("-dp", 2, "--max-restarts", 1, "--worker-timeout", 5) as server:
         for replica, victim in enumerate([server.workers(0)[0], server.engine(1)]):
@@ -238,6 +251,24 @@ def test_llm_gives_one_engines_bits_from_replicas_of_another_layout_though_one_d
     await_end(processes)
     with pytest.raises(RankwiseError, match="shut down"):
         llm.generate("a")
+
+
+@heavy
+def test_a_program_that_never_shuts_its_llm_down_exits_quietly():
+    program = f"""
+        import psutil
+        from rankwise.serve import LLM
+        llm = LLM({str(long_model())!r}, data_parallel_size=2, max_restarts=1)
+        print(*(each.pid for each in psutil.Process().children(recursive=True)))
+    """
+    done = run(python(program))
+    assert (done.returncode, "error" in done.stderr.lower()) == (0, False), done.stderr
+    await_end(list(map(int, done.stdout.split())))
+
+
+def test_more_replicas_than_memory_holds_are_refused_before_any_starts():
+    with pytest.raises(SetupError, match=r"is 1000000, but .* at most \d+ replicas"):
+        LLM(long_model(), data_parallel_size=10**6)
 
 
 @heavy

@@ -1,6 +1,7 @@
 """Which device is chosen, and which GPU each rank gets. The GPUs here are only numbers."""
 
 import contextlib
+import os
 import sys
 from unittest import mock
 
@@ -15,6 +16,7 @@ from rankwise.serve._config import EngineOptions
 from rankwise.serve._engine.cache_sizing import CacheSize
 from rankwise.serve._engine.executor import Executor
 from rankwise.serve._engine.launch import resolve_device, start_workers
+from rankwise.serve._engine.process import EngineLauncher
 from rankwise.serve._engine.sizing import make_plan
 from rankwise.serve._models.loaders.model_info import read_model
 from rankwise.serve._models.loaders.source import ModelSource
@@ -102,6 +104,24 @@ def test_on_ray_a_tensor_group_gets_the_gpus_of_one_node(gpus):
         assert (sorted([ids[:2], ids[2:]]), warns) == ([["90", "91"], ["92", "93"]], False)
         ids, warns = placement(tensor_parallel_size=5)
         assert (len(ids), warns) == (5, True)
+
+
+@pytest.mark.heavy
+def test_the_process_of_each_replica_sees_gpus_of_its_own(gpus):
+    gpus("90", "91", "92", "93", "94")
+    options = EngineOptions(data_parallel_size=2, tensor_parallel_size=2)
+
+    def start(replica):
+        return groups.enter_context(EngineLauncher(options, False, replica)._start_host(options))
+
+    def mask(group):
+        return group.execute(os.getenv, "CUDA_VISIBLE_DEVICES")[0]
+
+    with contextlib.ExitStack() as groups:
+        first, second = start(0), start(1)
+        assert (mask(first), mask(second)) == ("90,91", "92,93")
+        first.shutdown()
+        assert mask(start(0)) == "90,91"
 
 
 @contextlib.contextmanager

@@ -38,6 +38,8 @@ T = TypeVar("T")
 _WORK_TIMEOUT_FACTOR = 10
 _DOWNLOAD_SECONDS = 3600.0
 _FREE_MEMORY_SECONDS = 30.0
+# In one pause. A worker's death shows when a wait ends, and until then its streams stand still.
+_WAITS_OF_A_REPLICA = 4
 
 
 class StepOverdue(RankwiseError):
@@ -199,19 +201,22 @@ class Executor:
     def collect(self, step: dag.ResultRef) -> StepResult | None:
         """The oldest step's result, or None after a short pause."""
         self._step_deadline = self._step_deadline or Deadline(self._work_seconds)
-        try:
-            result: StepResult = step.get(PAUSE_SECONDS)[0]
-        except TimeoutError as error:
-            if isinstance(error, RankwiseError):  # a worker's timeout, not this wait's
-                raise
-            if not self._step_deadline.passed():
-                return None
-            raise StepOverdue(
-                f"a step took over {self._work_seconds:g} s, though every worker answers; "
-                "lower --max-num-batched-tokens, or raise --worker-timeout"
-            ) from None
-        self._step_deadline = None
-        return result
+        waits = 1 if self._plan.replica is None else _WAITS_OF_A_REPLICA
+        for _ in range(waits):
+            try:
+                result: StepResult = step.get(PAUSE_SECONDS / waits)[0]
+            except TimeoutError as error:
+                if isinstance(error, RankwiseError):  # a worker's timeout, not this wait's
+                    raise
+            else:
+                self._step_deadline = None
+                return result
+        if not self._step_deadline.passed():
+            return None
+        raise StepOverdue(
+            f"a step took over {self._work_seconds:g} s, though every worker answers; "
+            "lower --max-num-batched-tokens, or raise --worker-timeout"
+        )
 
     def try_step(self) -> None:
         """Raises unless the workers can compute a plain step. It overwrites a block.

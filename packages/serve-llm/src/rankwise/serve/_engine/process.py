@@ -178,11 +178,11 @@ class EngineProcess:
 
     def _diagnose(self, symptom: Exception) -> Exception:
         """The launcher knows how the process ended."""
-        with contextlib.suppress(ClosedError, GatherTimeout):
+        with contextlib.suppress(GatherTimeout):
             try:
                 gather(self._group.execute_async(int), _QUIET_SECONDS)
-            except WorkerDiedError as death:
-                return death
+            except (WorkerDiedError, ClosedError) as end:
+                return end
         return symptom
 
     def close(self) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Self, TypeVar
 
-from rankwise.comm import RankwiseError
+from rankwise.comm import SetupError
+from rankwise.comm.runtime.platform import host_memory
 from rankwise.comm.runtime.threads import gather, settle, start_call, wait_for_futures
 from rankwise.comm.runtime.workers import ray_runtime
 from rankwise.serve._config import EngineOptions
@@ -20,6 +21,7 @@ from rankwise.serve._engine.survey import plans_of_replicas
 T = TypeVar("T")
 
 _ABORT_SECONDS = 10.0
+_PROCESS_BYTES = 2**27  # less than a process takes once it has imported torch
 
 
 class ReplicaEngine:
@@ -70,7 +72,14 @@ class ReplicaLauncher:
     """As `EngineLauncher`, for all replicas."""
 
     def __init__(self, options: EngineOptions) -> None:
-        self.engines = [ReplicaEngine(options, i) for i in range(options.data_parallel_size)]
+        count = options.data_parallel_size
+        # The processes start before anything is sized, so a slip of the finger must not get there.
+        if not is_ray_driver(options) and count > (most := host_memory().free // _PROCESS_BYTES):
+            raise SetupError(
+                f"data_parallel_size (--data-parallel-size) is {count}, but this machine's free "
+                f"memory holds the engines of at most {most} replicas; lower it"
+            )
+        self.engines = [ReplicaEngine(options, index) for index in range(count)]
         self._launchers = contextlib.ExitStack()
 
     def launch(self, plan: EnginePlan) -> list[EnginePlan]:
@@ -85,7 +94,7 @@ class ReplicaLauncher:
         self._for_each(lambda i: engines[i].load(plans[i]))
         for index, each in enumerate(plans):
             if each.checksums != plans[0].checksums:
-                raise RankwiseError(
+                raise SetupError(
                     f"replicas 0 and {index} read different weights; give every node the same "
                     "checkpoint, and leave it alone while they start"
                 )

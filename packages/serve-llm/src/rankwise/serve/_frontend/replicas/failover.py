@@ -1,51 +1,78 @@
-"""What becomes of a choice whose replica fails.
+"""What becomes of a replica's choices when it fails.
 
-It goes on at once on another, unless it may be the cause, and so would fail that one too. Then it
-stays with its engine, whose quarantine runs it alone on new workers. If the engine itself is what
-fails, such choices are sent out one at a time.
+They go on at once on another, bar one that may be the cause, and so would fail that one too. It
+stays with its engine, whose quarantine runs it alone on new workers. If the engine itself is lost,
+such choices are put on trial, one at a time, on the next.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import functools
 
-from msgspec.structs import replace
+from rankwise.comm.runtime.platform import now
+from rankwise.serve._engine.protocol import CancelRequests, EngineReport, TokenUpdate
+from rankwise.serve._engine.quarantine import FailedRequests
+from rankwise.serve._engine.sequence import caused_by_request, failure_of
+from rankwise.serve._frontend.replicas.dispatcher import Dispatcher
+from rankwise.serve._frontend.replicas.open_choice import OpenChoice
+from rankwise.serve._frontend.replicas.replica import Replica
+from rankwise.serve._log import logger
 
-from rankwise.serve._engine.protocol import AddRequests, EngineRequest
-from rankwise.serve._frontend.engine_client import Listener
 
-# A replica may be killed from outside at any moment, so one failure proves little.
-_SUSPICIOUS_FAILURES = 2
+class Failover:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self.failed_requests = FailedRequests()  # of all replicas, so that a repeat reaches none
 
+    def on_error(self, replica: Replica, update: TokenUpdate) -> None:
+        choice = replica.choices.get(update.id)
+        is_loss = update.error == replica.stats.loss  # of the weights, which another may have
+        if not is_loss and (culprit := replica.suspects.get(update.id)):
+            self._reject(culprit, update)
+        elif choice and is_loss and replica not in self._dispatcher.candidates():
+            self._dispatcher.move(replica, [choice])
+        elif choice:
+            self._dispatcher.fail([choice], update)
 
-@dataclass(eq=False)
-class OpenChoice:
-    """All that another replica needs to go on with it."""
+    def on_failed_step(self, replica: Replica, report: EngineReport) -> None:
+        known, moving = replica.suspects, []
+        replica.suspects = {x: known.get(x) or replica.choices.get(x) for x in report.suspects}
+        if not report.is_restarting:
+            return
+        for engine_id, choice in replica.choices.items():
+            if engine_id not in replica.suspects:
+                moving.append(choice)
+            elif engine_id not in known:  # or it has stayed before
+                choice.failed_on.append(replica.index)
+                if not choice.stays(report.is_crash):
+                    moving.append(choice)
+                    cleared = CancelRequests([engine_id], are_innocent=True)
+                    choice.on_innocent.append(functools.partial(replica.send, cleared))
+        self._dispatcher.move(replica, moving)
 
-    request: EngineRequest
-    group: AddRequests  # the client's request
-    listener: Listener
-    output: list[int] = field(default_factory=list)
-    replica: int | None = None  # None while it waits for one
-    # New at each move, so that a late token from an earlier replica is not taken for the next.
-    engine_id: int = -1
-    pending_tokens: int = 0  # what its replica must compute before the next token
-    # Since its last token: the failures that it may have caused, and what clears it of them.
-    failures: int = 0
-    on_innocent: list[Callable[[], None]] = field(default_factory=list)
-    on_guilty: list[Callable[[], None]] = field(default_factory=list)
+    def on_engines_end(self, replica: Replica, cause: Exception, is_lost: bool) -> None:
+        """Unless it `is_lost`, it gave up, having used its restarts on its workers."""
+        tried = self._dispatcher.on_trial
+        culprit = tried if is_lost and tried and tried.replica == replica.index else None
+        if culprit:
+            logger.error("error: a request was ended: %s", message := caused_by_request(cause))
+            self._reject(culprit, failure_of(culprit.request, message))
+            for choice in self._dispatcher.open.values():
+                choice.clear_of_suspicion()
+        choices = list(replica.choices.values())
+        self._dispatcher.move(replica, choices)
+        refund = replica.replace_engine(cause, is_spent=not is_lost)
+        if culprit:
+            refund()
+        elif is_lost:
+            for choice in choices:
+                choice.failed_on.append(replica.index)
+                choice.on_guilty.append(refund)
 
-    @property
-    def is_suspicious(self) -> bool:
-        return self.failures >= _SUSPICIOUS_FAILURES
-
-    def stays(self, is_crash: bool) -> bool:
-        """After a step with it has failed. The likeliest cause of a crash is a newcomer."""
-        return self.is_suspicious or (is_crash and not self.output)
-
-    def clear_of_suspicion(self) -> None:
-        for tell in self.on_innocent:
-            tell()
-        self.failures, self.on_innocent, self.on_guilty = 0, [], []
-
-    def engine_request(self) -> EngineRequest:
-        return replace(self.request, id=self.engine_id, output=list(self.output))
+    def _reject(self, culprit: OpenChoice, error: TokenUpdate) -> None:
+        """Fails all choices of the culprit's request, wherever they are."""
+        assert error.error is not None
+        if error.error_field is None:
+            self.failed_requests.add(culprit.request, culprit.group.grammars, error.error, now())
+        for refund in culprit.on_guilty:
+            refund()
+        choices = self._dispatcher.open.values()
+        self._dispatcher.fail([each for each in choices if each.group is culprit.group], error)

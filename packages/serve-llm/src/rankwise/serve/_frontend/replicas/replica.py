@@ -17,7 +17,7 @@ from rankwise.serve._engine.protocol import EngineCommand, EngineReport, Stats
 from rankwise.serve._engine.restarts import WINDOW_SECONDS, RestartBudget
 from rankwise.serve._engine.sizing import EnginePlan
 from rankwise.serve._frontend.replicas.engines import ReplicaEngine
-from rankwise.serve._frontend.replicas.failover import OpenChoice
+from rankwise.serve._frontend.replicas.open_choice import OpenChoice
 from rankwise.serve._frontend.replicas.pushes import ReplicaPushes
 from rankwise.serve._frontend.replicas.routing import ReplicaLoad
 from rankwise.serve._frontend.replicas.totals import total_stats, without_sequences
@@ -50,7 +50,8 @@ class Replica:
         self.index, self._plan, self._current, self._owner = index, plan, first, owner
         self.state: ReplicaState = "replacing"
         self.stats = Stats()  # its engine's latest
-        self.load = ReplicaLoad(plan.replica.cache_size[0])
+        cached_blocks = plan.replica.cache_size[0] if plan.options.enable_prefix_caching else 0
+        self.load = ReplicaLoad(cached_blocks)
         # Both by their ids in the engine. A suspect may have moved to another replica.
         self.choices: dict[int, OpenChoice] = {}
         self.suspects: dict[int, OpenChoice | None] = {}
@@ -85,10 +86,18 @@ class Replica:
         with self._owner.lock:
             engine, self.state = self._current, "serving"
             self._owner.on_start(self)
-        self.announce()
+        self._announce()
         engine.listen(functools.partial(self._on_report, engine))
 
-    def announce(self) -> None:
+    def set_restarting(self, is_restarting: bool) -> None:
+        if is_restarting:
+            self.state = "restarting"
+            self.load.forget_prefixes()
+        elif self.state == "restarting":
+            self.state = "serving"
+            self._announce()
+
+    def _announce(self) -> None:
         log(f"Replica {self.index} serves, with its engine in pid {self.engine_pid}")
 
     def _on_report(self, engine: ReplicaEngine, report: EngineReport) -> None:
@@ -109,6 +118,7 @@ class Replica:
         """
         self._earlier_stats = total_stats([self._earlier_stats, without_sequences(self.stats)])
         self.stats, self.suspects, counted_at = Stats(), {}, now()
+        self.load.forget_prefixes()
         self._plan_replacement(cause, counted_at, is_spent)
         self._replacement = start_call("rankwise-replica", self._replace)
         return functools.partial(self._budget.forgive, counted_at)
