@@ -1,12 +1,15 @@
 """A server whose workers are on two hosts, and a client on yet another."""
 
 import contextlib
+import itertools
 import re
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import requests
 import torch
 import torch.distributed as dist
 
@@ -26,11 +29,12 @@ def model():
 
 
 @contextlib.contextmanager
-def serving(model, log, *flags):
-    """The head has the frontend and the engine, and the last host is left to clients."""
+def serving(model, log, *flags, split="-pp"):
+    """The head has the frontend and the engines, and the last host is left to clients."""
     with network(4) as net, log.open("w") as stderr:
         net.start_ray(0, 2, 2)
-        layout = f"-tp 2 -pp 2 --host {net.hosts[0].ip} --served-model-name tiny".split()
+        layout = f"-tp 2 {split} 2 --host {net.hosts[0].ip} --served-model-name tiny".split()
+        layout += ["--speculative-config", '{"method": "none"}']  # or a stream might beat its cut
         server = net.hosts[0].start(RANKWISE, "serve", model, *layout, *flags, stderr=stderr)
         processes.eventually(lambda: "Serving" in log.read_text() or server.poll(), 300)
         assert hosts_by_rank(log) in (["1", "1", "2", "2"], ["2", "2", "1", "1"]), log.read_text()
@@ -41,7 +45,9 @@ def serving(model, log, *flags):
 
 
 def hosts_by_rank(log):
-    return re.findall(r"rank \d \(pid \d+ on host-(\d)\) holds", log.read_text())[-4:]
+    """The newest workers', a replica after another."""
+    pattern = r"((?:Replica \d: )?rank \d) \(pid \d+ on host-(\d)\) holds"
+    return [host for _, host in sorted(dict(re.findall(pattern, log.read_text())).items())]
 
 
 def logprobs(url, tokens):
@@ -73,7 +79,57 @@ def test_a_stream_goes_on_unchanged_after_a_stage_is_cut_off(model, tmp_path):
     assert_as_transformers(model, expected[:30])
 
 
-def test_a_trainer_on_two_hosts_pushes_its_weights(model, tmp_path):
+def by_replica(url, metric):
+    found = re.findall(rf'vllm:{metric}{{.*engine="(\d)".*}} (\S+)', get(url, "/metrics").text)
+    return [float(value) for _, value in sorted(found)]
+
+
+def get(url, path):
+    return requests.get(url + path, timeout=60)
+
+
+@pytest.mark.parametrize("fault", ["cut", "kill"])
+def test_a_stream_moves_unchanged_from_a_lost_host_whose_replica_is_replaced(
+    model, tmp_path, fault
+):
+    def use(url):
+        stream = logprobs(url, 90_000)
+        received = [next(stream)]
+        yield (lost := by_replica(url, "num_requests_running").index(1))
+
+        def read_past_the_move():
+            while (counts := by_replica(url, "generation_tokens_total"))[1 - lost] < 50:
+                received.extend(itertools.islice(stream, 50))
+            received.extend(itertools.islice(stream, round(sum(counts)) - len(received)))
+            stream.close()
+
+        statuses = set()
+        with ThreadPoolExecutor() as pool:
+            reading = pool.submit(read_past_the_move)
+            while not reading.done() or by_replica(url, "replica_serving") != [1, 1]:
+                statuses.add(get(url, "/health").status_code)
+                time.sleep(0.1)
+            reading.result()
+        yield received, statuses, by_replica(url, "moved_requests_total")[lost]
+        yield list(logprobs(url, len(received)))
+
+    with serving(model, log := tmp_path / "log", split="-dp") as (net, _, url):
+        lost = next(client := net.hosts[3].drive(use, url))
+        number = int(hosts_by_rank(log)[2 * lost])
+        client.resume()
+        net.cut(net.hosts[number]) if fault == "cut" else net.hosts[number].kill()
+        received, statuses, moved = client.answer()
+        assert (statuses, moved) == ({200}, 1)
+        assert received == next(client)
+    (error,) = re.findall(r"(Replica \d): error: (.*)", log.read_text())
+    assert error[0] == f"Replica {lost}"
+    assert f"on host-{number})" in error[1]
+    assert hosts_by_rank(log) == [str(3 - number)] * 4
+    assert_as_transformers(model, received[:30])
+
+
+@pytest.mark.parametrize("split", ["-pp", "-dp"])
+def test_a_trainer_on_two_hosts_pushes_its_weights(model, tmp_path, split):
     """One of its ranks is beside a stage, and sends to that through shared memory."""
     weights = pushes.other_weights(model, seed=1)
 
@@ -81,12 +137,17 @@ def test_a_trainer_on_two_hosts_pushes_its_weights(model, tmp_path):
         dist.init_process_group("rankwise", store, rank=rank, world_size=2)
         yield comm.push_weights(pushes.wrapped(weights, "fsdp"), url, pushes.KEY)
         yield list(logprobs(url, 30))
+        with contextlib.closing(logprobs(url, 90_000)) as busy:  # so another replica gets the next
+            next(busy)
+            yield list(logprobs(url, 30))
 
-    with serving(model, tmp_path / "log", "--weights-key", pushes.KEY) as (net, _, url):
+    key = ["--weights-key", pushes.KEY]
+    with serving(model, tmp_path / "log", *key, split=split) as (net, _, url):
         store = f"tcp://{net.hosts[3].ip}:29500"
         ranks = [net.hosts[n].drive(push, url, store, r).resume() for r, n in enumerate((3, 1))]
         assert len({rank.answer() for rank in ranks}) == 1
-        assert_as_transformers(pushes.saved(weights, model, tmp_path), next(ranks[0]))
+        assert_as_transformers(pushes.saved(weights, model, tmp_path), first := next(ranks[0]))
+        assert next(ranks[0]) == first
 
 
 def test_with_no_restarts_a_cut_ends_the_stream_and_the_server(model, tmp_path):

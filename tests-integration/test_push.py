@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import itertools
 import json
 import os
 import signal
@@ -18,14 +17,21 @@ import requests
 import torch
 
 from rankwise import comm
-from rankwise.comm.runtime.channels.ring import RingWriter
 from rankwise.comm.runtime.platform.network import Place
-from rankwise.comm.runtime.resharding import transfer
 from testkit.adapters import tiny_adapter, tiny_peft_model
 from testkit.clusters import ray_cluster
 from testkit.models import FAMILIES, random_tokens, tiny_checkpoint
 from testkit.processes import eventually, listening_addresses
-from testkit.pushes import KEY, join_ranks, other_weights, saved, wrapped
+from testkit.pushes import (
+    KEY,
+    join_ranks,
+    other_weights,
+    paused_push,
+    push,
+    push_and_signal,
+    push_as,
+    saved,
+)
 from testkit.servers import serving
 
 PROMPT = random_tokens(70)  # two blocks of it go to the prefix cache
@@ -59,56 +65,6 @@ def ask(server, **options):
     """The version that answered, and each choice's logprobs."""
     answer = server.complete(PROMPT, **{"max_tokens": 4, "logprobs": 3, "seed": 1} | options)
     return answer.system_fingerprint, [choice.logprobs.model_dump() for choice in answer.choices]
-
-
-def push(server, weights, **options):
-    return comm.push_weights(weights, server.url, KEY, **options)
-
-
-def push_as(strategy, weights, url, **options):
-    """The version, and the bytes that this rank wrote to each serving rank's shared memory."""
-    model, sent, put = wrapped(weights, strategy), collections.Counter(), RingWriter.put
-
-    def counting(writer, frames, seconds):
-        is_written = put(writer, frames, seconds)
-        sent[writer.peer.rank] += is_written * sum(frame.nbytes for frame in frames)
-        return is_written
-
-    with mock.patch.object(RingWriter, "put", counting):
-        return comm.push_weights(model, url, KEY, **options), sent
-
-
-def push_and_signal(weights, url, number, rank=0):
-    """`rank` sends itself the signal in mid-transfer."""
-    pieces, put = itertools.count(), transfer._put
-
-    def signalling(*arguments):
-        if next(pieces) == 10:
-            os.kill(os.getpid(), number)
-        return put(*arguments)
-
-    is_victim = not torch.distributed.is_initialized() or torch.distributed.get_rank() == rank
-    with mock.patch.object(transfer, "_put", signalling if is_victim else put):
-        return comm.push_weights(weights, url, KEY)
-
-
-@contextlib.contextmanager
-def paused_push(server, weights, **options):
-    """A push whose routes are open, and which sends nothing before the block ends."""
-    has_routes, may_send, put = threading.Event(), threading.Event(), transfer._put
-
-    def pausing(*arguments):
-        has_routes.set()
-        may_send.wait()
-        return put(*arguments)
-
-    with ThreadPoolExecutor(1) as pool, mock.patch.object(transfer, "_put", pausing):
-        pushing = pool.submit(push, server, weights, **options)
-        try:
-            assert has_routes.wait(100)
-            yield pushing
-        finally:
-            may_send.set()
 
 
 def test_a_push_equals_a_fresh_server(server, trainers, folder, tmp_path):

@@ -23,7 +23,7 @@ from testkit import models
 from testkit.processes import eventually
 from testkit.servers import Server, serving
 
-BATCH, BATCH_TOKENS = 16, 64  # for each replica
+BATCH, BATCH_TOKENS = 16, 128  # for each replica
 PROMPT_WORDS, TOKENS_BEFORE_KILL = (8, 256), 16
 SYSTEM_PROMPTS, SYSTEM_WORDS, USES, CLIENTS = 8, 128, 8, 8
 STREAMS, STREAM_TOKENS = 1000, 128

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
+import uvloop
 
 _TEXT = "the of and to in is that for it with as was on be by at this have from or"
 
@@ -72,4 +73,4 @@ def stream_all(
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=at_once)) as session:
             return await asyncio.gather(*(read(session, *each) for each in enumerate(bodies)))
 
-    return asyncio.run(read_all())
+    return uvloop.run(read_all())

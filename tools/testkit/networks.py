@@ -100,6 +100,11 @@ class Host:
         self._owned.callback(self._holder.stdin.close)
         return program
 
+    def kill(self):
+        """Ends all of its processes, and with them its link."""
+        self._holder.stdin.close()
+        self._holder.wait()
+
     def run(self, *command):
         program = self.start(*command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         output, _ = program.communicate(timeout=170)
