@@ -57,7 +57,7 @@ def run(config, texts, free_rows=8, draft_rate=0.75):
     while chunks := list((batch := scheduler.schedule()).values()):
         rows = ((x, at) for x in chunks for at in range(x.end - x.drafted, x.end + 1))
         result = StepResult([Sample(texts[x.sequence][at]) for x, at in rows], [], seconds(chunks))
-        result.proposals = propose(draft, chunks, result.samples)
+        result.proposals = propose(draft, 10**6, chunks, result.samples)
         clock += (result.seconds + result.draft_seconds) * all(x.decodes for x in chunks)
         scheduler.complete(batch, result)
     return clock, scheduler.stats().drafts

@@ -4,6 +4,7 @@ import zlib
 from collections import Counter, deque
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -96,7 +97,7 @@ class Simulation:
                     self.visit(sequence, chunk, use)
             samples = [sample for pair in received.items() for sample in self.sample(*pair)]
             pooled = [self.pool(s, chunk) for s, chunk in received.items() if chunk.pooled_rows]
-            proposals = propose(self.draft, list(received.values()), samples)
+            proposals = propose(self.draft, 2, list(received.values()), samples)
             self.under_way.append((batch, StepResult(samples, pooled, 1.0, proposals, 0.1)))
         if self.under_way:
             for update in self.scheduler.complete(*self.under_way.popleft()):
@@ -321,6 +322,16 @@ def test_a_full_cache_preempts_the_youngest():
     while not simulation.scheduler.stats().preemptions:
         simulation.step()
     assert list(simulation.scheduler.waiting) == simulation.sequences[1:]
+
+
+@pytest.mark.parametrize(("blocks", "guesses"), [(4, [1, 1]), (5, [33, 1]), (8, [40, 40])])
+def test_guesses_leave_a_block_for_each_running_sequence(blocks, guesses):
+    limits = roomy(pools=[PoolShape(blocks)]).limits
+    scheduler = Scheduler(limits, speculator("ngram", count=40))
+    for token in range(2):
+        scheduler.add(Sequence(EngineRequest(token, [token] * 30, SamplingMetadata(), CONTEXT)))
+    scheduler.complete(scheduler.schedule(), StepResult([Sample(0), Sample(1)]))
+    assert [chunk.drafted for chunk in scheduler.schedule().values()] == guesses
 
 
 def test_a_long_prompt_waits_until_its_whole_window_fits():

@@ -109,3 +109,9 @@ def test_a_draft_model_may_have_another_vocabulary_size_or_a_shorter_context(dra
     with LLM(tiny_checkpoint("qwen3"), speculative_config=config) as llm:
         assert answers(llm, varied_params()) == expected
         assert_some_guesses_were_right_and_some_wrong(llm)
+
+        # The request names a token that a smaller vocabulary lacks.
+        last, before = llm._service.inputs.vocab_size - 1, stats_of(llm).drafts.tokens
+        params = SamplingParams(logit_bias={last: 1}, repetition_penalty=1.1, ignore_eos=True)
+        llm.generate([[last, *PROMPT]], params, use_tqdm=False)
+        assert stats_of(llm).drafts.tokens > before

@@ -14,7 +14,8 @@ _METHODS = {
     **{name: name for name in ("ngram", "draft_model", "none")},
     **dict.fromkeys(["[ngram]", "ngram_gpu"], "ngram"),
 }
-_DEFAULT_TOKENS = {"ngram": 15, "draft_model": 7, "none": 0}  # with the known one, whole tiles
+# With the known token they make 16 or 8 rows, which the kernels multiply with none wasted.
+_DEFAULT_TOKENS = {"ngram": 15, "draft_model": 7, "none": 0}
 _DEFAULT_LOOKUP_MAX = 16
 # The least and the most of each whole number.
 _COUNTS = {
@@ -56,7 +57,7 @@ def speculative_config(given: Mapping[str, Any]) -> SpeculativeConfig:
 
 
 def warn_of_ignored_keys(given: Mapping[str, Any]) -> None:
-    """No key can change an answer, so none is a reason to refuse."""
+    """They only tune the guessing, so none is a reason to refuse."""
     for key in given:
         if key not in _KEYS and given[key] is not None:
             meant = difflib.get_close_matches(str(key)[:80], _KEYS, 1, 0.8)

@@ -23,7 +23,7 @@ _ENGINE_HELP = {
     "dtype": "How weights and KV cache are stored: auto, float16, bfloat16 or float32.",
     "quantization": "q8_0 or q4_0 quantises the weights as they load, which makes a CPU two or "
     "three times as fast. A GGUF, AWQ, GPTQ, compressed-tensors or FP8 model needs no flag.",
-    "speculative_config": 'Drafts tokens, and never changes an answer: {"method": "ngram"}, '
+    "speculative_config": 'Guesses tokens, to check several in a step: {"method": "ngram"}, '
     '{"model": A_SMALLER_MODEL} or {"method": "none"}.',
     "enable_lora": "Let requests choose a LoRA adapter.",
     "max_loras": "Adapters that run at once. Requests on others wait their turn.",

@@ -159,7 +159,7 @@ def _weight_bytes(plan: EnginePlan, shard: ModelShard) -> int:
     in_layers = shard.layer_weights(spec)
     in_tables = tables * len(shard.vocab) * spec.hidden_size
     numbers = in_layers + in_tables
-    if settings.widened_dtype or not settings.quantization:
+    if not (settings.is_native and settings.quantization):
         return numbers * _element_bytes(settings.widened_dtype or settings.weight_dtype)
     if settings.quantize_to:
         bits = in_layers * BITS_PER_WEIGHT[settings.quantize_to]

@@ -41,6 +41,11 @@ class KvCacheManager:
     def usage(self) -> float:
         return max(1 - pool.num_free / pool.count for pool in self.pools)
 
+    @property
+    def free_blocks(self) -> int:
+        """In the fullest pool."""
+        return min(pool.num_free for pool in self.pools)
+
     def _wanted(self, scheduled: int, length: int) -> Iterator[tuple[BlockPool, range]]:
         """The blocks of each pool that a sequence should hold before its next chunk."""
         for pool, window in zip(self.pools, self._windows, strict=True):

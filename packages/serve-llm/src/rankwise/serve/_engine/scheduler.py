@@ -194,12 +194,14 @@ class Scheduler:
         for sequence, chunk in batch.items():
             if not (chunk.decodes and sequence.may_draft and sequence.has_output):
                 continue
-            draft = speculator.draft(sequence, costs, budget)
+            spare = max(0, self.cache.free_blocks - len(self.running))  # as in `_admit`
+            room = -chunk.end % BLOCK_TOKENS + spare * BLOCK_TOKENS
+            draft = speculator.draft(sequence, costs, min(budget, room))
             if draft and self.cache.advance(sequence.tables, chunk.start, chunk.end + len(draft)):
                 try:
                     sequence.add_draft(chunk, draft)
-                except BaseException as error:  # as in `_add_chunk`
-                    self.errors[sequence] = error
+                except BaseException:  # a panic in llguidance, on a token that may never come
+                    sequence.may_draft = False
             budget -= chunk.drafted
             budget -= speculator.look_ahead(sequence, chunk, costs, budget)
 

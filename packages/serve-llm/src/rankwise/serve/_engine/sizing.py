@@ -94,7 +94,7 @@ def make_plan(
 
 def _speculation(options: EngineOptions, settings: WorkerSettings) -> SpeculativeConfig | None:
     """It is on unasked only with the native kernels, where it can't change a bit."""
-    default = None if settings.widened_dtype else speculative_config({"method": "ngram"})
+    default = speculative_config({"method": "ngram"}) if settings.is_native else None
     config = options.speculation or default
     return config if config and config.method != "none" and settings.model.spec.has_head else None
 
@@ -105,7 +105,7 @@ def _draft_plan(
     spec = model.spec
     lengths = served.max_length, spec.max_positions, spec.long_rope_after, config.max_model_len
     # Its precision changes no answer, and half the bytes make it nearly twice as fast.
-    fastest = None if model.quantization or served.widened_dtype else "q8_0"
+    fastest = "q8_0" if served.is_native and not model.quantization else None
     try:
         own = EngineOptions(
             device=options.device,

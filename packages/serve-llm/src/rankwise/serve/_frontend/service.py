@@ -67,7 +67,9 @@ class Service:
             files = find_model(name, options)
             self._read(name, files, options)
             settled = self._read_adapters(files, options, lora_modules or {})
-            plan = make_plan(settled, files.model, find_draft_model(options, self.tokenizer))
+            generates = files.model.spec.has_head
+            draft_model = find_draft_model(options, self.tokenizer) if generates else None
+            plan = make_plan(settled, files.model, draft_model)
             self.engine_client: Engines = (
                 ReplicaSet(plan, launcher)
                 if isinstance(launcher, ReplicaLauncher)

@@ -11,6 +11,7 @@ import msgspec
 
 from rankwise.serve._step import (
     Chunk,
+    LogitsConstraints,
     Lookahead,
     Proposal,
     Sample,
@@ -22,10 +23,15 @@ from rankwise.serve._worker.logits_tasks import constraints_after, samples_by_ch
 DraftPass = Callable[[list[Chunk]], list[Sample]]
 
 
-def propose(compute: DraftPass, chunks: Sequence[Chunk], samples: list[Sample]) -> list[Proposal]:
-    """One for each chunk with a lookahead. `samples` are the served model's."""
+def propose(
+    compute: DraftPass, vocab_size: int, chunks: Sequence[Chunk], samples: list[Sample]
+) -> list[Proposal]:
+    """One for each chunk with a lookahead. `samples` are the served model's.
+
+    `vocab_size` is the draft model's. The served model may have more tokens.
+    """
     drafts = [
-        _Draft(chunk, chunk.lookahead, own)
+        _Draft(chunk, chunk.lookahead, own, vocab_size)
         for chunk, own in zip(chunks, samples_by_chunk(chunks, samples), strict=True)
         if chunk.lookahead
     ]
@@ -37,13 +43,14 @@ def propose(compute: DraftPass, chunks: Sequence[Chunk], samples: list[Sample]) 
 
 
 class _Draft:
-    def __init__(self, chunk: Chunk, lookahead: Lookahead, samples: list[Sample]) -> None:
+    def __init__(
+        self, chunk: Chunk, lookahead: Lookahead, samples: list[Sample], vocab_size: int
+    ) -> None:
         assert chunk.sampling is not None
-        self._lookahead, self._chance = lookahead, 1.0
-        self._sampling = msgspec.structs.replace(chunk.sampling, logprobs=0)
-        self._constraints = constraints_after(chunk.constraints, [])
-        if self._constraints and chunk.draft_limits:  # those of later positions are unknown
-            self._constraints.banned, self._constraints.allowed = [], None
+        self._lookahead, self._vocab_size, self._chance = lookahead, vocab_size, 1.0
+        biases = {x: bias for x, bias in chunk.sampling.logit_bias.items() if x < vocab_size}
+        self._sampling = msgspec.structs.replace(chunk.sampling, logprobs=0, logit_bias=biases)
+        self._constraints = chunk.constraints
         accepted = accepted_samples(chunk, samples)
         self._new = [sample.token for sample in accepted if sample.token is not None]
         known = chunk.end - chunk.drafted
@@ -63,9 +70,17 @@ class _Draft:
         chunk = Chunk(self._unread, self.proposal.cached, self._lookahead.blocks)
         self._unread, self.proposal.cached = [], chunk.end
         if self._count:
-            chunk.sampling = self._sampling
-            chunk.constraints = constraints_after(self._constraints, self._new)
+            chunk.sampling, chunk.constraints = self._sampling, self._penalties()
         return chunk
+
+    def _penalties(self) -> LogitsConstraints | None:
+        """Only the engine knows which tokens a later position rules out, and drops such guesses."""
+        if (after := constraints_after(self._constraints, self._new)) is None:
+            return None
+        return LogitsConstraints(
+            [token for token in after.repeated if token < self._vocab_size],
+            [token for token in after.generated if token < self._vocab_size],
+        )
 
     def add(self, sample: Sample) -> None:
         if sample.token is None or sample.logprobs is None:

@@ -35,11 +35,16 @@ class WorkerSettings:
         return self.quantize_to or (None if self.dummy_weights else self.model.quantization)
 
     @property
+    def is_native(self) -> bool:
+        """Whether our CPU kernels run, which give the same bits in any batch and layout."""
+        return self.device == "cpu" and not self.eager
+
+    @property
     def widened_dtype(self) -> str | None:
         """What all weights are kept as, where the native kernels don't run."""
-        if self.device != "cpu":
-            return self.weight_dtype
-        return "float32" if self.eager else None
+        if self.is_native:
+            return None
+        return "float32" if self.device == "cpu" else self.weight_dtype
 
     @property
     def logit_rows(self) -> int:

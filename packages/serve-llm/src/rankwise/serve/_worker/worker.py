@@ -127,7 +127,8 @@ class Worker:
         pooled = [total.cpu().numpy().tobytes() for total in sums]
         result = StepResult(samples, pooled, time.perf_counter() - began)
         if self._draft is not None:
-            result.proposals = propose(self._draft._samples_of, step.chunks, samples)
+            vocab_size = self._draft._settings.model.spec.vocab_size
+            result.proposals = propose(self._draft._samples_of, vocab_size, step.chunks, samples)
             result.draft_seconds = time.perf_counter() - began - result.seconds
         return result
 

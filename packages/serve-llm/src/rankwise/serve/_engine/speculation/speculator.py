@@ -105,7 +105,8 @@ class Speculator:
             return
         rows = sum(len(chunk.tokens) for chunk in batch.values())
         timing = StepTiming(len(batch), rows, tokens, result.seconds)
-        if not any(lookahead.tokens for lookahead in asked.values()):  # catching up is done once
+        # The time in which the draft model read old tokens is no measure of what a guess costs.
+        if not any(lookahead.tokens for lookahead in asked.values()):
             drafted = sum(len(proposal.tokens) for proposal in result.proposals)
             timing = timing._replace(drafted=drafted, draft_seconds=result.draft_seconds)
         self._costs.record(timing)
