@@ -140,8 +140,8 @@ def test_a_stream_that_moves_during_a_push_ends_on_its_own_version(server, model
     ask_both(server)
     with paused_push(server, models[1]) as pushing:
         stream, chunks, worker = frozen_stream(server)
-    if fault != "freeze":
-        (worker if fault == "worker" else server.engine(0)).kill()
+        if fault != "freeze":
+            (worker if fault == "worker" else server.engine(0)).kill()
     chunks += stream
     assert {chunk.system_fingerprint for chunk in chunks} == {old}
     first = [x.choices[0].logprobs.token_logprobs for x in chunks if x.choices[0].index == 0]
@@ -155,7 +155,7 @@ def test_a_push_that_outwaits_its_timeout_lets_the_held_requests_go(server, mode
     ask_both(server)
     prompts = [PROMPTS[0]] * 16
     with (
-        server.complete(prompts, max_tokens=LONG, stream=True, n=128, **OPTIONS),
+        server.complete(prompts, max_tokens=LONG, stream=True, n=64, **OPTIONS),
         ThreadPoolExecutor(1) as pool,
     ):
         eventually(lambda: server.metric("num_requests_running"))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -117,11 +118,11 @@ def load_adapter(server, name, seed):
 @pytest.mark.parametrize("victim", [pytest.param("worker", marks=heavy), "engine"])
 def test_streams_go_on_with_the_same_bits_while_their_replica_is_replaced(server, victim):
     load_adapter(server, kept := f"kept-{victim}", 1)
-    load_adapter(server, "gone", 2)
-    on_adapter = {"model": "gone", "n": 2, "extra_body": {"ignore_eos": True}}
+    load_adapter(server, gone := f"gone-{victim}", 2)
+    on_adapter = {"model": gone, "n": 2, "extra_body": {"ignore_eos": True}}
     moved, restarts = server.metric("moved_requests_total"), server.metric("worker_restarts_total")
-    with open_streams(server, [*ENDLESS, on_adapter], lambda: load_adapter(server, "gone", 2)):
-        server.post("/v1/unload_lora_adapter", {"lora_name": "gone"}).raise_for_status()
+    with open_streams(server, [*ENDLESS, on_adapter], lambda: load_adapter(server, gone, 2)):
+        server.post("/v1/unload_lora_adapter", {"lora_name": gone}).raise_for_status()
         assert by_replica(server, "num_requests_running") == [3, 3]
         (server.workers(1)[0] if victim == "worker" else server.engine(1)).kill()
         eventually(lambda: server.metric("moved_requests_total", engine=1) == moved + 3)
@@ -163,6 +164,30 @@ def test_a_request_that_kills_replicas_fails_alone_and_costs_no_restart(seed, st
         eventually(lambda: server.metric("worker_restarts_total") == sum(restarts) + 2)
         assert server.complete("a", timeout=150).choices
         server.await_replicas(2)
+
+
+@heavy
+@pytest.mark.timeout(400)
+def test_only_the_culprit_is_remembered_and_none_waits_for_a_replica_that_cannot_start(
+    tmp_path, monkeypatch
+):
+    def generate(*seeds):
+        params = [SamplingParams(seed=seed, max_tokens=2) for seed in seeds]
+        return llm.generate(["a"] * len(seeds), params, use_tqdm=False)
+
+    monkeypatch.setenv("PYTHONPATH", os.path.dirname(planted.__file__), prepend=os.pathsep)
+    model = shutil.copytree(long_model(), tmp_path / "model")
+    with LLM(model, data_parallel_size=3, max_restarts=1) as llm:
+        with pytest.raises(RankwiseError, match="planted"):
+            generate(planted.STEP, *range(8))
+        assert len(generate(*range(8))) == 8
+
+        (model / "model.safetensors").unlink()
+        with pytest.raises(RankwiseError, match="can't be computed"):
+            generate(planted.ENGINE_DEATH)
+        engines = llm._service.engine_client
+        eventually(lambda: engines.failure, 150)
+        eventually(lambda: all(replica._replacement.done() for replica in engines.replicas))
 
 
 @heavy
@@ -228,13 +253,8 @@ def kill_once_busy(llm, kill):
 def test_llm_gives_one_engines_bits_from_replicas_of_another_layout_though_one_dies():
     model, params = tiny_checkpoint("llama"), varied_params(length=150) * 3
     adapter = {"lora_request": LoRARequest("a", 1, str(tiny_adapter(model)))}
-    prompts = [random_tokens(length) for length in range(5, 25)]
-
-    def embeddings(llm):
-        return [each.outputs.embedding for each in llm.embed(prompts, use_tqdm=False)]
-
     with LLM(model, enable_lora=True) as llm:
-        expected = answers(llm, params, **adapter), embeddings(llm)
+        expected = answers(llm, params, **adapter)
     before = set(psutil.Process().children(recursive=True))
     with (
         LLM(model, enable_lora=True, data_parallel_size=2, pipeline_parallel_size=2) as llm,
@@ -242,15 +262,23 @@ def test_llm_gives_one_engines_bits_from_replicas_of_another_layout_though_one_d
     ):
         processes = set(psutil.Process().children(recursive=True)) - before
         replicas = llm._service.engine_client.replicas
-        assert embeddings(llm) == expected[1]
-        assert all(replica.stats.step_tokens for replica in replicas)
         killed = pool.submit(kill_once_busy, llm, lambda x: os.kill(x.engine_pid, signal.SIGKILL))
-        assert answers(llm, params, **adapter) == expected[0]
+        assert answers(llm, params, **adapter) == expected
         killed.result()
         assert (replicas[1].state, replicas[1].moved_choices > 0) == ("given up", True)
     await_end(processes)
     with pytest.raises(RankwiseError, match="shut down"):
         llm.generate("a")
+
+
+@heavy
+def test_replicas_share_out_embeddings_and_give_one_engines_bits():
+    prompts, found = [random_tokens(length) for length in range(5, 25)], []
+    for count in (1, 2):
+        with LLM(tiny_checkpoint("llama"), runner="pooling", data_parallel_size=count) as llm:
+            found.append([each.outputs.embedding for each in llm.embed(prompts, use_tqdm=False)])
+            assert all(each.step_tokens for each in llm._service.engine_client.stats_by_replica)
+    assert found[0] == found[1]
 
 
 @heavy

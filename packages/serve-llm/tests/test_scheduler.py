@@ -334,6 +334,13 @@ def test_guesses_leave_a_block_for_each_running_sequence(blocks, guesses):
     assert [chunk.drafted for chunk in scheduler.schedule().values()] == guesses
 
 
+def test_answers_that_another_replica_began_go_ahead_of_the_queue():
+    scheduler = roomy().scheduler
+    for index, output in enumerate([[], [], [1], [], [1]]):
+        scheduler.add(Sequence(EngineRequest(index, [0], SamplingMetadata(), 9, output=output)))
+    assert [sequence.request.id for sequence in scheduler.waiting] == [2, 4, 0, 1, 3]
+
+
 def test_a_long_prompt_waits_until_its_whole_window_fits():
     simulation = roomy(pools=[PoolShape(6, window=100)], step_tokens=32, caches_prefixes=False)
     simulation.add([0] * 70, 20)

@@ -78,7 +78,8 @@ def on_each(llm, function=ask, *arguments):
     """As soon as a replica takes requests at all, whether or not it has caught up."""
     replicas, results = replicas_of(llm), []
     for replica in replicas.replicas:
-        with mock.patch.object(replicas, "_candidates", functools.partial(if_serving, replica)):
+        only = functools.partial(if_serving, replica)
+        with mock.patch.object(replicas._dispatcher, "candidates", only):
             results.append(function(llm, *arguments))
     return results
 

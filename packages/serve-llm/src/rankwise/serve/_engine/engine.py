@@ -354,7 +354,8 @@ class Engine:
         """Fails all choices of the culprit's request, since the others would fail too."""
         message, group = caused_by_request(cause), culprit.group
         logger.error("error: a request was ended: %s", message)
-        for request in group.requests:
+        # The culprit comes first, which is how a frontend with replicas knows it.
+        for request in (culprit.request, *group.requests):
             if request.id in self._sequences:
                 self._fail(self._sequences[request.id], message)
         self._failed_requests.add(culprit.request, group.grammars, message, now())

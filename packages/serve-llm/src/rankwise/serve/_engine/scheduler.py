@@ -52,8 +52,13 @@ class Scheduler:
         self._steps = [0] * ((limits.step_tokens - 1).bit_length() + 1)
 
     def add(self, sequence: Sequence) -> None:
+        """One that comes from another replica in mid-answer goes ahead of all that have none."""
         sequence.long_rope_after = self._limits.long_rope_after
-        self.waiting.append(sequence)
+        if sequence.has_output:
+            begun = itertools.takewhile(lambda each: each.has_output, self.waiting)
+            self.waiting.insert(len(list(begun)), sequence)
+        else:
+            self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if not sequence.is_over:

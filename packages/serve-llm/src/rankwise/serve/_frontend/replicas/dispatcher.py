@@ -43,11 +43,10 @@ class Dispatcher:
             return
         prompt, hashes = None, list[int]()
         commands: dict[tuple[Replica, int], AddRequests] = {}  # for each client's request
-        for choice in list(self.waiting.values()):
-            replicas = candidates
+        for choice in sorted(self.waiting.values(), key=lambda each: not each.is_suspicious):
+            if not (replicas := self._allowed(choice, candidates)):
+                continue
             if choice.is_suspicious:
-                if self.on_trial or not (replicas := self._for_trial(choice, candidates)):
-                    continue
                 self.on_trial = choice
             if choice.request.prompt is not prompt:
                 prompt, hashes = choice.request.prompt, block_hashes(choice.request)
@@ -61,8 +60,13 @@ class Dispatcher:
         for (replica, _), command in commands.items():
             replica.send(command)
 
-    def _for_trial(self, choice: OpenChoice, candidates: list[Replica]) -> list[Replica]:
-        """A new engine, if one is coming. Another would be put at risk, or be dead already."""
+    def _allowed(self, choice: OpenChoice, candidates: list[Replica]) -> list[Replica]:
+        if trial := self.on_trial:  # nothing joins it, or its engine's end would prove nothing
+            others = [replica for replica in candidates if replica.index != trial.replica]
+            return [] if choice.is_suspicious else others
+        if not choice.is_suspicious:
+            return candidates
+        # A new engine, if one is coming. Another would be put at risk, or be dead already.
         last = self._replicas[choice.failed_on[-1]]
         if last.state == "replacing":
             return []

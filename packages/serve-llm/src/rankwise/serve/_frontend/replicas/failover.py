@@ -26,6 +26,9 @@ class Failover:
         choice = replica.choices.get(update.id)
         is_loss = update.error == replica.stats.loss  # of the weights, which another may have
         if not is_loss and (culprit := replica.suspects.get(update.id)):
+            for engine_id, suspect in replica.suspects.items():
+                if suspect and suspect.group is culprit.group:  # its error is no verdict on it
+                    replica.suspects[engine_id] = None
             self._reject(culprit, update)
         elif choice and is_loss and replica not in self._dispatcher.candidates():
             self._dispatcher.move(replica, [choice])
@@ -58,14 +61,15 @@ class Failover:
             for choice in self._dispatcher.open.values():
                 choice.clear_of_suspicion()
         choices = list(replica.choices.values())
+        suspects = choices if is_lost and not culprit else []
+        for choice in suspects:
+            choice.failed_on.append(replica.index)
         self._dispatcher.move(replica, choices)
         refund = replica.replace_engine(cause, is_spent=not is_lost)
         if culprit:
             refund()
-        elif is_lost:
-            for choice in choices:
-                choice.failed_on.append(replica.index)
-                choice.on_guilty.append(refund)
+        for choice in suspects:
+            choice.on_guilty.append(refund)
 
     def _reject(self, culprit: OpenChoice, error: TokenUpdate) -> None:
         """Fails all choices of the culprit's request, wherever they are."""

@@ -204,11 +204,24 @@ class ReplicaPushes:
 
     def _ask(self, push: _Push, command: AskNeeds | StageWeights) -> dict[int, ReplicaAnswer]:
         """The answers of the serving replicas that live to give one. At least one must."""
-        while not (push.events.empty() and (waiting := set(self._replicas.serving()))):
+        while not (push.events.empty() and (fresh := set(self._replicas.serving()))):
             push.wait()
-        for index in waiting:
+        asked = set[int]()
+        while fresh:
+            answers, cause = self._ask_each(push, command, fresh)
+            if answers:
+                return answers
+            asked |= fresh
+            fresh = set(self._replicas.serving()) - asked  # those that have come back meanwhile
+        raise RankwiseError(f"every replica failed during the push; {cause}")
+
+    def _ask_each(
+        self, push: _Push, command: AskNeeds | StageWeights, indices: set[int]
+    ) -> tuple[dict[int, ReplicaAnswer], str]:
+        """The answers, and the cause of the last replica's loss."""
+        for index in indices:
             self._replicas.send_to(index, command)
-        answers, cause = {}, ""
+        waiting, answers, cause = set(indices), {}, ""
         while waiting:
             if (event := push.wait()) is None or event[0] not in waiting:
                 continue
@@ -224,9 +237,7 @@ class ReplicaPushes:
                 if answer.failure.kind != "lost":
                     raise RankwiseError(cause)
             waiting.remove(index)
-        if not answers:
-            raise RankwiseError(f"every replica failed during the push; {cause}")
-        return answers
+        return answers, cause
 
     def _commit(self, command: StartPush, reservation: Reservation, ticket: int) -> None:
         backup = self._backup

@@ -171,9 +171,13 @@ class Replica:
             engine.launcher.survey(self._plan)
             engine.load(self._owner.pushes.plan_for_replacement(self._plan))
 
-    def close(self) -> None:
+    def retire(self) -> None:
+        """From now on it gets no new engine, and its reports are dropped."""
         with self._owner.lock:
             self._closed.set()
+
+    def close(self) -> None:
+        self.retire()
         self._current.close()
         if self._replacement is not None:
             wait_for_futures([self._replacement], _CLOSE_SECONDS)

@@ -139,11 +139,17 @@ class ReplicaSet:
 
     def close(self) -> None:
         self._fail(ClosedError("the engine was shut down"))
-        gather(close_all([replica.close for replica in self.replicas]))
+        if threading.main_thread().is_alive():
+            gather(close_all([replica.close for replica in self.replicas]))
+        else:  # at exit, Python 3.12 starts no thread
+            for replica in self.replicas:
+                replica.close()
 
     def _fail(self, error: Exception) -> None:
         with self.lock:
             self.failure = self.failure or Failure.of(error, "the frontend")
+            for replica in self.replicas:
+                replica.retire()
         self.interrupt(self.failure.error())
         self.pushes.close()
 
@@ -165,7 +171,11 @@ class ReplicaSet:
 
     def on_give_up(self, replica: Replica, cause: Exception) -> None:
         if all(each.state == "given up" for each in self.replicas):
-            self._fail(RankwiseError(f"no replica is left; the last was {replica.index}: {cause}"))
+            remedy = "Mend that and start again, or raise max_restarts (--max-restarts)."
+            last = f"the last was {replica.index}: {cause}"
+            self._fail(RankwiseError(f"no replica is left; {last}\n{remedy}"))
+        else:
+            self._dispatcher.dispatch()  # those that waited for its next engine
 
     def on_report(self, replica: Replica, report: EngineReport) -> None:
         is_lost = report.failure is not None and replica.is_lost
