@@ -42,7 +42,8 @@ def line_of(server, answer):
 def test_the_start_is_summarised(server):
     assert re.search(
         rf"{STAMP} INFO Engine ready: device cpu, dtype float32, kernels native \w+, layout tp 1 x "
-        r"pp 1, context 32768 tokens, KV cache 32768 tokens \(\d+ MiB of float32\)\n",
+        r"pp 1, speculation ngram \(up to 15 tokens\), context 32768 tokens, "
+        r"KV cache 32768 tokens \(\d+ MiB of float32\)\n",
         server.log,
     )
 

@@ -146,6 +146,9 @@ def test_lists_and_the_model_can_be_anywhere(line):
         ("--enable-chunked-prefill=False", {"enable_chunked_prefill": False}),
         ("--device-memory-utilization .5", {"gpu_memory_utilization": 0.5}),
         ("--distributed-executor-backend uni", {"distributed_executor_backend": "mp"}),
+        ("-dp 2 -dpb ray", {"data_parallel_size": 2, "distributed_executor_backend": "ray"}),
+        ("-dp 2 -dpb mp", {"data_parallel_size": 2}),
+        ("-dp 1 --data-parallel-backend ray", {}),
         ("--rope-theta 1e6", {"hf_overrides": {"rope_theta": 1e6}}),
         ("--structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
         (

@@ -153,6 +153,9 @@ def _unfolded(given: Mapping[str, Any]) -> dict[str, Any]:
         del flags["kv-cache-dtype"]
     if flags.get("distributed-executor-backend") == "uni":  # one worker, on this machine
         flags["distributed-executor-backend"] = "mp"
+    has_replicas = str(flags.get("data-parallel-size") or 1) != "1"
+    if flags.pop("data-parallel-backend", None) == "ray" and has_replicas:
+        flags["distributed-executor-backend"] = "ray"
     if flags.get("lora-target-modules") and (flags.get("enable-lora") or "lora-modules" in flags):
         raise FlagError(
             "--lora-target-modules is not supported: Rankwise applies all of an adapter; leave it "

@@ -13,8 +13,9 @@ DONE = """
     kv-cache-memory-bytes= enable-prefix-caching enable-chunked-prefill max-num-seqs=
     max-num-batched-tokens= quantization= enable-expert-parallel enable-lora max-loras=
     max-lora-rank= lora-modules=... runner= convert= task= pooler-config= override-pooler-config=
-    data-parallel-size= speculative-config= spec-method= spec-model= spec-tokens=
-    speculative-model= num-speculative-tokens= ngram-prompt-lookup-max= ngram-prompt-lookup-min=
+    data-parallel-size= data-parallel-backend= speculative-config= spec-method= spec-model=
+    spec-tokens= speculative-model= num-speculative-tokens= ngram-prompt-lookup-max=
+    ngram-prompt-lookup-min=
     host= port= api-key=... allowed-origins=... allowed-methods=... allowed-headers=...
     allow-credentials ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-cert-reqs= ssl-ciphers=
     root-path= enable-auto-tool-choice tool-call-parser= default-chat-template-kwargs=
@@ -98,15 +99,18 @@ MEANINGLESS = {
         enable-tower-connector-lora enable-lora-embedding-modules lora-extra-vocab-size=
         max-lora-cls-labels=
     """,
+    "replicas talk only to the frontend, which starts and watches them": """
+        data-parallel-address= data-parallel-rpc-port= data-parallel-supervisor-port=
+        data-parallel-coordinator-startup-timeout-seconds= disable-nccl-for-dp-synchronization
+        dp-sync-interval= dp-supervisor-probe-interval-s= dp-supervisor-probe-timeout-s=
+        dp-supervisor-probe-failure-threshold=
+    """,
     "it tunes a feature that is off": """
         lora-target-modules=... sleep-mode-backend=
         sleep-mode-offload-cudagraph sleep-preserve-parameter-names=... enable-nccl-comm-suspend
         allow-deprecated-quantization kv-cache-dtype-skip-layers=... calculate-kv-scales
         dcp-comm-backend= dcp-q-replicate dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size=
-        data-parallel-address= data-parallel-rpc-port= data-parallel-backend= dp-sync-interval=
-        data-parallel-coordinator-startup-timeout-seconds= disable-nccl-for-dp-synchronization
-        data-parallel-supervisor-port= dp-supervisor-probe-interval-s= kv-offloading-backend=
-        dp-supervisor-probe-timeout-s= dp-supervisor-probe-failure-threshold= offload-backend=
+        kv-offloading-backend= offload-backend=
         cpu-offload-params=... offload-num-in-group= offload-prefetch-step= offload-params=...
         max-num-inflight-kv-loads= max-async-kv-loads-per-step= per-request-spec-decode-metrics=
         headless-client-handshake-address= endpoint-plugin-stop-timeout= collect-detailed-traces=...
