@@ -9,6 +9,7 @@ import torch
 
 from rankwise import comm
 from rankwise.comm._collectives.connect import join
+from rankwise.comm.runtime.rendezvous import as_timedelta
 from rankwise.comm.runtime.rendezvous.server import RendezvousServer
 from rankwise.comm.runtime.threads import gather
 from testkit import pretend
@@ -71,5 +72,14 @@ def _run(info, node, on_gpus, timeout, function, args):
             stack.enter_context(pretend.gpus())
             torch.cuda.set_device(info.rank)
         communicator = stack.enter_context(join(info))
+        _await_all_joined(info)
         communicator.watch.timeout = timeout  # only now, or a slow start would use it up
         return function(communicator, *args)
+
+
+def _await_all_joined(info):
+    """A rank that froze or died at once might not have sent its last message, and would fail the
+    others' joining and not the call under test."""
+    store = info.store()
+    store.set(f"joined/{info.rank}", "")
+    store.wait([f"joined/{rank}" for rank in range(info.world_size)], as_timedelta(info.timeout))
