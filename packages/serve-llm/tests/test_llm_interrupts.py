@@ -127,7 +127,7 @@ def test_an_interrupted_start_leaves_no_worker(check):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("part", ["Scheduler", "SerialExecutor"])
+@pytest.mark.parametrize("part", ["Scheduler", "ServedWeights"])
 def test_nor_does_one_that_is_interrupted_once_the_weights_are_loaded(part, monkeypatch):
     workers = set()
 
