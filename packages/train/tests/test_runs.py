@@ -292,3 +292,16 @@ def test_importing_it_imports_no_framework_that_is_not_used():
         print({"ray", "jax", "tensorflow", "pandas", "rankwise.dag"} & set(sys.modules))
     """
     assert processes.run(processes.python(script)).stdout == "set()\n"
+
+
+def test_a_checkpoint_folder_that_was_never_marked_goes_only_if_it_is_empty(fit, tmp_path):
+    run = tmp_path / "run"
+    fit(counting(1))
+    for name in ("checkpoint_000007_0123abcd", "checkpoint_000008_0123abcd", "plots"):
+        (run / name).mkdir()
+    (run / "checkpoint_000008_0123abcd/.rankwise-0123456789abcdef").touch()
+    (own := run / "checkpoint_000009_0123abcd").mkdir()
+    (own / "weights").touch()
+    fit(counting(2))
+    assert list(run.glob("*_0123abcd")) == [own]
+    assert (run / "plots").is_dir()

@@ -3,17 +3,20 @@
 import contextlib
 import fcntl
 import os
+import re
 
 from rankwise.train._config import CheckpointConfig
 from rankwise.train._errors import StorageError, logger, only_warning, storage_errors
 from rankwise.train._storage import manifest, transfer
 from rankwise.train._storage.checkpoint import Checkpoint, checkpoint_at
 from rankwise.train._storage.listing import PublishedCheckpoint, list_checkpoints
-from rankwise.train._storage.location import Location, portable
+from rankwise.train._storage.location import TEMPORARY_PREFIX, Location, portable
 from rankwise.train._storage.logs import Logs
 from rankwise.train._storage.manifest import MANIFEST, UNFINISHED, Manifest
 from rankwise.train._storage.metrics import loggable
 from rankwise.train._storage.retention import Ranking, score_of
+
+_CHECKPOINT_NAME = re.compile(r".+_\d{6,}_[0-9a-f]{8}")  # with its round and its attempt
 
 
 class RunFolder:
@@ -123,7 +126,13 @@ def _lock(run: Location, owned: contextlib.ExitStack) -> None:
 
 
 def _is_unfinished(folder: Location) -> bool:
-    return (folder / UNFINISHED).exists() and not (folder / MANIFEST).exists()
+    if (folder / MANIFEST).exists():
+        return False
+    if (folder / UNFINISHED).exists():
+        return True
+    # A worker may be stopped between making the folder and marking it.
+    is_ours = _CHECKPOINT_NAME.fullmatch(folder.name) is not None
+    return is_ours and all(each.name.startswith(TEMPORARY_PREFIX) for each in folder.children())
 
 
 def _is_at(checkpoint: Checkpoint | None, folder: Location) -> bool:

@@ -19,6 +19,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from rankwise.train._storage import filesystems
 
+TEMPORARY_PREFIX = ".rankwise-"
 _BLOCK_BYTES = 4 * 2**20
 
 
@@ -133,7 +134,7 @@ class Location:
         if not filesystems.can_rename(self.filesystem):
             yield self.path
             return
-        temporary = self._parent / f".rankwise-{secrets.token_hex(8)}"
+        temporary = self._parent / f"{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
         try:
             yield temporary.path
             if self.is_local:

@@ -15,7 +15,7 @@ VERSION = 1
 RUN_FILE = "rankwise-run.json"
 MANIFEST = "rankwise-manifest.json"
 # Marks a folder that is being written (an empty file) or deleted (not empty). Rankwise cleans up
-# only folders with this marker.
+# only folders with this marker, and its own empty ones.
 UNFINISHED = "rankwise-unfinished"
 
 
