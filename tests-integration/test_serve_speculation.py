@@ -59,8 +59,10 @@ def test_a_real_model_quotes_in_few_steps_and_gives_the_same_answers():
     with serving(SMOL, "-q", "q8_0", *OFF) as server:
         expected = answers(server)
         assert "spec_decode" not in server.get("/metrics").text
-    for flags in [("-sc.method", "ngram"), ("-sc.model", SMOL, "-sc.adaptive", "false", "-tp", 2)]:
-        with serving(SMOL, "-q", "q8_0", *flags) as server:
+    # With fewer bits than the model, or the draft would never be wrong.
+    draft = "-sc.model", SMOL, "-sc.quantization", "q4_0", "-tp", 2
+    for flags in [("-sc.method", "ngram"), draft]:
+        with serving(SMOL, "-q", "q8_0", "-sc.adaptive", "false", *flags) as server:
             assert answers(server) == expected
             drafts, drafted, accepted, by_position = (
                 server.metric(f"spec_decode_num_{name}_total")
