@@ -27,6 +27,13 @@ def is_stopped(pid):
     return psutil.Process(pid).status() == psutil.STATUS_STOPPED
 
 
+def is_supervisor(process):
+    try:
+        return "supervisor" in str(process.cmdline())
+    except psutil.NoSuchProcess:  # a brief child that has ended since it was listed
+        return False
+
+
 def check_that_only_the_frozen_are_killed(launcher):
     with comm.WorkerGroup(2, launcher=launcher, timeout=0.5) as group:
         slow, frozen = group.workers
@@ -73,7 +80,7 @@ def test_a_frozen_supervisor_holds_nothing_up():
 
     with processes.started(script) as driver:
         (supervisor,) = processes.eventually(
-            lambda: [each for each in driver.children() if "supervisor" in str(each.cmdline())], 120
+            lambda: list(filter(is_supervisor, driver.children())), 120
         )
         time.sleep(0.3)  # past the orders, which wake it too
         supervisor.suspend()
