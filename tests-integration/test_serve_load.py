@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from testkit.models import tiny_checkpoint
-from testkit.processes import eventually, python
+from testkit.processes import command_line, eventually, python
 from testkit.servers import serving
 
 pytestmark = pytest.mark.heavy
@@ -73,7 +73,7 @@ def test_slow_schemas_hold_up_neither_plain_requests_nor_ordinary_schemas(server
 
     def grammar_checks():
         with contextlib.suppress(psutil.Error):
-            return [each for each in server.program.children() if each.cmdline()[-1:] == ["2.0"]]
+            return [x for x in server.program.children() if command_line(x)[-1:] == ["2.0"]]
 
     with ThreadPoolExecutor() as pool:
         answers = [pool.submit(slow, number) for number in range(4)]

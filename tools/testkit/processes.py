@@ -76,6 +76,14 @@ def limit_file_size(size=resource.RLIM_INFINITY):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
 
+def command_line(process):
+    """Empty if it has ended since it was listed."""
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
 def listening_addresses(pids):
     return {
         connection.laddr.ip.removeprefix("::ffff:")

@@ -28,10 +28,7 @@ def is_stopped(pid):
 
 
 def is_supervisor(process):
-    try:
-        return "supervisor" in str(process.cmdline())
-    except psutil.NoSuchProcess:  # a brief child that has ended since it was listed
-        return False
+    return "supervisor" in str(processes.command_line(process))
 
 
 def check_that_only_the_frozen_are_killed(launcher):
