@@ -12,24 +12,17 @@ from safetensors.torch import load_file
 
 from rankwise import comm
 from rankwise.comm.runtime.resharding import transfer
-from rankwise.serve import LLM, LoRARequest, SamplingParams, SetupError
+from rankwise.serve import LLM, LoRARequest, SetupError
 from rankwise.serve._weight_update import backup, shared_backup
 from rankwise.serve._weight_update.protocol import AskNeeds, StageWeights, UseWeights
 from testkit.adapters import tiny_adapter, tiny_peft_model
 from testkit.clusters import ray_cluster
-from testkit.models import random_tokens, reference_model, tiny_checkpoint
+from testkit.models import reference_model, tiny_checkpoint
 from testkit.processes import eventually
 from testkit.pushes import other_weights, saved
+from testkit.updates import COMMON, KEY, POLICY, QUERY, UP, ask, fresh_answer, generate
 
 heavy = pytest.mark.heavy
-
-PROMPT = random_tokens(70)  # two blocks of it go to the prefix cache
-COMMON = {"dtype": "float16", "enable_lora": True}
-POLICY = LoRARequest("policy", 1, "policy")
-QUERY, KEY, UP = (
-    f"model.layers.2.{module}.weight"
-    for module in ("self_attn.q_proj", "self_attn.k_proj", "mlp.up_proj")
-)
 
 
 @pytest.fixture(scope="module")
@@ -61,15 +54,6 @@ def replicas_of(llm):
     return llm._service.engine_client
 
 
-def generate(llm, adapter=None):
-    params = SamplingParams(max_tokens=4, logprobs=3, seed=1, ignore_eos=True)
-    return llm.generate(PROMPT, params, lora_request=adapter, use_tqdm=False)[0]
-
-
-def ask(llm, adapter=None):
-    return generate(llm, adapter).outputs[0].logprobs
-
-
 def if_serving(replica):
     return [replica] if replica.state == "serving" else []
 
@@ -82,11 +66,6 @@ def on_each(llm, function=ask, *arguments):
         with mock.patch.object(replicas._dispatcher, "candidates", only):
             results.append(function(llm, *arguments))
     return results
-
-
-def fresh_answer(folder, **options):
-    with LLM(folder, **COMMON | options) as fresh:
-        return ask(fresh)
 
 
 def process_of(llm, index, role):

@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 
 from rankwise import comm
 from rankwise.comm.runtime.resharding import transfer
-from rankwise.serve import LLM, LoRARequest, RequestError, SamplingParams, SetupError
+from rankwise.serve import LLM, LoRARequest, RequestError, SetupError
 from rankwise.serve._api.app import _add_status_routes
 from rankwise.serve._engine.cache_sizing import total_bytes
 from rankwise.serve._engine.executor import Executor
@@ -28,19 +28,12 @@ from rankwise.serve._weight_update import backup, update
 from rankwise.serve._weight_update.receiver import WeightReceiver
 from testkit.adapters import tiny_adapter, tiny_peft_model
 from testkit.clusters import ray_cluster
-from testkit.models import random_tokens, reference_model, tiny_checkpoint
+from testkit.models import reference_model, tiny_checkpoint
 from testkit.processes import eventually
 from testkit.pushes import join_ranks, other_weights, saved, wrapped
+from testkit.updates import COMMON, KEY, POLICY, QUERY, UP, ask, fresh_answer, generate
 
 heavy = pytest.mark.heavy
-
-PROMPT = random_tokens(70)  # two blocks of it go to the prefix cache
-COMMON = {"dtype": "float16", "enable_lora": True}
-POLICY = LoRARequest("policy", 1, "policy")
-QUERY, KEY, UP = (
-    f"model.layers.2.{module}.weight"
-    for module in ("self_attn.q_proj", "self_attn.k_proj", "mlp.up_proj")
-)
 
 
 @pytest.fixture(scope="module")
@@ -52,20 +45,6 @@ def folder():
 def llm(folder):
     with LLM(folder, tensor_parallel_size=2, max_restarts=100, **COMMON) as llm:
         yield llm
-
-
-def generate(llm, adapter=None, length=4):
-    params = SamplingParams(max_tokens=length, logprobs=3, seed=1, ignore_eos=True)
-    return llm.generate(PROMPT, params, lora_request=adapter, use_tqdm=False)[0]
-
-
-def ask(llm, adapter=None, length=4):
-    return generate(llm, adapter, length).outputs[0].logprobs
-
-
-def fresh_answer(folder, **options):
-    with LLM(folder, **COMMON | options) as fresh:
-        return ask(fresh)
 
 
 def workers_of(llm):
