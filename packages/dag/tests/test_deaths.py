@@ -60,6 +60,50 @@ def test_a_dead_ray_actor_is_named(survivors):
     check_death(survivors[0], ray_actors(1, resources={"near": 1})[0], sigkill, 2)
 
 
+def check_freeze(survivor, victim, how, **options):
+    """The survivor waits for it in a collective, after a method that is only slow."""
+    pid = pid_of(victim)
+    with dag.InputNode() as inp:
+        slow = victim.call.bind(lambda x: time.sleep(x) or torch.ones(4), inp)
+        graph = dag.allreduce.bind([survivor.fill.bind(inp), slow])[0]
+    with dag.compile(graph, **options) as running:
+        assert running.execute(2).get(60).tolist() == [3] * 4
+        os.kill(pid, signal.SIGSTOP)
+        with pytest.raises(comm.PeerLostError, match=rf"Box \(pid {pid} .* {how}") as caught:
+            running.execute(0).get(90)
+        assert f" {caught.value.rank}, Box (pid {pid} " in str(caught.value)
+    with dag.compile(survivor.echo.bind(dag.InputNode())) as running:
+        assert running.execute(1).get(60) == 1
+    return pid
+
+
+def test_a_frozen_ray_worker_is_killed_and_named(cluster):
+    with comm.WorkerGroup(2, launcher="ray", timeout=0.5) as group:
+        pid = check_freeze(*map(dag.actor, group.create(Box)), "died")
+        processes.await_end([pid], 60)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("node", ["near", "distant"])
+def test_a_users_frozen_ray_actor_is_named_and_left_alive(cluster, survivors, node):
+    if node == "distant":
+        add_node(cluster, resources={node: 1})
+    (victim,) = ray_actors(1, resources={node: 1})
+    with pytest.warns(UserWarning, match="did not stop"):
+        pid = check_freeze(survivors[0], victim, "frozen for over 10 s", timeout=10)
+    os.kill(pid, signal.SIGCONT)
+    processes.eventually(lambda: not (ask(victim, loops) or ask(survivors[0], loops)), 60)
+
+
+@pytest.mark.heavy
+def test_a_ray_actor_that_is_only_busy_is_waited_for(survivors):
+    """Its own call holds up the graph's pings."""
+    with dag.compile(survivors[0].call.bind(time.sleep, dag.InputNode()), timeout=3) as running:
+        busy = survivors[0]._handle.call.remote(time.sleep, 15)
+        assert running.execute(16).get(90) is None
+    assert busy.future().result(60) is None
+
+
 def test_a_dead_nodes_actor_is_named(cluster, survivors):
     node = add_node(cluster, resources={"far": 1})
     (victim,) = ray_actors(1, resources={"far": 1})

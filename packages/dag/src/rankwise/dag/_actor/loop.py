@@ -13,6 +13,7 @@ from rankwise.comm.runtime import platform
 from rankwise.comm.runtime.channels import Address, open_reader, open_writer
 from rankwise.comm.runtime.collectives import ManagedCommunicator, join
 from rankwise.comm.runtime.graphs import NativeStep, run_steps
+from rankwise.comm.runtime.workers import own_actor_location
 from rankwise.dag import _fd_limits, _protocol
 from rankwise.dag._actor.actions import ActionBuilder
 from rankwise.dag._actor.context import ActorContext
@@ -28,7 +29,8 @@ def describe_process(instance: object, methods: list[str]) -> tuple[ProcessInfo,
     """Returns this process's description, and those of `methods` that are generators."""
     name = f"{type(instance).__name__} (pid {os.getpid()} on {socket.gethostname()})"
     gpus = tuple(platform.accelerator_ids().get("GPU", ()))
-    process = ProcessInfo(name, platform.Place.here(), gpus, platform.gpu_id_in_use())
+    place, gpu_in_use = platform.Place.here(), platform.gpu_id_in_use()
+    process = ProcessInfo(name, place, gpus, gpu_in_use, own_actor_location())
     return process, [name for name in methods if _is_generator(getattr(instance, name, None))]
 
 

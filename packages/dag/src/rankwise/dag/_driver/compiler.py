@@ -75,8 +75,8 @@ def compile(
     """Starts a loop for `graph` in each of its actors. The graph may be built with `ray.dag`.
 
     `default_communicator` serves the collectives and tensor edges that name no group. `timeout`
-    bounds each wait while compiling, not the executions. With `trace`, teardown writes that file
-    for Perfetto or chrome://tracing.
+    bounds each wait while compiling, and how long a Ray actor may stay frozen, but not the
+    executions. With `trace`, teardown writes that file for Perfetto or chrome://tracing.
     """
     trace_file = None if trace is None else Path(trace).absolute()
     if trace_file is not None and not trace_file.parent.is_dir():

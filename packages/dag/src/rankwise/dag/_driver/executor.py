@@ -13,6 +13,7 @@ from rankwise.comm.runtime.channels import Address, Peer, Reader, Writer, open_r
 from rankwise.comm.runtime.failures import Deadline, diagnose
 from rankwise.comm.runtime.rendezvous import RendezvousInfo, RendezvousServer
 from rankwise.comm.runtime.threads import GatherTimeout, gather
+from rankwise.comm.runtime.workers import ActorWatch, watch_actor
 from rankwise.dag import _fd_limits, _protocol
 from rankwise.dag._actor import loop
 from rankwise.dag._graph.actors import Actor
@@ -24,6 +25,7 @@ T = TypeVar("T")
 _DRIVER = Peer(-1, "the driver")
 _DIAGNOSIS_SECONDS = 1.0
 _POLL_SECONDS = 0.002
+_WATCH_SECONDS = 1.0
 
 
 class _LoopStatus:
@@ -49,13 +51,12 @@ class _LoopStatus:
         """This loop's error, unless it is only an echo of another's."""
         if self.stop_message is not None:
             return None if self.stop_message.failure.is_echo else self.stop_message.failure.error()
-        if not self.has_ended:
-            return None
-        return WorkerDiedError(
-            f"{self.peer.name} died or can't be reached; look for the cause in its output, "
-            "then replace it and compile the graph again",
-            self.peer.rank,
-        )
+        return _loss(self.peer, "died or can't be reached") if self.has_ended else None
+
+
+def _loss(peer: Peer, how: str) -> WorkerDiedError:
+    remedy = "look for the cause in its output, then replace it and compile the graph again"
+    return WorkerDiedError(f"{peer.name} {how}; {remedy}", peer.rank)
 
 
 class GraphExecutor:
@@ -66,6 +67,9 @@ class GraphExecutor:
         for index, actor in enumerate(plan._schedules):
             self._peers[actor] = Peer(actor._rank(index), plan._processes[actor].name)
         self._loops: list[_LoopStatus] = []
+        # A frozen actor's channels stay open. A local worker's supervisor kills it; Ray doesn't.
+        self._watches: dict[Peer, ActorWatch] = {}
+        self._next_watch = Deadline(_WATCH_SECONDS)
         self._unstarted: dict[Actor, Future[list[Address]]] = {}
         self._channels = contextlib.ExitStack()
         self._rendezvous_server: RendezvousServer | None = None
@@ -101,6 +105,9 @@ class GraphExecutor:
             start = _protocol.StartLoop(targets, rendezvous[actor], schedule.groups)
             controls[actor].send(start, timeout)
         self._await_ready(timeout)
+        for actor in plan._schedules:
+            if location := plan._processes[actor].ray_location:
+                self._watches[self._peers[actor]] = watch_actor(actor._handle, location, timeout)
 
     def _create_loops(self, timeout: float, is_traced: bool) -> list[list[Address]]:
         plan, here = self._plan, self._plan._processes[None].place
@@ -160,13 +167,18 @@ class GraphExecutor:
             status.poll()
 
     def check(self) -> None:
-        """Raises if any loop has stopped."""
+        """Raises if any loop has stopped, or never will go on."""
         self._poll()
         for status in self._loops:
             if status.stop_message is not None:
                 raise self.diagnose(status.stop_message.failure.error())
             if status.has_ended:
                 raise self.diagnose(ClosedError())
+        if self._next_watch.passed():
+            self._next_watch = Deadline(_WATCH_SECONDS)
+            for peer, watch in self._watches.items():
+                if how := watch.poll():
+                    raise _loss(peer, how)
 
     def diagnose(self, symptom: Exception) -> Exception:
         """The error behind `symptom`, or `symptom` itself if no actor reports a cause."""
@@ -180,6 +192,7 @@ class GraphExecutor:
     def stop(self) -> None:
         """Closes the driver's channels, which is what stops the loops."""
         self._channels.close()
+        self._watches.clear()
         self._rendezvous_server = None
         while self._unstarted:
             self._unstarted.popitem()[1].add_done_callback(_stop_unstarted)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from rankwise.comm.runtime.collectives import BackendSpec
 from rankwise.comm.runtime.platform import Place
+from rankwise.comm.runtime.workers import ActorLocation
 from rankwise.dag._graph.actors import Actor
 from rankwise.dag._graph.nodes import GraphOp, Node
 from rankwise.dag._planning.steps import ActorStep
@@ -18,6 +19,7 @@ class ProcessInfo:
     place: Place
     assigned_gpus: tuple[str, ...] = ()  # by Ray or the local launcher
     gpu_in_use: str | None = None  # the id of the GPU that the process can really use
+    ray_location: ActorLocation | None = None  # if it is a Ray actor's
 
 
 @dataclass(frozen=True)
