@@ -117,13 +117,16 @@ def compare(
     **others: Callable[[], float],
 ) -> Rates:
     _, method, arguments, _ = WORK[work]
+    if work in ("decode", "prefill-256"):  # under a second, and so at the mercy of noise
+        rounds *= 3
     contenders = {"Rankwise": ours}
     for name, peer in peers.items():
         contenders[name] = run = functools.partial(getattr(peer, method), *arguments)
         if isinstance(peer, LlamaCpp):  # with flash attention on or off, whichever is faster
+            if rounds == 1:  # the trial's better run counts, which saves minutes
+                run = functools.cache(run)
             contenders[name] = functools.partial(run, max(("on", "off"), key=run))
-    is_brief = work in ("decode", "prefill-256")  # under a second, and so at the mercy of noise
-    return take_turns(contenders | others, rounds * 3 if is_brief else rounds)
+    return take_turns(contenders | others, rounds)
 
 
 def print_comparisons(
