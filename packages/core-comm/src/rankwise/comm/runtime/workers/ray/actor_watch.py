@@ -4,7 +4,6 @@ It is pinged first, since a probe takes a process on its node.
 """
 
 import contextlib
-import os
 from concurrent.futures import Future
 from typing import Any, Protocol
 
@@ -12,6 +11,7 @@ from rankwise.comm._errors import ClosedError, WorkerDiedError
 from rankwise.comm.runtime.failures import Deadline
 from rankwise.comm.runtime.platform import connected_ray
 from rankwise.comm.runtime.workers.handles import ObjectHandle, WorkerHandle
+from rankwise.comm.runtime.workers.ray import ray_runtime
 from rankwise.comm.runtime.workers.ray.freeze_detector import FreezeDetector
 
 ActorLocation = tuple[str, int]  # its node's id, and its pid
@@ -26,10 +26,7 @@ class ActorWatch(Protocol):
 
 def own_actor_location() -> ActorLocation | None:
     """None unless this process is one of Ray's workers."""
-    ray = connected_ray()
-    if ray is None or ray._private.worker.global_worker.mode != ray.WORKER_MODE:
-        return None
-    return ray.get_runtime_context().get_node_id(), os.getpid()
+    return ray_runtime.node_and_pid() if ray_runtime.is_worker() else None
 
 
 def watch_actor(handle: Any, location: ActorLocation, timeout: float) -> ActorWatch:

@@ -8,6 +8,8 @@ import threading
 import time
 from typing import Any
 
+from rankwise.comm.runtime.workers.ray import ray_runtime
+
 _POLL_SECONDS = 1.0
 # The one node that is sure to outlive the creator's.
 _ON_HEAD = {"node:__internal_head__": 0.001}
@@ -36,7 +38,7 @@ def _cleaner_class(ray: Any) -> type:
 
 def start_cleaner(ray: Any, group: Any) -> Any:
     """Returns an actor to kill once the group is removed, or None in a driver, which needs none."""
-    if ray._private.worker.global_worker.mode != ray.WORKER_MODE:
+    if not ray_runtime.is_worker():
         return None
     # Ray loses an object with the process that put it. In a list, it arrives as a reference.
     owned = [ray.put(None)]

@@ -64,7 +64,7 @@ def _prepare_actor() -> tuple[str, int]:
     if os.getpgrp() != os.getpid():
         os.setpgrp()
     kill_when_this_process_ends(-os.getpid())
-    return ray_runtime.load().get_runtime_context().get_node_id(), os.getpid()
+    return ray_runtime.node_and_pid()
 
 
 def _answer(request: list[bytearray]) -> list[bytearray]:

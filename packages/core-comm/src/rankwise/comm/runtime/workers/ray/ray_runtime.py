@@ -127,3 +127,14 @@ def private_cluster() -> Iterator[None]:
         environment = {variable: "0", "RAY_USAGE_STATS_ENABLED": "0"}
         patches.enter_context(mock.patch.dict(os.environ, environment))
         yield
+
+
+def is_worker() -> bool:
+    """Whether this process runs one of Ray's actors or tasks, and so is no driver."""
+    ray = connected_ray()
+    return ray is not None and ray._private.worker.global_worker.mode == ray.WORKER_MODE
+
+
+def node_and_pid() -> tuple[str, int]:
+    """Of this process, for a probe to find it."""
+    return load().get_runtime_context().get_node_id(), os.getpid()
